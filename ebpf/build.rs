@@ -1,0 +1,64 @@
+//! Compiles the kernel side, the step function for the host, and Rust types from `shared.h`.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use bindgen::callbacks::{DeriveInfo, ParseCallbacks};
+
+fn main() {
+    println!("cargo::rerun-if-changed=c");
+    println!("cargo::rerun-if-env-changed=CLANG");
+    let target = env::var("TARGET").expect("cargo sets TARGET");
+    assert!(target.starts_with("x86_64-") && target.contains("linux"), "stacktap needs Linux on x86-64");
+
+    let clang = env::var("CLANG").unwrap_or_else(|_| "clang".into());
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    compile_kernel_side(&clang, &out.join("sampler.bpf.o"));
+    cc::Build::new().compiler(&clang).file("c/replay.c").warnings_into_errors(true).compile("replay");
+    bindgen::builder()
+        .header("c/shared.h")
+        .prepend_enum_name(false)
+        .derive_default(true)
+        .derive_eq(true)
+        .derive_hash(true)
+        .generate_comments(false)
+        .blocklist_type("u(8|16|32|64)")
+        .parse_callbacks(Box::new(PlainData))
+        .generate()
+        .expect("shared.h translates to Rust")
+        .write_to_file(out.join("shared.rs"))
+        .expect("OUT_DIR is writable");
+}
+
+fn compile_kernel_side(clang: &str, object: &Path) {
+    let status = Command::new(clang)
+        .args(["-target", "bpfel", "-mcpu=v2", "-O2", "-g", "-Wall", "-Werror", "-fno-strict-aliasing"])
+        .args(["-fdebug-compilation-dir=.", "-c", "c/sampler.bpf.c", "-o"])
+        .arg(object)
+        .status()
+        .unwrap_or_else(|error| panic!("cannot run `{clang}` ({error}): install clang 14 or later"));
+    assert!(status.success(), "clang could not compile the eBPF programs");
+}
+
+#[derive(Debug)]
+struct PlainData;
+
+impl ParseCallbacks for PlainData {
+    fn add_derives(&self, _: &DeriveInfo<'_>) -> Vec<String> {
+        ["FromBytes", "IntoBytes", "Immutable", "KnownLayout"].map(|name| format!("zerocopy::{name}")).into()
+    }
+
+    fn item_name(&self, item: bindgen::callbacks::ItemInfo<'_>) -> Option<String> {
+        let is_type = matches!(item.kind, bindgen::callbacks::ItemKind::Type);
+        let is_integer = item.name.ends_with(|last: char| last.is_ascii_digit());
+        (is_type && !is_integer).then(|| {
+            item.name
+                .split('_')
+                .flat_map(|word| {
+                    word.chars().take(1).flat_map(char::to_uppercase).chain(word.chars().skip(1))
+                })
+                .collect()
+        })
+    }
+}

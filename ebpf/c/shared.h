@@ -1,0 +1,179 @@
+// Every type and constant that the kernel side shares with user space. build.rs turns it into Rust.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef signed char s8;
+typedef short s16;
+typedef int s32;
+typedef long long s64;
+
+#define MAX_KERNEL_FRAMES 127
+#define MAX_USER_FRAMES 1024
+#define MAX_PIDS (1 << 22)
+
+// How a walk, or one step of it, ended.
+enum outcome {
+	OUTCOME_CONTINUE,
+	OUTCOME_WHOLE,
+	// The tables lack this code. The stack was copied, for user space to finish the walk.
+	OUTCOME_MISS,
+	OUTCOME_COPY_BUDGET,
+	OUTCOME_TOO_DEEP,
+	OUTCOME_NO_UNWIND_INFO,
+	OUTCOME_UNSUPPORTED_RULE,
+	OUTCOME_UNSUPPORTED_ABI,
+	OUTCOME_UNREADABLE_STACK,
+	OUTCOME_UNREADABLE_FILE,
+	OUTCOME_STACK_SWITCH,
+};
+
+// ---- Unwind rules ----
+
+#define REGISTER_COUNT 16
+
+struct registers {
+	u64 value[REGISTER_COUNT]; // by DWARF number
+	// An address inside the frame's instruction: for a caller, the return address less one.
+	u64 pc;
+	u64 known; // a bit for each entry of `value` that holds in this frame
+};
+
+// How to find the canonical frame address (CFA): the stack pointer of the caller.
+enum rule_kind {
+	RULE_END,           // there is no caller to find; `operand` is the outcome
+	RULE_OFFSET,        // base + cfa_offset
+	RULE_DEREF,         // *(base + cfa_offset) + operand
+	RULE_PLT,           // base + cfa_offset, and a word more from byte `operand` of a PLT entry
+	RULE_SIGNAL,        // every register is in the kernel's signal frame
+	RULE_FRAME_POINTER, // the frame pointer, if it looks like one
+};
+
+// Where a register of the caller is.
+enum place {
+	PLACE_UNCHANGED,
+	PLACE_LOST,
+	PLACE_CFA,           // in memory, `at` bytes from the CFA
+	PLACE_FRAME_POINTER, // in memory, `at` bytes from the frame pointer
+	PLACE_REGISTER,      // in register number `at`
+};
+
+// The registers that a walk carries from frame to frame, beside the stack pointer.
+enum tracked { TRACKED_RETURN, TRACKED_FRAME_POINTER, TRACKED_BASE, TRACKED_COUNT };
+
+struct rule {
+	s32 cfa_offset;
+	s16 at[TRACKED_COUNT];
+	u8 place[TRACKED_COUNT];
+	u8 kind;
+	u8 base;
+	s8 operand;
+};
+
+// ---- The table store: records of 32-bit words in slabs, found by key through a directory ----
+
+#define SLAB_SHIFT 17
+#define SLAB_WORDS (1 << SLAB_SHIFT)
+// Lets the verifier see that a struct at any masked position ends inside the slab.
+#define SLAB_SLACK_WORDS 16
+#define DIRECTORY_BUCKETS 4096
+#define DIRECTORY_WAYS 8
+// Set in the key of a process's mapping list. Other keys are chunk numbers; 0 is no key.
+#define KEY_PROCESS 0x80000000
+
+// One cache line. An entry is key << 32 | slab << SLAB_SHIFT | word, so one store replaces it.
+struct bucket {
+	u64 entry[DIRECTORY_WAYS];
+};
+
+// A chunk holds the rules for 32 KiB of code: this header, the distinct rules, then the rows.
+// A row is the code offset << 16 | the position of its rule. Positions count words from the header.
+#define CHUNK_SHIFT 15
+#define SPAN_SHIFT 10
+#define CHUNK_SPANS (1 << (CHUNK_SHIFT - SPAN_SHIFT))
+
+struct chunk_header {
+	// The position of the row in force at the start of each KiB, then of the last row.
+	u16 first_row[CHUNK_SPANS + 2];
+};
+
+// How the frames of a mapping are unwound.
+enum stepper { STEPPER_ROWS, STEPPER_FRAME_POINTER, STEPPER_UNREADABLE };
+
+struct mapping {
+	u64 start;
+	u64 end;
+	u64 bias; // (pc + bias) >> CHUNK_SHIFT is the key of the chunk
+	u64 stepper;
+};
+
+// Tells a program from its successor under the same PID: after exec, or after PID reuse.
+struct generation {
+	u64 start_time;
+	u64 exec_count;
+};
+
+#define MAPPING_SEARCH_STEPS 8
+#define MAX_MAPPINGS (1 << MAPPING_SEARCH_STEPS)
+
+// Followed by `count` mappings, sorted by address.
+struct mapping_list {
+	struct generation generation;
+	u64 as_of; // the time up to which the list reflects the process's mmap calls
+	u64 count;
+};
+
+// ---- Records in the ring ----
+
+enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE };
+
+// Followed by the kernel frames, then the user frames, each leaf first. On a miss the
+// `struct registers` of the frame that could not be unwound comes last.
+struct sample_header {
+	u16 kind;
+	u16 cpu;
+	u16 kernel_frames;
+	u16 user_frames;
+	u32 pid;
+	u32 tid;
+	u64 time; // CLOCK_MONOTONIC
+	u64 cgroup_id;
+	struct generation generation;
+	u64 mappings_as_of;
+	u8 thread_name[16];
+	u32 outcome;
+	u32 in_user_mode;
+};
+
+#define PIECE_BYTES 2048
+
+// Precedes the sample with the same `cpu` and `time`.
+struct stack_piece {
+	u16 kind;
+	u16 cpu;
+	u32 padding;
+	u64 time;
+	u64 address;
+	u8 bytes[PIECE_BYTES];
+};
+
+// ---- Settings, fixed before the programs are verified ----
+
+struct settings {
+	u64 wake_at_bytes;    // wake the reader when the ring is this full
+	u64 copy_limit_bytes; // copy no stacks while it is fuller than this
+	u32 pid_namespace;    // its inode number
+	u32 launcher_pid;     // programs that this process starts become targets
+	u8 targets_only;
+	u8 kernel_stacks;
+	u8 user_stacks;
+	u8 has_task_pt_regs;
+	u32 padding;
+};
+
+struct counters {
+	u64 taken;
+	u64 ring_full;
+};

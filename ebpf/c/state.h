@@ -1,0 +1,45 @@
+// The settings, the ring, and what one CPU keeps while it builds a sample.
+#pragma once
+#include "kernel.h"
+
+const volatile struct settings settings;
+
+struct scratch {
+	struct registers regs;
+	struct rule rule;
+	struct mapping mapping; // of the frame before
+	u32 list_position;
+	u32 list_count;
+	s64 copy_allowance;
+	u64 copy_allowance_time;
+	struct sample_header header;
+	// Rounded up to what a masked index can reach.
+	u64 frames[2 * MAX_USER_FRAMES + sizeof(struct registers) / sizeof(u64)];
+};
+
+struct {
+	ARRAY_FIELDS(MAP_PERCPU_ARRAY, struct scratch, 1, 0);
+} scratch SECTION(".maps");
+
+struct {
+	ARRAY_FIELDS(MAP_PERCPU_ARRAY, struct counters, 1, 0);
+} counters SECTION(".maps");
+
+struct {
+	MAP_NUMBER(type, MAP_RINGBUF);
+	MAP_NUMBER(max_entries, 1 << 20);
+} ring SECTION(".maps");
+
+INLINE struct scratch *this_cpu(void)
+{
+	return array_entry(&scratch, 0);
+}
+
+// The slot after the last frame.
+INLINE u64 *next_frame(struct scratch *state)
+{
+	u64 count = (u64)state->header.kernel_frames + state->header.user_frames;
+
+	OPAQUE(count);
+	return &state->frames[count & (2 * MAX_USER_FRAMES - 1)];
+}

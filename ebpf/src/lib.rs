@@ -1,0 +1,29 @@
+//! The kernel side of stacktap and its loader: typed tables in, raw events out.
+
+mod chunk;
+mod clock;
+mod error;
+pub mod host;
+mod loader;
+mod memory;
+mod perf;
+mod replay;
+mod samples;
+mod sideband;
+mod store;
+
+/// The types and constants of `c/shared.h`.
+pub mod shared {
+    #![allow(non_camel_case_types, clippy::undocumented_unsafe_blocks)]
+    include!(concat!(env!("OUT_DIR"), "/shared.rs"));
+}
+
+pub use chunk::{CHUNK_BYTES, Chunk, pack_chunk};
+pub use clock::Clock;
+pub use error::Error;
+pub use loader::{Control, Kernel, Options, Targets, load};
+pub use perf::CpuClocks;
+pub use replay::{StackCopy, frame_address};
+pub use samples::{RawSample, SampleRing};
+pub use sideband::{Change, Event, FileId, KernelSymbol, Mmap};
+pub use store::TableStore;

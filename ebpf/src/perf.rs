@@ -1,0 +1,138 @@
+//! One perf event for each online CPU. It drives the sampler, and its ring reports code changes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::atomic::Ordering;
+
+use aya::programs::ProgramFd;
+use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+
+use crate::memory::SharedMemory;
+use crate::{Error, Event, sideband};
+
+const PAGE_BYTES: usize = 4096;
+
+pub struct CpuClocks {
+    program: ProgramFd,
+    period_nanos: u64,
+    clocks: BTreeMap<u32, CpuClock>,
+}
+
+struct CpuClock {
+    fd: OwnedFd,
+    ring: SharedMemory,
+    data_bytes: usize,
+}
+
+impl CpuClocks {
+    pub(crate) fn start(program: ProgramFd, period_nanos: u64) -> Result<Self, Error> {
+        let mut clocks = Self { program, period_nanos, clocks: BTreeMap::new() };
+        clocks.follow_hotplug()?;
+        Ok(clocks)
+    }
+
+    /// Starts a clock on each CPU that has come online, and forgets those that have gone.
+    pub fn follow_hotplug(&mut self) -> Result<(), Error> {
+        let online =
+            aya::util::online_cpus().map_err(|(_, error)| Error::io("list the online CPUs")(error))?;
+        self.clocks.retain(|cpu, _| online.contains(cpu));
+        // A burst of new processes lands on few CPUs, so a small host gets larger rings.
+        let data_bytes = (128 / online.len().next_power_of_two()).clamp(16, 64) * PAGE_BYTES;
+        for cpu in online {
+            if !self.clocks.contains_key(&cpu) {
+                let clock = CpuClock::open(cpu, self.period_nanos, data_bytes, self.program.as_fd());
+                self.clocks.insert(cpu, clock.map_err(Error::io("open the CPU clock"))?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Readable when a ring is a quarter full.
+    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.clocks.values().map(|clock| clock.fd.as_fd())
+    }
+
+    /// Hands over all pending events, in order for each CPU.
+    pub fn drain(&mut self, mut consume: impl FnMut(Event)) {
+        for clock in self.clocks.values_mut() {
+            clock.drain(&mut consume);
+        }
+    }
+
+    /// Stops the ticks. What the rings hold can still be drained.
+    pub fn stop(&mut self) {
+        for clock in self.clocks.values() {
+            // SAFETY: the descriptor is an open perf event, and this ioctl takes no pointer.
+            unsafe { ioctls::DISABLE(clock.fd.as_raw_fd(), 0) };
+        }
+    }
+}
+
+impl CpuClock {
+    fn open(cpu: u32, period_nanos: u64, data_bytes: usize, program: BorrowedFd<'_>) -> io::Result<Self> {
+        let mut attributes = perf::perf_event_attr {
+            type_: perf::PERF_TYPE_SOFTWARE,
+            size: size_of::<perf::perf_event_attr>() as u32,
+            config: perf::PERF_COUNT_SW_CPU_CLOCK.into(),
+            sample_type: perf::PERF_SAMPLE_TIME.into(),
+            clockid: libc::CLOCK_MONOTONIC,
+            ..Default::default()
+        };
+        attributes.__bindgen_anon_1.sample_period = period_nanos;
+        attributes.__bindgen_anon_2.wakeup_watermark = data_bytes as u32 / 4;
+        attributes.set_disabled(1);
+        attributes.set_exclude_idle(1);
+        attributes.set_watermark(1);
+        attributes.set_use_clockid(1);
+        attributes.set_sample_id_all(1);
+        attributes.set_mmap(1);
+        attributes.set_mmap2(1);
+        attributes.set_comm(1);
+        attributes.set_comm_exec(1);
+        attributes.set_task(1);
+        attributes.set_ksymbol(1);
+
+        // SAFETY: the attributes are initialised, and their `size` is their size.
+        let fd = check(unsafe {
+            perf_event_open(&mut attributes, -1, cpu as i32, -1, perf::PERF_FLAG_FD_CLOEXEC.into())
+        })?;
+        // SAFETY: the call above has just returned this descriptor.
+        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+        let ring = SharedMemory::map(&fd, PAGE_BYTES + data_bytes)?;
+        // SAFETY: both descriptors are open, and these ioctls take no pointer.
+        unsafe {
+            check(ioctls::SET_BPF(fd.as_raw_fd(), program.as_raw_fd() as u32))?;
+            check(ioctls::ENABLE(fd.as_raw_fd(), 0))?;
+        }
+        Ok(Self { fd, ring, data_bytes })
+    }
+
+    fn drain(&mut self, consume: &mut impl FnMut(Event)) {
+        let control = |offset: usize| &self.ring.atomics()[offset / 8];
+        let tail_word = control(std::mem::offset_of!(perf::perf_event_mmap_page, data_tail));
+        let head =
+            control(std::mem::offset_of!(perf::perf_event_mmap_page, data_head)).load(Ordering::Acquire);
+        let mut tail = tail_word.load(Ordering::Relaxed);
+        // SAFETY: only ranges between tail and head are passed, which the kernel leaves alone
+        // until the tail moves.
+        let data = |from: usize, to: usize| unsafe { self.ring.bytes(PAGE_BYTES + from..PAGE_BYTES + to) };
+        while tail < head {
+            let start = tail as usize % self.data_bytes;
+            // Records are 8-byte aligned, so a header never wraps.
+            let header = data(start, start + 8);
+            let size = usize::from(u16::from_ne_bytes([header[6], header[7]])).max(8);
+            let event = match (start + size).checked_sub(self.data_bytes) {
+                None => sideband::decode(data(start, start + size)),
+                Some(wrapped) => sideband::decode(&[data(start, self.data_bytes), data(0, wrapped)].concat()),
+            };
+            event.map(&mut *consume);
+            tail += size as u64;
+        }
+        tail_word.store(head, Ordering::Release);
+    }
+}
+
+fn check(result: i32) -> io::Result<i32> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

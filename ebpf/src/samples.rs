@@ -1,0 +1,95 @@
+//! Reads samples, and the stack copies that go with them, from the ring.
+
+use std::ops::ControlFlow;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use aya::maps::{MapData, RingBuf};
+use zerocopy::FromBytes;
+
+use crate::StackCopy;
+use crate::shared::{RECORD_STACK_PIECE, Registers, SampleHeader, StackPiece};
+
+pub struct RawSample<'a> {
+    pub header: &'a SampleHeader,
+    /// Leaf first. All but the first are return addresses.
+    pub kernel_frames: &'a [u64],
+    /// Leaf first. Each is an address inside the frame's instruction.
+    pub user_frames: &'a [u64],
+    /// Where the kernel had to leave off, and the stack from there.
+    pub miss: Option<(Registers, &'a StackCopy)>,
+}
+
+impl SampleHeader {
+    /// The thread's name, without its padding.
+    pub fn name(&self) -> &[u8] {
+        self.thread_name.split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+}
+
+pub struct SampleRing {
+    ring: RingBuf<MapData>,
+    copies: Copies,
+}
+
+/// Stack copies that wait for their samples. Records of different CPUs interleave.
+#[derive(Default)]
+struct Copies {
+    /// A copy without an owner is spare. An owner is a CPU and the time of its sample.
+    slots: Vec<(Option<(u16, u64)>, StackCopy)>,
+}
+
+impl Copies {
+    fn slot(&mut self, cpu: u16, time: u64) -> &mut (Option<(u16, u64)>, StackCopy) {
+        let own = self.slots.iter().position(|(owner, _)| owner.is_some_and(|owner| owner.0 == cpu));
+        let index =
+            own.or_else(|| self.slots.iter().position(|(owner, _)| owner.is_none())).unwrap_or_else(|| {
+                self.slots.push(Default::default());
+                self.slots.len() - 1
+            });
+        let slot = &mut self.slots[index];
+        // An older copy of this CPU lost its sample to a full ring.
+        if slot.0.replace((cpu, time)) != Some((cpu, time)) {
+            slot.1.clear();
+        }
+        slot
+    }
+}
+
+impl SampleRing {
+    pub(crate) fn new(ring: RingBuf<MapData>) -> Self {
+        Self { ring, copies: Copies::default() }
+    }
+
+    /// Hands over samples, in place, until the ring is empty or `consume` breaks.
+    pub fn drain(&mut self, mut consume: impl FnMut(RawSample<'_>) -> ControlFlow<()>) -> ControlFlow<()> {
+        while let Some(record) = self.ring.next() {
+            if let Ok(piece) = StackPiece::ref_from_bytes(&record)
+                && u32::from(piece.kind) == RECORD_STACK_PIECE
+            {
+                self.copies.slot(piece.cpu, piece.time).1.add(piece.address, &piece.bytes);
+            } else if let Some(sample) = parse(&record, &mut self.copies) {
+                consume(sample)?;
+            }
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+fn parse<'a>(record: &'a [u8], copies: &'a mut Copies) -> Option<RawSample<'a>> {
+    let (header, rest) = SampleHeader::ref_from_prefix(record).ok()?;
+    let (kernel_frames, rest) =
+        <[u64]>::ref_from_prefix_with_elems(rest, header.kernel_frames.into()).ok()?;
+    let (user_frames, rest) = <[u64]>::ref_from_prefix_with_elems(rest, header.user_frames.into()).ok()?;
+    let miss = Registers::read_from_bytes(rest).ok().map(|registers| {
+        let (owner, copy) = copies.slot(header.cpu, header.time);
+        *owner = None;
+        (registers, &*copy)
+    });
+    Some(RawSample { header, kernel_frames, user_frames, miss })
+}
+
+impl AsFd for SampleRing {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+}

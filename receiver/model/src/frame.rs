@@ -1,0 +1,84 @@
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+/// One place in code, with its names.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    pub kind: FrameKind,
+    pub mapping: Option<Arc<Mapping>>,
+    /// In the file's own numbering, so that it is the same in every process.
+    pub address: u64,
+    pub lines: Lines,
+}
+
+/// Never empty. Inlined functions come first, the innermost foremost.
+pub type Lines = SmallVec<[Line; 1]>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FrameKind {
+    Native,
+    Kernel,
+    Go,
+    Rust,
+    /// The root of a stack that was cut short.
+    Truncated,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Line {
+    pub function: Arc<Function>,
+    /// 0 when unknown.
+    pub number: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Function {
+    pub name: Box<str>,
+    /// The mangled name; empty when it is the same as `name`.
+    pub system_name: Box<str>,
+    /// Empty when unknown.
+    pub file: Box<str>,
+}
+
+/// A file of code, and the addresses that its code spans.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Mapping {
+    pub file_name: String,
+    pub start: u64,
+    pub limit: u64,
+    pub file_offset: u64,
+    pub build_ids: BuildIds,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct BuildIds {
+    pub gnu: Option<String>,
+    pub go: Option<String>,
+    /// OpenTelemetry's hash of the file's head, tail and length.
+    pub htlhash: Option<String>,
+}
+
+impl Function {
+    pub fn named(name: impl Into<Box<str>>) -> Arc<Self> {
+        Arc::new(Self { name: name.into(), ..Self::default() })
+    }
+}
+
+impl Line {
+    /// The lines of a frame of which only the function is known.
+    pub fn only(function: Arc<Function>) -> Lines {
+        smallvec![Self { function, number: 0 }]
+    }
+}
+
+impl Frame {
+    /// A frame that belongs to no file.
+    pub fn named(kind: FrameKind, name: impl Into<Box<str>>) -> Self {
+        Self { kind, mapping: None, address: 0, lines: Line::only(Function::named(name)) }
+    }
+
+    pub fn truncated(reason: &str) -> Self {
+        Self::named(FrameKind::Truncated, format!("[truncated: {reason}]"))
+    }
+}

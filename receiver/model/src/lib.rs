@@ -1,0 +1,11 @@
+//! What a profile is. Samples refer to shared tables by index, as they do on the wire.
+
+mod frame;
+mod profile;
+mod resource;
+mod stacks;
+
+pub use frame::{BuildIds, Frame, FrameKind, Function, Line, Lines, Mapping};
+pub use profile::{Profile, Sample};
+pub use resource::{Attribute, Resource, Thread, Value, clean_text};
+pub use stacks::{Stack, Stacks};

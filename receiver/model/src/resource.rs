@@ -1,0 +1,67 @@
+/// Whose samples these are.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Resource {
+    /// The process name, for formats that have no attributes.
+    pub name: String,
+    /// Keys are unique, and follow OpenTelemetry's semantic conventions.
+    pub attributes: Vec<Attribute>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Attribute {
+    pub key: String,
+    pub value: Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Value {
+    Text(String),
+    Integer(i64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Thread {
+    pub id: u32,
+    pub name: String,
+}
+
+impl Attribute {
+    pub fn text(key: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { key: key.into(), value: Value::Text(value.into()) }
+    }
+
+    pub fn integer(key: impl Into<String>, value: impl Into<i64>) -> Self {
+        Self { key: key.into(), value: Value::Integer(value.into()) }
+    }
+}
+
+impl Resource {
+    /// Adds the attribute unless its key is taken.
+    pub fn insert(&mut self, attribute: Attribute) {
+        if self.attributes.iter().all(|present| present.key != attribute.key) {
+            self.attributes.push(attribute);
+        }
+    }
+}
+
+/// Turns a name from a profiled process into text that every backend accepts and that cannot
+/// steer a terminal: invalid UTF-8 and control characters become U+FFFD.
+pub fn clean_text(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(bytes);
+    if bytes.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+        return text.into_owned();
+    }
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::clean_text;
+
+    #[test]
+    fn names_are_cleaned() {
+        assert_eq!(clean_text("größe".as_bytes()), "größe");
+        assert_eq!(clean_text(b"gr\xc3"), "gr\u{fffd}");
+        assert_eq!(clean_text(b"a\nb\x1b[2J\xff"), "a\u{fffd}b\u{fffd}[2J\u{fffd}");
+    }
+}
