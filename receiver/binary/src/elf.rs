@@ -1,0 +1,226 @@
+//! The headers of a 64-bit ELF file.
+
+use std::io::Read;
+use std::ops::Range;
+
+use object::LittleEndian as LE;
+use object::elf::{self, CompressionHeader64, FileHeader64, ProgramHeader64, SectionHeader64};
+
+use crate::error::{Error, Result};
+use crate::io::Region;
+
+const MAX_SEGMENTS: u16 = 256;
+const MAX_SECTION_NAME_BYTES: u64 = 1 << 20;
+/// Only sections with these prefixes are remembered, whatever else a file has.
+const WANTED_SECTIONS: [&str; 12] = [
+    ".debug_",
+    ".dyn",
+    ".eh_frame",
+    ".gnu_debug",
+    ".go",
+    ".noptrdata",
+    ".note.",
+    ".plt",
+    ".rela.",
+    ".strtab",
+    ".symtab",
+    ".data.rel.ro",
+];
+const MAX_KEPT_SECTIONS: usize = 128;
+
+pub(crate) struct Elf {
+    pub data: Region,
+    pub entry: u64,
+    pub segments: Vec<Segment>,
+    sections: Vec<Section>,
+}
+
+pub(crate) struct Segment {
+    pub kind: u32,
+    pub is_code: bool,
+    pub offset: u64,
+    /// The part that the file holds.
+    pub addresses: Range<u64>,
+    pub align: u64,
+}
+
+pub(crate) struct Section {
+    pub name: Box<str>,
+    pub addresses: Range<u64>,
+    offset: u64,
+    is_compressed: bool,
+}
+
+impl Elf {
+    /// Reads the program headers, which are all that a program needs to run.
+    pub fn parse(data: Region) -> Result<Self> {
+        let header: FileHeader64<LE> = data.read(0)?;
+        if header.e_ident.magic != elf::ELFMAG
+            || header.e_ident.class != elf::ELFCLASS64
+            || header.e_machine.get(LE) != elf::EM_X86_64
+        {
+            return Err(Error::NotElf);
+        }
+        let count = header.e_phnum.get(LE).min(MAX_SEGMENTS);
+        let table =
+            data.slice(header.e_phoff.get(LE), u64::from(count) * size_of::<ProgramHeader64<LE>>() as u64)?;
+        let mut segments = Vec::new();
+        table.for_each(|segment: ProgramHeader64<LE>| {
+            let (kind, start) = (segment.p_type.get(LE), segment.p_vaddr.get(LE));
+            let (offset, size) = (segment.p_offset.get(LE), segment.p_filesz.get(LE));
+            // Leaves room for arithmetic on any address or offset of the file.
+            if [elf::PT_LOAD, elf::PT_NOTE, elf::PT_GNU_EH_FRAME].contains(&kind)
+                && (start | offset | size) >> 56 == 0
+            {
+                let is_code = kind == elf::PT_LOAD && segment.p_flags.get(LE) & elf::PF_X != 0;
+                segments.push(Segment {
+                    kind,
+                    is_code,
+                    offset,
+                    addresses: start..start + size,
+                    align: segment.p_align.get(LE),
+                });
+            }
+        })?;
+        Ok(Self { data, entry: header.e_entry.get(LE), segments, sections: Vec::new() })
+    }
+
+    pub fn parse_with_sections(data: Region) -> Result<Self> {
+        let mut elf = Self::parse(data)?;
+        elf.load_sections()?;
+        Ok(elf)
+    }
+
+    pub fn load_sections(&mut self) -> Result<()> {
+        const BAD: Error = Error::Malformed("section headers");
+        let header: FileHeader64<LE> = self.data.read(0)?;
+        let entry_bytes = size_of::<SectionHeader64<LE>>() as u64;
+        if header.e_shnum.get(LE) == 0 {
+            return Ok(());
+        }
+        let table = self
+            .data
+            .slice(header.e_shoff.get(LE), u64::from(header.e_shnum.get(LE)) * entry_bytes)
+            .or(Err(BAD))?;
+        let names: SectionHeader64<LE> =
+            table.read(u64::from(header.e_shstrndx.get(LE)) * entry_bytes).or(Err(BAD))?;
+        let names = self.data.slice(names.sh_offset.get(LE), names.sh_size.get(LE)).or(Err(BAD))?;
+        let names = names.read_all(MAX_SECTION_NAME_BYTES, "section names")?;
+
+        table.for_each(|section: SectionHeader64<LE>| {
+            let name = names.get(section.sh_name.get(LE) as usize..).unwrap_or_default();
+            let name = name
+                .iter()
+                .take(64)
+                .position(|&byte| byte == 0)
+                .and_then(|end| str::from_utf8(&name[..end]).ok());
+            let (start, size) = (section.sh_addr.get(LE), section.sh_size.get(LE));
+            if let Some(name) =
+                name.filter(|name| WANTED_SECTIONS.iter().any(|prefix| name.starts_with(prefix)))
+                && section.sh_type.get(LE) != elf::SHT_NOBITS
+                && (start | size) >> 56 == 0
+                && self.sections.len() < MAX_KEPT_SECTIONS
+            {
+                self.sections.push(Section {
+                    name: name.into(),
+                    addresses: start..start + size,
+                    offset: section.sh_offset.get(LE),
+                    is_compressed: section.sh_flags.get(LE) & u64::from(elf::SHF_COMPRESSED) != 0,
+                });
+            }
+        })
+    }
+
+    pub fn sections(&self) -> impl Iterator<Item = &Section> {
+        self.sections.iter()
+    }
+
+    pub fn section(&self, name: &str) -> Option<&Section> {
+        self.sections().find(|section| &*section.name == name)
+    }
+
+    pub fn code_segments(&self) -> impl Iterator<Item = &Segment> {
+        self.segments.iter().filter(|segment| segment.is_code)
+    }
+
+    pub fn segment_data(&self, segment: &Segment) -> Result<Region> {
+        self.data.slice(segment.offset, segment.addresses.end - segment.addresses.start)
+    }
+
+    /// The bytes that are loaded at `address`, up to the end of their segment.
+    pub fn data_at(&self, address: u64) -> Result<Region> {
+        let mut loaded = self.segments.iter().filter(|segment| segment.kind == elf::PT_LOAD);
+        let segment =
+            loaded.find(|segment| segment.addresses.contains(&address)).ok_or(Error::Malformed("address"))?;
+        self.segment_data(segment)?.tail(address - segment.addresses.start)
+    }
+
+    /// A section as the file stores it.
+    pub fn raw_data(&self, section: &Section) -> Result<Region> {
+        self.data.slice(section.offset, section.addresses.end - section.addresses.start)
+    }
+
+    /// The size of a section once it is decompressed.
+    pub fn size_of(&self, section: &Section) -> Result<u64> {
+        let raw = self.raw_data(section)?;
+        Ok(if section.is_compressed {
+            raw.read::<CompressionHeader64<LE>>(0)?.ch_size.get(LE)
+        } else {
+            raw.len()
+        })
+    }
+
+    /// A section's content. Only a compressed one is loaded, and must fit in `limit`.
+    pub fn section_data(&self, section: &Section, limit: u64) -> Result<Region> {
+        if section.is_compressed {
+            Ok(self.load_section(section, limit)?.into())
+        } else {
+            self.raw_data(section)
+        }
+    }
+
+    pub fn load_section(&self, section: &Section, limit: u64) -> Result<Vec<u8>> {
+        let raw = self.raw_data(section)?;
+        if !section.is_compressed {
+            return raw.read_all(limit, "section");
+        }
+        let header: CompressionHeader64<LE> = raw.read(0)?;
+        let size = header.ch_size.get(LE);
+        if size > limit {
+            return Err(Error::TooLarge("section"));
+        }
+        let packed = raw.tail(size_of_val(&header) as u64)?.read_all(limit, "section")?;
+        let decoder: Box<dyn Read> = match header.ch_type.get(LE) {
+            elf::ELFCOMPRESS_ZLIB => Box::new(flate2::bufread::ZlibDecoder::new(&*packed)),
+            elf::ELFCOMPRESS_ZSTD => Box::new(ZstdFrames { rest: &packed, frame: None }),
+            _ => return Err(Error::Malformed("compression type")),
+        };
+        let mut bytes = Vec::with_capacity(size as usize);
+        decoder.take(size).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+/// Linkers that compress in parallel write a section as several frames.
+struct ZstdFrames<'a> {
+    rest: &'a [u8],
+    frame: Option<ruzstd::decoding::StreamingDecoder<&'a [u8], ruzstd::decoding::FrameDecoder>>,
+}
+
+impl Read for ZstdFrames<'_> {
+    fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
+        loop {
+            if let Some(frame) = &mut self.frame {
+                match frame.read(out)? {
+                    0 if !out.is_empty() => self.rest = frame.get_ref(),
+                    count => return Ok(count),
+                }
+            }
+            if self.rest.is_empty() {
+                return Ok(0);
+            }
+            self.frame =
+                Some(ruzstd::decoding::StreamingDecoder::new(self.rest).map_err(std::io::Error::other)?);
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Bounded reads from files that may change, shrink or never answer.
+
+mod deadline;
+mod file;
+mod region;
+mod sorted_table;
+
+pub use deadline::within_deadline;
+pub use file::{OpenFile, Root, Stamp};
+pub(crate) use region::{Reader, Region};
+pub(crate) use sorted_table::SortedTable;

@@ -1,0 +1,21 @@
+//! What an executable file knows: its identity, its unwind rows and its symbols.
+//!
+//! Every file is untrusted. Nothing is mapped into memory, so a file that shrinks gives an error
+//! and not a signal, and only the bytes that an answer needs are read.
+
+mod debug_file;
+mod elf;
+mod error;
+mod executable;
+mod go;
+mod identity;
+mod io;
+mod symbols;
+#[cfg(test)]
+mod testing;
+pub mod unwind;
+
+pub use error::{Error, Faults};
+pub use executable::Executable;
+pub use io::{OpenFile, Root, Stamp, within_deadline};
+pub use symbols::{DebuginfodOptions, Demangle, KernelSymbols, Symbolizer, SymbolizerOptions};

@@ -1,0 +1,98 @@
+//! Symbol tables and DWARF, by build id, under one byte budget.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use moka::policy::EvictionPolicy;
+
+use super::dwarf::Dwarf;
+use super::table::{Richness, SymbolTable};
+use crate::elf::Elf;
+use crate::executable::Executable;
+
+/// A table keeps its file open, so one that is no longer used must not linger.
+const TIME_TO_IDLE: Duration = Duration::from_secs(90);
+/// The least that an entry weighs, which bounds the open files too.
+const MIN_WEIGHT: usize = 16 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Part {
+    Symbols,
+    Dwarf,
+}
+
+#[derive(Clone)]
+enum Entry {
+    Symbols(Arc<SymbolTable>),
+    /// `None` remembers that it cannot be loaded.
+    Dwarf(Option<Arc<Dwarf>>),
+}
+
+pub(super) struct Cache {
+    entries: moka::sync::Cache<(Box<str>, Part), Entry>,
+    budget_bytes: u64,
+    pub tables_built: u64,
+}
+
+impl Cache {
+    pub fn new(budget_bytes: u64) -> Self {
+        let weigh = |_: &_, entry: &Entry| {
+            let bytes = match entry {
+                Entry::Symbols(table) => table.size_bytes(),
+                Entry::Dwarf(dwarf) => dwarf.as_ref().map_or(0, |dwarf| dwarf.size_bytes),
+            };
+            bytes.max(MIN_WEIGHT).try_into().unwrap_or(u32::MAX)
+        };
+        let entries = moka::sync::Cache::builder()
+            .max_capacity(budget_bytes)
+            .weigher(weigh)
+            .eviction_policy(EvictionPolicy::lru())
+            .time_to_idle(TIME_TO_IDLE)
+            .build();
+        Self { entries, budget_bytes, tables_built: 0 }
+    }
+
+    fn get(&self, executable: &Executable, part: Part) -> Option<Entry> {
+        self.entries.get(&(executable.cache_key()?.into(), part))
+    }
+
+    fn insert(&self, executable: &Executable, part: Part, entry: Entry) {
+        if let Some(key) = executable.cache_key() {
+            self.entries.insert((key.into(), part), entry);
+            self.evict();
+        }
+    }
+
+    /// The richest table that any copy of this file has given so far.
+    pub fn symbols(&mut self, executable: &Executable, debug: Option<&Elf>) -> Option<Arc<SymbolTable>> {
+        if let Some(Entry::Symbols(table)) = self.get(executable, Part::Symbols)
+            && table.richness >= Richness::of(executable, debug)
+            && table.is_unchanged()
+        {
+            return Some(table);
+        }
+        let table = Arc::new(SymbolTable::build(executable, debug).ok()?);
+        self.tables_built += 1;
+        self.insert(executable, Part::Symbols, Entry::Symbols(Arc::clone(&table)));
+        Some(table)
+    }
+
+    pub fn dwarf(&self, executable: &Executable, debug: Option<&Elf>) -> Option<Arc<Dwarf>> {
+        if let Some(Entry::Dwarf(dwarf)) = self.get(executable, Part::Dwarf) {
+            return dwarf;
+        }
+        let file = [&executable.elf].into_iter().chain(debug).find(|file| Dwarf::is_in(file))?;
+        let dwarf = executable.tolerate(Dwarf::load(file, self.budget_bytes)).ok()?.map(Arc::new);
+        self.insert(executable, Part::Dwarf, Entry::Dwarf(dwarf.clone()));
+        dwarf
+    }
+
+    /// moka has no thread of its own.
+    pub fn evict(&self) {
+        self.entries.run_pending_tasks();
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.entries.weighted_size()
+    }
+}

@@ -1,0 +1,15 @@
+//! Names for addresses.
+
+mod cache;
+mod debuginfod;
+mod demangle;
+mod dwarf;
+mod kernel;
+mod plt;
+mod symbolizer;
+mod table;
+
+pub use debuginfod::DebuginfodOptions;
+pub use demangle::Demangle;
+pub use kernel::KernelSymbols;
+pub use symbolizer::{Symbolizer, SymbolizerOptions};

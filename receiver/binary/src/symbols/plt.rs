@@ -1,0 +1,112 @@
+//! Symbols for the stubs through which a file calls other files. No table has them.
+
+use std::ops::Range;
+
+use hashbrown::HashMap;
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64, Sym64};
+
+use super::table::{Symbol, SymbolList};
+use crate::elf::Elf;
+use crate::error::Result;
+
+const MAX_PLT_BYTES: u64 = 16 << 20;
+const MAX_RELOCATION_BYTES: u64 = 256 << 20;
+const END_BRANCH: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+const BOUND_PREFIX: u8 = 0xf2;
+const JUMP_THROUGH_SLOT: [u8; 2] = [0xff, 0x25];
+
+/// `known` are the file's own symbols, which name the stubs of its indirect functions.
+pub(super) fn stubs(elf: &Elf, code: &Range<u64>, known: &[SymbolList]) -> Result<Vec<SymbolList>> {
+    let (mut by_slot, mut sections) = (HashMap::new(), Vec::new());
+    for section in [".plt", ".plt.sec", ".plt.got"].into_iter().filter_map(|name| elf.section(name)) {
+        if code.contains(&section.addresses.start) && section.addresses.end <= code.end {
+            let start = (section.addresses.start - code.start) as u32;
+            let bytes = elf.load_section(section, MAX_PLT_BYTES)?;
+            find_jumps(&bytes, section.addresses.start, |slot, stub| {
+                by_slot
+                    .insert(slot, Symbol { start: start + stub.start, size: stub.end - stub.start, name: 0 });
+            });
+            sections.push(Symbol { start, size: bytes.len() as u32, name: 0 });
+        }
+    }
+
+    let mut relocations = Vec::new();
+    for section in [".rela.plt", ".rela.dyn"].into_iter().filter_map(|name| elf.section(name)) {
+        let entries = elf.raw_data(section)?;
+        if !by_slot.is_empty() && entries.len() <= MAX_RELOCATION_BYTES {
+            entries.for_each(|entry: Rela64<LE>| {
+                if entry.r_type(LE, false) != elf::R_X86_64_RELATIVE {
+                    relocations.extend(by_slot.remove(&entry.r_offset.get(LE)).map(|stub| (stub, entry)));
+                }
+            })?;
+        }
+    }
+
+    let (mut imported, mut indirect) = (Vec::new(), Vec::new());
+    let dynamic_symbols = elf.section(".dynsym").map(|section| elf.raw_data(section)).transpose()?;
+    let mut dynamic_symbols = dynamic_symbols.as_ref().map(crate::io::Reader::new);
+    for (stub, relocation) in relocations {
+        if relocation.r_type(LE, false) == elf::R_X86_64_IRELATIVE {
+            let resolver = u32::try_from((relocation.r_addend.get(LE) as u64).wrapping_sub(code.start));
+            let aliases =
+                known.first().zip(resolver.ok()).map_or(&[][..], |(list, resolver)| list.aliases(resolver));
+            indirect.extend(aliases.iter().map(|alias| Symbol { name: alias.name, ..stub }));
+        } else if let Some(symbols) = &mut dynamic_symbols {
+            let name = symbols.u32(u64::from(relocation.r_sym(LE, false)) * size_of::<Sym64<LE>>() as u64)?;
+            imported.push(Symbol { name, ..stub });
+        }
+    }
+
+    let mut named: Vec<_> = imported.iter().chain(&indirect).copied().collect();
+    named.sort_unstable();
+    let shared = sections.iter().flat_map(|section| uncovered(*section, &named)).collect();
+
+    let dynamic_names = elf.section(".dynstr").map(|section| elf.raw_data(section)).transpose()?;
+    let lists = [
+        (imported, dynamic_names, "@plt"),
+        (indirect, known.first().map(|list| list.names.clone()), "@plt"),
+        // The code that all stubs share, for lazy binding.
+        (shared, Some(b".plt\0".to_vec().into()), ""),
+    ];
+    let list = |(mut symbols, names, suffix): (Vec<Symbol>, Option<_>, _)| {
+        symbols.sort_unstable();
+        Some(SymbolList { symbols: symbols.into(), names: names?, suffix })
+    };
+    Ok(lists.into_iter().filter(|(symbols, ..)| !symbols.is_empty()).filter_map(list).collect())
+}
+
+/// The parts of `section` that none of the sorted `stubs` covers.
+fn uncovered(section: Symbol, stubs: &[Symbol]) -> Vec<Symbol> {
+    let end = section.start + section.size;
+    let stubs = stubs.iter().filter(|stub| (section.start..end).contains(&stub.start));
+    let mut parts = Vec::new();
+    let mut start = section.start;
+    for (from, to) in stubs.map(|stub| (stub.start, stub.start + stub.size)).chain([(end, end)]) {
+        if start < from {
+            parts.push(Symbol { start, size: from - start, name: 0 });
+        }
+        start = start.max(to);
+    }
+    parts
+}
+
+/// Reports the slot that each stub jumps through, and the stub's offsets. Stubs take 8 or 16 bytes.
+fn find_jumps(plt: &[u8], address: u64, mut report: impl FnMut(u64, Range<u32>)) {
+    let slot_at = |offset: usize| {
+        let stub = plt.get(offset..)?;
+        let rest = stub.strip_prefix(&END_BRANCH).unwrap_or(stub);
+        let rest = rest.strip_prefix(&[BOUND_PREFIX]).unwrap_or(rest).strip_prefix(&JUMP_THROUGH_SLOT)?;
+        let (distance, rest) = rest.split_first_chunk()?;
+        Some(
+            (address + (plt.len() - rest.len()) as u64)
+                .wrapping_add_signed(i32::from_le_bytes(*distance).into()),
+        )
+    };
+    for offset in (0..plt.len()).step_by(8) {
+        if let Some(slot) = slot_at(offset) {
+            let end = offset + if slot_at(offset + 8).is_some() { 8 } else { 16 };
+            report(slot, offset as u32..end.min(plt.len()) as u32);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Reduces DWARF's call frame programs to the few rule shapes that real code uses.
+
+use std::ops::Range;
+
+use gimli::{
+    BaseAddresses, CfaRule, EndianSlice, FrameDescriptionEntry, LittleEndian, Operation, Register,
+    RegisterRule, UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow,
+};
+use smallvec::SmallVec;
+
+use super::Spans;
+use super::rule::{BASE, Cfa, FRAME_POINTER, FrameRule, GENERAL_REGISTERS, Rule, STACK_POINTER, Saved};
+use crate::error::Result;
+
+pub(super) type Slice<'a> = EndianSlice<'a, LittleEndian>;
+type Operations<'a> = SmallVec<[Operation<Slice<'a>>; 10]>;
+
+/// Adds the entry's rules, as far as they touch `range`.
+pub(super) fn describe_entry<'a, S: UnwindSection<Slice<'a>>>(
+    entry: &FrameDescriptionEntry<Slice<'a>>,
+    section: &S,
+    bases: &BaseAddresses,
+    context: &mut UnwindContext<usize>,
+    range: &Range<u64>,
+    spans: &mut Spans,
+) -> Result<()> {
+    if entry.is_signal_trampoline() {
+        spans.push((entry.initial_address()..entry.end_address(), Rule::Signal));
+        return Ok(());
+    }
+    let operations = |expression: &UnwindExpression<usize>| -> Option<Operations<'a>> {
+        let mut stream = expression.get(section).ok()?.operations(entry.cie().encoding());
+        std::iter::from_fn(|| stream.next().transpose()).take(10).collect::<Result<_, _>>().ok()
+    };
+    let mut table = entry.rows(section, bases, context)?;
+    while let Some(row) = table.next_row()?.filter(|row| row.start_address() < range.end) {
+        let span = row.start_address()..row.end_address().min(entry.end_address());
+        if !span.is_empty() && span.end > range.start {
+            let rule = rule(row, entry.cie().return_address_register(), &operations);
+            spans.push((span, rule.unwrap_or(Rule::Unsupported)));
+        }
+    }
+    Ok(())
+}
+
+fn rule<'a>(
+    row: &UnwindTableRow<usize>,
+    return_address: Register,
+    operations: &impl Fn(&UnwindExpression<usize>) -> Option<Operations<'a>>,
+) -> Option<Rule> {
+    let return_address = match row.register(return_address)? {
+        RegisterRule::Undefined => return Some(Rule::Root),
+        rule => saved(Some(rule), operations).filter(|&saved| saved != Saved::Unchanged)?,
+    };
+    // `longjmp` and its kin say that the caller's stack pointer is not the CFA.
+    if !matches!(row.register(Register(STACK_POINTER.into())), None | Some(RegisterRule::ValOffset(0))) {
+        return None;
+    }
+    let cfa = match row.cfa() {
+        CfaRule::RegisterAndOffset { register, offset } => {
+            Cfa::Offset { register: general(*register)?, offset: (*offset).try_into().ok()? }
+        }
+        CfaRule::Expression(expression) => computed_cfa(&operations(expression)?)?,
+    };
+    let callee_saved =
+        |number: u8| saved(row.register(Register(number.into())), operations).unwrap_or(Saved::Lost);
+    Some(Rule::Frame(FrameRule {
+        cfa,
+        return_address,
+        frame_pointer: callee_saved(FRAME_POINTER),
+        base: callee_saved(BASE),
+    }))
+}
+
+fn general(register: Register) -> Option<u8> {
+    u8::try_from(register.0).ok().filter(|&number| number < GENERAL_REGISTERS)
+}
+
+fn saved<'a>(
+    rule: Option<RegisterRule<usize>>,
+    operations: &impl Fn(&UnwindExpression<usize>) -> Option<Operations<'a>>,
+) -> Option<Saved> {
+    match rule {
+        None | Some(RegisterRule::SameValue) => Some(Saved::Unchanged),
+        Some(RegisterRule::Offset(offset)) => offset.try_into().ok().map(Saved::AtCfa),
+        Some(RegisterRule::Register(register)) => general(register).map(Saved::InRegister),
+        // gcc writes this in functions that realign the stack.
+        Some(RegisterRule::Expression(expression)) => match operations(&expression)?[..] {
+            [Operation::RegisterOffset { register, offset, .. }]
+                if general(register) == Some(FRAME_POINTER) =>
+            {
+                offset.try_into().ok().map(Saved::AtFramePointer)
+            }
+            _ => None,
+        },
+        Some(_) => None,
+    }
+}
+
+fn computed_cfa(operations: &[Operation<Slice<'_>>]) -> Option<Cfa> {
+    use Operation::{And, Deref, Ge, Plus, PlusConstant, RegisterOffset, Shl, UnsignedConstant};
+
+    let (RegisterOffset { register, offset, .. }, rest) = operations.split_first()? else { return None };
+    let (register, offset) = (general(*register)?, (*offset).try_into().ok()?);
+    match *rest {
+        [] => Some(Cfa::Offset { register, offset }),
+        [Deref { size: 8, .. }] => Some(Cfa::Deref { register, offset, addend: 0 }),
+        [Deref { size: 8, .. }, PlusConstant { value }] => {
+            Some(Cfa::Deref { register, offset, addend: value.try_into().ok()? })
+        }
+        [
+            RegisterOffset { register: gimli::X86_64::RA, offset: 0, .. },
+            UnsignedConstant { value: 15 },
+            And,
+            UnsignedConstant { value: pushed_at },
+            Ge,
+            UnsignedConstant { value: 3 },
+            Shl,
+            Plus,
+        ] => Some(Cfa::Plt { register, offset, pushed_at: pushed_at.try_into().ok()? }),
+        _ => None,
+    }
+}

@@ -1,0 +1,94 @@
+//! Unwind rows for a range of code, from the best source that describes each part of it.
+
+mod call_frames;
+mod dwarf_rules;
+mod inferred;
+mod rule;
+
+use std::ops::Range;
+
+pub(crate) use call_frames::{CallFrames, Functions};
+pub use rule::{Cfa, FrameRule, Rule, Saved};
+
+use crate::error::Result;
+use crate::executable::Executable;
+
+/// Code without unwind information is read with this much context on each side.
+const CONTEXT_BYTES: u64 = 8 << 10;
+
+/// A rule that holds from `address` to the next row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Row {
+    pub address: u64,
+    pub rule: Rule,
+}
+
+/// Rules for ranges of code, in any order.
+pub(crate) type Spans = Vec<(Range<u64>, Rule)>;
+
+impl Executable {
+    /// Rows for `range`: the first is at its start, and no two neighbours are equal. Damage to
+    /// the file is counted and worked around; the only error is a file system that has stalled.
+    pub fn rows(&self, range: Range<u64>) -> Result<Vec<Row>> {
+        let (mut spans, mut gaps) = self.described(range.clone())?;
+        if gaps.iter().any(|gap| gap.start == range.start || gap.end == range.end) {
+            (spans, gaps) =
+                self.described(range.start.saturating_sub(CONTEXT_BYTES)..range.end + CONTEXT_BYTES)?;
+        }
+        if self.tolerate(inferred::describe(&self.elf, &gaps, &mut spans))?.is_none() {
+            spans.extend(gaps.into_iter().map(|gap| (gap, Rule::Unknown)));
+        }
+        spans.sort_by_key(|(span, _)| span.start);
+
+        let mut rows = vec![Row { address: range.start, rule: Rule::Unknown }];
+        for (span, rule) in spans.into_iter().take_while(|(span, _)| span.start < range.end) {
+            let address = span.start.max(range.start);
+            rows.pop_if(|last| last.address == address);
+            if rows.last().is_none_or(|last| last.rule != rule) {
+                rows.push(Row { address, rule });
+            }
+        }
+        Ok(rows)
+    }
+
+    /// What the file's tables say of `range`, and the code in it of which they say nothing.
+    fn described(&self, range: Range<u64>) -> Result<(Spans, Vec<Range<u64>>)> {
+        let mut spans = Spans::new();
+        if let Some(go) = &self.go {
+            self.tolerate(go.describe(range.clone(), &mut spans))?;
+        }
+        let mut gaps = self.gaps(&range, &mut spans);
+        for source in [Self::eh_frame, Self::debug_frame] {
+            if let (Some(first), Some(last)) = (gaps.first(), gaps.last())
+                && let Some(frames) = source(self)?
+            {
+                let mut found = Spans::new();
+                self.tolerate(frames.describe(first.start..last.end, &mut found))?;
+                let fills_gap = |span: &Range<u64>| {
+                    gaps.get(gaps.partition_point(|gap| gap.end <= span.start))
+                        .is_some_and(|gap| gap.start < span.end)
+                };
+                spans.extend(found.into_iter().filter(|(span, _)| fills_gap(span)));
+                gaps = self.gaps(&range, &mut spans);
+            }
+        }
+        Ok((spans, gaps))
+    }
+
+    fn gaps(&self, range: &Range<u64>, spans: &mut Spans) -> Vec<Range<u64>> {
+        spans.sort_by_key(|(span, _)| span.start);
+        let mut gaps = Vec::new();
+        let mut covered = range.start;
+        for segment in self.elf.code_segments() {
+            let end = segment.addresses.end.min(range.end);
+            covered = covered.max(segment.addresses.start);
+            for span in spans.iter().map(|(span, _)| span.clone()).chain(std::iter::once(end..end)) {
+                if covered < span.start.min(end) {
+                    gaps.push(covered..span.start.min(end));
+                }
+                covered = covered.max(span.end.min(end));
+            }
+        }
+        gaps
+    }
+}

@@ -1,0 +1,79 @@
+//! How to get from a frame to its caller. Registers go by their DWARF numbers on x86-64.
+
+pub(crate) const BASE: u8 = 3;
+pub(crate) const FRAME_POINTER: u8 = 6;
+pub(crate) const STACK_POINTER: u8 = 7;
+pub(crate) const GENERAL_REGISTERS: u8 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    Frame(FrameRule),
+    /// The thread's first function.
+    Root,
+    /// The trampoline that a signal handler returns to.
+    Signal,
+    /// Nothing is known: try the frame pointer.
+    GuessFramePointer,
+    /// Nothing is known, and the code keeps no frame pointer.
+    Unknown,
+    /// The file describes this frame in a way that a [`FrameRule`] cannot.
+    Unsupported,
+    /// The code has moved to another stack and left no way back.
+    StackSwitch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrameRule {
+    pub cfa: Cfa,
+    pub return_address: Saved,
+    pub frame_pointer: Saved,
+    /// `rbx`, which the dynamic linker's trampoline needs.
+    pub base: Saved,
+}
+
+/// The canonical frame address: the caller's stack pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cfa {
+    Offset {
+        register: u8,
+        offset: i32,
+    },
+    /// The word at `register + offset`, plus `addend`.
+    Deref {
+        register: u8,
+        offset: i32,
+        addend: i8,
+    },
+    /// `register + offset`, and a word more from byte `pushed_at` of each 16-byte PLT entry.
+    Plt {
+        register: u8,
+        offset: i32,
+        pushed_at: i8,
+    },
+}
+
+/// Where the caller's value of a register is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Saved {
+    Unchanged,
+    Lost,
+    AtCfa(i16),
+    AtFramePointer(i16),
+    InRegister(u8),
+}
+
+impl Rule {
+    /// A frame of `size` bytes, the return address included.
+    pub(crate) fn sized(size: i32, frame_pointer: Saved) -> Self {
+        Self::plain(Cfa::Offset { register: STACK_POINTER, offset: size }, frame_pointer)
+    }
+
+    /// A frame that is known to have set up the frame pointer.
+    pub(crate) fn framed() -> Self {
+        Self::plain(Cfa::Offset { register: FRAME_POINTER, offset: 16 }, Saved::AtCfa(-16))
+    }
+
+    pub(crate) fn plain(cfa: Cfa, frame_pointer: Saved) -> Self {
+        Self::Frame(FrameRule { cfa, return_address: Saved::AtCfa(-8), frame_pointer, base: Saved::Lost })
+    }
+}
