@@ -1,0 +1,28 @@
+//! Profiles as bytes.
+
+pub mod folded;
+mod interner;
+pub mod otlp;
+pub mod pprof;
+#[cfg(test)]
+pub(crate) mod testing;
+
+use stacktap_model::{Profile, Sample};
+
+/// The samples in order of resource, thread and stack, so that equal ones are neighbours.
+fn sorted_samples(profile: &Profile) -> Vec<Sample> {
+    let mut samples = profile.samples.clone();
+    samples.sort_unstable();
+    samples
+}
+
+fn differ_only_in_time(a: &Sample, b: &Sample) -> bool {
+    (a.resource, a.thread, a.stack) == (b.resource, b.thread, b.stack)
+}
+
+/// A protobuf string field. prost's own wants an owned string.
+fn encode_text(field: u32, text: &str, out: &mut Vec<u8>) {
+    prost::encoding::encode_key(field, prost::encoding::WireType::LengthDelimited, out);
+    prost::encoding::encode_varint(text.len() as u64, out);
+    out.extend_from_slice(text.as_bytes());
+}

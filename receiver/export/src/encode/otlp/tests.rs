@@ -1,0 +1,81 @@
+use std::collections::HashSet;
+
+use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
+use proptest::prelude::*;
+use prost::Message;
+
+use super::*;
+use crate::encode::testing::{self, Flat};
+
+fn assert_sound<T: Default + PartialEq + std::fmt::Debug>(table: &[T]) {
+    assert_eq!(table[0], T::default());
+    assert_eq!(
+        table.iter().map(|entry| format!("{entry:?}")).collect::<HashSet<_>>().len(),
+        table.len(),
+        "duplicates"
+    );
+}
+
+fn text(value: Option<&AnyValue>) -> String {
+    match value.and_then(|value| value.value.as_ref()) {
+        Some(any_value::Value::StringValue(text)) => text.clone(),
+        other => format!("{other:?}"),
+    }
+}
+
+fn decode(body: &[u8]) -> Vec<Flat> {
+    let request = ExportProfilesServiceRequest::decode(body).unwrap();
+    let tables = request.dictionary.unwrap();
+    assert_sound(&tables.mapping_table);
+    assert_sound(&tables.location_table);
+    assert_sound(&tables.function_table);
+    assert_sound(&tables.link_table);
+    assert_sound(&tables.string_table);
+    assert_sound(&tables.attribute_table);
+    assert_sound(&tables.stack_table);
+
+    let (mut flat, mut identities) = (Vec::new(), HashSet::new());
+    for resource in &request.resource_profiles {
+        let process = text(resource.resource.as_ref().unwrap().attributes[0].value.as_ref());
+        for sample in &resource.scope_profiles[0].profiles[0].samples {
+            assert!(
+                identities.insert((process.clone(), sample.stack_index, sample.attribute_indices.clone())),
+                "unmerged"
+            );
+            let locations = &tables.stack_table[sample.stack_index as usize].location_indices;
+            let lines = locations.iter().flat_map(|&index| &tables.location_table[index as usize].lines);
+            let name = |line: &proto::Line| {
+                &tables.string_table
+                    [tables.function_table[line.function_index as usize].name_strindex as usize]
+            };
+            let one = Flat {
+                process: process.clone(),
+                thread: sample
+                    .attribute_indices
+                    .last()
+                    .map(|&index| text(tables.attribute_table[index as usize].value.as_ref())),
+                lines: lines.map(|line| (name(line).clone(), line.line as u32)).collect(),
+                time: 0,
+            };
+            flat.extend(sample.timestamps_unix_nano.iter().map(|&time| Flat { time, ..one.clone() }));
+        }
+    }
+    flat
+}
+
+proptest! {
+    #![proptest_config(testing::seeded())]
+
+    #[test]
+    fn every_sample_arrives_however_the_profile_is_split(profile in testing::profiles(), limit in 500..4000usize) {
+        let mut arrived = Vec::new();
+        for request in encode_within(&profile, limit) {
+            let samples = decode(&request.body);
+            prop_assert_eq!(samples.len(), request.samples);
+            prop_assert!(request.body.len() <= limit || request.samples == 1);
+            arrived.extend(samples);
+        }
+        arrived.sort();
+        prop_assert_eq!(arrived, testing::flatten(&profile));
+    }
+}

@@ -1,0 +1,168 @@
+//! pprof's `profile.proto`, gzipped. Resources and threads become labels.
+
+use std::io::{self, Write};
+
+use flate2::write::GzEncoder;
+use prost::Message;
+use stacktap_model::{Frame, Function, Mapping, Profile, Sample, Value};
+
+use super::interner::Interner;
+
+mod proto;
+
+pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
+    let mut builder = Builder {
+        profile,
+        out: proto::Profile::default(),
+        strings: Interner::default(),
+        mappings: Interner::default(),
+        functions: Interner::default(),
+        locations: Interner::default(),
+    };
+    builder.out.string_table.push(String::new());
+    let cpu = builder.value_type("cpu", "nanoseconds");
+    builder.out.sample_type = vec![builder.value_type("samples", "count"), cpu];
+    builder.out.period_type = Some(cpu);
+    builder.out.period = profile.period_nanos;
+    (builder.out.time_nanos, builder.out.duration_nanos) = (profile.start_unix_nanos, profile.duration_nanos);
+    for equal in super::sorted_samples(profile).chunk_by(super::differ_only_in_time) {
+        builder.add_sample(&equal[0], equal.len() as u64);
+    }
+
+    let mut gzip = GzEncoder::new(out, flate2::Compression::default());
+    gzip.write_all(&builder.out.encode_to_vec())?;
+    gzip.finish().map(drop)
+}
+
+struct Builder<'a> {
+    profile: &'a Profile,
+    out: proto::Profile,
+    strings: Interner<&'a str>,
+    mappings: Interner<&'a Mapping>,
+    functions: Interner<&'a Function>,
+    locations: Interner<&'a Frame>,
+}
+
+impl<'a> Builder<'a> {
+    fn add_sample(&mut self, sample: &Sample, count: u64) {
+        let profile = self.profile;
+        let mut label = Vec::new();
+        for attribute in &profile.resources[sample.resource as usize].attributes {
+            label.push(match &attribute.value {
+                Value::Text(text) => self.label(&attribute.key, text, 0),
+                Value::Integer(number) => self.label(&attribute.key, "", *number),
+            });
+        }
+        if let Some(thread) = sample.thread.map(|thread| &profile.threads[thread as usize]) {
+            label.extend([
+                self.label("thread.id", "", thread.id.into()),
+                self.label("thread.name", &thread.name, 0),
+            ]);
+        }
+        let location_id = profile
+            .stacks
+            .get(sample.stack)
+            .iter()
+            .map(|&frame| self.location(&profile.frames[frame as usize]))
+            .collect();
+        self.out.sample.push(proto::Sample {
+            location_id,
+            value: vec![count, count * profile.period_nanos],
+            label,
+        });
+    }
+
+    fn label(&mut self, key: &'a str, text: &'a str, num: i64) -> proto::Label {
+        proto::Label { key: self.string(key), str: self.string(text), num }
+    }
+
+    fn string(&mut self, text: &'a str) -> u32 {
+        if text.is_empty() {
+            return 0;
+        }
+        let (index, is_new) = self.strings.intern(text);
+        self.out.string_table.extend(is_new.then(|| text.to_owned()));
+        index
+    }
+
+    fn value_type(&mut self, name: &'a str, unit: &'a str) -> proto::ValueType {
+        proto::ValueType { name: self.string(name), unit: self.string(unit) }
+    }
+
+    fn mapping(&mut self, mapping: &'a Mapping) -> u32 {
+        let (id, is_new) = self.mappings.intern(mapping);
+        if is_new {
+            let entry = proto::Mapping {
+                id,
+                memory_start: mapping.start,
+                memory_limit: mapping.limit,
+                file_offset: mapping.file_offset,
+                filename: self.string(&mapping.file_name),
+                build_id: self.string(mapping.build_ids.gnu.as_deref().unwrap_or_default()),
+                // Otherwise pprof looks for the file, to name the frames again.
+                has_functions: true,
+            };
+            self.out.mapping.push(entry);
+        }
+        id
+    }
+
+    fn function(&mut self, function: &'a Function) -> u32 {
+        let (id, is_new) = self.functions.intern(function);
+        if is_new {
+            let [name, system_name, filename] =
+                [&function.name, &function.system_name, &function.file].map(|text| self.string(text));
+            self.out.function.push(proto::Function { id, name, system_name, filename });
+        }
+        id
+    }
+
+    fn location(&mut self, frame: &'a Frame) -> u32 {
+        let (id, is_new) = self.locations.intern(frame);
+        if is_new {
+            let line = frame
+                .lines
+                .iter()
+                .map(|line| proto::Line { function_id: self.function(&line.function), line: line.number })
+                .collect();
+            let mapping_id = frame.mapping.as_ref().map_or(0, |mapping| self.mapping(mapping));
+            self.out.location.push(proto::Location { id, mapping_id, address: frame.address, line });
+        }
+        id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::encode::testing::{self, Flat};
+
+    proptest! {
+        #![proptest_config(testing::seeded())]
+
+        #[test]
+        fn every_sample_comes_back(profile in testing::profiles()) {
+            let (mut packed, mut bytes) = (Vec::new(), Vec::new());
+            write(&profile, &mut packed).unwrap();
+            flate2::read::GzDecoder::new(&*packed).read_to_end(&mut bytes).unwrap();
+            let decoded = proto::Profile::decode(&*bytes).unwrap();
+
+            let text = |index: u32| decoded.string_table[index as usize].clone();
+            let mut arrived = Vec::new();
+            for sample in &decoded.sample {
+                prop_assert_eq!(sample.value[1], sample.value[0] * 7);
+                let lines = sample.location_id.iter().flat_map(|id| &decoded.location[*id as usize - 1].line);
+                let lines = lines.map(|line| (text(decoded.function[line.function_id as usize - 1].name), line.line)).collect();
+                let flat = Flat { process: text(sample.label[0].str), thread: sample.label.get(2).map(|label| text(label.str)), lines, time: 0 };
+                arrived.extend(vec![flat; sample.value[0] as usize]);
+            }
+            arrived.sort();
+            let expected: Vec<_> = testing::flatten(&profile).into_iter().map(|flat| Flat { time: 0, ..flat }).collect();
+            prop_assert_eq!(arrived, expected);
+        }
+    }
+}

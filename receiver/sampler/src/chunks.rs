@@ -1,0 +1,132 @@
+//! Builds the unwind rows of code that was hit, a chunk at a time, and puts them in the kernel's store.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use stacktap_binary::Executable;
+use stacktap_binary::unwind::{Cfa, FrameRule, Rule, Saved};
+use stacktap_ebpf::shared::{self as packed, KEY_PROCESS};
+use stacktap_ebpf::{CHUNK_BYTES, Chunk, TableStore, pack_chunk};
+use stacktap_model::BuildIds;
+
+use crate::code::{Code, Source};
+
+/// The keys of one executable's chunks.
+pub struct ChunkKeys {
+    keys: Range<u32>,
+    /// From an address in the file to one whose chunk number is the key, wrapping.
+    pub bias: u64,
+}
+
+#[derive(Default)]
+pub struct Chunks {
+    /// By first key.
+    allocated: BTreeMap<u32, Rc<ChunkKeys>>,
+    /// Copies of a file, such as those in a hundred containers, share their chunks.
+    by_build: HashMap<BuildIds, Weak<ChunkKeys>>,
+}
+
+impl Chunks {
+    pub fn register(&mut self, executable: Executable) -> Rc<Code> {
+        let ids = executable.build_ids();
+        let keys =
+            self.by_build.get(ids).and_then(Weak::upgrade).or_else(|| self.allocate(executable.code()));
+        if let (Some(keys), Some(_)) = (&keys, &ids.gnu) {
+            self.by_build.insert(ids.clone(), Rc::downgrade(keys));
+        }
+        Rc::new(Code { source: Source::Executable(Arc::new(executable)), keys })
+    }
+
+    /// Takes the keys after the highest in use, or else the first gap that is wide enough.
+    fn allocate(&mut self, code: Range<u64>) -> Option<Rc<ChunkKeys>> {
+        let first_chunk = code.start / CHUNK_BYTES;
+        // The last page of the code is mapped whole, and may reach into one more chunk.
+        let count = (code.end.div_ceil(CHUNK_BYTES) - first_chunk) as u32 + 1;
+        let is_free = |&start: &u32| {
+            start + count < KEY_PROCESS && self.allocated.range(start..start + count).next().is_none()
+        };
+        let start = self.allocated.values().rev().map(|other| other.keys.end).chain([1]).find(is_free)?;
+        let keys = Rc::new(ChunkKeys {
+            keys: start..start + count,
+            bias: u64::from(start).wrapping_sub(first_chunk).wrapping_mul(CHUNK_BYTES),
+        });
+        self.allocated.insert(start, Rc::clone(&keys));
+        Some(keys)
+    }
+
+    /// Frees the chunks of files that have been closed.
+    pub fn sweep(&mut self, tables: &mut TableStore) {
+        for (_, unused) in self.allocated.extract_if(.., |_, keys| Rc::strong_count(keys) == 1) {
+            tables.remove_chunks(unused.keys.clone());
+        }
+        self.by_build.retain(|_, keys| keys.strong_count() > 0);
+    }
+}
+
+impl ChunkKeys {
+    /// The file's addresses that have a key.
+    pub fn addresses(&self) -> Range<u64> {
+        let address = |key: u32| (u64::from(key) * CHUNK_BYTES).wrapping_sub(self.bias);
+        address(self.keys.start)..address(self.keys.end)
+    }
+
+    /// The rule at an address of the file. Its chunk is in the store afterwards.
+    pub fn rule(
+        &self,
+        executable: &Executable,
+        address: u64,
+        tables: &mut TableStore,
+    ) -> Option<packed::Rule> {
+        if !self.addresses().contains(&address) {
+            return None;
+        }
+        let key = (address.wrapping_add(self.bias) / CHUNK_BYTES) as u32;
+        if let Some(chunk) = tables.chunk(key) {
+            return chunk.rule(address);
+        }
+        let start = address / CHUNK_BYTES * CHUNK_BYTES;
+        let rows = executable.is_unchanged().then(|| executable.rows(start..start + CHUNK_BYTES).ok())??;
+        let words =
+            pack_chunk(rows.into_iter().map(|row| ((row.address - start) as u16, pack_rule(row.rule))));
+        tables.insert_chunk(key, &words);
+        Chunk(&words).rule(address)
+    }
+}
+
+pub fn pack_rule(rule: Rule) -> packed::Rule {
+    let simple = |kind: packed::RuleKind| packed::Rule { kind: kind as u8, ..packed::Rule::default() };
+    match rule {
+        Rule::Frame(frame) => pack_frame(frame),
+        Rule::Signal => simple(packed::RULE_SIGNAL),
+        Rule::GuessFramePointer => simple(packed::RULE_FRAME_POINTER),
+        Rule::Root => end_rule(packed::OUTCOME_WHOLE),
+        Rule::Unknown => end_rule(packed::OUTCOME_NO_UNWIND_INFO),
+        Rule::Unsupported => end_rule(packed::OUTCOME_UNSUPPORTED_RULE),
+        Rule::StackSwitch => end_rule(packed::OUTCOME_STACK_SWITCH),
+    }
+}
+
+pub fn end_rule(outcome: packed::Outcome) -> packed::Rule {
+    packed::Rule { kind: packed::RULE_END as u8, operand: outcome as i8, ..packed::Rule::default() }
+}
+
+fn pack_frame(FrameRule { cfa, return_address, frame_pointer, base }: FrameRule) -> packed::Rule {
+    let (kind, register, cfa_offset, operand) = match cfa {
+        Cfa::Offset { register, offset } => (packed::RULE_OFFSET, register, offset, 0),
+        Cfa::Deref { register, offset, addend } => (packed::RULE_DEREF, register, offset, addend),
+        Cfa::Plt { register, offset, pushed_at } => (packed::RULE_PLT, register, offset, pushed_at),
+    };
+    // In the order of `enum tracked`.
+    let saved = [return_address, frame_pointer, base].map(|saved| match saved {
+        Saved::Unchanged => (packed::PLACE_UNCHANGED, 0),
+        Saved::Lost => (packed::PLACE_LOST, 0),
+        Saved::AtCfa(offset) => (packed::PLACE_CFA, offset),
+        Saved::AtFramePointer(offset) => (packed::PLACE_FRAME_POINTER, offset),
+        Saved::InRegister(number) => (packed::PLACE_REGISTER, number.into()),
+    });
+    let (place, at) = (saved.map(|(place, _)| place as u8), saved.map(|(_, at)| at));
+    packed::Rule { cfa_offset, at, place, kind: kind as u8, base: register, operand }
+}

@@ -1,0 +1,198 @@
+//! Replays samples and code changes in the order in which they happened.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use stacktap_binary::Faults;
+use stacktap_ebpf::{Change, Clock, Control, Kernel, RawSample, SampleRing, TableStore};
+
+use crate::code::RawFrame;
+use crate::interval::{Batch, Interval};
+use crate::processes::Processes;
+use crate::timeline::Timeline;
+use crate::unwinder::{self, Subject, Unwinder};
+use crate::{SECOND, Statistics};
+
+/// A sample that another CPU is still writing can hide later ones, so changes that no sample has
+/// passed yet are held back this long.
+const WATERMARK_LAG: u64 = SECOND / 100;
+const SWEEP_PERIOD: u64 = 2 * SECOND;
+const HOTPLUG_PERIOD: u64 = 4 * SECOND;
+
+pub struct Engine {
+    ring: SampleRing,
+    control: Control,
+    state: State,
+    interval_start: u64,
+    next_sweep: u64,
+    next_hotplug: u64,
+}
+
+struct State {
+    timeline: Timeline,
+    tables: TableStore,
+    processes: Processes,
+    unwinder: Unwinder,
+    interval: Interval,
+    with_threads: bool,
+    /// The processes that missed during this drain.
+    missed: Vec<u32>,
+    miss_count: u64,
+    frames: Vec<RawFrame>,
+    /// How far the replay has got.
+    replayed_until: u64,
+}
+
+impl Engine {
+    /// `known_pids` are read from /proc at once, while they are sure to be there.
+    pub fn new(
+        Kernel { samples, clocks, tables, control }: Kernel,
+        known_pids: &[u32],
+        with_threads: bool,
+        faults: Faults,
+    ) -> Self {
+        let timeline = Timeline::new(clocks);
+        let now = timeline.clock.now();
+        let mut state = State {
+            unwinder: Unwinder::new(faults, timeline.clock),
+            timeline,
+            tables,
+            processes: Processes::default(),
+            interval: Interval::default(),
+            with_threads,
+            missed: Vec::new(),
+            miss_count: 0,
+            frames: Vec::new(),
+            replayed_until: 0,
+        };
+        for &pid in known_pids {
+            state.processes.learn(pid, now, &mut state.timeline, &mut state.tables);
+        }
+        Self {
+            ring: samples,
+            control,
+            state,
+            interval_start: now,
+            next_sweep: now,
+            next_hotplug: now + HOTPLUG_PERIOD,
+        }
+    }
+
+    pub fn clock(&self) -> Clock {
+        self.state.timeline.clock
+    }
+
+    /// Sleeps until a ring is filling or the time is up. Returns whether `stop` is readable.
+    pub fn wait(&self, timeout: Duration, stop: BorrowedFd<'_>) -> io::Result<bool> {
+        let fds = [stop, self.ring.as_fd()].into_iter().chain(self.state.timeline.clocks.fds());
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        match poll(&mut fds, timeout.try_into().ok().as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(!fds[0].revents().is_empty()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    /// Replays all that has happened so far, or as much as the interval has room for.
+    pub fn drain(&mut self) {
+        let (clock, state) = (self.clock(), &mut self.state);
+        state.timeline.refill();
+        let (now, unix_offset) = (clock.now(), clock.unix_offset());
+        let flow = self.ring.drain(|sample| {
+            state.add(&sample, unix_offset);
+            if sample.header.time > now || state.interval.is_full() {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        if flow.is_continue() {
+            state.advance(now.saturating_sub(WATERMARK_LAG));
+        }
+        state.publish();
+        state.processes.pin_newcomers();
+
+        if now >= self.next_sweep {
+            self.next_sweep = now + SWEEP_PERIOD;
+            state.processes.sweep(state.replayed_until, &mut state.tables);
+            state.unwinder.sweep(state.replayed_until, &mut state.tables);
+        }
+        if now >= self.next_hotplug {
+            self.next_hotplug = now + HOTPLUG_PERIOD;
+            if let Err(error) = state.timeline.clocks.follow_hotplug() {
+                tracing::debug!("a CPU that came online is not sampled yet: {error}");
+            }
+        }
+    }
+
+    pub fn stop_sampling(&mut self) {
+        self.next_hotplug = u64::MAX;
+        self.state.timeline.clocks.stop();
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.state.interval.is_full()
+    }
+
+    pub fn end_interval(&mut self) -> Batch {
+        let (now, offset) = (self.clock().now(), self.clock().unix_offset());
+        let start = std::mem::replace(&mut self.interval_start, now);
+        std::mem::take(&mut self.state.interval).finish(start.wrapping_add(offset)..now.wrapping_add(offset))
+    }
+
+    pub fn report(&self, statistics: &mut Statistics) {
+        let counters = self.control.counters();
+        (statistics.taken, statistics.dropped_ring_full) = (counters.taken, counters.ring_full);
+        statistics.missed = self.state.miss_count;
+        statistics.unwind_table_bytes = self.state.tables.allocated_bytes() as u64;
+    }
+}
+
+impl State {
+    fn advance(&mut self, time: u64) {
+        while let Some(event) = self.timeline.next_until(time) {
+            match event.change {
+                Change::KernelSymbol(symbol) => self.interval.batch.kernel_symbols.push(symbol),
+                _ => self.processes.apply(event, &mut self.timeline, &mut self.tables),
+            }
+        }
+        self.replayed_until = self.replayed_until.max(time);
+    }
+
+    fn add(&mut self, sample: &RawSample<'_>, unix_offset: u64) {
+        let header = sample.header;
+        self.advance(header.time);
+        let has_user_stack = sample.miss.is_some() || !sample.user_frames.is_empty();
+        let (process, roots) =
+            self.processes.sampled(header, has_user_stack, &mut self.timeline, &mut self.tables);
+        let subject = Subject { process, roots, timeline: &mut self.timeline, tables: &mut self.tables };
+        self.unwinder.unwind(sample, subject, &mut self.frames);
+        self.interval.add(
+            header,
+            header.time.wrapping_add(unix_offset),
+            &process.identity,
+            self.with_threads,
+            &self.frames,
+        );
+        self.frames.clear();
+        if sample.miss.is_some() {
+            self.miss_count += 1;
+            self.missed.push(header.pid);
+        }
+    }
+
+    fn publish(&mut self) {
+        self.missed.sort_unstable();
+        self.missed.dedup();
+        for process in self
+            .missed
+            .drain(..)
+            .filter_map(|pid| self.processes.get(pid))
+            .filter(|process| !process.is_gone())
+        {
+            unwinder::publish(process, self.replayed_until, &mut self.tables);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! One interval's samples, with equal stacks and frames stored once, before any name is looked up.
+
+use std::hash::{BuildHasher, Hash};
+use std::rc::Rc;
+
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use stacktap_ebpf::KernelSymbol;
+use stacktap_ebpf::shared::SampleHeader;
+use stacktap_model::{Sample, Stacks, Thread, clean_text};
+
+use crate::code::{Code, RawFrame, Source};
+use crate::processes::Identity;
+use crate::resources::Owner;
+
+/// An interval ends early at this size, or with this many files held open.
+const MAX_BYTES: usize = 16 << 20;
+const MAX_SOURCES: usize = 2048;
+
+/// A finished interval, on its way to be named.
+#[derive(Default)]
+pub struct Batch {
+    pub unix_nanos: std::ops::Range<u64>,
+    pub sources: Vec<Source>,
+    /// An index into `sources`, and an address there.
+    pub locations: Vec<(u32, u64)>,
+    /// Of indices into `locations`.
+    pub stacks: Stacks,
+    /// What a sample's `resource` indexes.
+    pub owners: Vec<Owner>,
+    pub threads: Vec<Thread>,
+    pub samples: Vec<Sample>,
+    pub kernel_symbols: Vec<KernelSymbol>,
+}
+
+#[derive(Default)]
+pub struct Interval {
+    pub batch: Batch,
+    hasher: DefaultHashBuilder,
+    codes: Shared<Code>,
+    identities: Shared<Identity>,
+    location_index: HashTable<u32>,
+    stack_index: HashTable<u32>,
+    thread_index: HashMap<(u32, [u8; 16]), u32>,
+    stack: Vec<u32>,
+}
+
+/// Numbers shared values by their address, which holding them keeps unique.
+struct Shared<T> {
+    values: Vec<Rc<T>>,
+    index: HashMap<*const T, u32>,
+}
+
+impl<T> Default for Shared<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), index: HashMap::new() }
+    }
+}
+
+impl<T> Shared<T> {
+    fn index_of(&mut self, value: &Rc<T>) -> u32 {
+        *self.index.entry(Rc::as_ptr(value)).or_insert_with(|| {
+            self.values.push(Rc::clone(value));
+            self.values.len() as u32 - 1
+        })
+    }
+}
+
+/// Finds `wanted` among the values that `get` gives. If it is new, it gets the index `next`.
+fn intern<'a, T: Hash + Eq + ?Sized + 'a>(
+    index: &mut HashTable<u32>,
+    hasher: &DefaultHashBuilder,
+    wanted: &T,
+    next: u32,
+    get: impl Fn(u32) -> &'a T,
+) -> u32 {
+    *index
+        .entry(hasher.hash_one(wanted), |&known| get(known) == wanted, |&known| hasher.hash_one(get(known)))
+        .or_insert(next)
+        .get()
+}
+
+impl Interval {
+    pub fn add(
+        &mut self,
+        header: &SampleHeader,
+        unix_nanos: u64,
+        identity: &Rc<Identity>,
+        with_thread: bool,
+        frames: &[RawFrame],
+    ) {
+        let Batch { locations, stacks, threads, samples, .. } = &mut self.batch;
+        self.stack.clear();
+        for run in frames.chunk_by(|a, b| Rc::ptr_eq(&a.0, &b.0)) {
+            let source = self.codes.index_of(&run[0].0);
+            for &(_, address) in run {
+                let next = locations.len() as u32;
+                let index =
+                    intern(&mut self.location_index, &self.hasher, &(source, address), next, |index| {
+                        &locations[index as usize]
+                    });
+                locations.extend((index == next).then_some((source, address)));
+                self.stack.push(index);
+            }
+        }
+        let next = stacks.len() as u32;
+        let stack =
+            intern(&mut self.stack_index, &self.hasher, &*self.stack, next, |index| stacks.get(index));
+        if stack == next {
+            stacks.push(self.stack.iter().copied());
+        }
+        let thread = with_thread.then(|| {
+            *self.thread_index.entry((header.tid, header.thread_name)).or_insert_with(|| {
+                threads.push(Thread { id: header.tid, name: clean_text(header.name()) });
+                threads.len() as u32 - 1
+            })
+        });
+        samples.push(Sample { resource: self.identities.index_of(identity), thread, stack, unix_nanos });
+    }
+
+    pub fn is_full(&self) -> bool {
+        let Batch { locations, stacks, samples, threads, kernel_symbols, .. } = &self.batch;
+        // Naming and encoding multiply what each of these takes.
+        let records = locations.len() + threads.len() + kernel_symbols.len() + self.identities.values.len();
+        stacks.size_bytes() + size_of_val(&**samples) + records * 128 > MAX_BYTES
+            || self.codes.values.len() > MAX_SOURCES
+    }
+
+    /// The span grows to hold every sample, whatever the wall clock did.
+    pub fn finish(self, unix_nanos: std::ops::Range<u64>) -> Batch {
+        let times = || self.batch.samples.iter().map(|sample| sample.unix_nanos);
+        let start = times().fold(unix_nanos.start, u64::min);
+        let end = times().map(|time| time + 1).fold(unix_nanos.end.max(start + 1), u64::max);
+        let owner = |identity: &Rc<Identity>| Owner {
+            pid: identity.pid,
+            name: clean_text(&identity.name),
+            executable: identity.executable.get().map(|path| clean_text(path)),
+        };
+        Batch {
+            unix_nanos: start..end,
+            sources: self.codes.values.iter().map(|code| code.source.clone()).collect(),
+            owners: self.identities.values.iter().map(owner).collect(),
+            ..self.batch
+        }
+    }
+}

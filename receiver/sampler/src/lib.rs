@@ -1,0 +1,26 @@
+//! Turns raw kernel events into named, attributed profiles on a timer.
+//!
+//! One thread drains the kernel's rings, follows processes and finishes the walks that missed.
+//! Another names each interval's stacks, so that a large symbol table never holds up the rings.
+
+mod address_space;
+mod chunks;
+mod code;
+mod engine;
+mod files;
+mod interval;
+mod naming;
+mod processes;
+mod procfs;
+mod resources;
+mod roots;
+mod sampler;
+mod statistics;
+mod timeline;
+mod unwinder;
+
+pub use resources::GroupBy;
+pub use sampler::{Options, Sampler, StartError};
+pub use statistics::Statistics;
+
+const SECOND: u64 = 1_000_000_000;

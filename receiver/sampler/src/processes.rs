@@ -1,0 +1,291 @@
+//! The process table, kept at the moment in time that the timeline has reached.
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+use stacktap_binary::Root;
+use stacktap_ebpf::shared::{Generation, SampleHeader};
+use stacktap_ebpf::{Change, Event, TableStore};
+
+use crate::address_space::{AddressSpace, Region};
+use crate::roots::Roots;
+use crate::timeline::Timeline;
+use crate::{SECOND, procfs};
+
+/// The kernel works for a process, and its other threads may run, after its exit is reported.
+const KEEP_AFTER_EXIT: u64 = SECOND / 2;
+/// A process that is forgotten is read from /proc again when it is next sampled.
+const KEEP_IDLE: u64 = 600 * SECOND;
+const MAX_PROCESSES: usize = 32_768;
+const FIRST_RESCAN_DELAY: u64 = SECOND / 10;
+const LAST_RESCAN_DELAY: u64 = 60 * SECOND;
+
+/// Who a sample belongs to. Exec and a change of name make a new one.
+pub struct Identity {
+    pub pid: u32,
+    pub name: Box<[u8]>,
+    /// After exec it is learnt a moment later, from the first mapping.
+    pub executable: OnceCell<Rc<[u8]>>,
+}
+
+pub struct Process {
+    pub identity: Rc<Identity>,
+    pub space: AddressSpace,
+    pub root: Option<Root>,
+    /// As the first sample with a user stack gave it.
+    pub generation: Option<Generation>,
+    /// Whether `root` was looked up, and not just inherited.
+    has_own_root: bool,
+    /// Records were lost, so `space` may be out of date.
+    needs_rescan: bool,
+    next_rescan: u64,
+    rescan_delay: u64,
+    last_active: u64,
+    exited_at: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Processes {
+    table: HashMap<u32, Process>,
+    pub roots: Roots,
+    /// Programs that have started since their roots were last pinned.
+    newcomers: Vec<u32>,
+}
+
+impl Identity {
+    fn new(pid: u32, name: Box<[u8]>, executable: Option<Rc<[u8]>>) -> Rc<Self> {
+        Rc::new(Self { pid, name, executable: executable.map(OnceCell::from).unwrap_or_default() })
+    }
+}
+
+impl Process {
+    fn new(identity: Rc<Identity>, space: AddressSpace, root: Option<Root>, now: u64) -> Self {
+        Self {
+            identity,
+            space,
+            root,
+            generation: None,
+            has_own_root: false,
+            needs_rescan: false,
+            next_rescan: 0,
+            rescan_delay: FIRST_RESCAN_DELAY,
+            last_active: now,
+            exited_at: None,
+        }
+    }
+
+    fn unknown(pid: u32, name: &[u8], now: u64) -> Self {
+        Self::new(Identity::new(pid, name.into(), None), AddressSpace::default(), None, now)
+    }
+
+    fn read_from_proc(
+        &mut self,
+        tid: u32,
+        roots: &mut Roots,
+        timeline: &mut Timeline,
+        tables: &mut TableStore,
+    ) -> bool {
+        let Some(identity) = self.rescan(tid, 0, self.last_active, timeline, tables) else { return false };
+        self.identity = identity;
+        self.pin_root(roots);
+        true
+    }
+
+    /// A process whose first thread has ended may still be sampled in its others.
+    pub fn is_gone(&self) -> bool {
+        self.exited_at.is_some_and(|time| self.last_active < time + KEEP_AFTER_EXIT)
+    }
+
+    /// Adds what /proc shows, with back-off. Returns the snapshot's names if one could be taken.
+    pub fn rescan(
+        &mut self,
+        tid: u32,
+        sought: u64,
+        now: u64,
+        timeline: &mut Timeline,
+        tables: &mut TableStore,
+    ) -> Option<Rc<Identity>> {
+        if now < self.next_rescan {
+            return None;
+        }
+        self.next_rescan = now + self.rescan_delay;
+        self.rescan_delay = (self.rescan_delay * 2).min(LAST_RESCAN_DELAY);
+
+        let pid = self.identity.pid;
+        let mut snapshot = procfs::snapshot(pid, tid, sought)?;
+        // /proc shows the present, which is ahead of the timeline.
+        let mut mapped_later = Vec::new();
+        for event in timeline.future_of(pid) {
+            match &event.change {
+                Change::Exec { .. } | Change::Fork { .. } => return None,
+                Change::Mmap(later) if later.file.inode != 0 => mapped_later.push(later.start..later.end),
+                _ => {}
+            }
+        }
+        mapped_later.sort_by_key(|later| later.start);
+        snapshot.mappings.retain(|mapping| {
+            let nearest =
+                mapped_later[..mapped_later.partition_point(|later| later.start < mapping.end)].last();
+            nearest.is_none_or(|later| later.end <= mapping.start)
+        });
+        // Files first, in case the list fills up.
+        snapshot.mappings.sort_by_key(|mapping| mapping.path.is_empty());
+        for mapping in snapshot.mappings {
+            if self.space.merge(Region::new(mapping, None, None), sought, now) {
+                tables.remove_mappings(pid);
+            }
+        }
+        self.needs_rescan = false;
+        Some(Identity::new(pid, snapshot.name, snapshot.executable.map(Rc::from)))
+    }
+
+    fn pin_root(&mut self, roots: &mut Roots) {
+        if !std::mem::replace(&mut self.has_own_root, true) {
+            roots.refresh(self.identity.pid, &mut self.root);
+        }
+    }
+}
+
+impl Processes {
+    pub fn get(&self, pid: u32) -> Option<&Process> {
+        self.table.get(&pid)
+    }
+
+    /// Adds a process whose birth was not seen, if /proc still has it.
+    pub fn learn(&mut self, pid: u32, now: u64, timeline: &mut Timeline, tables: &mut TableStore) {
+        if let Entry::Vacant(slot) = self.table.entry(pid) {
+            let mut process = Process::unknown(pid, &[], now);
+            if process.read_from_proc(pid, &mut self.roots, timeline, tables) {
+                slot.insert(process);
+            }
+        }
+    }
+
+    /// The process that a sample was taken in.
+    pub fn sampled(
+        &mut self,
+        header: &SampleHeader,
+        has_user_stack: bool,
+        timeline: &mut Timeline,
+        tables: &mut TableStore,
+    ) -> (&mut Process, &mut Roots) {
+        let SampleHeader { pid, tid, time, generation, .. } = *header;
+        // Only lost records can hide an exec, or the reuse of a PID.
+        if has_user_stack
+            && self.get(pid).and_then(|process| process.generation).is_some_and(|known| known != generation)
+        {
+            self.remove(pid, tables);
+        }
+        let process = self.table.entry(pid).or_insert_with(|| {
+            let mut process = Process::unknown(pid, header.name(), time);
+            process.read_from_proc(tid, &mut self.roots, timeline, tables);
+            process
+        });
+        process.last_active = time;
+        if has_user_stack {
+            process.generation = Some(generation);
+            if process.needs_rescan {
+                process.rescan(tid, 0, time, timeline, tables);
+            }
+        }
+        (process, &mut self.roots)
+    }
+
+    pub fn apply(
+        &mut self,
+        Event { time, pid, change }: Event,
+        timeline: &mut Timeline,
+        tables: &mut TableStore,
+    ) {
+        match change {
+            Change::Fork { parent } => {
+                self.remove(pid, tables);
+                if parent != 0 && self.table.len() < MAX_PROCESSES {
+                    self.fork(parent, pid, time, timeline, tables);
+                }
+            }
+            Change::Exec { name } => {
+                let root = self.remove(pid, tables).and_then(|process| process.root);
+                if self.table.len() < MAX_PROCESSES {
+                    self.table.insert(
+                        pid,
+                        Process::new(Identity::new(pid, name, None), AddressSpace::default(), root, time),
+                    );
+                    self.newcomers.push(pid);
+                }
+            }
+            Change::Lost => self.table.values_mut().for_each(|process| process.needs_rescan = true),
+            change => {
+                if let Some(process) = self.table.get_mut(&pid) {
+                    update(process, change, time, tables);
+                }
+            }
+        }
+    }
+
+    fn fork(
+        &mut self,
+        parent_pid: u32,
+        pid: u32,
+        time: u64,
+        timeline: &mut Timeline,
+        tables: &mut TableStore,
+    ) {
+        self.learn(parent_pid, time, timeline, tables);
+        let Some(parent) = self.table.get_mut(&parent_pid) else { return };
+        parent.pin_root(&mut self.roots);
+        parent.last_active = time;
+        let identity =
+            Identity::new(pid, parent.identity.name.clone(), parent.identity.executable.get().cloned());
+        let child = Process::new(identity, parent.space.clone(), parent.root.clone(), time);
+        self.table.insert(pid, child);
+    }
+
+    fn remove(&mut self, pid: u32, tables: &mut TableStore) -> Option<Process> {
+        tables.remove_mappings(pid);
+        self.table.remove(&pid)
+    }
+
+    /// Pins the roots of new programs that still run: a container may be gone by its first sample's turn.
+    pub fn pin_newcomers(&mut self) {
+        for pid in self.newcomers.drain(..) {
+            if let Some(process) = self.table.get_mut(&pid).filter(|process| process.exited_at.is_none()) {
+                process.pin_root(&mut self.roots);
+            }
+        }
+    }
+
+    pub fn sweep(&mut self, now: u64, tables: &mut TableStore) {
+        self.table.retain(|&pid, process| {
+            let keep = process.last_active
+                + if process.exited_at.is_some() { KEEP_AFTER_EXIT } else { KEEP_IDLE }
+                > now;
+            if !keep {
+                tables.remove_mappings(pid);
+            }
+            keep
+        });
+        self.roots.sweep();
+    }
+}
+
+fn update(process: &mut Process, change: Change, time: u64, tables: &mut TableStore) {
+    let identity = &process.identity;
+    match change {
+        Change::Mmap(mmap) => {
+            if process.space.regions().is_empty() && mmap.file.inode != 0 && process.next_rescan == 0 {
+                identity.executable.get_or_init(|| procfs::without_deleted(&mmap.path).into());
+            }
+            if process.space.insert(Region::new(mmap, Some(time), process.root.clone()), time) {
+                tables.remove_mappings(identity.pid);
+            }
+        }
+        Change::Rename { name } => {
+            process.identity = Identity::new(identity.pid, name, identity.executable.get().cloned())
+        }
+        Change::Exit => (process.exited_at, process.last_active) = (Some(time), time),
+        Change::Fork { .. } | Change::Exec { .. } | Change::Lost | Change::KernelSymbol(_) => {}
+    }
+}

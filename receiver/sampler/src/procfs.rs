@@ -1,0 +1,108 @@
+//! What /proc says of a process that was running before the agent was.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::unix::ffi::OsStringExt;
+
+use stacktap_binary::within_deadline;
+use stacktap_ebpf::{FileId, Mmap};
+
+/// Of files and of anonymous code each. The mapping that is sought is kept regardless.
+const MAX_MAPPINGS: usize = 4096;
+
+pub struct Snapshot {
+    pub name: Box<[u8]>,
+    pub executable: Option<Box<[u8]>>,
+    pub mappings: Vec<Mmap>,
+}
+
+/// Reads through a thread, since the first one may have ended. `None` if the process has.
+pub fn snapshot(pid: u32, tid: u32, sought: u64) -> Option<Snapshot> {
+    let read = move || {
+        let mut name = fs::read(format!("/proc/{pid}/comm"))?;
+        name.pop_if(|last| *last == b'\n');
+        let mut snapshot = Snapshot { name: name.into(), executable: None, mappings: Vec::new() };
+        for task in [pid, tid].map(|task| format!("/proc/{pid}/task/{task}")) {
+            if let (true, Ok(maps)) = (snapshot.mappings.is_empty(), File::open(format!("{task}/maps"))) {
+                snapshot.mappings = executable_mappings(BufReader::with_capacity(32 << 10, maps), sought);
+                let executable = fs::read_link(format!("{task}/exe")).ok();
+                snapshot.executable =
+                    executable.map(|path| without_deleted(&path.into_os_string().into_vec()).into());
+            }
+        }
+        Ok(snapshot)
+    };
+    // Reading `maps` takes a lock that the process can hold for as long as it likes.
+    within_deadline(u64::MAX - u64::from(pid), read).ok()
+}
+
+/// The kernel marks the path of a file that has been unlinked.
+pub fn without_deleted(path: &[u8]) -> &[u8] {
+    path.strip_suffix(b" (deleted)").unwrap_or(path)
+}
+
+fn executable_mappings(mut maps: impl BufRead, sought: u64) -> Vec<Mmap> {
+    let (mut mappings, mut counts, mut line) = (Vec::new(), [0; 2], Vec::new());
+    while maps.read_until(b'\n', &mut line).is_ok_and(|count| count > 0) {
+        if let Some(mapping) = parse_line(line.strip_suffix(b"\n").unwrap_or(&line)) {
+            let count = &mut counts[usize::from(mapping.file.inode == 0 && mapping.path.is_empty())];
+            *count += 1;
+            if *count <= MAX_MAPPINGS || (mapping.start..mapping.end).contains(&sought) {
+                mappings.push(mapping);
+            }
+        }
+        line.clear();
+    }
+    mappings
+}
+
+/// `start-end permissions offset major:minor inode path`, if the mapping is executable.
+fn parse_line(line: &[u8]) -> Option<Mmap> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut text = || str::from_utf8(fields.next()?).ok();
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let (range, permissions) = (text()?, text()?);
+    if permissions.as_bytes().get(2) != Some(&b'x') {
+        return None;
+    }
+    let ((start, end), file_offset) = (range.split_once('-')?, hex(text()?)?);
+    let ((major, minor), inode) = (text()?.split_once(':')?, text()?.parse().ok()?);
+    let file = FileId { device: (hex(major)? as u32, hex(minor)? as u32), inode, generation: None };
+    let path = fields.next().unwrap_or_default().trim_ascii_start().into();
+    Some(Mmap { start: hex(start)?, end: hex(end)?, file_offset, file, path })
+        .filter(|mapping| mapping.start < mapping.end)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_crowd_of_mappings_hides_neither_files_nor_the_one_sought() {
+        let anonymous = (1..=10_000u64)
+            .map(|page| format!("{:x}-{:x} rwxp 00000000 00:00 0 \n", page << 13, (page << 13) + 4096));
+        let maps =
+            anonymous.collect::<String>() + "f0000000-f0001000 r-xp 00001000 fe:00 7   /lib/libc.so.6\n";
+        let mappings = executable_mappings(maps.as_bytes(), 9000 << 13);
+        assert_eq!(mappings.len(), MAX_MAPPINGS + 2);
+        assert_eq!(mappings[MAX_MAPPINGS].start, 9000 << 13);
+        assert_eq!(&*mappings[MAX_MAPPINGS + 1].path, b"/lib/libc.so.6");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_path_survives(start in 0..1u64 << 47, inode: u64, tail in prop::collection::vec(any::<u8>(), 0..40)) {
+            let path = [b"/".as_slice(), &tail].concat();
+            let head = format!("{start:x}-{:x} r-xp 00002000 103:0a {inode}      ", start + 4096);
+            let file = FileId { device: (0x103, 10), inode, generation: None };
+            let expected = Mmap { start, end: start + 4096, file_offset: 0x2000, file, path: path.clone().into() };
+            prop_assert_eq!(parse_line(&[head.as_bytes(), &path].concat()), Some(expected));
+            prop_assert_eq!(parse_line(&[head.replace("r-x", "rw-").as_bytes(), &path].concat()), None);
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Starts and stops the sampling and naming threads.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use stacktap_binary::{Faults, KernelSymbols, Symbolizer, SymbolizerOptions};
+use stacktap_model::{Attribute, Profile};
+
+use crate::engine::Engine;
+use crate::interval::Batch;
+use crate::naming::Namer;
+use crate::{GroupBy, Statistics};
+
+/// Batches that may wait to be named. Further ones are dropped and counted.
+const MAX_BACKLOG: usize = 4;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub kernel: stacktap_ebpf::Options,
+    pub symbols: SymbolizerOptions,
+    /// One profile is made in each.
+    pub interval: Duration,
+    /// How often the rings are drained when they are not filling.
+    pub poll_period: Duration,
+    pub group_by: GroupBy,
+    /// Added to every resource.
+    pub attributes: Vec<Attribute>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Kernel(#[from] stacktap_ebpf::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// Samples until it is stopped or dropped.
+pub struct Sampler {
+    /// Closing it stops the sampling thread.
+    stop: Option<io::PipeWriter>,
+    profiles: tokio::sync::mpsc::Receiver<Profile>,
+    statistics: SharedStatistics,
+    faults: Faults,
+}
+
+#[derive(Clone, Default)]
+struct SharedStatistics(Arc<Mutex<Statistics>>);
+
+impl SharedStatistics {
+    fn lock(&self) -> MutexGuard<'_, Statistics> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Sampler {
+    /// When this returns, every online CPU is being sampled.
+    pub fn start(options: Options) -> Result<Self, StartError> {
+        let namer = Namer {
+            kernel: KernelSymbols::new(options.symbols.demangle),
+            symbolizer: Symbolizer::new(options.symbols.clone())?,
+            group_by: options.group_by,
+            attributes: options.attributes.clone(),
+            period_nanos: options.kernel.period_nanos(),
+        };
+        let kernel = stacktap_ebpf::load(&options.kernel)?;
+        let (stopped, stop) = io::pipe()?;
+        let (batch_sender, batches) = mpsc::sync_channel(MAX_BACKLOG);
+        let (profile_sender, profiles) = tokio::sync::mpsc::channel(1);
+        let sampler = Self {
+            stop: Some(stop),
+            profiles,
+            statistics: SharedStatistics::default(),
+            faults: Faults::default(),
+        };
+
+        let (statistics, faults) = (sampler.statistics.clone(), sampler.faults.clone());
+        thread::Builder::new().name("stacktap-sample".into()).spawn(move || {
+            let pids = options.kernel.targets.as_ref().map_or(&[][..], |targets| &targets.pids);
+            let engine = Engine::new(kernel, pids, options.group_by == GroupBy::Thread, faults);
+            sample(engine, &options, &stopped, &batch_sender, &statistics);
+        })?;
+        let statistics = sampler.statistics.clone();
+        // Demanglers recurse as deep as a symbol nests.
+        let naming = thread::Builder::new().name("stacktap-name".into()).stack_size(8 << 20);
+        naming.spawn(move || name(namer, &batches, &profile_sender, &statistics))?;
+        Ok(sampler)
+    }
+
+    /// The next interval's profile, which may be empty. `None` once the last one has been taken.
+    pub async fn next(&mut self) -> Option<Profile> {
+        self.profiles.recv().await
+    }
+
+    /// Ends sampling. [`Self::next`] still gives all that was sampled.
+    pub fn stop(&mut self) {
+        self.stop = None;
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        Statistics { unreadable_files: self.faults.count(), ..*self.statistics.lock() }
+    }
+}
+
+fn sample(
+    mut engine: Engine,
+    options: &Options,
+    stopped: &io::PipeReader,
+    batches: &SyncSender<Batch>,
+    statistics: &SharedStatistics,
+) {
+    let (clock, interval) = (engine.clock(), options.interval.as_nanos() as u64);
+    let mut deadline = clock.now() + interval;
+    loop {
+        let timeout = options.poll_period.min(Duration::from_nanos(deadline.saturating_sub(clock.now())));
+        match engine.wait(timeout, stopped.as_fd()) {
+            Ok(false) => engine.drain(),
+            Ok(true) => break,
+            Err(error) => {
+                tracing::error!("cannot wait for samples: {error}");
+                break;
+            }
+        }
+        let overdue = clock.now().checked_sub(deadline);
+        if overdue.is_some() || engine.is_full() {
+            deadline += overdue.map_or(0, |overdue| (overdue / interval + 1) * interval);
+            if let Err(mpsc::TrySendError::Full(batch)) = batches.try_send(engine.end_interval()) {
+                tracing::warn!("naming has fallen behind: {} samples are dropped", batch.samples.len());
+                statistics.lock().dropped_backlog += batch.samples.len() as u64;
+            }
+        }
+        engine.report(&mut statistics.lock());
+    }
+
+    engine.stop_sampling();
+    loop {
+        engine.drain();
+        engine.report(&mut statistics.lock());
+        let has_more = engine.is_full();
+        if batches.send(engine.end_interval()).is_err() || !has_more {
+            return;
+        }
+    }
+}
+
+fn name(
+    mut namer: Namer,
+    batches: &Receiver<Batch>,
+    profiles: &tokio::sync::mpsc::Sender<Profile>,
+    statistics: &SharedStatistics,
+) {
+    for batch in batches {
+        let profile = namer.profile(batch);
+        let mut totals = statistics.lock();
+        totals.reported += profile.samples.len() as u64;
+        totals.symbol_tables_built = namer.symbolizer.tables_built();
+        totals.symbol_table_bytes = namer.symbolizer.cached_bytes();
+        drop(totals);
+        if profiles.blocking_send(profile).is_err() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,42 @@
+use std::fmt;
+
+/// Totals since the start. Once the sampler has stopped, `taken` is `reported` plus the drops.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Statistics {
+    pub taken: u64,
+    /// Handed on in a profile.
+    pub reported: u64,
+    pub dropped_ring_full: u64,
+    /// Naming had fallen several intervals behind.
+    pub dropped_backlog: u64,
+    /// Finished in user space, on the miss path.
+    pub missed: u64,
+    pub unreadable_files: u64,
+    pub symbol_tables_built: u64,
+    /// What is held now.
+    pub symbol_table_bytes: u64,
+    pub unwind_table_bytes: u64,
+}
+
+impl Statistics {
+    pub fn dropped(&self) -> u64 {
+        self.dropped_ring_full + self.dropped_backlog
+    }
+}
+
+impl fmt::Display for Statistics {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let fields = [
+            ("taken", self.taken),
+            ("reported", self.reported),
+            ("dropped_ring_full", self.dropped_ring_full),
+            ("dropped_backlog", self.dropped_backlog),
+            ("missed", self.missed),
+            ("unreadable_files", self.unreadable_files),
+            ("symbol_tables_built", self.symbol_tables_built),
+            ("symbol_table_bytes", self.symbol_table_bytes),
+            ("unwind_table_bytes", self.unwind_table_bytes),
+        ];
+        formatter.write_str(&fields.map(|(name, value)| format!("{name}={value}")).join(" "))
+    }
+}

@@ -1,0 +1,39 @@
+//! Merges the per-CPU streams of code changes into one, ordered by time.
+
+use std::collections::VecDeque;
+
+use stacktap_ebpf::{Clock, CpuClocks, Event};
+
+pub struct Timeline {
+    pub clocks: CpuClocks,
+    pub clock: Clock,
+    pending: VecDeque<Event>,
+    /// Every event before this time has been read.
+    complete_until: u64,
+}
+
+impl Timeline {
+    pub fn new(clocks: CpuClocks) -> Self {
+        Self { clocks, clock: Clock::default(), pending: VecDeque::new(), complete_until: 0 }
+    }
+
+    pub fn refill(&mut self) {
+        self.complete_until = self.clock.now();
+        self.clocks.drain(|event| self.pending.push_back(event));
+        self.pending.make_contiguous().sort_by_key(|event| event.time);
+    }
+
+    /// The next event that happened by `time`.
+    pub fn next_until(&mut self, time: u64) -> Option<Event> {
+        if time > self.complete_until {
+            self.refill();
+        }
+        self.pending.pop_front_if(|event| event.time <= time)
+    }
+
+    /// What has happened to a process between the event being handled and now.
+    pub fn future_of(&mut self, pid: u32) -> impl Iterator<Item = &Event> {
+        self.refill();
+        self.pending.iter().filter(move |event| event.pid == pid)
+    }
+}
