@@ -1,0 +1,165 @@
+//! OpenTelemetry's standard variables, and what the host says of itself.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use stacktap_export::{Compression, ExporterOptions, GrpcOptions, TlsOptions};
+use stacktap_model::{Attribute, Resource, clean_text};
+use stacktap_sampler::GroupBy;
+
+use super::value::FromText;
+use super::{Config, default_sampler};
+use crate::UsageError;
+
+const PREFIX: &str = "OTEL_EXPORTER_OTLP_";
+
+/// An empty variable counts as unset.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+impl Config {
+    pub fn from_environment() -> Result<Self, UsageError> {
+        let mut sampler = default_sampler();
+        sampler.attributes = host_attributes();
+        let exporter = match grpc_options(&variable)? {
+            Some(options) => ("otlp_grpc".into(), ExporterOptions::OtlpGrpc(options)),
+            None => {
+                sampler.group_by = GroupBy::Thread;
+                ("debug".into(), ExporterOptions::Debug)
+            }
+        };
+        Ok(Self { sampler, exporters: vec![exporter] })
+    }
+}
+
+/// `None` if none of the variables is set.
+fn grpc_options(variable: &impl Fn(&str) -> Option<String>) -> Result<Option<GrpcOptions>, UsageError> {
+    let is_any_set = std::cell::Cell::new(false);
+    // The variable for profiles wins over the one for all signals.
+    let get = |key: &str| {
+        let found = [format!("{PREFIX}PROFILES_{key}"), format!("{PREFIX}{key}")]
+            .into_iter()
+            .find_map(|name| Some((variable(&name)?, name)));
+        is_any_set.set(is_any_set.get() || found.is_some());
+        found
+    };
+    let text = |key| get(key).map(|(value, _)| value);
+    let path = |key| text(key).map(PathBuf::from);
+
+    parse(get("PROTOCOL"), "`grpc`, the only protocol so far", |value| (value == "grpc").then_some(()))?;
+    let milliseconds = |value: &str| {
+        value.parse::<u32>().ok().filter(|&time| time > 0).map(|time| Duration::from_millis(time.into()))
+    };
+    let options = GrpcOptions {
+        endpoint: text("ENDPOINT").unwrap_or("http://localhost:4317".into()),
+        tls: TlsOptions {
+            insecure: text("INSECURE").is_some_and(|value| value.eq_ignore_ascii_case("true")),
+            ca_file: path("CERTIFICATE"),
+            cert_file: path("CLIENT_CERTIFICATE"),
+            key_file: path("CLIENT_KEY"),
+            server_name_override: None,
+        },
+        headers: parse(get("HEADERS"), "`name=value,name=value`", key_value_list)?.unwrap_or_default(),
+        compression: parse(get("COMPRESSION"), Compression::EXPECTED, |value| {
+            Compression::from_text(&value.to_lowercase())
+        })?
+        .unwrap_or_default(),
+        timeout: parse(get("TIMEOUT"), "a whole number of milliseconds, above zero", milliseconds)?
+            .unwrap_or(Duration::from_secs(10)),
+    };
+    options.check().map_err(|error| UsageError(format!("{PREFIX}*: {error}")))?;
+    Ok(is_any_set.get().then_some(options))
+}
+
+/// The message leaves out the value, which may be a secret.
+fn parse<T>(
+    variable: Option<(String, String)>,
+    expected: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>, UsageError> {
+    variable
+        .map(|(value, name)| parse(&value).ok_or_else(|| UsageError(format!("{name}: expected {expected}"))))
+        .transpose()
+}
+
+/// `key=value,key=value`, percent-encoded.
+fn key_value_list(text: &str) -> Option<Vec<(String, String)>> {
+    let decode = |text: &str| Some(percent_decode_str(text.trim()).decode_utf8().ok()?.into_owned());
+    let pair = |pair: &str| {
+        let (key, value) = pair.split_once('=').filter(|(key, _)| !key.trim().is_empty())?;
+        Some((decode(key)?, decode(value)?))
+    };
+    text.split(',').filter(|pair| !pair.trim().is_empty()).map(pair).collect()
+}
+
+/// `OTEL_RESOURCE_ATTRIBUTES` wins over what is detected.
+pub fn host_attributes() -> Vec<Attribute> {
+    let given = variable("OTEL_RESOURCE_ATTRIBUTES")
+        .map_or(Some(Vec::new()), |text| key_value_list(&text))
+        .unwrap_or_else(|| {
+            tracing::warn!("OTEL_RESOURCE_ATTRIBUTES is ignored: expected `key=value,key=value`");
+            Vec::new()
+        });
+    let machine_id = ["/etc/machine-id", "/var/lib/dbus/machine-id"]
+        .into_iter()
+        .flat_map(std::fs::read)
+        .find(|id| !id.trim_ascii().is_empty());
+    let detected = [
+        Some(Attribute::text("host.name", clean_text(rustix::system::uname().nodename().to_bytes()))),
+        machine_id.map(|id| Attribute::text("host.id", clean_text(id.trim_ascii()))),
+        Some(Attribute::text("host.arch", "amd64")),
+        Some(Attribute::text("os.type", "linux")),
+    ];
+    let mut host = Resource::default();
+    let given = given.into_iter().rev().map(|(key, value)| Attribute::text(key, value));
+    given.chain(detected.into_iter().flatten()).for_each(|attribute| host.insert(attribute));
+    host.attributes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn options(variables: &[(&str, &str)]) -> Result<Option<GrpcOptions>, UsageError> {
+        grpc_options(&|name| {
+            variables
+                .iter()
+                .find(|(key, _)| name == format!("{PREFIX}{key}"))
+                .map(|(_, value)| value.to_string())
+        })
+    }
+
+    #[test]
+    fn the_variables_are_read_as_the_specification_says() {
+        assert!(options(&[]).unwrap().is_none());
+        assert_eq!(options(&[("PROTOCOL", "grpc")]).unwrap().unwrap().endpoint, "http://localhost:4317");
+
+        let all = [
+            ("ENDPOINT", "a:1"),
+            ("PROFILES_ENDPOINT", "b:2"),
+            ("INSECURE", "TRUE"),
+            ("TIMEOUT", "250"),
+            ("HEADERS", "k=a%20b=, x = y"),
+            ("COMPRESSION", "none"),
+        ];
+        let options = options(&all).unwrap().unwrap();
+        assert_eq!(
+            (&*options.endpoint, options.tls.insecure, options.timeout.as_millis(), options.compression),
+            ("b:2", true, 250, Compression::None)
+        );
+        assert_eq!(options.headers, [("k".into(), "a b=".into()), ("x".into(), "y".into())]);
+    }
+
+    #[test]
+    fn a_bad_variable_is_named_but_not_quoted() {
+        for (key, value) in [("PROTOCOL", "http/protobuf"), ("TIMEOUT", "10s"), ("HEADERS", "hunter2")] {
+            let message = options(&[(key, value)]).err().unwrap().0;
+            assert!(
+                message.starts_with(&format!("{PREFIX}{key}: expected")) && !message.contains(value),
+                "{message}"
+            );
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The `stacktap` block under `receivers`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_saphyr::Spanned;
+use stacktap_binary::{DebuginfodOptions, Demangle};
+use stacktap_sampler::{GroupBy, Options};
+
+use super::file::Mistake;
+use super::value::{Event, Frequency, HttpUrl, Interval, Mebibytes, Value};
+use super::{MIB, default_sampler};
+
+/// The most that a 32-bit position in the table store can address, with room to spare.
+const MAX_TABLE_BYTES: u64 = 4096 * MIB;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Receiver {
+    frequency: Option<Value<Frequency>>,
+    collection_interval: Option<Value<Interval>>,
+    events: Option<Spanned<Vec<Value<Event>>>>,
+    group_by: Option<Value<GroupBy>>,
+    stacks: Option<Spanned<Stacks>>,
+    symbols: Option<Symbols>,
+    allow_unsafe_kernel: Option<Value<bool>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stacks {
+    kernel: Option<Value<bool>>,
+    user: Option<Value<bool>>,
+    table_size_mib: Option<Value<Mebibytes>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Symbols {
+    demangle: Option<Value<Demangle>>,
+    dwarf: Option<Value<bool>>,
+    cache_size_mib: Option<Value<Mebibytes>>,
+    debuginfod: Option<Debuginfod>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Debuginfod {
+    urls: Vec<Value<HttpUrl>>,
+    cache_directory: Option<Value<PathBuf>>,
+    cache_size_mib: Option<Value<Mebibytes>>,
+    timeout: Option<Value<Duration>>,
+}
+
+fn or<T>(value: Option<Value<T>>, default: T) -> T {
+    value.map_or(default, |value| value.0)
+}
+
+impl Receiver {
+    pub fn into_options(self) -> Result<Options, Mistake> {
+        let mut options = default_sampler();
+        let kernel = &mut options.kernel;
+        kernel.frequency = or(self.frequency, Frequency(kernel.frequency)).0;
+        kernel.allow_unsafe_kernel = or(self.allow_unsafe_kernel, false);
+        if let Some(events) = self.events.filter(|events| events.value.len() != 1) {
+            return Err(Mistake::at(
+                events.referenced,
+                "expected `[cpu]`: at least one event, and none twice",
+            ));
+        }
+        if let Some(Spanned { value: stacks, referenced, .. }) = self.stacks {
+            (kernel.kernel_stacks, kernel.user_stacks) = (or(stacks.kernel, true), or(stacks.user, true));
+            kernel.table_bytes = or(stacks.table_size_mib, Mebibytes(kernel.table_bytes as u64))
+                .0
+                .min(MAX_TABLE_BYTES) as usize;
+            if !kernel.kernel_stacks && !kernel.user_stacks {
+                return Err(Mistake::at(
+                    referenced,
+                    "expected at least one of `kernel` and `user` to be true",
+                ));
+            }
+        }
+        options.interval = or(self.collection_interval, Interval(options.interval)).0;
+        options.group_by = or(self.group_by, options.group_by);
+
+        let (symbols, defaults) = (self.symbols.unwrap_or_default(), &mut options.symbols);
+        defaults.demangle = or(symbols.demangle, defaults.demangle);
+        defaults.dwarf = or(symbols.dwarf, defaults.dwarf);
+        let default_cache = if defaults.dwarf { 256 * MIB } else { defaults.cache_bytes };
+        defaults.cache_bytes = or(symbols.cache_size_mib, Mebibytes(default_cache)).0;
+        defaults.debuginfod =
+            symbols.debuginfod.filter(|debuginfod| !debuginfod.urls.is_empty()).map(|debuginfod| {
+                DebuginfodOptions {
+                    urls: debuginfod.urls.into_iter().map(|Value(HttpUrl(url))| url).collect(),
+                    cache_directory: or(debuginfod.cache_directory, "/var/cache/stacktap/debuginfod".into()),
+                    cache_bytes: or(debuginfod.cache_size_mib, Mebibytes(1024 * MIB)).0,
+                    timeout: or(debuginfod.timeout, Duration::from_secs(90)),
+                }
+            });
+        Ok(options)
+    }
+}

@@ -1,0 +1,198 @@
+//! Single values, as they are written in the file, in flags and in variables.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::de::{self, Deserialize, Deserializer, Visitor};
+use stacktap_binary::Demangle;
+use stacktap_export::Compression;
+use stacktap_sampler::GroupBy;
+
+use super::substitution::substitute;
+
+pub trait FromText: Sized {
+    const EXPECTED: &str;
+
+    fn from_text(text: &str) -> Option<Self>;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        Self::from_text(text)
+            .ok_or_else(|| format!("expected {}, found `{}`", Self::EXPECTED, text.escape_debug()))
+    }
+}
+
+/// A value in the file. Any value may come from `${env:…}`, so each is read as text first.
+pub struct Value<T>(pub T);
+
+impl<'de, T: FromText> Deserialize<'de> for Value<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Text<T>(PhantomData<T>);
+
+        impl<T: FromText> Visitor<'_> for Text<T> {
+            type Value = Value<T>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str(T::EXPECTED)
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                substitute(text, &|name| std::env::var(name).ok())
+                    .and_then(|text| T::parse(&text))
+                    .map(Value)
+                    .map_err(E::custom)
+            }
+        }
+
+        deserializer.deserialize_string(Text(PhantomData))
+    }
+}
+
+/// Implements [`FromText`] for a choice of words.
+macro_rules! choice {
+    ($type:ty, $expected:literal, $($word:pat => $value:expr),+) => {
+        impl FromText for $type {
+            const EXPECTED: &str = $expected;
+
+            fn from_text(text: &str) -> Option<Self> {
+                match text {
+                    $($word => Some($value),)+
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+#[derive(Clone, Copy)]
+pub enum Event {
+    Cpu,
+}
+
+choice!(Event, "`cpu`, the only event so far", "cpu" => Self::Cpu);
+choice!(bool, "`true` or `false`", "true" | "True" | "TRUE" => true, "false" | "False" | "FALSE" => false);
+choice!(GroupBy, "`service`, `process` or `thread`", "service" => Self::Service, "process" => Self::Process, "thread" => Self::Thread);
+choice!(Demangle, "`full`, `simplified` or `off`", "full" => Self::Full, "simplified" => Self::Simplified, "off" => Self::Off);
+choice!(Compression, "`gzip` or `none`", "gzip" => Self::Gzip, "none" | "" => Self::None);
+
+impl FromText for String {
+    const EXPECTED: &str = "text";
+
+    fn from_text(text: &str) -> Option<Self> {
+        Some(text.into())
+    }
+}
+
+impl FromText for PathBuf {
+    const EXPECTED: &str = "a path";
+
+    fn from_text(text: &str) -> Option<Self> {
+        (!text.is_empty()).then(|| text.into())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Frequency(pub u32);
+
+impl FromText for Frequency {
+    const EXPECTED: &str = "a whole number of samples per second, from 1 to 10000";
+
+    fn from_text(text: &str) -> Option<Self> {
+        text.parse().ok().filter(|hertz| (1..=10_000).contains(hertz)).map(Self)
+    }
+}
+
+/// In bytes.
+pub struct Mebibytes(pub u64);
+
+impl FromText for Mebibytes {
+    const EXPECTED: &str = "a whole number of MiB, from 1 to 1000000";
+
+    fn from_text(text: &str) -> Option<Self> {
+        text.parse()
+            .ok()
+            .filter(|size| (1..=1_000_000).contains(size))
+            .map(|size: u64| Self(size * super::MIB))
+    }
+}
+
+pub struct Interval(pub Duration);
+
+impl FromText for Interval {
+    const EXPECTED: &str = "a duration from 100ms to 1h, such as `10s` or `1m30s`";
+
+    fn from_text(text: &str) -> Option<Self> {
+        parse_duration(text)
+            .filter(|time| (Duration::from_millis(100)..=Duration::from_secs(3600)).contains(time))
+            .map(Self)
+    }
+}
+
+impl FromText for Duration {
+    const EXPECTED: &str = "a duration above zero, such as `500ms`, `10s` or `1m30s`";
+
+    fn from_text(text: &str) -> Option<Self> {
+        parse_duration(text).filter(|time| !time.is_zero())
+    }
+}
+
+pub struct HttpUrl(pub String);
+
+impl FromText for HttpUrl {
+    const EXPECTED: &str = "a URL that starts with http:// or https://";
+
+    fn from_text(text: &str) -> Option<Self> {
+        let rest = text.strip_prefix("http://").or(text.strip_prefix("https://"))?;
+        (!rest.is_empty() && !rest.contains(char::is_whitespace)).then(|| Self(text.into()))
+    }
+}
+
+/// A duration as Go writes it: `1.5s`, `1m30s`.
+pub fn parse_duration(mut text: &str) -> Option<Duration> {
+    let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
+    let mut nanos = 0.0;
+    loop {
+        let (number, rest) = text.split_at(text.find(|c| !is_numeric(c))?);
+        let (unit, rest) = rest.split_at(rest.find(is_numeric).unwrap_or(rest.len()));
+        let unit = match unit {
+            "ns" => 1.0,
+            "us" | "µs" | "μs" => 1e3,
+            "ms" => 1e6,
+            "s" => 1e9,
+            "m" => 60e9,
+            "h" => 3600e9,
+            _ => return None,
+        };
+        nanos += number.parse::<f64>().ok()? * unit;
+        if rest.is_empty() {
+            return (nanos < i64::MAX as f64).then(|| Duration::from_nanos(nanos.round() as u64));
+        }
+        text = rest;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn durations_need_units() {
+        assert_eq!(parse_duration("1.5s"), Some(Duration::from_millis(1500)));
+        for text in ["", "10", "s", "1d", "-1s", "1 s", "1m30", "1..s", "99999999999h"] {
+            assert_eq!(parse_duration(text), None, "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::config::tests::seeded())]
+
+        #[test]
+        fn the_parts_of_a_duration_add_up(hours in 0..100u64, minutes in 0..100u64, millis in 0..10_000u64) {
+            let expected = Duration::from_secs(hours * 3600 + minutes * 60) + Duration::from_millis(millis);
+            prop_assert_eq!(parse_duration(&format!("{hours}h{minutes}m{millis}ms")), Some(expected));
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The `stacktap` command.
+
+mod config;
+mod doctor;
+mod process;
+mod record;
+mod run;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::config::Config;
+
+/// A continuous profiler for Linux
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// error, warn, info or debug [default: OTEL_LOG_LEVEL, or info]
+    #[arg(long, global = true, value_name = "LEVEL")]
+    log_level: Option<LevelFilter>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Profile this host and export on a timer
+    Run {
+        /// Without a file: the defaults, and the OTEL_* variables
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        /// Start on a kernel that is known to deadlock, because its vendor has patched it
+        #[arg(long)]
+        allow_unsafe_kernel: bool,
+    },
+    /// Profile a command, some processes or everything, into a file
+    Record(record::Arguments),
+    /// Check a configuration file; needs no privileges
+    Validate {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// Say what this host allows, and how to mend what it does not
+    Doctor {
+        /// Also print the kernel's whole answer if it refuses the sampler
+        #[arg(long)]
+        verbose: bool,
+    },
+}
+
+/// Something that the user wrote is wrong. It gives exit status 2, as a bad flag does.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct UsageError(String);
+
+fn main() -> ExitCode {
+    process::tune_allocator();
+    let arguments = Arguments::parse();
+    start_logging(arguments.log_level);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(dispatch(arguments.command));
+        // A name look-up that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        process::say(format_args!("stacktap: {error:#}"));
+        ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+    })
+}
+
+async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Run { config, allow_unsafe_kernel } => {
+            let mut config = config.as_deref().map_or_else(Config::from_environment, Config::from_file)?;
+            config.sampler.kernel.allow_unsafe_kernel |= allow_unsafe_kernel;
+            run::run(config).await
+        }
+        Command::Record(arguments) => record::record(arguments).await,
+        Command::Validate { config } => {
+            Config::from_file(&config)?;
+            process::print(format_args!("{} is valid", config.display()));
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Doctor { verbose } => Ok(doctor::examine(verbose).await),
+    }
+}
+
+fn start_logging(level: Option<LevelFilter>) {
+    let from_environment = || config::variable("OTEL_LOG_LEVEL")?.parse().ok();
+    let level = level.or_else(from_environment).unwrap_or(LevelFilter::INFO);
+    // Libraries log headers at their lower levels.
+    let filter = Targets::new().with_default(level.min(LevelFilter::ERROR)).with_target("stacktap", level);
+    let logger =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    logger.with_max_level(level).finish().with(filter).init();
+}

@@ -1,0 +1,118 @@
+//! The processes that are recorded: a command that is started, or some that already run.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus};
+use std::time::Duration;
+
+use rustix::process::{Pid, PidfdFlags, Signal, getpgrp, kill_process, pidfd_open};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::process::{Child, Command};
+
+use super::usage;
+use super::user::User;
+
+/// How long a command that was told to end is waited for.
+const GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Subjects {
+    running: Vec<(u32, AsyncFd<OwnedFd>)>,
+    child: Option<Child>,
+    status: Option<ExitStatus>,
+    has_forwarded: bool,
+}
+
+impl Subjects {
+    pub fn of(pids: &[u32]) -> anyhow::Result<Self> {
+        let watch = |&id: &u32| {
+            // A thread's id stands for its process.
+            let status = std::fs::read(format!("/proc/{id}/status")).ok()?;
+            let pid = String::from_utf8_lossy(&status)
+                .lines()
+                .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?;
+            let handle = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
+            // SAFETY: the descriptor is owned by the `AsyncFd`, and is never replaced or closed early.
+            Some((pid as u32, unsafe { AsyncFd::register_with_interest(handle, Interest::READABLE) }.ok()?))
+        };
+        let running = pids
+            .iter()
+            .map(|pid| watch(pid).ok_or_else(|| usage(format!("--pid: there is no process {pid}"))));
+        Ok(Self { running: running.collect::<anyhow::Result<_>>()?, ..Self::default() })
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.running.iter().map(|&(pid, _)| pid).collect()
+    }
+
+    /// Does nothing if `command` is empty.
+    pub fn launch(
+        &mut self,
+        command: &[OsString],
+        user: Option<&User>,
+        is_stdout_taken: bool,
+    ) -> io::Result<()> {
+        let Some((program, arguments)) = command.split_first() else { return Ok(()) };
+        let mut command = Command::new(program);
+        command.args(arguments);
+        if is_stdout_taken {
+            command.stdout(io::stderr());
+        }
+        user.map(|user| user.impersonate(&mut command)).transpose()?;
+        self.child = Some(command.spawn()?);
+        Ok(())
+    }
+
+    /// Waits for the command; without one, for all the named processes; without those, for ever.
+    pub async fn ended(&mut self) {
+        if let Some(child) = &mut self.child {
+            self.status = child.wait().await.ok();
+        } else if self.running.is_empty() {
+            std::future::pending().await
+        } else {
+            for (_, handle) in &self.running {
+                let _ = handle.readable().await;
+            }
+        }
+    }
+
+    /// Passes the first signal on to the command, and says whether to wait for it to end.
+    pub fn forward(&mut self, signal: Signal) -> bool {
+        if self.child.is_none() || std::mem::replace(&mut self.has_forwarded, true) {
+            return false;
+        }
+        // Ctrl-C has reached the whole foreground group already.
+        let foreground = std::fs::File::open("/dev/tty")
+            .ok()
+            .and_then(|terminal| rustix::termios::tcgetpgrp(terminal).ok());
+        if signal != Signal::INT || foreground.is_none_or(|group| group != getpgrp()) {
+            self.signal(signal);
+        }
+        true
+    }
+
+    /// Asks a command that is still running to end.
+    pub fn terminate(&self) {
+        self.signal(Signal::TERM);
+    }
+
+    fn signal(&self, signal: Signal) {
+        // There is no id once the child has been waited for, so it cannot be another process's.
+        if let Some(pid) = self.child.as_ref().and_then(Child::id).and_then(|pid| Pid::from_raw(pid as i32)) {
+            let _ = kill_process(pid, signal);
+        }
+    }
+
+    /// The command's status, as a shell gives it. Success if it was `record` that ended it.
+    pub async fn exit_code(mut self) -> ExitCode {
+        if let Some(child) = &mut self.child {
+            let _ = tokio::time::timeout(GRACE, child.wait()).await;
+        }
+        let code =
+            self.status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
+        ExitCode::from(code.unwrap_or(0) as u8)
+    }
+}

@@ -1,0 +1,162 @@
+//! `stacktap record`: one profile, into a file.
+
+mod command;
+mod output;
+mod user;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use stacktap_binary::Demangle;
+use stacktap_ebpf::Targets;
+use stacktap_export::Summary;
+use stacktap_model::Profile;
+use stacktap_sampler::{GroupBy, Sampler};
+use tokio::time::{Instant, interval, sleep_until};
+
+use self::command::Subjects;
+use self::output::{Format, Output};
+use self::user::User;
+use crate::UsageError;
+use crate::config::{Event, Frequency, FromText, default_sampler, host_attributes, parse_duration};
+use crate::process::{self, StopSignals};
+
+const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Samples per second on each CPU
+    #[arg(short = 'F', long, value_name = "HZ", default_value = "499", value_parser = Frequency::parse)]
+    frequency: Frequency,
+    /// What to sample [default: cpu]
+    #[arg(short, long = "event", value_name = "EVENT", value_parser = Event::parse)]
+    events: Vec<Event>,
+    /// Stop after this long: 30s, 1m30s, or a number of seconds
+    #[arg(short, long, value_parser = duration)]
+    duration: Option<Duration>,
+    /// Record this process and the children that it starts; may be repeated
+    #[arg(short, long = "pid", value_name = "PID", value_delimiter = ',')]
+    pids: Vec<u32>,
+    /// The file to write, or - for standard output [default: profile.folded]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// [default: by FILE's ending: .folded, .pb.gz or .otlp]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Who runs COMMAND and owns FILE [default: whoever called sudo]
+    #[arg(long)]
+    user: Option<String>,
+    /// How to write C++ and Rust names: full, simplified or off
+    #[arg(long, value_name = "FORM", default_value = "full", value_parser = Demangle::parse)]
+    demangle: Demangle,
+    /// Leave out files, lines and inlined frames from DWARF
+    #[arg(long)]
+    no_dwarf: bool,
+    /// Leave out kernel frames
+    #[arg(long, conflicts_with = "no_user_stacks")]
+    no_kernel_stacks: bool,
+    /// Leave out user frames
+    #[arg(long)]
+    no_user_stacks: bool,
+    /// Start on a kernel that is known to deadlock, because its vendor has patched it
+    #[arg(long)]
+    allow_unsafe_kernel: bool,
+    /// Run this, and record it and its children
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    parse_duration(&format!("{text}s"))
+        .filter(|time| !time.is_zero() && !text.ends_with(char::is_alphabetic))
+        .map_or_else(|| Duration::parse(text), Ok)
+}
+
+impl Arguments {
+    fn sampler_options(&self, pids: &[u32]) -> stacktap_sampler::Options {
+        let mut options = default_sampler();
+        let kernel = &mut options.kernel;
+        (kernel.frequency, kernel.allow_unsafe_kernel) = (self.frequency.0, self.allow_unsafe_kernel);
+        (kernel.kernel_stacks, kernel.user_stacks) = (!self.no_kernel_stacks, !self.no_user_stacks);
+        let own_children = !self.command.is_empty();
+        kernel.targets =
+            (own_children || !pids.is_empty()).then(|| Targets { pids: pids.into(), own_children });
+        // Someone is waiting for this one profile, so detail and promptness count for more than cost.
+        (options.symbols.demangle, options.symbols.dwarf, options.symbols.cache_bytes) =
+            (self.demangle, !self.no_dwarf, 4 << 30);
+        options.poll_period = Duration::from_millis(10);
+        options.group_by = GroupBy::Thread;
+        options.attributes = host_attributes();
+        options
+    }
+}
+
+pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    let user = User::choose(arguments.user.as_deref())?;
+    let output = Output::prepare(arguments.output.as_deref(), arguments.format, user.as_ref())?;
+    let mut subjects = Subjects::of(&arguments.pids)?;
+    let mut signals = StopSignals::new()?;
+    let mut sampler = Sampler::start(arguments.sampler_options(&subjects.pids()))?;
+    if let Err(failure) = subjects.launch(&arguments.command, user.as_ref(), output.is_stdout()) {
+        process::say(format_args!("stacktap: cannot run {}: {failure}", arguments.command[0].display()));
+        // As a shell does.
+        return Ok(ExitCode::from(if failure.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }));
+    }
+    // After the launch, so that the command keeps the limit that it would have had.
+    process::raise_descriptor_limit();
+
+    let progress = progress_bar();
+    let (mut profile, mut ticks) = (Profile::default(), interval(PROGRESS_PERIOD));
+    let end = arguments.duration.map(|duration| Instant::now() + duration);
+    tracing::debug!("recording");
+    loop {
+        tokio::select! {
+            part = sampler.next() => profile.append(part.ok_or_else(|| anyhow::anyhow!("the sampler stopped by itself"))?),
+            _ = ticks.tick(), if !progress.is_hidden() => {
+                progress.set_message(format!("recording: {} samples (Ctrl-C stops)", sampler.statistics().taken));
+            }
+            () = subjects.ended() => break,
+            () = sleep_until(end.unwrap_or_else(Instant::now)), if end.is_some() => break,
+            signal = signals.next() => if !subjects.forward(signal) { break },
+        }
+    }
+    sampler.stop();
+    subjects.terminate();
+
+    loop {
+        tokio::select! {
+            part = sampler.next() => match part {
+                Some(part) => profile.append(part),
+                None => break,
+            },
+            _ = ticks.tick(), if !progress.is_hidden() => progress.set_message("naming frames"),
+        }
+    }
+    progress.finish_and_clear();
+
+    let statistics = sampler.statistics();
+    tracing::debug!("{statistics}");
+    process::say(Summary::of(&profile));
+    if statistics.dropped() > 0 {
+        process::say(format_args!(
+            "{} more samples were dropped, because stacktap fell behind: try a lower -F",
+            statistics.dropped()
+        ));
+    }
+    output.write(&profile)?;
+    Ok(subjects.exit_code().await)
+}
+
+/// Hidden unless standard error is a terminal.
+fn progress_bar() -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{spinner} {elapsed:>3} {wide_msg}").expect("the template is valid");
+    ProgressBar::new_spinner().with_style(style)
+}
+
+fn usage(message: String) -> anyhow::Error {
+    UsageError(message).into()
+}

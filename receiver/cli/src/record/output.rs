@@ -1,0 +1,163 @@
+//! Where a recording goes, and in which format.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::unix::fs::{PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::ValueEnum;
+use stacktap_export::encode::{folded, otlp, pprof};
+use stacktap_model::Profile;
+use tempfile::NamedTempFile;
+
+use super::usage;
+use super::user::User;
+use crate::process;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Folded,
+    #[value(alias = "pb.gz")]
+    Pprof,
+    Otlp,
+}
+
+impl Format {
+    fn ending(self) -> &'static str {
+        match self {
+            Self::Folded => ".folded",
+            Self::Pprof => ".pb.gz",
+            Self::Otlp => ".otlp",
+        }
+    }
+
+    fn write(self, profile: &Profile, out: impl Write) -> io::Result<()> {
+        let mut out = BufWriter::new(out);
+        match self {
+            Self::Folded => folded::write(profile, &mut out),
+            Self::Pprof => pprof::write(profile, &mut out),
+            Self::Otlp => out.write_all(&otlp::encode(profile)),
+        }?;
+        out.flush()
+    }
+}
+
+pub struct Output {
+    path: PathBuf,
+    format: Format,
+    destination: Destination,
+    owner: Option<(u32, u32)>,
+}
+
+enum Destination {
+    Stdout,
+    /// A device or a pipe.
+    Stream(File),
+    /// Replaced in one step, so that a failure leaves the old file whole.
+    Regular(PathBuf),
+}
+
+impl Output {
+    /// Refuses now what could not be written later.
+    pub fn prepare(
+        path: Option<&Path>,
+        format: Option<Format>,
+        owner: Option<&User>,
+    ) -> anyhow::Result<Self> {
+        let fallback = format.unwrap_or(Format::Folded);
+        let path = path.map_or_else(|| format!("profile{}", fallback.ending()).into(), Path::to_owned);
+        let is_stdout = path == Path::new("-");
+        let by_ending = Format::value_variants()
+            .iter()
+            .copied()
+            .find(|format| path.to_string_lossy().ends_with(format.ending()));
+        let Some(format) = format.or(by_ending).or(is_stdout.then_some(fallback)) else {
+            return Err(usage(format!(
+                "cannot tell the format of {}: end it in .folded, .pb.gz or .otlp, or give --format",
+                path.display()
+            )));
+        };
+        if is_stdout && format != Format::Folded && io::stdout().is_terminal() {
+            return Err(usage("this format is binary: redirect standard output, or give -o FILE".into()));
+        }
+
+        let owner = owner.map(|user| (user.uid.into(), user.gid.into()));
+        let destination = if is_stdout { Ok(Destination::Stdout) } else { Destination::open(&path, owner) };
+        let destination =
+            destination.map_err(|error| usage(format!("cannot write {}: {error}", path.display())))?;
+        Ok(Self { path, format, destination, owner })
+    }
+
+    pub fn is_stdout(&self) -> bool {
+        matches!(self.destination, Destination::Stdout)
+    }
+
+    pub fn write(self, profile: &Profile) -> anyhow::Result<()> {
+        let written = match &self.destination {
+            Destination::Stdout => self.format.write(profile, io::stdout().lock()),
+            Destination::Stream(stream) => self.format.write(profile, stream),
+            Destination::Regular(path) => self
+                .replace(path, profile)
+                .inspect(|()| process::say(format_args!("wrote {}", self.path.display()))),
+        };
+        let Err(error) = written else { return Ok(()) };
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            return Ok(());
+        }
+        // A recording may be hard to repeat.
+        let rescue =
+            tempfile::Builder::new().prefix("stacktap-").suffix(self.format.ending()).tempfile().and_then(
+                |file| {
+                    self.format.write(profile, &file)?;
+                    give(&file, self.owner)?;
+                    Ok(file.keep()?.1)
+                },
+            );
+        let instead =
+            rescue.map(|path| format!(", so the profile is in {}", path.display())).unwrap_or_default();
+        Err(error).with_context(|| format!("cannot write {}{instead}", self.path.display()))
+    }
+
+    fn replace(&self, path: &Path, profile: &Profile) -> io::Result<()> {
+        let file = sibling_of(path, self.owner)?;
+        self.format.write(profile, &file)?;
+        file.persist(path).map(drop).map_err(|failure| failure.error)
+    }
+}
+
+impl Destination {
+    fn open(path: &Path, owner: Option<(u32, u32)>) -> io::Result<Self> {
+        if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
+        let path = match File::options().write(true).open(path) {
+            Ok(file) if !file.metadata()?.is_file() => return Ok(Self::Stream(file)),
+            Ok(_) => fs::canonicalize(path)?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => path.to_owned(),
+            Err(error) => return Err(error),
+        };
+        // A byte finds a disk that is already full.
+        sibling_of(&path, owner)?.as_file().write_all(b"\n")?;
+        Ok(Self::Regular(path))
+    }
+}
+
+fn sibling_of(path: &Path, owner: Option<(u32, u32)>) -> io::Result<NamedTempFile> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let file = tempfile::Builder::new()
+        .prefix(".stacktap-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder);
+    // The library's message names the temporary file, which means nothing to the user.
+    let file = file.map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => io::Error::other("its folder does not exist"),
+        kind => kind.into(),
+    })?;
+    give(&file, owner)?;
+    Ok(file)
+}
+
+fn give(file: &NamedTempFile, owner: Option<(u32, u32)>) -> io::Result<()> {
+    owner.map_or(Ok(()), |(uid, gid)| fchown(file, Some(uid), Some(gid)))
+}
