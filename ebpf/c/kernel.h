@@ -78,6 +78,8 @@ struct pid {
 
 struct mm_struct {
 	unsigned long start_code;
+	unsigned long start_brk;
+	unsigned long brk;
 	unsigned long start_stack;
 };
 

@@ -25,8 +25,9 @@ INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struc
 		if (!mm || !KERNEL(mm->start_code) || KERNEL(task->flags) & PF_KTHREAD)
 			return OUTCOME_WHOLE;
 		read_user_registers(task, saved);
-		// Nor in the workers that io_uring and vhost add to a process.
-		if (!saved->ip)
+		// Nor in the workers that io_uring and vhost add to a process. At the end of exec the
+		// registers are still the old program's; the new one is known by its empty heap.
+		if (!saved->ip || (IN_EXEC_CALL(saved) && KERNEL(mm->brk) == KERNEL(mm->start_brk)))
 			return OUTCOME_WHOLE;
 	}
 	if (!IN_USER_MODE(saved) || IS_32_BIT(saved))

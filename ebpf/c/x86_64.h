@@ -43,4 +43,5 @@ struct saved_registers {
 
 #define IN_USER_MODE(saved) (((saved)->cs & 3) == 3)
 #define IS_32_BIT(saved) ((u16)(saved)->cs == 0x23)
+#define IN_EXEC_CALL(saved) ((saved)->orig_ax == 59 || (saved)->orig_ax == 322)
 #define KERNEL_STACK_BYTES (16 << 10)

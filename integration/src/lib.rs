@@ -1,1 +1,28 @@
+//! The rig that the system tests and the benchmark share. Everything in it is the real thing, and
+//! anything that goes wrong panics with its cause.
 
+mod agent;
+mod collector;
+mod isolation;
+mod process;
+mod profile;
+pub mod workloads;
+
+use std::path::{Path, PathBuf};
+
+pub use agent::{Agent, AgentConfig, Recorder, Recording, record, stacktap};
+pub use collector::Collector;
+pub use isolation::{enter_own_host, isolated};
+pub use process::{Running, command, run, shell, wait_until};
+pub use profile::{Frame, Sample, Samples, decode_request};
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// A file that the Makefile builds, by its path under `target`.
+pub fn built(path: &str) -> String {
+    let path: PathBuf = repository().join("target").join(path);
+    assert!(path.exists(), "{} is missing: `make test` and `make test-all` build it", path.display());
+    path.into_os_string().into_string().unwrap()
+}

@@ -145,6 +145,7 @@ impl Engine {
     pub fn report(&self, statistics: &mut Statistics) {
         let counters = self.control.counters();
         (statistics.taken, statistics.dropped_ring_full) = (counters.taken, counters.ring_full);
+        statistics.rescans = self.state.timeline.look_aheads;
         statistics.missed = self.state.miss_count;
         statistics.unwind_table_bytes = self.state.tables.allocated_bytes() as u64;
     }

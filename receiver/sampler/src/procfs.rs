@@ -4,11 +4,14 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStringExt;
 
+use hashbrown::HashMap;
 use stacktap_binary::within_deadline;
 use stacktap_ebpf::{FileId, Mmap};
 
-/// Of files and of anonymous code each. The mapping that is sought is kept regardless.
-const MAX_MAPPINGS: usize = 4096;
+/// The mapping that is sought is kept regardless of these.
+const MAX_MAPPINGS: usize = 8192;
+/// Keeps one file, or anonymous code, from crowding out the libraries above it.
+const MAX_MAPPINGS_PER_FILE: usize = 1024;
 
 pub struct Snapshot {
     pub name: Box<[u8]>,
@@ -42,12 +45,15 @@ pub fn without_deleted(path: &[u8]) -> &[u8] {
 }
 
 fn executable_mappings(mut maps: impl BufRead, sought: u64) -> Vec<Mmap> {
-    let (mut mappings, mut counts, mut line) = (Vec::new(), [0; 2], Vec::new());
+    let (mut mappings, mut counts, mut line) = (Vec::new(), HashMap::<_, usize>::new(), Vec::new());
     while maps.read_until(b'\n', &mut line).is_ok_and(|count| count > 0) {
         if let Some(mapping) = parse_line(line.strip_suffix(b"\n").unwrap_or(&line)) {
-            let count = &mut counts[usize::from(mapping.file.inode == 0 && mapping.path.is_empty())];
-            *count += 1;
-            if *count <= MAX_MAPPINGS || (mapping.start..mapping.end).contains(&sought) {
+            let has_room = mappings.len() < MAX_MAPPINGS && {
+                let count = counts.entry((mapping.file.inode, mapping.path.is_empty())).or_default();
+                *count += 1;
+                *count <= MAX_MAPPINGS_PER_FILE
+            };
+            if has_room || (mapping.start..mapping.end).contains(&sought) {
                 mappings.push(mapping);
             }
         }
@@ -87,9 +93,9 @@ mod tests {
         let maps =
             anonymous.collect::<String>() + "f0000000-f0001000 r-xp 00001000 fe:00 7   /lib/libc.so.6\n";
         let mappings = executable_mappings(maps.as_bytes(), 9000 << 13);
-        assert_eq!(mappings.len(), MAX_MAPPINGS + 2);
-        assert_eq!(mappings[MAX_MAPPINGS].start, 9000 << 13);
-        assert_eq!(&*mappings[MAX_MAPPINGS + 1].path, b"/lib/libc.so.6");
+        assert_eq!(mappings.len(), MAX_MAPPINGS_PER_FILE + 2);
+        assert_eq!(mappings[MAX_MAPPINGS_PER_FILE].start, 9000 << 13);
+        assert_eq!(&*mappings[MAX_MAPPINGS_PER_FILE + 1].path, b"/lib/libc.so.6");
     }
 
     proptest! {

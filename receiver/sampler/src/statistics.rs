@@ -11,6 +11,8 @@ pub struct Statistics {
     pub dropped_backlog: u64,
     /// Finished in user space, on the miss path.
     pub missed: u64,
+    /// Times that a process was read from /proc.
+    pub rescans: u64,
     pub unreadable_files: u64,
     pub symbol_tables_built: u64,
     /// What is held now.
@@ -32,6 +34,7 @@ impl fmt::Display for Statistics {
             ("dropped_ring_full", self.dropped_ring_full),
             ("dropped_backlog", self.dropped_backlog),
             ("missed", self.missed),
+            ("rescans", self.rescans),
             ("unreadable_files", self.unreadable_files),
             ("symbol_tables_built", self.symbol_tables_built),
             ("symbol_table_bytes", self.symbol_table_bytes),

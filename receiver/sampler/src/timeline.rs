@@ -10,11 +10,13 @@ pub struct Timeline {
     pending: VecDeque<Event>,
     /// Every event before this time has been read.
     complete_until: u64,
+    /// Calls of [`Self::future_of`]: one for each look at /proc.
+    pub look_aheads: u64,
 }
 
 impl Timeline {
     pub fn new(clocks: CpuClocks) -> Self {
-        Self { clocks, clock: Clock::default(), pending: VecDeque::new(), complete_until: 0 }
+        Self { clocks, clock: Clock::default(), pending: VecDeque::new(), complete_until: 0, look_aheads: 0 }
     }
 
     pub fn refill(&mut self) {
@@ -33,6 +35,7 @@ impl Timeline {
 
     /// What has happened to a process between the event being handled and now.
     pub fn future_of(&mut self, pid: u32) -> impl Iterator<Item = &Event> {
+        self.look_aheads += 1;
         self.refill();
         self.pending.iter().filter(move |event| event.pid == pid)
     }

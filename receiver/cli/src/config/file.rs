@@ -65,7 +65,15 @@ impl From<serde_saphyr::Error> for Mistake {
         // A snippet of the file could show a secret on the next line.
         let message = error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
         let message = message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message);
-        Self::at(error.location().unwrap_or(Location::UNKNOWN), message.replace(" field `", " key `"))
+        let plain_words = [
+            (" field `", " key `"),
+            ("expected sequence start", "expected a list"),
+            ("expected mapping start", "expected a mapping"),
+        ];
+        let message = plain_words
+            .iter()
+            .fold(message.to_owned(), |message, (jargon, plain)| message.replace(jargon, plain));
+        Self::at(error.location().unwrap_or(Location::UNKNOWN), message)
     }
 }
 

@@ -69,7 +69,7 @@ fn an_empty_block_takes_the_defaults() {
 fn a_mistake_is_reported_with_its_line_and_what_was_expected() {
     let mut failures = Vec::new();
     for (from, to, line, expected) in [
-        ("frequency:", "frequenzy:", 3, "unknown key `frequenzy`, expected one of frequency,"),
+        ("frequency:", "frequenzy:", 3, "unknown key `frequenzy`, expected one of `frequency`,"),
         (":-97}", ":-0}", 3, "from 1 to 10000, found `0`"),
         (":-97}", ":-fast}", 3, "expected a whole number"),
         ("1m30s", "90", 4, "expected a duration"),
@@ -82,7 +82,7 @@ fn a_mistake_is_reported_with_its_line_and_what_was_expected() {
         ("kernel: false", "kernel: false, user: false", 7, "at least one of"),
         ("{ kernel: false }", "yes", 7, "expected a mapping"),
         ("dwarf: true", "dwarf: maybe", 8, "expected `true` or `false`"),
-        ("  otlp_grpc/main:", "  kafka:", 10, "expected one of otlp_grpc, debug"),
+        ("  otlp_grpc/main:", "  kafka:", 10, "expected `otlp_grpc` or `debug`"),
         ("    endpoint: localhost:4317\n", "", 10, "expected an `endpoint`"),
         ("localhost:4317", "localhost", 11, "expected an endpoint such as"),
         ("localhost:4317", "localhost:99999", 11, "expected an endpoint such as"),

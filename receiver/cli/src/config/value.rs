@@ -45,7 +45,14 @@ impl<'de, T: FromText> Deserialize<'de> for Value<T> {
             }
         }
 
-        deserializer.deserialize_string(Text(PhantomData))
+        deserializer.deserialize_string(Text(PhantomData)).map_err(|error| {
+            let is_collection = error.to_string().contains("expected string scalar");
+            if is_collection {
+                de::Error::custom(format!("expected {}, found a list or a mapping", T::EXPECTED))
+            } else {
+                error
+            }
+        })
     }
 }
 

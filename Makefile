@@ -1,0 +1,78 @@
+ifneq ($(shell uname -sm),Linux x86_64)
+$(error stacktap needs Linux on x86-64. On this system, run it in a Linux VM)
+endif
+
+RIG := $(CURDIR)/target/rig
+STACKTAP := target/release/stacktap
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+WORKLOADS := integration/workloads
+BUILDER := go.opentelemetry.io/collector/cmd/builder@v0.165.0
+export PATH := $(RIG)/go/bin:$(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
+export CARGO_TARGET_DIR := $(CURDIR)/target
+# make looks up a plain command on the PATH that it started with; a shell uses the one above.
+SHELL := /usr/bin/env bash
+
+.PHONY: build run lint test test-all bench rig tools test-tools
+.DELETE_ON_ERROR:
+
+build: tools
+	cargo build --release --locked -p stacktap
+
+# make run ARGS="--config otel-config/stacktap.yaml". sudo would drop the OTEL_* variables.
+run: build
+	$(SUDO) $(if $(SUDO),$(addprefix --preserve-env=,$(filter OTEL_%,$(.VARIABLES)))) $(STACKTAP) run $(ARGS)
+
+lint: test-tools
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	rustfmt --check $(WORKLOADS)/names.rs
+	test -z "$$(gofmt -l $(WORKLOADS) | tee /dev/stderr)"
+	cd $(WORKLOADS)/gospin && go vet ./...
+	shellcheck scripts/* .ci/run
+
+test: lint build rig $(RIG)/linux-5.10/vmlinuz
+	cargo test --workspace --locked --no-fail-fast -- $(ARGS)
+
+test-all: ARGS += --include-ignored
+test-all: $(RIG)/linux-6.1/vmlinuz $(RIG)/linux-6.12/vmlinuz $(RIG)/gospin-1.19 test
+
+# make bench REFERENCE=/path/to/otelcol ARGS="--runs 1"
+bench: build rig
+	cargo run --locked -p stacktap-integration --bin bench -- $(if $(REFERENCE),--reference $(abspath $(REFERENCE))) $(ARGS)
+
+tools:
+	@scripts/install-tools build
+
+test-tools: tools
+	@scripts/install-tools test
+
+rig: $(addprefix $(RIG)/,otelcol pprof gospin gospin-cgo gospin-cgo-stripped gospin-pie-stripped names-rs)
+
+$(RIG)/otelcol: integration/collector/manifest.yaml | test-tools
+	mkdir -p $(RIG)/collector
+	cd $(RIG)/collector && go run $(BUILDER) --config $(abspath $<)
+	mv $(RIG)/collector/build/otelcol $@
+
+$(RIG)/pprof: | test-tools
+	go build -o $@ cmd/pprof
+
+$(RIG)/linux-%/vmlinuz: | test-tools
+	scripts/fetch-kernel $* $(@D)
+
+$(RIG)/names-rs: $(WORKLOADS)/names.rs | test-tools
+	mkdir -p $(@D)
+	rustc --edition 2024 -O -g -D warnings -o $@ $<
+
+GO_SOURCES := $(wildcard $(WORKLOADS)/gospin/*)
+$(RIG)/gospin: GO_BUILD := CGO_ENABLED=0 go build
+$(RIG)/gospin-cgo: GO_BUILD := CGO_ENABLED=1 go build
+$(RIG)/gospin-cgo-stripped: GO_BUILD := CGO_ENABLED=1 go build -ldflags='-s -w'
+$(RIG)/gospin-pie-stripped: GO_BUILD := CGO_ENABLED=1 go build -buildmode=pie -ldflags='-s -w -extldflags=-fuse-ld=lld'
+$(addprefix $(RIG)/,gospin gospin-cgo gospin-cgo-stripped gospin-pie-stripped): $(GO_SOURCES) | test-tools
+	cd $(WORKLOADS)/gospin && $(GO_BUILD) -o $@ .
+
+# Debian 12's Go writes the older form of the line table.
+$(RIG)/gospin-1.19: $(GO_SOURCES) | test-tools
+	mkdir -p $(RIG)/go-1.19
+	cd $(RIG)/go-1.19 && apt-get download golang-1.19-go golang-1.19-src && for deb in *.deb; do dpkg -x $$deb .; done
+	cd $(WORKLOADS)/gospin && CGO_ENABLED=0 GOROOT=$(RIG)/go-1.19/usr/lib/go-1.19 $(RIG)/go-1.19/usr/lib/go-1.19/bin/go build -ldflags='-s -w' -o $@ .

@@ -1,0 +1,81 @@
+//! Measures stacktap, and the reference profiler if one is given, under the same loads in one run.
+//! `docs/performance.md` has the method.
+
+mod contender;
+mod mix;
+mod report;
+mod trial;
+mod usage;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use stacktap_integration::{enter_own_host, shell};
+
+use crate::contender::Contender;
+use crate::mix::Mix;
+use crate::report::Row;
+use crate::trial::Trial;
+
+#[derive(Parser)]
+struct Arguments {
+    /// A Collector that was built with the `profiling` receiver of opentelemetry-ebpf-profiler
+    #[arg(long, value_name = "FILE")]
+    reference: Option<PathBuf>,
+    /// Each figure is the median of this many trials
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+    /// Seconds before the window
+    #[arg(long, default_value_t = 30)]
+    warm_up: u64,
+    /// Seconds that are measured; a multiple of the export interval
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(5..))]
+    window: u64,
+    #[arg(long, value_delimiter = ',', default_value = "services,build")]
+    mixes: Vec<Mix>,
+    #[arg(long, value_delimiter = ',', default_value = "19,997")]
+    rates: Vec<u32>,
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    if let Some(path) = &arguments.reference {
+        assert!(
+            path.is_absolute() && path.is_file(),
+            "--reference needs the absolute path of a built profiler"
+        );
+    }
+    if let Some(status) = enter_own_host(std::env::args_os().skip(1)) {
+        return ExitCode::from(u8::from(!status.success()));
+    }
+    // The reference attaches to tracepoints by name. The mount is private to this run.
+    shell("mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing");
+    let _run_times = aya::sys::enable_stats(aya::sys::Stats::RunTime).expect("eBPF run times can be counted");
+
+    let contenders: Vec<_> =
+        [Contender::Stacktap].into_iter().chain(arguments.reference.map(Contender::Reference)).collect();
+    let (warm_up, window) = (Duration::from_secs(arguments.warm_up), Duration::from_secs(arguments.window));
+    let mut rows = Vec::new();
+    for &mix in &arguments.mixes {
+        for &rate in &arguments.rates {
+            let mut results = vec![Vec::new(); contenders.len()];
+            // In turns, so that a change in the machine's speed meets both alike.
+            for _ in 0..arguments.runs {
+                for (contender, results) in contenders.iter().zip(&mut results) {
+                    let figures = Trial { contender, mix, rate, warm_up, window }.run();
+                    eprintln!("{mix:?} at {rate} Hz, {}: {figures:.3?}", contender.name());
+                    results.push(figures);
+                }
+            }
+            rows.push(Row {
+                mix,
+                rate,
+                results: contenders.iter().map(Contender::name).zip(results).collect(),
+            });
+        }
+    }
+    report::print(&rows);
+    ExitCode::SUCCESS
+}

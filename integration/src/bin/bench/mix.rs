@@ -1,0 +1,42 @@
+//! The loads. Each keeps two cores busy.
+
+use stacktap_integration::workloads::{perl_script, small_c_project, sql_script, write_text};
+use stacktap_integration::{Running, built, command};
+
+const FOR_EVER: u64 = 1_000_000_000;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Mix {
+    /// Long-running programs. None starts another.
+    Services,
+    /// A parallel build of small C files, again and again.
+    Build,
+}
+
+impl Mix {
+    pub fn start(self) -> Vec<Running> {
+        let start = |words: &[&str]| Running::start(&mut command(words));
+        match self {
+            Self::Build => vec![start(&["sh", "-c", &format!("while {}; do :; done", small_c_project(3))])],
+            Self::Services => {
+                write_text("orders.txt", 400_000);
+                let mut redis = start(&["redis-server", "--bind", "127.0.0.1", "--save", ""]);
+                redis.wait_for_output("Ready to accept");
+                let endless_text =
+                    "open my $file, '<', 'orders.txt'; local $/; my $text = <$file>; print $text while 1";
+                vec![
+                    start(&[
+                        "sh",
+                        "-c",
+                        "exec redis-benchmark -q -l -n 200000 -c 20 -P 8 -r 10000 -t set,get,zadd,hset >/dev/null",
+                    ]),
+                    redis,
+                    start(&["sh", "-c", "perl -e \"$0\" | xz -2 >/dev/null", endless_text]),
+                    start(&["perl", "-e", &perl_script(FOR_EVER)]),
+                    start(&["sqlite3", ":memory:", &sql_script(FOR_EVER)]),
+                    start(&[&built("rig/gospin"), &FOR_EVER.to_string()]),
+                ]
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The results, as a Markdown table.
+
+use crate::mix::Mix;
+use crate::trial::Figures;
+
+pub struct Row {
+    pub mix: Mix,
+    pub rate: u32,
+    /// stacktap's trials come first.
+    pub results: Vec<(&'static str, Vec<Figures>)>,
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+pub fn print(rows: &[Row]) {
+    println!(
+        "| Load | Profiler | CPU, % of a core (process + eBPF) | MiB (resident + maps) | Ticks reported | Of those, whole |"
+    );
+    println!("|---|---|---|---|---|---|");
+    for Row { mix, rate, results } in rows {
+        let load = format!("{mix:?}, {rate} Hz").to_lowercase().replace("hz", "Hz");
+        let mut totals = Vec::new();
+        for (name, trials) in results {
+            let of = |figure: fn(&Figures) -> f64| median(trials.iter().map(figure).collect());
+            let (cpu, memory) = (
+                of(|trial| trial.process_cpu + trial.ebpf_cpu),
+                of(|trial| trial.resident_mib + trial.maps_mib),
+            );
+            println!(
+                "| {load} | {name} | {cpu:.2} ({:.2} + {:.2}) | {memory:.1} ({:.1} + {:.1}) | {:.1}% | {:.1}% |",
+                of(|trial| trial.process_cpu),
+                of(|trial| trial.ebpf_cpu),
+                of(|trial| trial.resident_mib),
+                of(|trial| trial.maps_mib),
+                of(|trial| trial.reported),
+                of(|trial| trial.whole),
+            );
+            totals.push((cpu, memory));
+        }
+        if let [ours, theirs] = totals[..] {
+            println!(
+                "| {load} | **ratio** | **{:.2}** | **{:.2}** | | |",
+                ours.0 / theirs.0,
+                ours.1 / theirs.1
+            );
+        }
+    }
+}

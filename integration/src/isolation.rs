@@ -1,0 +1,55 @@
+//! Gives a test a host of its own: private PID, mount and network namespaces and an empty folder.
+//! The agent sees only what the test started, and all of that ends with the test.
+
+use std::ffi::OsString;
+use std::process::{Command, ExitStatus};
+use std::sync::Mutex;
+
+use crate::process::shell;
+
+const MARKER: &str = "STACKTAP_ISOLATED";
+
+/// Runs this executable again, as root, in new namespaces, and returns how that ended.
+/// In that second run it sets the namespaces up and returns `None`.
+pub fn enter_own_host(arguments: impl IntoIterator<Item = OsString>) -> Option<ExitStatus> {
+    if let Some(folder) = std::env::var_os(MARKER) {
+        // Disk-backed, as most executables are. The outer run cannot delete what root leaves in it.
+        std::env::set_current_dir(folder).unwrap();
+        shell("ip link set lo up && chmod 755 .");
+        return None;
+    }
+    let folder = tempfile::Builder::new().prefix("stacktap-test-").tempdir().unwrap();
+    let as_root = || if rustix::process::geteuid().is_root() { Command::new("env") } else { sudo_env() };
+    let status = as_root()
+        .args(["-i", "LC_ALL=C", "HOME=/nonexistent", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"])
+        .arg(format!("{MARKER}={}", folder.path().display()))
+        .args(["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--net"])
+        .arg(std::env::current_exe().unwrap())
+        .args(arguments)
+        .status()
+        .expect("these tests need root or sudo, and util-linux's unshare");
+    as_root().args(["rm", "-rf", "--one-file-system"]).arg(folder.path()).status().unwrap();
+    Some(status)
+}
+
+fn sudo_env() -> Command {
+    let mut sudo = Command::new("sudo");
+    sudo.arg("env");
+    sudo
+}
+
+/// Runs the calling test's body on a host of its own.
+pub fn isolated(body: impl FnOnce()) {
+    // The tests count on CPUs that are theirs alone.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let turn = ONE_AT_A_TIME.lock();
+    let name = std::thread::current().name().expect("the harness names a test's thread").to_owned();
+    // With one test thread the harness would run the test on the main thread, which has no such name.
+    let arguments = ["--exact", &name, "--include-ignored", "--test-threads=2", "--format=terse"];
+    let status = enter_own_host(arguments.map(OsString::from));
+    drop(turn);
+    match status {
+        Some(status) => assert!(status.success(), "{name} failed; its output is above"),
+        None => body(),
+    }
+}

@@ -1,0 +1,83 @@
+//! The same binary on other kernels, under QEMU.
+
+use std::fs;
+
+use stacktap_integration::workloads::compile;
+use stacktap_integration::*;
+
+const INIT: &str = "#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
+uname -r
+export TERM=dumb
+/stacktap doctor
+/stacktap record --log-level=debug -F 99 -o /deep.folded -- /recurse 500 3000
+/stacktap record -F 99 -o /module.folded -- sh -c 'insmod /brd.ko; timeout 3 sh -c \"while :; do /dd if=/dev/zero of=/dev/ram0 bs=1M count=8 oflag=direct; done\" 2>/dev/null'
+sed 's/^/folded: /' /deep.folded /module.folded
+echo guest finished
+poweroff -f
+";
+
+fn assert_unwinds_on(series: &str) {
+    let (kernel, stacktap) = (built(&format!("rig/linux-{series}")), built("release/stacktap"));
+    shell("mkdir -p guest/{bin,proc,sys,dev}");
+    compile("recurse.c", "guest/recurse", &["-static"]);
+    fs::write("guest/init", INIT).unwrap();
+    shell(&format!(
+        "cd guest; chmod +x init; cp {stacktap} {kernel}/brd.ko /bin/dd .; cp /bin/busybox bin; \
+         cp --parents -L $(ldd stacktap | grep -o '/[^ ]*') .; find . | cpio --quiet -o -H newc >../initramfs"
+    ));
+    let qemu = format!(
+        "exec qemu-system-x86_64 -accel tcg -nic none -m 768 -smp 2 -display none -no-reboot -serial stdio \
+         -kernel {kernel}/vmlinuz -initrd initramfs -append 'console=ttyS0 quiet loglevel=1 panic=-1'"
+    );
+    let mut guest = Running::start(&mut command(&["sh", "-c", &qemu]));
+    guest.wait_for_output("guest finished");
+    let console = guest.output();
+    let (stacks, log): (Vec<_>, Vec<_>) = console.lines().partition(|line| line.starts_with("folded: "));
+    let recording = Recording { samples: Samples::default(), log: log.join("\n") };
+    println!("{}", recording.log);
+    assert!(recording.log.contains(&format!("ok    Linux {series}.")) && !recording.log.contains("FAIL"));
+
+    let count = |part: &str| -> u64 {
+        let matching = stacks.iter().filter(|line| line.contains(part));
+        matching.map(|line| line.trim_end().rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    };
+    let whole = format!(
+        "recurse;_start;__libc_start_main;__libc_start_call_main;main;{}bottom",
+        "descend;".repeat(500)
+    );
+    assert!(
+        count(&whole) > 100 && count(&whole) == count(";bottom"),
+        "{} of {}",
+        count(&whole),
+        count(";bottom")
+    );
+    assert!(recording.figure("missed") * 4 < recording.figure("taken"), "the kernel must do the walking");
+    // A module that was loaded after the start, below user frames that were read from a system call.
+    let in_module: Vec<_> = stacks.iter().filter(|line| line.contains(";brd_submit_bio")).collect();
+    assert!(!in_module.is_empty());
+    assert_eq!(
+        in_module
+            .iter()
+            .find(|line| !line.contains(";__libc_start_main;") || !line.contains(";write;entry_SYSCALL_64")),
+        None
+    );
+}
+
+#[test]
+fn linux_5_10() {
+    isolated(|| assert_unwinds_on("5.10"));
+}
+
+#[test]
+#[ignore = "make test-all"]
+fn linux_6_1() {
+    isolated(|| assert_unwinds_on("6.1"));
+}
+
+#[test]
+#[ignore = "make test-all"]
+fn linux_6_12() {
+    isolated(|| assert_unwinds_on("6.12"));
+}

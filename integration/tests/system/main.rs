@@ -1,0 +1,12 @@
+//! The real binary against the real kernel, Collector and programs. Run with `make test`.
+
+mod accuracy;
+mod commands;
+mod export;
+mod files;
+mod guests;
+mod lifecycle;
+mod names;
+mod real_programs;
+mod scale;
+mod unwinding;

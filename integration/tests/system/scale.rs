@@ -1,0 +1,112 @@
+//! Hosts with far more of something than is usual.
+
+use std::fmt::Write;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use stacktap_integration::workloads::compile;
+use stacktap_integration::*;
+
+#[test]
+fn sixty_thousand_mappings_and_generated_code() {
+    isolated(|| {
+        compile("crowd.c", "crowd", &["-fno-omit-frame-pointer"]);
+        for (backing, agent_starts_first) in
+            [("anonymous", true), ("anonymous", false), ("file", true), ("file", false)]
+        {
+            println!("{backing} mappings; the agent starts first: {agent_starts_first}");
+            let start = || Recorder::start(&["--no-dwarf"]);
+            let recorder = agent_starts_first.then(start);
+            let mut crowd = Running::ready(&["./crowd", "30000", backing, "wait"]);
+            assert!(
+                fs::read_to_string(format!("/proc/{}/maps", crowd.pid())).unwrap().lines().count() >= 60_000
+            );
+            let recorder = recorder.unwrap_or_else(start);
+            crowd.release();
+            crowd.finish();
+            recorder.0.signal(rustix::process::Signal::TERM);
+
+            let recording = recorder.finish();
+            let samples = recording.samples.of("crowd");
+            samples.within("plain").assert_share(0.9, "whole", |sample| {
+                sample.is_whole() && sample.path().contains(";main;plain;")
+            });
+            samples.within("generated").assert_share(0.9, "whole", |sample| {
+                sample.is_whole() && sample.path().contains(";main;generated;[anon]+0x")
+            });
+            assert!(recording.figure("rescans") < 15, "{}", recording.log);
+            assert_eq!(recording.figure("dropped_ring_full"), 0);
+        }
+    });
+}
+
+#[test]
+fn a_million_functions() {
+    isolated(|| {
+        // `main` calls every thousandth of them, and each of those calls `c`.
+        let mut assembly = String::from(".section .note.GNU-stack,\"\",@progbits\n.text\n");
+        for number in 0..1_000_000 {
+            let body = "push %rbx;.cfi_def_cfa_offset 16;call c;pop %rbx;.cfi_def_cfa_offset 8;ret";
+            writeln!(assembly, ".type f{number},@function;f{number}:.cfi_startproc;{body};.cfi_endproc;.size f{number},.-f{number}").unwrap();
+        }
+        assembly += ".globl main;.type main,@function;main:.cfi_startproc;push %rbx;.cfi_def_cfa_offset 16\n";
+        (0..1_000_000)
+            .step_by(1000)
+            .for_each(|number| writeln!(assembly, "mov $1,%edi;call f{number}").unwrap());
+        fs::write("million.s", assembly + "pop %rbx;xor %eax,%eax;ret;.cfi_endproc;.size main,.-main\n")
+            .unwrap();
+        compile("spin.c", "million", &["-DLIBRARY", "million.s", "-fuse-ld=lld"]);
+
+        // Its rows are several times the budget.
+        let recording =
+            Agent::profile("frequency: 997, stacks: { table_size_mib: 2 }", || drop(shell("./million")));
+        let samples = recording.samples.of("million").within("c");
+        samples.assert_share(1.0, "whole", |sample| {
+            let path = sample.path();
+            let called = path
+                .strip_prefix(";_start;__libc_start_main;__libc_start_call_main;main;f")
+                .and_then(|rest| rest.split_once(";c;"));
+            called.is_some_and(|(number, _)| number.parse::<u32>().unwrap() % 1000 == 0)
+        });
+        assert!(
+            samples.len() > 800 && recording.figure("unwind_table_bytes") == 2 << 20,
+            "{}",
+            recording.log
+        );
+    });
+}
+
+#[test]
+fn thousands_of_binaries_come_and_go() {
+    isolated(|| {
+        const BUILD_ID: &[u8] = b"unique id 000000";
+        let hex: String = BUILD_ID.iter().map(|byte| format!("{byte:02x}")).collect();
+        compile("spin.c", "template", &[&format!("-Wl,--build-id=0x{hex}")]);
+        let mut bytes = fs::read("template").unwrap();
+        let at = bytes.windows(BUILD_ID.len()).position(|window| window == BUILD_ID).unwrap();
+        for number in 0..3000 {
+            bytes[at..at + BUILD_ID.len()].copy_from_slice(format!("unique id {number:06}").as_bytes());
+            fs::write(format!("spin-{number}"), &bytes).unwrap();
+            fs::set_permissions(format!("spin-{number}"), fs::Permissions::from_mode(0o755)).unwrap();
+        }
+
+        let collector = Collector::start();
+        let agent = Agent::start("frequency: 997, collection_interval: 1s, symbols: { cache_size_mib: 1 }");
+        shell("for program in spin-*; do ./$program 3; done");
+        let descriptors = format!("/proc/{}/fd", agent.0.pid());
+        wait_until("their files are closed", || fs::read_dir(&descriptors).unwrap().count() < 400);
+
+        let recording = agent.finish(collector);
+        recording
+            .samples
+            .filter(|sample| sample.attribute("process.executable.name").starts_with("spin-"))
+            .assert_calls("main;a;b;c");
+        assert!(recording.figure("symbol_tables_built") > 2900, "{}", recording.log);
+        assert!(
+            recording.figure("symbol_table_bytes") <= 1 << 20
+                && recording.figure("unwind_table_bytes") <= 2 << 20,
+            "{}",
+            recording.log
+        );
+    });
+}
