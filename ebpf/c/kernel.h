@@ -30,9 +30,9 @@ static u32 (*const current_cpu)(void) = (void *)8;
 static long (*const current_comm)(void *to, u32 bytes) = (void *)16;
 static struct task_struct *(*const current_task)(void) = (void *)35;
 static long (*const get_stack)(void *context, void *to, u32 bytes, u64 flags) = (void *)67;
-static u64 (*const current_cgroup_id)(void) = (void *)80;
 static long (*const read_user)(void *to, u32 bytes, u64 address) = (void *)112;
 static long (*const read_kernel)(void *to, u32 bytes, const void *address) = (void *)113;
+static long (*const read_kernel_string)(void *to, u32 bytes, const void *address) = (void *)115;
 static long (*const ring_output)(void *ring, void *data, u64 bytes, u64 flags) = (void *)130;
 static void *(*const ring_reserve)(void *ring, u64 bytes, u64 flags) = (void *)131;
 static void (*const ring_submit)(void *data, u64 flags) = (void *)132;
@@ -53,6 +53,8 @@ INLINE void *array_entry(void *map, u32 index)
 		read_kernel(&value_, sizeof value_, &(field));                                     \
 		value_;                                                                            \
 	})
+
+#define FIELD_OFFSET(type, field) __builtin_preserve_field_info(((type *)0)->field, 0)
 
 #define PF_KTHREAD 0x00200000
 
@@ -81,6 +83,36 @@ struct mm_struct {
 	unsigned long start_brk;
 	unsigned long brk;
 	unsigned long start_stack;
+	unsigned long env_start;
+	unsigned long env_end;
+};
+
+struct list_head {
+	struct list_head *next;
+};
+
+struct kernfs_node {
+	const char *name;
+	u64 id;
+};
+
+struct cgroup_subsys_state {
+	struct cgroup *cgroup;
+	struct cgroup_subsys_state *parent;
+};
+
+struct cgroup {
+	struct cgroup_subsys_state self;
+	struct kernfs_node *kn;
+};
+
+struct css_set {
+	struct list_head cgrp_links;
+};
+
+struct cgrp_cset_link {
+	struct cgroup *cgrp;
+	struct list_head cgrp_link;
 };
 
 struct thread_struct {
@@ -94,6 +126,7 @@ struct task_struct {
 	struct task_struct *real_parent;
 	struct task_struct *group_leader;
 	struct pid *thread_pid;
+	struct css_set *cgroups;
 	u64 start_time;
 	u64 self_exec_id;
 	struct thread_struct thread;

@@ -1,4 +1,5 @@
 // Builds one sample for each tick of the CPU clock.
+#include "cgroups.h"
 #include "miss.h"
 #include "tasks.h"
 #include "walk.h"
@@ -16,20 +17,42 @@ INLINE void read_user_registers(struct task_struct *task, struct saved_registers
 	read_kernel(saved, sizeof *saved, address);
 }
 
-INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struct saved_registers *saved)
+// Leaves the user registers in `saved`, if the task has any. Returns the sample's flags.
+INLINE u32 enter_user_side(struct task_struct *task, struct saved_registers *saved)
 {
-	if (!IN_USER_MODE(saved)) {
-		struct mm_struct *mm = KERNEL(task->mm);
+	if (IN_USER_MODE(saved))
+		return FLAG_USER_MODE | FLAG_HAS_PROGRAM;
+	if (KERNEL(task->flags) & PF_KTHREAD)
+		return FLAG_KERNEL_THREAD;
 
-		// No user stack exists late in exit, nor while exec builds the new address space.
-		if (!mm || !KERNEL(mm->start_code) || KERNEL(task->flags) & PF_KTHREAD)
-			return OUTCOME_WHOLE;
-		read_user_registers(task, saved);
-		// Nor in the workers that io_uring and vhost add to a process. At the end of exec the
-		// registers are still the old program's; the new one is known by its empty heap.
-		if (!saved->ip || (IN_EXEC_CALL(saved) && KERNEL(mm->brk) == KERNEL(mm->start_brk)))
-			return OUTCOME_WHOLE;
-	}
+	struct mm_struct *mm = KERNEL(task->mm);
+
+	// There is no program late in exit, nor while exec builds the new address space.
+	if (!mm || !KERNEL(mm->start_code))
+		return 0;
+	read_user_registers(task, saved);
+	// At the end of exec the registers are still the old program's; the new one is known by its
+	// empty heap.
+	return IN_EXEC_CALL(saved) && KERNEL(mm->brk) == KERNEL(mm->start_brk) ? 0 : FLAG_HAS_PROGRAM;
+}
+
+// It names the process's service, and the process may be gone before /proc can be read.
+INLINE void copy_environment(struct scratch *state, struct mm_struct *mm, struct recent_process *recent)
+{
+	if (state->list_count || recent->has_sent_environment)
+		return;
+	recent->has_sent_environment = 1;
+	state->header.environment_start = KERNEL(mm->env_start);
+	state->header.environment_end = KERNEL(mm->env_end);
+	copy_range(state->header.environment_start, state->header.environment_end);
+}
+
+INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struct saved_registers *saved,
+			  struct recent_process *recent)
+{
+	// The workers that io_uring and vhost add to a process have no user stack.
+	if (!saved->ip)
+		return OUTCOME_WHOLE;
 	if (!IN_USER_MODE(saved) || IS_32_BIT(saved))
 		return OUTCOME_UNSUPPORTED_ABI;
 	LOAD_REGISTERS(&state->regs, saved);
@@ -49,22 +72,23 @@ INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struc
 	    (state->header.pid == state->header.tid && top - stack > MAX_COPY_BYTES))
 		top = main_top;
 	*(struct registers *)next_frame(state) = state->regs;
-	return copy_stack(state, top) ? OUTCOME_MISS : OUTCOME_COPY_BUDGET;
+	if (!copy_stack(state, top))
+		return OUTCOME_COPY_BUDGET;
+	copy_environment(state, mm, recent);
+	return OUTCOME_MISS;
 }
 
-INLINE void send(struct scratch *state)
+INLINE void send(struct scratch *state, struct counters *counts)
 {
 	struct sample_header *header = &state->header;
-	struct counters *counts = array_entry(&counters, 0);
 	u64 bytes = sizeof *header + ((u64)header->kernel_frames + header->user_frames) * sizeof(u64);
 	u64 limit = sizeof *header + sizeof state->frames;
 
 	if (header->outcome == OUTCOME_MISS || header->outcome == OUTCOME_COPY_BUDGET)
 		bytes += sizeof(struct registers);
 	OPAQUE(bytes);
-	if (!counts || bytes > limit)
+	if (bytes > limit)
 		return;
-	counts->taken++;
 
 	// The reader comes by on a timer, so only a filling ring is worth a wake-up.
 	int is_filling = ring_query(&ring, RING_BYTES_UNREAD) >= settings.wake_at_bytes;
@@ -79,38 +103,57 @@ SECTION("perf_event") int on_tick(const volatile struct saved_registers *context
 	struct task_struct *task = current_task(), *leader = KERNEL(task->group_leader);
 	u32 pid = visible_id(leader);
 	struct scratch *state = this_cpu();
+	struct counters *counts = array_entry(&counters, 0);
 
-	if (!pid || !state || (settings.targets_only && !is_target(pid)))
+	if (!pid || !state || !counts)
+		return 0;
+
+	u64 was_named = is_target(pid);
+
+	if (settings.targets_only && !was_named)
 		return 0;
 
 	struct sample_header *header = &state->header;
+
+	*header = (struct sample_header){
+		.kind = RECORD_SAMPLE,
+		.cpu = current_cpu(),
+		.pid = pid,
+		.time = monotonic_time(),
+		.generation = { KERNEL(leader->start_time), KERNEL(task->self_exec_id) },
+		.outcome = OUTCOME_WHOLE,
+	};
+
+	struct recent_process *recent = identify(state, leader);
+
+	if (!was_named && (header->time - header->generation.start_time < settings.min_process_age ||
+			   is_excluded(header->cgroup_key) || is_excluded(header->process_key))) {
+		counts->excluded++;
+		return 0;
+	}
+	counts->taken++;
+	if (!recent) {
+		counts->ring_full++;
+		return 0;
+	}
+
 	struct saved_registers saved;
 
 #pragma unroll
 	for (u32 word = 0; word < sizeof saved / sizeof(u64); word++)
 		((u64 *)&saved)[word] = ((const volatile u64 *)context)[word];
 
-	*header = (struct sample_header){
-		.kind = RECORD_SAMPLE,
-		.cpu = current_cpu(),
-		.pid = pid,
-		.tid = task == leader ? pid : visible_id(task),
-		.time = monotonic_time(),
-		.cgroup_id = current_cgroup_id(),
-		.generation = { KERNEL(leader->start_time), KERNEL(task->self_exec_id) },
-		.outcome = OUTCOME_WHOLE,
-		.in_user_mode = IN_USER_MODE(&saved),
-	};
-	current_comm(header->thread_name, sizeof header->thread_name);
-
 	if (settings.kernel_stacks && !IN_USER_MODE(&saved)) {
 		long bytes = get_stack((void *)context, state->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0);
 
 		header->kernel_frames = bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
 	}
-	if (settings.user_stacks)
-		header->outcome = add_user_stack(state, task, &saved);
-	send(state);
+	header->tid = task == leader ? pid : visible_id(task);
+	current_comm(header->thread_name, sizeof header->thread_name);
+	header->flags = enter_user_side(task, &saved) | was_named * FLAG_TARGET;
+	if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM)
+		header->outcome = add_user_stack(state, task, &saved, recent);
+	send(state, counts);
 	// Keeps perf from writing a sample of its own.
 	return 0;
 }

@@ -127,7 +127,16 @@ struct mapping_list {
 
 // ---- Records in the ring ----
 
-enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE };
+enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE, RECORD_CGROUP_PATH };
+
+enum sample_flag {
+	FLAG_USER_MODE = 1,
+	FLAG_KERNEL_THREAD = 2,
+	// The process has a whole address space: it is neither inside exec nor late in exit.
+	FLAG_HAS_PROGRAM = 4,
+	// It was named by its PID, or descends from one that was.
+	FLAG_TARGET = 8,
+};
 
 // Followed by the kernel frames, then the user frames, each leaf first. On a miss the
 // `struct registers` of the frame that could not be unwound comes last.
@@ -139,12 +148,16 @@ struct sample_header {
 	u32 pid;
 	u32 tid;
 	u64 time; // CLOCK_MONOTONIC
-	u64 cgroup_id;
+	u64 cgroup_key;  // stands for the process's cgroups in all hierarchies
+	u64 process_key; // stands for this program, in this process, in those cgroups
 	struct generation generation;
 	u64 mappings_as_of;
 	u8 thread_name[16];
 	u32 outcome;
-	u32 in_user_mode;
+	u32 flags;
+	// On a miss in a process that is new to this CPU: where its environment is among the pieces.
+	u64 environment_start;
+	u64 environment_end;
 };
 
 #define PIECE_BYTES 2048
@@ -159,11 +172,29 @@ struct stack_piece {
 	u8 bytes[PIECE_BYTES];
 };
 
+#define CGROUP_PATH_BYTES 1024
+#define CGROUP_NAME_BYTES 256
+// A key in use is announced again after at most twice this time.
+#define CGROUP_REFRESH_NANOS 20000000000ULL
+
+// One for each hierarchy, before the first sample with this key. The record ends after `length`.
+struct cgroup_path {
+	u16 kind;
+	u16 padding;
+	u32 length;
+	u64 key;
+	u8 names[CGROUP_PATH_BYTES + CGROUP_NAME_BYTES]; // innermost first, each ending in NUL
+};
+
+// Of `struct bucket`, each entry a process key or a cgroup key.
+#define EXCLUSION_BUCKETS 1024
+
 // ---- Settings, fixed before the programs are verified ----
 
 struct settings {
 	u64 wake_at_bytes;    // wake the reader when the ring is this full
 	u64 copy_limit_bytes; // copy no stacks while it is fuller than this
+	u64 min_process_age;  // in nanoseconds
 	u32 pid_namespace;    // its inode number
 	u32 launcher_pid;     // programs that this process starts become targets
 	u8 targets_only;
@@ -176,4 +207,5 @@ struct settings {
 struct counters {
 	u64 taken;
 	u64 ring_full;
+	u64 excluded;
 };

@@ -4,7 +4,19 @@
 
 const volatile struct settings settings;
 
+#define RECENT_PROCESSES 64
+
+struct recent_process {
+	u64 program;
+	u64 cgroup_set;
+	u64 cgroup_key;
+	u64 time;
+	u64 has_sent_environment;
+};
+
 struct scratch {
+	struct cgroup_path cgroup_path;
+	struct recent_process recent[RECENT_PROCESSES];
 	struct registers regs;
 	struct rule rule;
 	struct mapping mapping; // of the frame before
@@ -33,6 +45,14 @@ struct {
 INLINE struct scratch *this_cpu(void)
 {
 	return array_entry(&scratch, 0);
+}
+
+// Spreads every bit of the input over the result.
+INLINE u64 mix(u64 value)
+{
+	value = (value ^ value >> 32) * 0xd6e8feb86659fd93;
+	value = (value ^ value >> 32) * 0xd6e8feb86659fd93;
+	return value ^ value >> 32;
 }
 
 // The slot after the last frame.

@@ -47,7 +47,22 @@ INLINE u32 visible_id(struct task_struct *task)
 	return KERNEL(number->nr);
 }
 
-// A bit for each PID. The loader shrinks it to nothing when everything is profiled.
+struct {
+	ARRAY_FIELDS(MAP_ARRAY, struct bucket, EXCLUSION_BUCKETS, MAP_MMAPABLE);
+} exclusions SECTION(".maps");
+
+GLOBAL int is_excluded(u64 key)
+{
+	struct bucket *bucket = array_entry(&exclusions, (key >> 32) % EXCLUSION_BUCKETS);
+
+	for (int way = 0; bucket && way < DIRECTORY_WAYS; way++) {
+		if (READ_ONCE(bucket->entry[way]) == key)
+			return 1;
+	}
+	return 0;
+}
+
+// A bit for each PID. The loader shrinks it to nothing when no process is named.
 struct {
 	ARRAY_FIELDS(MAP_ARRAY, u64, MAX_PIDS / 64, MAP_MMAPABLE);
 } targets SECTION(".maps");

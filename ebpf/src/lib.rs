@@ -3,6 +3,7 @@
 mod chunk;
 mod clock;
 mod error;
+mod exclusions;
 pub mod host;
 mod loader;
 mod memory;
@@ -21,9 +22,10 @@ pub mod shared {
 pub use chunk::{CHUNK_BYTES, Chunk, pack_chunk};
 pub use clock::Clock;
 pub use error::Error;
+pub use exclusions::Exclusions;
 pub use loader::{Control, Kernel, Options, Targets, load};
 pub use perf::CpuClocks;
 pub use replay::{StackCopy, frame_address};
-pub use samples::{RawSample, SampleRing};
+pub use samples::{RawSample, Record, SampleRing};
 pub use sideband::{Change, Event, FileId, KernelSymbol, Mmap};
 pub use store::TableStore;

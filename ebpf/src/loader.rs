@@ -13,7 +13,10 @@ use zerocopy::IntoBytes;
 use crate::memory::SharedMemory;
 use crate::shared::{Counters, MAX_PIDS, Settings};
 use crate::store::SLAB_BYTES;
-use crate::{CpuClocks, Error, SampleRing, TableStore, host};
+use crate::{CpuClocks, Error, Exclusions, SampleRing, TableStore, host};
+
+/// What a 32-bit position can address, less the position that means "none".
+const MAX_SLABS: usize = (1 << (32 - crate::shared::SLAB_SHIFT)) - 1;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sampler.bpf.o"));
 
@@ -25,6 +28,8 @@ pub struct Options {
     pub user_stacks: bool,
     /// Without targets, every process in the agent's PID namespace is sampled.
     pub targets: Option<Targets>,
+    /// Younger processes are left out, unless they are targets.
+    pub min_process_age: std::time::Duration,
     /// The most that the table store may grow to.
     pub table_bytes: usize,
     pub allow_unsafe_kernel: bool,
@@ -36,6 +41,8 @@ pub struct Targets {
     pub pids: Vec<u32>,
     /// Adds each program that this process starts, from its first instruction.
     pub own_children: bool,
+    /// Samples the other processes too, and only flags these.
+    pub among_others: bool,
 }
 
 impl Options {
@@ -49,6 +56,7 @@ pub struct Kernel {
     pub samples: SampleRing,
     pub clocks: CpuClocks,
     pub tables: TableStore,
+    pub exclusions: Exclusions,
     pub control: Control,
 }
 
@@ -58,7 +66,7 @@ pub struct Control {
     _programs: Ebpf,
 }
 
-// SAFETY: the struct is two integers with no padding.
+// SAFETY: the struct is three integers with no padding.
 unsafe impl aya::Pod for Counters {}
 
 impl Control {
@@ -68,6 +76,7 @@ impl Control {
         for counters in self.counters.get(&0, 0).iter().flat_map(|cpus| cpus.iter()) {
             total.taken += counters.taken;
             total.ring_full += counters.ring_full;
+            total.excluded += counters.excluded;
         }
         total
     }
@@ -89,7 +98,8 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         copy_limit_bytes: u64::from(ring_bytes) / 8 * 7,
         pid_namespace: namespace.ino() as u32,
         launcher_pid: std::process::id(),
-        targets_only: options.targets.is_some().into(),
+        min_process_age: options.min_process_age.as_nanos() as u64,
+        targets_only: options.targets.as_ref().is_some_and(|targets| !targets.among_others).into(),
         kernel_stacks: options.kernel_stacks.into(),
         user_stacks: options.user_stacks.into(),
         has_task_pt_regs: has_task_pt_regs.unwrap_or(false).into(),
@@ -98,7 +108,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
     let mut ebpf = EbpfLoader::new()
         .override_global("settings", settings.as_bytes(), true)
         .map_max_entries("ring", ring_bytes)
-        .map_max_entries("slabs", (options.table_bytes / SLAB_BYTES).max(1) as u32)
+        .map_max_entries("slabs", (options.table_bytes / SLAB_BYTES).clamp(1, MAX_SLABS) as u32)
         .map_max_entries("targets", if options.targets.is_some() { MAX_PIDS / 64 } else { 1 })
         .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
         .load(OBJECT)
@@ -114,9 +124,16 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
 
     let slabs = typed_map(&mut ebpf, "slabs")?;
     let tables = TableStore::new(array(&ebpf, "directory"), slabs)?;
+    let exclusions = Exclusions::new(array(&ebpf, "exclusions"))?;
     let samples = SampleRing::new(typed_map(&mut ebpf, "ring")?);
     let control = Control { counters: typed_map(&mut ebpf, "counters")?, _programs: ebpf };
-    Ok(Kernel { samples, clocks: CpuClocks::start(tick, options.period_nanos())?, tables, control })
+    Ok(Kernel {
+        samples,
+        clocks: CpuClocks::start(tick, options.period_nanos())?,
+        tables,
+        exclusions,
+        control,
+    })
 }
 
 /// Room for about a second of samples that each bring one piece of stack.

@@ -42,7 +42,7 @@ impl StackCopy {
         unsafe { stacktap_step(std::ptr::from_ref(self).cast(), registers, rule) as Outcome }
     }
 
-    fn read(&self, mut address: u64, mut out: &mut [u8]) -> Option<()> {
+    pub(crate) fn read(&self, mut address: u64, mut out: &mut [u8]) -> Option<()> {
         while !out.is_empty() {
             let within = address as usize % PIECE;
             let index = self.addresses.iter().position(|&start| start == address - within as u64)?;

@@ -1,5 +1,6 @@
 //! Reads samples, and the stack copies that go with them, from the ring.
 
+use std::mem::offset_of;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -7,7 +8,19 @@ use aya::maps::{MapData, RingBuf};
 use zerocopy::FromBytes;
 
 use crate::StackCopy;
-use crate::shared::{RECORD_STACK_PIECE, Registers, SampleHeader, StackPiece};
+use crate::shared::{
+    CgroupPath, RECORD_CGROUP_PATH, RECORD_SAMPLE, RECORD_STACK_PIECE, Registers, SampleFlag, SampleHeader,
+    StackPiece,
+};
+
+pub enum Record<'a> {
+    Sample(RawSample<'a>),
+    /// One of the paths that a sample's `cgroup_key` stands for, such as `/system.slice/cron.service`.
+    CgroupPath {
+        key: u64,
+        path: String,
+    },
+}
 
 pub struct RawSample<'a> {
     pub header: &'a SampleHeader,
@@ -19,7 +32,21 @@ pub struct RawSample<'a> {
     pub miss: Option<(Registers, &'a StackCopy)>,
 }
 
+impl RawSample<'_> {
+    /// The process's environment, if it came with this sample. Like a stack, it may hold secrets.
+    pub fn environment(&self) -> Option<Vec<u8>> {
+        let SampleHeader { environment_start: start, environment_end: end, .. } = *self.header;
+        let mut bytes =
+            vec![0; end.checked_sub(start).filter(|&length| start != 0 && length <= 1 << 20)? as usize];
+        self.miss?.1.read(start, &mut bytes).map(|()| bytes)
+    }
+}
+
 impl SampleHeader {
+    pub fn has(&self, flag: SampleFlag) -> bool {
+        self.flags & flag != 0
+    }
+
     /// The thread's name, without its padding.
     pub fn name(&self) -> &[u8] {
         self.thread_name.split(|&byte| byte == 0).next().unwrap_or_default()
@@ -60,19 +87,29 @@ impl SampleRing {
         Self { ring, copies: Copies::default() }
     }
 
-    /// Hands over samples, in place, until the ring is empty or `consume` breaks.
-    pub fn drain(&mut self, mut consume: impl FnMut(RawSample<'_>) -> ControlFlow<()>) -> ControlFlow<()> {
+    /// Hands over records, in place, until the ring is empty or `consume` breaks.
+    pub fn drain(&mut self, mut consume: impl FnMut(Record<'_>) -> ControlFlow<()>) -> ControlFlow<()> {
         while let Some(record) = self.ring.next() {
-            if let Ok(piece) = StackPiece::ref_from_bytes(&record)
-                && u32::from(piece.kind) == RECORD_STACK_PIECE
-            {
-                self.copies.slot(piece.cpu, piece.time).1.add(piece.address, &piece.bytes);
-            } else if let Some(sample) = parse(&record, &mut self.copies) {
-                consume(sample)?;
-            }
+            let parsed = match u16::read_from_prefix(&record).map_or(RECORD_SAMPLE, |(kind, _)| kind.into()) {
+                RECORD_STACK_PIECE => {
+                    if let Ok(piece) = StackPiece::ref_from_bytes(&record) {
+                        self.copies.slot(piece.cpu, piece.time).1.add(piece.address, &piece.bytes);
+                    }
+                    None
+                }
+                RECORD_CGROUP_PATH => parse_cgroup_path(&record),
+                _ => parse(&record, &mut self.copies).map(Record::Sample),
+            };
+            parsed.map_or(ControlFlow::Continue(()), &mut consume)?;
         }
         ControlFlow::Continue(())
     }
+}
+
+fn parse_cgroup_path(record: &[u8]) -> Option<Record<'static>> {
+    let (key, _) = u64::read_from_prefix(record.get(offset_of!(CgroupPath, key)..)?).ok()?;
+    let names = record.get(offset_of!(CgroupPath, names)..)?.rsplit(|&byte| byte == 0);
+    Some(Record::CgroupPath { key, path: names.map(String::from_utf8_lossy).collect::<Vec<_>>().join("/") })
 }
 
 fn parse<'a>(record: &'a [u8], copies: &'a mut Copies) -> Option<RawSample<'a>> {

@@ -79,7 +79,8 @@ async fn trial(verbose: bool) -> Result<(), String> {
     let mut options = default_sampler();
     options.kernel.frequency = 499;
     options.kernel.kernel_stacks = false;
-    options.kernel.targets = Some(Targets { pids: vec![std::process::id()], own_children: false });
+    options.kernel.targets = Some(Targets { pids: vec![std::process::id()], ..Targets::default() });
+    (options.discovery.docker, options.discovery.kubernetes) = (None, None);
     let mut sampler = Sampler::start(options).map_err(|error| match &error {
         StartError::Kernel(Error::Rejected { log, .. }) if verbose => format!("{error}\n{log}"),
         _ => error.to_string(),

@@ -38,6 +38,38 @@ impl Profile {
             .map(|(_, line)| line)
     }
 
+    /// A profile of some of this one's samples, with only the entries that they need. Also gives
+    /// the index that each of its resources had here.
+    pub fn subset(&self, samples: &[Sample]) -> (Self, Vec<u32>) {
+        let [mut resources, mut threads, mut stacks, mut frames] =
+            [self.resources.len(), self.threads.len(), self.stacks.len(), self.frames.len()]
+                .map(Renumbering::of);
+        let renumber = |sample: &Sample| Sample {
+            resource: resources.keep(sample.resource),
+            thread: sample.thread.map(|thread| threads.keep(thread)),
+            stack: stacks.keep(sample.stack),
+            unix_nanos: sample.unix_nanos,
+        };
+        let mut subset = Self { samples: samples.iter().map(renumber).collect(), ..Self::default() };
+        for &stack in &stacks.kept {
+            subset.stacks.push(self.stacks.get(stack).iter().map(|&frame| frames.keep(frame)));
+        }
+        (subset.start_unix_nanos, subset.duration_nanos) = (self.start_unix_nanos, self.duration_nanos);
+        subset.period_nanos = self.period_nanos;
+        subset.resources = resources.select(&self.resources);
+        subset.threads = threads.select(&self.threads);
+        subset.frames = frames.select(&self.frames);
+        (subset, resources.kept)
+    }
+
+    /// Sets the profile's span, widened to hold every sample.
+    pub fn set_span(&mut self, unix_nanos: std::ops::Range<u64>) {
+        let times = || self.samples.iter().map(|sample| sample.unix_nanos);
+        let start = times().fold(unix_nanos.start, u64::min);
+        let end = times().map(|time| time + 1).fold(unix_nanos.end.max(start + 1), u64::max);
+        (self.start_unix_nanos, self.duration_nanos) = (start, end - start);
+    }
+
     /// Adds the samples of a profile with the same period.
     pub fn append(&mut self, other: Self) {
         if self.duration_nanos == 0 {
@@ -64,6 +96,29 @@ impl Profile {
         self.resources.extend(other.resources);
         self.threads.extend(other.threads);
         self.frames.extend(other.frames);
+    }
+}
+
+/// New indices for the entries of a table that are kept.
+struct Renumbering {
+    new_index: Vec<Option<u32>>,
+    kept: Vec<u32>,
+}
+
+impl Renumbering {
+    fn of(count: usize) -> Self {
+        Self { new_index: vec![None; count], kept: Vec::new() }
+    }
+
+    fn keep(&mut self, index: u32) -> u32 {
+        *self.new_index[index as usize].get_or_insert_with(|| {
+            self.kept.push(index);
+            self.kept.len() as u32 - 1
+        })
+    }
+
+    fn select<T: Clone>(&self, table: &[T]) -> Vec<T> {
+        self.kept.iter().map(|&index| table[index as usize].clone()).collect()
     }
 }
 
@@ -99,5 +154,12 @@ mod tests {
         let names: Vec<_> = profile.lines(second.stack).map(|(_, line)| &*line.function.name).collect();
         assert_eq!(names, ["g", "[truncated: why]"]);
         assert!(profile.truncation(first.stack).is_none() && profile.truncation(second.stack).is_some());
+
+        let (subset, resources) = profile.subset(&[second]);
+        let alone = one_sample("b", vec![Frame::named(FrameKind::Go, "g"), Frame::truncated("why")], 110);
+        assert_eq!(
+            (subset, resources),
+            (Profile { start_unix_nanos: 100, duration_nanos: 20, ..alone }, vec![1])
+        );
     }
 }

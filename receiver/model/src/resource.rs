@@ -17,6 +17,8 @@ pub struct Attribute {
 pub enum Value {
     Text(String),
     Integer(i64),
+    /// The conventions want an array for `container.image.tags`.
+    List(Vec<String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -3,17 +3,20 @@
 use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use stacktap_binary::Faults;
-use stacktap_ebpf::{Change, Clock, Control, Kernel, RawSample, SampleRing, TableStore};
+use stacktap_discovery::Discovery;
+use stacktap_ebpf::{Change, Clock, Control, Kernel, RawSample, Record, SampleRing, TableStore};
 
 use crate::code::RawFrame;
+use crate::gate::Gate;
 use crate::interval::{Batch, Interval};
 use crate::processes::Processes;
 use crate::timeline::Timeline;
-use crate::unwinder::{self, Subject, Unwinder};
+use crate::unwinder::{self, Unwinder, Walked};
 use crate::{SECOND, Statistics};
 
 /// A sample that another CPU is still writing can hide later ones, so changes that no sample has
@@ -35,12 +38,14 @@ struct State {
     timeline: Timeline,
     tables: TableStore,
     processes: Processes,
+    gate: Gate,
     unwinder: Unwinder,
     interval: Interval,
     with_threads: bool,
     /// The processes that missed during this drain.
     missed: Vec<u32>,
     miss_count: u64,
+    excluded_count: u64,
     frames: Vec<RawFrame>,
     /// How far the replay has got.
     replayed_until: u64,
@@ -49,7 +54,8 @@ struct State {
 impl Engine {
     /// `known_pids` are read from /proc at once, while they are sure to be there.
     pub fn new(
-        Kernel { samples, clocks, tables, control }: Kernel,
+        Kernel { samples, clocks, tables, exclusions, control }: Kernel,
+        discovery: Arc<Discovery>,
         known_pids: &[u32],
         with_threads: bool,
         faults: Faults,
@@ -65,6 +71,8 @@ impl Engine {
             with_threads,
             missed: Vec::new(),
             miss_count: 0,
+            excluded_count: 0,
+            gate: Gate::new(discovery, exclusions),
             frames: Vec::new(),
             replayed_until: 0,
         };
@@ -100,9 +108,16 @@ impl Engine {
         let (clock, state) = (self.clock(), &mut self.state);
         state.timeline.refill();
         let (now, unix_offset) = (clock.now(), clock.unix_offset());
-        let flow = self.ring.drain(|sample| {
-            state.add(&sample, unix_offset);
-            if sample.header.time > now || state.interval.is_full() {
+        let flow = self.ring.drain(|record| {
+            let mut is_caught_up = false;
+            match record {
+                Record::CgroupPath { key, path } => state.gate.cgroups.add_path(key, &path, now),
+                Record::Sample(sample) => {
+                    state.add(&sample, unix_offset);
+                    is_caught_up = sample.header.time > now;
+                }
+            }
+            if is_caught_up || state.interval.is_full() {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
@@ -117,6 +132,7 @@ impl Engine {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;
             state.processes.sweep(state.replayed_until, &mut state.tables);
+            state.gate.sweep(state.replayed_until);
             state.unwinder.sweep(state.replayed_until, &mut state.tables);
         }
         if now >= self.next_hotplug {
@@ -142,8 +158,10 @@ impl Engine {
         std::mem::take(&mut self.state.interval).finish(start.wrapping_add(offset)..now.wrapping_add(offset))
     }
 
-    pub fn report(&self, statistics: &mut Statistics) {
+    pub fn report(&mut self, statistics: &mut Statistics) {
         let counters = self.control.counters();
+        statistics.excluded_in_kernel = counters.excluded;
+        statistics.excluded += std::mem::take(&mut self.state.excluded_count);
         (statistics.taken, statistics.dropped_ring_full) = (counters.taken, counters.ring_full);
         statistics.rescans = self.state.timeline.look_aheads;
         statistics.missed = self.state.miss_count;
@@ -168,8 +186,12 @@ impl State {
         let has_user_stack = sample.miss.is_some() || !sample.user_frames.is_empty();
         let (process, roots) =
             self.processes.sampled(header, has_user_stack, &mut self.timeline, &mut self.tables);
-        let subject = Subject { process, roots, timeline: &mut self.timeline, tables: &mut self.tables };
-        self.unwinder.unwind(sample, subject, &mut self.frames);
+        if !self.gate.admits(sample, &mut process.identity, &mut self.timeline) {
+            self.excluded_count += 1;
+            return self.tables.remove_mappings(header.pid);
+        }
+        let walked = Walked { process, roots, timeline: &mut self.timeline, tables: &mut self.tables };
+        self.unwinder.unwind(sample, walked, &mut self.frames);
         self.interval.add(
             header,
             header.time.wrapping_add(unix_offset),

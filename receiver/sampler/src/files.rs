@@ -38,7 +38,7 @@ pub struct Files {
 }
 
 /// The process in which a mapping was hit.
-pub struct Owner<'a> {
+pub struct Mapper<'a> {
     pub tid: u32,
     pub root: &'a mut dyn FnMut() -> Option<Root>,
 }
@@ -56,11 +56,11 @@ impl Files {
         }
     }
 
-    pub fn open(&mut self, mapped: &MappedFile, owner: Owner<'_>, chunks: &mut Chunks, now: u64) -> Opened {
+    pub fn open(&mut self, mapped: &MappedFile, mapper: Mapper<'_>, chunks: &mut Chunks, now: u64) -> Opened {
         let mmap = &mapped.mmap;
         let file_bias = mmap.file_offset.wrapping_sub(mmap.start);
         let code =
-            if &*mmap.path == VDSO { self.vdso.clone() } else { self.find(mapped, owner, chunks, now) };
+            if &*mmap.path == VDSO { self.vdso.clone() } else { self.find(mapped, mapper, chunks, now) };
         let opened = code.and_then(|code| {
             let bias = match &code.source {
                 Source::Executable(executable) => executable.bias(mmap.start..mmap.end, mmap.file_offset)?,
@@ -78,7 +78,7 @@ impl Files {
     fn find(
         &mut self,
         mapped: &MappedFile,
-        owner: Owner<'_>,
+        mapper: Mapper<'_>,
         chunks: &mut Chunks,
         now: u64,
     ) -> Option<Rc<Code>> {
@@ -90,10 +90,10 @@ impl Files {
             return Some(Rc::clone(&entry.code));
         }
 
-        let root = (owner.root)();
+        let root = (mapper.root)();
         let mut roots: Vec<_> = [&root, &mapped.root, &self.own_root].into_iter().flatten().collect();
         roots.dedup_by_key(|root| root.identity());
-        let file = self.open_file(mapped, owner.tid, &roots)?;
+        let file = self.open_file(mapped, mapper.tid, &roots)?;
         let stamp = file.stamp();
         if !self.by_stamp.contains_key(&stamp) {
             let path = path_of(mapped);

@@ -9,8 +9,7 @@ use stacktap_ebpf::shared::SampleHeader;
 use stacktap_model::{Sample, Stacks, Thread, clean_text};
 
 use crate::code::{Code, RawFrame, Source};
-use crate::processes::Identity;
-use crate::resources::Owner;
+use crate::identity::{Identity, Owner};
 
 /// An interval ends early at this size, or with this many files held open.
 const MAX_BYTES: usize = 16 << 20;
@@ -20,6 +19,8 @@ const MAX_SOURCES: usize = 2048;
 #[derive(Default)]
 pub struct Batch {
     pub unix_nanos: std::ops::Range<u64>,
+    /// No more will follow.
+    pub is_last: bool,
     pub sources: Vec<Source>,
     /// An index into `sources`, and an address there.
     pub locations: Vec<(u32, u64)>,
@@ -125,20 +126,11 @@ impl Interval {
             || self.codes.values.len() > MAX_SOURCES
     }
 
-    /// The span grows to hold every sample, whatever the wall clock did.
     pub fn finish(self, unix_nanos: std::ops::Range<u64>) -> Batch {
-        let times = || self.batch.samples.iter().map(|sample| sample.unix_nanos);
-        let start = times().fold(unix_nanos.start, u64::min);
-        let end = times().map(|time| time + 1).fold(unix_nanos.end.max(start + 1), u64::max);
-        let owner = |identity: &Rc<Identity>| Owner {
-            pid: identity.pid,
-            name: clean_text(&identity.name),
-            executable: identity.executable.get().map(|path| clean_text(path)),
-        };
         Batch {
-            unix_nanos: start..end,
+            unix_nanos,
             sources: self.codes.values.iter().map(|code| code.source.clone()).collect(),
-            owners: self.identities.values.iter().map(owner).collect(),
+            owners: self.identities.values.iter().map(|identity| identity.owner()).collect(),
             ..self.batch
         }
     }

@@ -4,22 +4,25 @@
 //! Another names each interval's stacks, so that a large symbol table never holds up the rings.
 
 mod address_space;
+mod attribution;
+mod cgroups;
 mod chunks;
 mod code;
 mod engine;
 mod files;
+mod gate;
+mod identity;
 mod interval;
 mod naming;
 mod processes;
 mod procfs;
-mod resources;
 mod roots;
 mod sampler;
 mod statistics;
 mod timeline;
 mod unwinder;
 
-pub use resources::GroupBy;
+pub use attribution::GroupBy;
 pub use sampler::{Options, Sampler, StartError};
 pub use statistics::Statistics;
 

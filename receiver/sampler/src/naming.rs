@@ -2,22 +2,20 @@
 
 use hashbrown::HashMap;
 use stacktap_binary::{KernelSymbols, Symbolizer};
-use stacktap_model::{Attribute, Frame, FrameKind, Profile, Sample};
+use stacktap_model::{Frame, FrameKind, Profile};
 
+use crate::attribution::Unattributed;
 use crate::code::{Side, Source};
 use crate::interval::Batch;
-use crate::resources::{GroupBy, Owner};
 
 pub struct Namer {
     pub symbolizer: Symbolizer,
     pub kernel: KernelSymbols,
-    pub group_by: GroupBy,
-    pub attributes: Vec<Attribute>,
     pub period_nanos: u64,
 }
 
 impl Namer {
-    pub fn profile(&mut self, mut batch: Batch) -> Profile {
+    pub fn profile(&mut self, mut batch: Batch) -> Unattributed {
         // Code that was freed during the interval keeps its name until the interval is named.
         let last_changes: HashMap<_, _> =
             batch.kernel_symbols.iter().map(|symbol| (symbol.address, symbol.name.is_none())).collect();
@@ -31,16 +29,17 @@ impl Namer {
         self.symbolizer.evict();
         batch.stacks.renumber(|location| frame_of_location[location as usize]);
 
-        Profile {
+        let profile = Profile {
             start_unix_nanos: batch.unix_nanos.start,
             duration_nanos: batch.unix_nanos.end - batch.unix_nanos.start,
             period_nanos: self.period_nanos,
-            resources: self.resources(&batch.owners, &mut batch.samples),
+            resources: Vec::new(),
             threads: batch.threads,
             frames,
             stacks: batch.stacks,
             samples: batch.samples,
-        }
+        };
+        Unattributed { profile, owners: batch.owners }
     }
 
     /// Names each file's addresses together and in order. Also gives each location's frame.
@@ -76,21 +75,5 @@ impl Namer {
             }
         }
         (frames, frame_of_location)
-    }
-
-    /// Merges the owners that `group_by` does not tell apart, and points the samples at the result.
-    fn resources(&self, owners: &[Owner], samples: &mut [Sample]) -> Vec<stacktap_model::Resource> {
-        let mut index = HashMap::new();
-        let resource_of_owner: Vec<u32> = owners
-            .iter()
-            .map(|owner| {
-                let next = index.len() as u32;
-                *index.entry(owner.resource(self.group_by, &self.attributes)).or_insert(next)
-            })
-            .collect();
-        samples.iter_mut().for_each(|sample| sample.resource = resource_of_owner[sample.resource as usize]);
-        let mut resources: Vec<_> = index.into_iter().collect();
-        resources.sort_unstable_by_key(|&(_, index)| index);
-        resources.into_iter().map(|(resource, _)| resource).collect()
     }
 }

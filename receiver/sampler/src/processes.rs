@@ -1,6 +1,5 @@
 //! The process table, kept at the moment in time that the timeline has reached.
 
-use std::cell::OnceCell;
 use std::rc::Rc;
 
 use hashbrown::HashMap;
@@ -10,6 +9,7 @@ use stacktap_ebpf::shared::{Generation, SampleHeader};
 use stacktap_ebpf::{Change, Event, TableStore};
 
 use crate::address_space::{AddressSpace, Region};
+use crate::identity::Identity;
 use crate::roots::Roots;
 use crate::timeline::Timeline;
 use crate::{SECOND, procfs};
@@ -22,14 +22,6 @@ const MAX_PROCESSES: usize = 32_768;
 const FIRST_RESCAN_DELAY: u64 = SECOND / 10;
 const LAST_RESCAN_DELAY: u64 = 60 * SECOND;
 
-/// Who a sample belongs to. Exec and a change of name make a new one.
-pub struct Identity {
-    pub pid: u32,
-    pub name: Box<[u8]>,
-    /// After exec it is learnt a moment later, from the first mapping.
-    pub executable: OnceCell<Rc<[u8]>>,
-}
-
 pub struct Process {
     pub identity: Rc<Identity>,
     pub space: AddressSpace,
@@ -38,8 +30,6 @@ pub struct Process {
     pub generation: Option<Generation>,
     /// Whether `root` was looked up, and not just inherited.
     has_own_root: bool,
-    /// Records were lost, so `space` may be out of date.
-    needs_rescan: bool,
     next_rescan: u64,
     rescan_delay: u64,
     last_active: u64,
@@ -54,12 +44,6 @@ pub struct Processes {
     newcomers: Vec<u32>,
 }
 
-impl Identity {
-    fn new(pid: u32, name: Box<[u8]>, executable: Option<Rc<[u8]>>) -> Rc<Self> {
-        Rc::new(Self { pid, name, executable: executable.map(OnceCell::from).unwrap_or_default() })
-    }
-}
-
 impl Process {
     fn new(identity: Rc<Identity>, space: AddressSpace, root: Option<Root>, now: u64) -> Self {
         Self {
@@ -68,7 +52,6 @@ impl Process {
             root,
             generation: None,
             has_own_root: false,
-            needs_rescan: false,
             next_rescan: 0,
             rescan_delay: FIRST_RESCAN_DELAY,
             last_active: now,
@@ -119,7 +102,7 @@ impl Process {
         let mut mapped_later = Vec::new();
         for event in timeline.future_of(pid) {
             match &event.change {
-                Change::Exec { .. } | Change::Fork { .. } => return None,
+                Change::Exec { .. } | Change::Fork { .. } | Change::Lost => return None,
                 Change::Mmap(later) if later.file.inode != 0 => mapped_later.push(later.start..later.end),
                 _ => {}
             }
@@ -137,7 +120,6 @@ impl Process {
                 tables.remove_mappings(pid);
             }
         }
-        self.needs_rescan = false;
         Some(Identity::new(pid, snapshot.name, snapshot.executable.map(Rc::from)))
     }
 
@@ -186,9 +168,6 @@ impl Processes {
         process.last_active = time;
         if has_user_stack {
             process.generation = Some(generation);
-            if process.needs_rescan {
-                process.rescan(tid, 0, time, timeline, tables);
-            }
         }
         (process, &mut self.roots)
     }
@@ -216,7 +195,8 @@ impl Processes {
                     self.newcomers.push(pid);
                 }
             }
-            Change::Lost => self.table.values_mut().for_each(|process| process.needs_rescan = true),
+            // Any process may have become another program, or loaded other code.
+            Change::Lost => self.table.drain().for_each(|(pid, _)| tables.remove_mappings(pid)),
             change => {
                 if let Some(process) = self.table.get_mut(&pid) {
                     update(process, change, time, tables);
@@ -237,8 +217,7 @@ impl Processes {
         let Some(parent) = self.table.get_mut(&parent_pid) else { return };
         parent.pin_root(&mut self.roots);
         parent.last_active = time;
-        let identity =
-            Identity::new(pid, parent.identity.name.clone(), parent.identity.executable.get().cloned());
+        let identity = parent.identity.derive(pid, parent.identity.name.clone());
         let child = Process::new(identity, parent.space.clone(), parent.root.clone(), time);
         self.table.insert(pid, child);
     }
@@ -275,16 +254,15 @@ fn update(process: &mut Process, change: Change, time: u64, tables: &mut TableSt
     let identity = &process.identity;
     match change {
         Change::Mmap(mmap) => {
-            if process.space.regions().is_empty() && mmap.file.inode != 0 && process.next_rescan == 0 {
+            // After exec, the first file to be mapped is the program.
+            if mmap.file.inode != 0 && process.next_rescan == 0 {
                 identity.executable.get_or_init(|| procfs::without_deleted(&mmap.path).into());
             }
             if process.space.insert(Region::new(mmap, Some(time), process.root.clone()), time) {
                 tables.remove_mappings(identity.pid);
             }
         }
-        Change::Rename { name } => {
-            process.identity = Identity::new(identity.pid, name, identity.executable.get().cloned())
-        }
+        Change::Rename { name } => process.identity = identity.derive(identity.pid, name),
         Change::Exit => (process.exited_at, process.last_active) = (Some(time), time),
         Change::Fork { .. } | Change::Exec { .. } | Change::Lost | Change::KernelSymbol(_) => {}
     }

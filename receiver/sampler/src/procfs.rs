@@ -1,7 +1,7 @@
 //! What /proc says of a process that was running before the agent was.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStringExt;
 
 use hashbrown::HashMap;
@@ -12,6 +12,8 @@ use stacktap_ebpf::{FileId, Mmap};
 const MAX_MAPPINGS: usize = 8192;
 /// Keeps one file, or anonymous code, from crowding out the libraries above it.
 const MAX_MAPPINGS_PER_FILE: usize = 1024;
+
+const MAX_START_UP_BYTES: u64 = 1 << 20;
 
 pub struct Snapshot {
     pub name: Box<[u8]>,
@@ -25,7 +27,9 @@ pub fn snapshot(pid: u32, tid: u32, sought: u64) -> Option<Snapshot> {
         let mut name = fs::read(format!("/proc/{pid}/comm"))?;
         name.pop_if(|last| *last == b'\n');
         let mut snapshot = Snapshot { name: name.into(), executable: None, mappings: Vec::new() };
-        for task in [pid, tid].map(|task| format!("/proc/{pid}/task/{task}")) {
+        let others = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().take(2);
+        let others = others.map(|entry| entry.path().display().to_string());
+        for task in [pid, tid].map(|task| format!("/proc/{pid}/task/{task}")).into_iter().chain(others) {
             if let (true, Ok(maps)) = (snapshot.mappings.is_empty(), File::open(format!("{task}/maps"))) {
                 snapshot.mappings = executable_mappings(BufReader::with_capacity(32 << 10, maps), sought);
                 let executable = fs::read_link(format!("{task}/exe")).ok();
@@ -36,6 +40,22 @@ pub fn snapshot(pid: u32, tid: u32, sought: u64) -> Option<Snapshot> {
         Ok(snapshot)
     };
     // Reading `maps` takes a lock that the process can hold for as long as it likes.
+    within_deadline(u64::MAX - u64::from(pid), read).ok()
+}
+
+/// `environ` or `cmdline`. `None` once the process has ended.
+pub fn start_up_file(pid: u32, tid: u32, name: &'static str) -> Option<Vec<u8>> {
+    let read = move || {
+        let mut bytes = Vec::new();
+        File::open(format!("/proc/{pid}/task/{tid}/{name}"))?
+            .take(MAX_START_UP_BYTES)
+            .read_to_end(&mut bytes)?;
+        // A process that is exiting has an empty environment, and no executable either.
+        if bytes.is_empty() {
+            fs::read_link(format!("/proc/{pid}/task/{tid}/exe"))?;
+        }
+        Ok(bytes)
+    };
     within_deadline(u64::MAX - u64::from(pid), read).ok()
 }
 

@@ -8,8 +8,10 @@ use std::thread;
 use std::time::Duration;
 
 use stacktap_binary::{Faults, KernelSymbols, Symbolizer, SymbolizerOptions};
-use stacktap_model::{Attribute, Profile};
+use stacktap_discovery::Discovery;
+use stacktap_model::Profile;
 
+use crate::attribution::{Attributor, Counts};
 use crate::engine::Engine;
 use crate::interval::Batch;
 use crate::naming::Namer;
@@ -27,8 +29,7 @@ pub struct Options {
     /// How often the rings are drained when they are not filling.
     pub poll_period: Duration,
     pub group_by: GroupBy,
-    /// Added to every resource.
-    pub attributes: Vec<Attribute>,
+    pub discovery: stacktap_discovery::Options,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,16 +59,17 @@ impl SharedStatistics {
 }
 
 impl Sampler {
-    /// When this returns, every online CPU is being sampled.
+    /// When this returns, every online CPU is being sampled. Must be called inside a tokio runtime,
+    /// which then follows Docker and Kubernetes.
     pub fn start(options: Options) -> Result<Self, StartError> {
         let namer = Namer {
             kernel: KernelSymbols::new(options.symbols.demangle),
             symbolizer: Symbolizer::new(options.symbols.clone())?,
-            group_by: options.group_by,
-            attributes: options.attributes.clone(),
             period_nanos: options.kernel.period_nanos(),
         };
         let kernel = stacktap_ebpf::load(&options.kernel)?;
+        let discovery = Arc::new(Discovery::start(options.discovery.clone(), options.interval));
+        let attributor = Attributor::new(Arc::clone(&discovery), options.group_by);
         let (stopped, stop) = io::pipe()?;
         let (batch_sender, batches) = mpsc::sync_channel(MAX_BACKLOG);
         let (profile_sender, profiles) = tokio::sync::mpsc::channel(1);
@@ -81,13 +83,13 @@ impl Sampler {
         let (statistics, faults) = (sampler.statistics.clone(), sampler.faults.clone());
         thread::Builder::new().name("stacktap-sample".into()).spawn(move || {
             let pids = options.kernel.targets.as_ref().map_or(&[][..], |targets| &targets.pids);
-            let engine = Engine::new(kernel, pids, options.group_by == GroupBy::Thread, faults);
+            let engine = Engine::new(kernel, discovery, pids, options.group_by == GroupBy::Thread, faults);
             sample(engine, &options, &stopped, &batch_sender, &statistics);
         })?;
         let statistics = sampler.statistics.clone();
         // Demanglers recurse as deep as a symbol nests.
         let naming = thread::Builder::new().name("stacktap-name".into()).stack_size(8 << 20);
-        naming.spawn(move || name(namer, &batches, &profile_sender, &statistics))?;
+        naming.spawn(move || name(namer, attributor, &batches, &profile_sender, &statistics))?;
         Ok(sampler)
     }
 
@@ -140,8 +142,8 @@ fn sample(
     loop {
         engine.drain();
         engine.report(&mut statistics.lock());
-        let has_more = engine.is_full();
-        if batches.send(engine.end_interval()).is_err() || !has_more {
+        let is_last = !engine.is_full();
+        if batches.send(Batch { is_last, ..engine.end_interval() }).is_err() || is_last {
             return;
         }
     }
@@ -149,13 +151,17 @@ fn sample(
 
 fn name(
     mut namer: Namer,
+    mut attributor: Attributor,
     batches: &Receiver<Batch>,
     profiles: &tokio::sync::mpsc::Sender<Profile>,
     statistics: &SharedStatistics,
 ) {
     for batch in batches {
-        let profile = namer.profile(batch);
+        let (is_last, mut counts) = (batch.is_last, Counts::default());
+        let profile = attributor.attribute(namer.profile(batch), is_last, &mut counts);
         let mut totals = statistics.lock();
+        totals.excluded += counts.excluded;
+        totals.dropped_undecided += counts.dropped_undecided;
         totals.reported += profile.samples.len() as u64;
         totals.symbol_tables_built = namer.symbolizer.tables_built();
         totals.symbol_table_bytes = namer.symbolizer.cached_bytes();

@@ -1,11 +1,17 @@
 use std::fmt;
 
-/// Totals since the start. Once the sampler has stopped, `taken` is `reported` plus the drops.
+/// Totals since the start. Once the sampler has stopped, `taken` is `reported`, `excluded` and the drops.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Statistics {
     pub taken: u64,
     /// Handed on in a profile.
     pub reported: u64,
+    /// By a target rule or an opt-out, before the kernel knew.
+    pub excluded: u64,
+    /// Ticks that never became samples, since the kernel knew.
+    pub excluded_in_kernel: u64,
+    /// A target rule needed an attribute that was not learnt in time.
+    pub dropped_undecided: u64,
     pub dropped_ring_full: u64,
     /// Naming had fallen several intervals behind.
     pub dropped_backlog: u64,
@@ -21,7 +27,8 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    pub fn dropped(&self) -> u64 {
+    /// The samples that were lost because the agent could not keep up.
+    pub fn dropped_behind(&self) -> u64 {
         self.dropped_ring_full + self.dropped_backlog
     }
 }
@@ -31,6 +38,9 @@ impl fmt::Display for Statistics {
         let fields = [
             ("taken", self.taken),
             ("reported", self.reported),
+            ("excluded", self.excluded),
+            ("excluded_in_kernel", self.excluded_in_kernel),
+            ("dropped_undecided", self.dropped_undecided),
             ("dropped_ring_full", self.dropped_ring_full),
             ("dropped_backlog", self.dropped_backlog),
             ("missed", self.missed),

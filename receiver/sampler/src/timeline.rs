@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use stacktap_ebpf::{Clock, CpuClocks, Event};
+use stacktap_ebpf::{Change, Clock, CpuClocks, Event};
 
 pub struct Timeline {
     pub clocks: CpuClocks,
@@ -33,10 +33,10 @@ impl Timeline {
         self.pending.pop_front_if(|event| event.time <= time)
     }
 
-    /// What has happened to a process between the event being handled and now.
+    /// What has, or may have, happened to a process between the event being handled and now.
     pub fn future_of(&mut self, pid: u32) -> impl Iterator<Item = &Event> {
         self.look_aheads += 1;
         self.refill();
-        self.pending.iter().filter(move |event| event.pid == pid)
+        self.pending.iter().filter(move |event| event.pid == pid || event.change == Change::Lost)
     }
 }

@@ -13,7 +13,7 @@ use crate::SECOND;
 use crate::address_space::{Opened, Region};
 use crate::chunks::{Chunks, end_rule, pack_rule};
 use crate::code::{Code, Cut, RawFrame, Side, Source};
-use crate::files::{Files, Owner};
+use crate::files::{Files, Mapper};
 use crate::processes::Process;
 use crate::roots::Roots;
 use crate::timeline::Timeline;
@@ -32,7 +32,7 @@ pub struct Unwinder {
 }
 
 /// What a walk needs to know of, and may learn about, the sampled process.
-pub struct Subject<'a> {
+pub struct Walked<'a> {
     pub process: &'a mut Process,
     pub roots: &'a mut Roots,
     pub timeline: &'a mut Timeline,
@@ -60,7 +60,7 @@ impl Unwinder {
     }
 
     /// Fills `frames`, leaf first.
-    pub fn unwind(&mut self, sample: &RawSample<'_>, mut subject: Subject<'_>, frames: &mut Vec<RawFrame>) {
+    pub fn unwind(&mut self, sample: &RawSample<'_>, mut walked: Walked<'_>, frames: &mut Vec<RawFrame>) {
         // A return address may be the first byte of the next function.
         let kernel = sample
             .kernel_frames
@@ -69,22 +69,23 @@ impl Unwinder {
             .map(|(depth, address)| address.wrapping_sub(depth.min(1) as u64));
         frames.extend(kernel.map(|address| (Rc::clone(&self.kernel), address)));
 
-        if let Err(cut) = self.user_frames(sample, &mut subject, frames) {
+        if let Err(cut) = self.user_frames(sample, &mut walked, frames) {
             frames.push((Rc::clone(self.cuts.entry(cut).or_insert_with(|| Code::new(Source::Cut(cut)))), 0));
         } else if frames.is_empty() {
-            frames.push((Rc::clone(&self.omitted[usize::from(sample.header.in_user_mode != 0)]), 0));
+            frames
+                .push((Rc::clone(&self.omitted[usize::from(sample.header.has(packed::FLAG_USER_MODE))]), 0));
         }
     }
 
     fn user_frames(
         &mut self,
         sample: &RawSample<'_>,
-        subject: &mut Subject<'_>,
+        walked: &mut Walked<'_>,
         frames: &mut Vec<RawFrame>,
     ) -> Result<(), Cut> {
         let mut place = None;
         for &address in sample.user_frames {
-            let place = self.locate(&mut place, address, sample, subject)?;
+            let place = self.locate(&mut place, address, sample, walked)?;
             frames.push(place.frame(address));
             // The frame is real, but the kernel stepped out of it by the rules of the code before.
             if place.replaced_at > sample.header.mappings_as_of {
@@ -92,7 +93,7 @@ impl Unwinder {
             }
         }
         let Some((registers, copy)) = sample.miss else { return finish(sample.header.outcome) };
-        match self.resume(registers, copy, sample, subject, frames) {
+        match self.resume(registers, copy, sample, walked, frames) {
             Err(Cut::UnreadableStack) if sample.header.outcome == packed::OUTCOME_COPY_BUDGET => {
                 Err(Cut::CopyBudget)
             }
@@ -105,13 +106,13 @@ impl Unwinder {
         mut registers: Registers,
         copy: &StackCopy,
         sample: &RawSample<'_>,
-        subject: &mut Subject<'_>,
+        walked: &mut Walked<'_>,
         frames: &mut Vec<RawFrame>,
     ) -> Result<(), Cut> {
         let mut place = None;
         for _ in sample.user_frames.len()..MAX_USER_FRAMES as usize {
-            let place = self.locate(&mut place, registers.pc, sample, subject)?;
-            let rule = place.rule(registers.pc, subject.tables);
+            let place = self.locate(&mut place, registers.pc, sample, walked)?;
+            let rule = place.rule(registers.pc, walked.tables);
             frames.push(place.frame(frame_address(&registers, &rule)));
             match copy.step(&mut registers, &rule) {
                 packed::OUTCOME_CONTINUE => {}
@@ -127,12 +128,12 @@ impl Unwinder {
         last: &'a mut Option<Place>,
         address: u64,
         sample: &RawSample<'_>,
-        subject: &mut Subject<'_>,
+        walked: &mut Walked<'_>,
     ) -> Result<&'a Place, Cut> {
         if let Some(place) = last.take().filter(|place| place.region.contains(&address)) {
             return Ok(last.insert(place));
         }
-        let Subject { process, roots, timeline, tables } = subject;
+        let Walked { process, roots, timeline, tables } = walked;
         let (tid, now) = (sample.header.tid, sample.header.time);
         if process.space.find(address).is_none() {
             process.rescan(tid, address, now, timeline, tables);
@@ -150,7 +151,7 @@ impl Unwinder {
                     process.root.clone()
                 };
                 opened
-                    .get_or_insert_with(|| self.files.open(file, Owner { tid, root }, &mut self.chunks, now))
+                    .get_or_insert_with(|| self.files.open(file, Mapper { tid, root }, &mut self.chunks, now))
                     .clone()
             }
         };

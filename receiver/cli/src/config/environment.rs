@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use percent_encoding::percent_decode_str;
+use stacktap_discovery::{DockerOptions, KubernetesOptions, key_value_list};
 use stacktap_export::{Compression, ExporterOptions, GrpcOptions, TlsOptions};
 use stacktap_model::{Attribute, Resource, clean_text};
 use stacktap_sampler::GroupBy;
@@ -22,7 +22,6 @@ pub fn variable(name: &str) -> Option<String> {
 impl Config {
     pub fn from_environment() -> Result<Self, UsageError> {
         let mut sampler = default_sampler();
-        sampler.attributes = host_attributes();
         let exporter = match grpc_options(&variable)? {
             Some(options) => ("otlp_grpc".into(), ExporterOptions::OtlpGrpc(options)),
             None => {
@@ -84,18 +83,28 @@ fn parse<T>(
         .transpose()
 }
 
-/// `key=value,key=value`, percent-encoded.
-fn key_value_list(text: &str) -> Option<Vec<(String, String)>> {
-    let decode = |text: &str| Some(percent_decode_str(text.trim()).decode_utf8().ok()?.into_owned());
-    let pair = |pair: &str| {
-        let (key, value) = pair.split_once('=').filter(|(key, _)| !key.trim().is_empty())?;
-        Some((decode(key)?, decode(value)?))
-    };
-    text.split(',').filter(|pair| !pair.trim().is_empty()).map(pair).collect()
+/// Both sources are on, and stay silent where they do not exist.
+pub fn default_discovery() -> stacktap_discovery::Options {
+    let endpoint = variable("DOCKER_HOST").filter(|host| host.starts_with("unix://"));
+    let node_name = variable("NODE_NAME").or_else(|| variable("K8S_NODE_NAME"));
+    stacktap_discovery::Options {
+        docker: Some(DockerOptions { endpoint, labels: Vec::new() }),
+        kubernetes: Some(KubernetesOptions {
+            node_name,
+            host_name: host_name(),
+            ..KubernetesOptions::default()
+        }),
+        host_attributes: host_attributes(),
+        ..Default::default()
+    }
+}
+
+fn host_name() -> String {
+    clean_text(rustix::system::uname().nodename().to_bytes())
 }
 
 /// `OTEL_RESOURCE_ATTRIBUTES` wins over what is detected.
-pub fn host_attributes() -> Vec<Attribute> {
+fn host_attributes() -> Vec<Attribute> {
     let given = variable("OTEL_RESOURCE_ATTRIBUTES")
         .map_or(Some(Vec::new()), |text| key_value_list(&text))
         .unwrap_or_else(|| {
@@ -107,13 +116,24 @@ pub fn host_attributes() -> Vec<Attribute> {
         .flat_map(std::fs::read)
         .find(|id| !id.trim_ascii().is_empty());
     let detected = [
-        Some(Attribute::text("host.name", clean_text(rustix::system::uname().nodename().to_bytes()))),
+        Some(Attribute::text("host.name", host_name())),
         machine_id.map(|id| Attribute::text("host.id", clean_text(id.trim_ascii()))),
         Some(Attribute::text("host.arch", "amd64")),
         Some(Attribute::text("os.type", "linux")),
     ];
+    // These would describe the agent, and every profiled process has its own.
+    let is_service = |key: &str| key.starts_with("service.");
+    if variable("OTEL_SERVICE_NAME").is_some() || given.iter().any(|(key, _)| is_service(key)) {
+        tracing::warn!(
+            "the service in stacktap's own OTEL_* variables names only stacktap: set them in each profiled process"
+        );
+    }
     let mut host = Resource::default();
-    let given = given.into_iter().rev().map(|(key, value)| Attribute::text(key, value));
+    let given = given
+        .into_iter()
+        .rev()
+        .filter(|(key, _)| !is_service(key))
+        .map(|(key, value)| Attribute::text(key, value));
     given.chain(detected.into_iter().flatten()).for_each(|attribute| host.insert(attribute));
     host.attributes
 }

@@ -11,7 +11,7 @@ use serde_saphyr::{Location, Spanned};
 use super::exporters::Exporters;
 use super::receiver::Receiver;
 use super::value::Value;
-use super::{Config, MIB, host_attributes};
+use super::{Config, MIB};
 use crate::UsageError;
 
 const MAX_FILE_BYTES: u64 = MIB;
@@ -98,8 +98,7 @@ impl Config {
             whole_file("the file is empty; expected `receivers`, `exporters` and `service`")
         })?;
 
-        let mut sampler = file.receivers.stacktap.unwrap_or_default().into_options()?;
-        sampler.attributes = host_attributes();
+        let sampler = file.receivers.stacktap.unwrap_or_default().into_options()?;
         let mut exporters = file.exporters.into_options()?;
         let used = file.service.exporter_ids(&exporters.iter().map(|(id, _)| &**id).collect::<Vec<_>>())?;
         exporters.retain(|(id, _)| used.contains(id));

@@ -1,5 +1,6 @@
 //! What `run` does, from a file or from the environment.
 
+mod discovery;
 mod environment;
 mod exporters;
 mod file;
@@ -11,7 +12,7 @@ mod value;
 
 use std::time::Duration;
 
-pub use environment::{host_attributes, variable};
+pub use environment::variable;
 use stacktap_binary::{Demangle, SymbolizerOptions};
 use stacktap_export::ExporterOptions;
 use stacktap_sampler::GroupBy;
@@ -32,6 +33,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
             kernel_stacks: true,
             user_stacks: true,
             targets: None,
+            min_process_age: Duration::ZERO,
             table_bytes: 32 * MIB as usize,
             allow_unsafe_kernel: false,
         },
@@ -45,6 +47,6 @@ pub fn default_sampler() -> stacktap_sampler::Options {
         // Soon enough to pin the files of a container that lives a second.
         poll_period: Duration::from_millis(250),
         group_by: GroupBy::Service,
-        attributes: Vec::new(),
+        discovery: environment::default_discovery(),
     }
 }

@@ -8,12 +8,10 @@ use serde_saphyr::Spanned;
 use stacktap_binary::{DebuginfodOptions, Demangle};
 use stacktap_sampler::{GroupBy, Options};
 
+use super::discovery::{Docker, Kubernetes, Process, Targets};
 use super::file::Mistake;
-use super::value::{Event, Frequency, HttpUrl, Interval, Mebibytes, Value};
+use super::value::{Event, Frequency, HttpUrl, Interval, Mebibytes, Value, or};
 use super::{MIB, default_sampler};
-
-/// The most that a 32-bit position in the table store can address, with room to spare.
-const MAX_TABLE_BYTES: u64 = 4096 * MIB;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -24,6 +22,10 @@ pub struct Receiver {
     group_by: Option<Value<GroupBy>>,
     stacks: Option<Spanned<Stacks>>,
     symbols: Option<Symbols>,
+    targets: Option<Targets>,
+    docker: Option<Docker>,
+    kubernetes: Option<Kubernetes>,
+    process: Option<Process>,
     allow_unsafe_kernel: Option<Value<bool>>,
 }
 
@@ -53,10 +55,6 @@ struct Debuginfod {
     timeout: Option<Value<Duration>>,
 }
 
-fn or<T>(value: Option<Value<T>>, default: T) -> T {
-    value.map_or(default, |value| value.0)
-}
-
 impl Receiver {
     pub fn into_options(self) -> Result<Options, Mistake> {
         let mut options = default_sampler();
@@ -71,9 +69,7 @@ impl Receiver {
         }
         if let Some(Spanned { value: stacks, referenced, .. }) = self.stacks {
             (kernel.kernel_stacks, kernel.user_stacks) = (or(stacks.kernel, true), or(stacks.user, true));
-            kernel.table_bytes = or(stacks.table_size_mib, Mebibytes(kernel.table_bytes as u64))
-                .0
-                .min(MAX_TABLE_BYTES) as usize;
+            kernel.table_bytes = or(stacks.table_size_mib, Mebibytes(kernel.table_bytes as u64)).0 as usize;
             if !kernel.kernel_stacks && !kernel.user_stacks {
                 return Err(Mistake::at(
                     referenced,
@@ -83,6 +79,13 @@ impl Receiver {
         }
         options.interval = or(self.collection_interval, Interval(options.interval)).0;
         options.group_by = or(self.group_by, options.group_by);
+
+        self.docker.unwrap_or_default().apply(&mut options.discovery);
+        self.kubernetes.unwrap_or_default().apply(&mut options.discovery);
+        self.process.unwrap_or_default().apply(&mut options.discovery);
+        let mut targets = self.targets.unwrap_or_default();
+        options.kernel.min_process_age = targets.take_min_process_age();
+        targets.apply(&mut options.discovery)?;
 
         let (symbols, defaults) = (self.symbols.unwrap_or_default(), &mut options.symbols);
         defaults.demangle = or(symbols.demangle, defaults.demangle);

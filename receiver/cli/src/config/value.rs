@@ -56,6 +56,10 @@ impl<'de, T: FromText> Deserialize<'de> for Value<T> {
     }
 }
 
+pub fn or<T>(value: Option<Value<T>>, default: T) -> T {
+    value.map_or(default, |value| value.0)
+}
+
 /// Implements [`FromText`] for a choice of words.
 macro_rules! choice {
     ($type:ty, $expected:literal, $($word:pat => $value:expr),+) => {
@@ -114,13 +118,10 @@ impl FromText for Frequency {
 pub struct Mebibytes(pub u64);
 
 impl FromText for Mebibytes {
-    const EXPECTED: &str = "a whole number of MiB, from 1 to 1000000";
+    const EXPECTED: &str = "a whole number of MiB, from 1 to 16384";
 
     fn from_text(text: &str) -> Option<Self> {
-        text.parse()
-            .ok()
-            .filter(|size| (1..=1_000_000).contains(size))
-            .map(|size: u64| Self(size * super::MIB))
+        text.parse().ok().filter(|size| (1..=16_384).contains(size)).map(|size: u64| Self(size * super::MIB))
     }
 }
 
@@ -141,6 +142,32 @@ impl FromText for Duration {
 
     fn from_text(text: &str) -> Option<Self> {
         parse_duration(text).filter(|time| !time.is_zero())
+    }
+}
+
+pub struct Wait(pub Duration);
+
+impl FromText for Wait {
+    const EXPECTED: &str = "a duration from 0s to 1h, such as `10s`";
+
+    fn from_text(text: &str) -> Option<Self> {
+        parse_duration(text)
+            .or((text == "0").then_some(Duration::ZERO))
+            .filter(|time| time.as_secs() <= 3600)
+            .map(Self)
+    }
+}
+
+pub struct DockerEndpoint(pub String);
+
+impl FromText for DockerEndpoint {
+    const EXPECTED: &str = "`unix:///path/to/socket` or `tcp://host:port`";
+
+    fn from_text(text: &str) -> Option<Self> {
+        ["unix:///", "tcp://"]
+            .iter()
+            .any(|start| text.len() > start.len() && text.starts_with(start))
+            .then(|| Self(text.into()))
     }
 }
 

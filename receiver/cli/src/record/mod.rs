@@ -2,6 +2,7 @@
 
 mod command;
 mod output;
+mod selection;
 mod user;
 
 use std::ffi::OsString;
@@ -19,9 +20,10 @@ use tokio::time::{Instant, interval, sleep_until};
 
 use self::command::Subjects;
 use self::output::{Format, Output};
+use self::selection::Selection;
 use self::user::User;
 use crate::UsageError;
-use crate::config::{Event, Frequency, FromText, default_sampler, host_attributes, parse_duration};
+use crate::config::{Event, Frequency, FromText, default_sampler, parse_duration};
 use crate::process::{self, StopSignals};
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
@@ -40,6 +42,8 @@ pub struct Arguments {
     /// Record this process and the children that it starts; may be repeated
     #[arg(short, long = "pid", value_name = "PID", value_delimiter = ',')]
     pids: Vec<u32>,
+    #[command(flatten)]
+    selection: Selection,
     /// The file to write, or - for standard output [default: profile.folded]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -82,14 +86,16 @@ impl Arguments {
         (kernel.frequency, kernel.allow_unsafe_kernel) = (self.frequency.0, self.allow_unsafe_kernel);
         (kernel.kernel_stacks, kernel.user_stacks) = (!self.no_kernel_stacks, !self.no_user_stacks);
         let own_children = !self.command.is_empty();
-        kernel.targets =
-            (own_children || !pids.is_empty()).then(|| Targets { pids: pids.into(), own_children });
+        let (has_processes, among_others) = (own_children || !pids.is_empty(), !self.selection.is_empty());
+        kernel.targets = has_processes.then(|| Targets { pids: pids.into(), own_children, among_others });
+        options.discovery.targets.include = self.selection.rules();
+        // To name a target is to override its opt-out.
+        options.discovery.targets.honours_opt_out = self.selection.is_empty();
         // Someone is waiting for this one profile, so detail and promptness count for more than cost.
         (options.symbols.demangle, options.symbols.dwarf, options.symbols.cache_bytes) =
             (self.demangle, !self.no_dwarf, 4 << 30);
         options.poll_period = Duration::from_millis(10);
         options.group_by = GroupBy::Thread;
-        options.attributes = host_attributes();
         options
     }
 }
@@ -140,11 +146,19 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let statistics = sampler.statistics();
     tracing::debug!("{statistics}");
     process::say(Summary::of(&profile));
-    if statistics.dropped() > 0 {
+    if statistics.dropped_behind() > 0 {
         process::say(format_args!(
             "{} more samples were dropped, because stacktap fell behind: try a lower -F",
-            statistics.dropped()
+            statistics.dropped_behind()
         ));
+    }
+    if statistics.dropped_undecided > 0 {
+        process::say(format_args!(
+            "{} samples were left out, because it was not known in time whose they were",
+            statistics.dropped_undecided
+        ));
+    } else if profile.samples.is_empty() && !arguments.selection.is_empty() {
+        process::say("no busy process matched --container or --target");
     }
     output.write(&profile)?;
     Ok(subjects.exit_code().await)

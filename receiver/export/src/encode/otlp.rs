@@ -4,7 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue, any_value};
+use opentelemetry_proto::tonic::common::v1::{
+    AnyValue, ArrayValue, InstrumentationScope, KeyValue, any_value,
+};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
 use prost::encoding::{bytes, message};
@@ -104,10 +106,14 @@ fn encode_samples(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
 fn resource_profiles(resource: &Resource, profile: proto::Profile) -> proto::ResourceProfiles {
     let attribute = |Attribute { key, value }: &Attribute| {
         let value = match value {
-            Value::Text(text) => Scalar::Text(text),
-            Value::Integer(number) => Scalar::Integer(*number),
+            Value::Text(text) => Scalar::Text(text).into(),
+            Value::Integer(number) => Scalar::Integer(*number).into(),
+            Value::List(texts) => {
+                let values = texts.iter().map(|text| Scalar::Text(text).into()).collect();
+                AnyValue { value: Some(any_value::Value::ArrayValue(ArrayValue { values })) }
+            }
         };
-        KeyValue { key: key.clone(), value: Some(value.into()), ..KeyValue::default() }
+        KeyValue { key: key.clone(), value: Some(value), ..KeyValue::default() }
     };
     let scope = InstrumentationScope {
         name: "stacktap".into(),

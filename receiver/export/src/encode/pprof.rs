@@ -48,10 +48,13 @@ impl<'a> Builder<'a> {
         let profile = self.profile;
         let mut label = Vec::new();
         for attribute in &profile.resources[sample.resource as usize].attributes {
-            label.push(match &attribute.value {
-                Value::Text(text) => self.label(&attribute.key, text, 0),
-                Value::Integer(number) => self.label(&attribute.key, "", *number),
-            });
+            match &attribute.value {
+                Value::Text(text) => label.push(self.label(&attribute.key, text, 0)),
+                Value::Integer(number) => label.push(self.label(&attribute.key, "", *number)),
+                Value::List(texts) => {
+                    label.extend(texts.iter().map(|text| self.label(&attribute.key, text, 0)))
+                }
+            }
         }
         if let Some(thread) = sample.thread.map(|thread| &profile.threads[thread as usize]) {
             label.extend([

@@ -1,0 +1,139 @@
+// Tells user space a process's cgroups. Their paths come from the kernel's own tree, so they are
+// whole in any cgroup namespace, and known also for a process that is gone before /proc is read.
+#pragma once
+#include "state.h"
+
+#define MAX_HIERARCHIES 20
+#define MAX_CGROUP_DEPTH 24
+#define ANNOUNCEMENT_SLOTS 1024
+
+struct announcement {
+	u64 key;
+	u64 time;
+};
+
+struct {
+	ARRAY_FIELDS(MAP_ARRAY, struct announcement, ANNOUNCEMENT_SLOTS, 0);
+} announcements SECTION(".maps");
+
+// A set links to one cgroup in each hierarchy: one on a v2 host, a dozen on others.
+#define FOR_EACH_CGROUP(link, set)                                                                 \
+	struct list_head *head_ = &((struct css_set *)(set))->cgrp_links, *link = KERNEL(head_->next); \
+	for (int count_ = 0; count_ < MAX_HIERARCHIES && link && link != head_;                    \
+	     count_++, link = KERNEL(link->next))
+
+INLINE struct cgroup *cgroup_of(struct list_head *link)
+{
+	struct cgrp_cset_link *entry = (void *)link - FIELD_OFFSET(struct cgrp_cset_link, cgrp_link);
+
+	return KERNEL(entry->cgrp);
+}
+
+// Appends one cgroup's name to the path that is being built.
+GLOBAL int append_cgroup_name(u64 address)
+{
+	struct scratch *state = this_cpu();
+	struct kernfs_node *node = KERNEL(((struct cgroup *)address)->kn);
+
+	if (!state)
+		return 0;
+
+	u64 length = state->cgroup_path.length;
+
+	if (length >= CGROUP_PATH_BYTES)
+		return 0;
+
+	long added = read_kernel_string(&state->cgroup_path.names[length], CGROUP_NAME_BYTES, KERNEL(node->name));
+
+	state->cgroup_path.length += added > 0 ? added : 0;
+	return 1;
+}
+
+// Returns 0 if the ring is full.
+GLOBAL int send_cgroup_path(u64 address)
+{
+	struct scratch *state = this_cpu();
+	struct cgroup *cgroup = (void *)address;
+
+	if (!state)
+		return 0;
+
+	struct cgroup_path *path = &state->cgroup_path;
+
+	path->kind = RECORD_CGROUP_PATH;
+	path->key = state->header.cgroup_key;
+	path->length = 0;
+	for (int depth = 0; depth < MAX_CGROUP_DEPTH; depth++) {
+		struct cgroup_subsys_state *parent = KERNEL(cgroup->self.parent);
+
+		if (!parent || !append_cgroup_name((u64)cgroup))
+			break;
+		cgroup = KERNEL(parent->cgroup);
+	}
+
+	u64 bytes = __builtin_offsetof(struct cgroup_path, names) + (u64)READ_ONCE(path->length);
+
+	OPAQUE(bytes);
+	return bytes <= sizeof *path && !ring_output(&ring, path, bytes, RING_NO_WAKEUP);
+}
+
+// Sets the sample's `cgroup_key`. The addresses of sets and cgroups are reused, but not their ids.
+GLOBAL int hash_cgroups(u64 set)
+{
+	struct scratch *state = this_cpu();
+	u64 key = 0;
+
+	FOR_EACH_CGROUP(link, set) {
+		struct cgroup *cgroup = cgroup_of(link);
+		struct kernfs_node *node = KERNEL(cgroup->kn);
+
+		key += mix(mix((u64)cgroup) ^ KERNEL(node->id));
+	}
+	if (state)
+		state->header.cgroup_key = key | 1;
+	return 0;
+}
+
+// Sends the paths behind the sample's key, unless that was done lately. Returns 0 if the ring is full.
+GLOBAL int announce_cgroups(u64 set)
+{
+	struct scratch *state = this_cpu();
+
+	if (!state)
+		return 0;
+
+	struct announcement now = { state->header.cgroup_key, state->header.time };
+	struct announcement *last = array_entry(&announcements, (now.key >> 32) % ANNOUNCEMENT_SLOTS);
+
+	if (!last || (last->key == now.key && (s64)(now.time - last->time) < (s64)CGROUP_REFRESH_NANOS))
+		return 1;
+	FOR_EACH_CGROUP(link, set) {
+		if (!send_cgroup_path((u64)cgroup_of(link)))
+			return 0;
+	}
+	*last = now;
+	return 1;
+}
+
+// Fills in the sample's two keys, mostly from what this CPU remembers of the process.
+INLINE struct recent_process *identify(struct scratch *state, struct task_struct *leader)
+{
+	struct sample_header *header = &state->header;
+	u64 set = (u64)KERNEL(leader->cgroups), slot = header->pid;
+	u64 program = mix(mix(header->generation.start_time ^ slot << 40) ^ header->generation.exec_count);
+
+	OPAQUE(slot);
+
+	struct recent_process *recent = &state->recent[slot % RECENT_PROCESSES];
+
+	if (recent->program != program || recent->cgroup_set != set ||
+	    header->time - recent->time >= CGROUP_REFRESH_NANOS) {
+		hash_cgroups(set);
+		if (!announce_cgroups(set))
+			return 0;
+		*recent = (struct recent_process){ program, set, header->cgroup_key, header->time };
+	}
+	header->cgroup_key = recent->cgroup_key;
+	header->process_key = mix(program ^ recent->cgroup_key) | 1;
+	return recent;
+}

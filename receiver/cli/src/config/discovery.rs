@@ -1,0 +1,128 @@
+//! The `targets`, `docker`, `kubernetes` and `process` blocks.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_saphyr::Spanned;
+use stacktap_discovery::{Condition, DockerOptions, KubernetesOptions, Options, Rule};
+
+use super::file::Mistake;
+use super::value::{DockerEndpoint, Value, Wait, or};
+
+type Globs = Option<Vec<Value<String>>>;
+type Rules = Option<Vec<Spanned<BTreeMap<String, Spanned<Value<String>>>>>>;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Targets {
+    include: Rules,
+    exclude: Rules,
+    containers_only: Option<Value<bool>>,
+    min_process_age: Option<Value<Wait>>,
+    metadata_wait: Option<Value<Wait>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Docker {
+    enabled: Option<Value<bool>>,
+    endpoint: Option<Value<DockerEndpoint>>,
+    labels: Globs,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Kubernetes {
+    enabled: Option<Value<bool>>,
+    node_name: Option<Value<String>>,
+    kubeconfig: Option<Value<PathBuf>>,
+    labels: Globs,
+    annotations: Globs,
+    service_from_labels: Option<Value<bool>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Process {
+    environment_variables: Globs,
+    command_line: Option<Value<bool>>,
+}
+
+fn texts(globs: Globs) -> Vec<String> {
+    globs.into_iter().flatten().map(|glob| glob.0).collect()
+}
+
+impl Docker {
+    pub fn apply(self, options: &mut Options) {
+        options.docker =
+            options.docker.take().filter(|_| or(self.enabled, true)).map(|defaults| DockerOptions {
+                endpoint: self.endpoint.map(|Value(DockerEndpoint(endpoint))| endpoint).or(defaults.endpoint),
+                labels: texts(self.labels),
+            });
+    }
+}
+
+impl Kubernetes {
+    pub fn apply(self, options: &mut Options) {
+        options.kubernetes =
+            options.kubernetes.take().filter(|_| or(self.enabled, true)).map(|defaults| KubernetesOptions {
+                node_name: self
+                    .node_name
+                    .map(|name| name.0)
+                    .filter(|name| !name.is_empty())
+                    .or(defaults.node_name),
+                host_name: defaults.host_name,
+                kubeconfig: self.kubeconfig.map(|path| path.0),
+                labels: texts(self.labels),
+                annotations: texts(self.annotations),
+                service_from_labels: or(self.service_from_labels, false),
+            });
+    }
+}
+
+impl Process {
+    pub fn apply(self, options: &mut Options) {
+        options.environment_variables = texts(self.environment_variables);
+        options.command_line = or(self.command_line, false);
+    }
+}
+
+impl Targets {
+    /// After the sources have been settled.
+    pub fn apply(self, options: &mut Options) -> Result<(), Mistake> {
+        let (include, exclude) = (rules(self.include, options)?, rules(self.exclude, options)?);
+        let targets = &mut options.targets;
+        (targets.include, targets.exclude) = (include, exclude);
+        targets.containers_only = or(self.containers_only, false);
+        targets.metadata_wait = or(self.metadata_wait, Wait(targets.metadata_wait)).0;
+        Ok(())
+    }
+
+    pub fn take_min_process_age(&mut self) -> Duration {
+        or(self.min_process_age.take(), Wait(Duration::ZERO)).0
+    }
+}
+
+fn rules(rules: Rules, options: &Options) -> Result<Vec<Rule>, Mistake> {
+    let condition = |(key, glob): (String, Spanned<Value<String>>)| {
+        let mistake = |message: String| Mistake::at(glob.referenced, message);
+        let condition = Condition::new(&key, &[&glob.value.0]).map_err(mistake)?;
+        // Such a rule would match nothing, and so exclude nothing.
+        if glob.value.0.is_empty() {
+            Err(mistake(format!("expected a glob for `{key}`, found nothing")))
+        } else if condition.needs_docker() && options.docker.is_none() {
+            Err(mistake(format!("`{key}` comes from Docker, expected `docker.enabled` to be true")))
+        } else if condition.needs_kubernetes() && options.kubernetes.is_none() {
+            Err(mistake(format!("`{key}` comes from Kubernetes, expected `kubernetes.enabled` to be true")))
+        } else {
+            Ok(condition)
+        }
+    };
+    let rule = |rule: Spanned<BTreeMap<_, _>>| match rule.value.is_empty() {
+        true => Err(Mistake::at(rule.referenced, "expected at least one `attribute: glob` pair")),
+        false => rule.value.into_iter().map(condition).collect(),
+    };
+    rules.into_iter().flatten().map(rule).collect()
+}

@@ -1,0 +1,203 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use stacktap_model::Attribute;
+
+use crate::attributes::{Answers, Attributes, Subject};
+use crate::docker::{self, Docker, DockerOptions};
+use crate::kubernetes::{self, Kubernetes, KubernetesOptions};
+use crate::registry::{Health, Registry};
+use crate::rules::{Targets, Verdict, prefix};
+use crate::selection::{Selection, bounded};
+use crate::{Environment, Membership};
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// `None` switches the source off.
+    pub docker: Option<DockerOptions>,
+    pub kubernetes: Option<KubernetesOptions>,
+    pub targets: Targets,
+    /// Globs for the environment variables to export.
+    pub environment_variables: Vec<String>,
+    pub command_line: bool,
+    /// Added to every process's attributes, where their keys are free.
+    pub host_attributes: Vec<Attribute>,
+}
+
+pub struct Description {
+    pub verdict: Verdict,
+    pub attributes: Vec<Attribute>,
+    /// Docker or Kubernetes may still have names for it, or an opt-out.
+    pub is_incomplete: bool,
+    /// And that source is not known to be down.
+    pub expects_answer: bool,
+}
+
+pub struct Discovery {
+    options: Options,
+    docker: Option<Arc<Docker>>,
+    kubernetes: Option<Arc<Kubernetes>>,
+    variables: Selection,
+    version: Arc<AtomicU64>,
+}
+
+impl Discovery {
+    /// Must be called inside a tokio runtime. `interval` is how long a sample may wait to be described.
+    pub fn start(options: Options, interval: Duration) -> Self {
+        let version = Arc::default();
+        let retention = 2 * interval + options.targets.metadata_wait + Duration::from_secs(5);
+        let keys = options.targets.keys();
+        let docker = options.docker.as_ref().map(|docker| {
+            let labels =
+                Selection::new(prefix::CONTAINER_LABEL, &docker.labels, &docker::label::BUILT_IN, &keys);
+            Docker::start(docker.endpoint.clone(), labels, Registry::new(retention, &version))
+        });
+        let kubernetes = options.kubernetes.as_ref().map(|options| {
+            let service_labels =
+                if options.service_from_labels { &kubernetes::key::SERVICE_LABELS[..] } else { &[] };
+            let kubernetes = Kubernetes {
+                pods: Registry::new(retention, &version),
+                containers: Registry::new(retention, &version),
+                labels: Selection::new(prefix::POD_LABEL, &options.labels, &[], &keys),
+                service_labels: Selection::new("", &[], service_labels, &[]),
+                annotations: Selection::new(
+                    prefix::POD_ANNOTATION,
+                    &options.annotations,
+                    &kubernetes::key::ANNOTATIONS,
+                    &keys,
+                ),
+                health: Health::new("Kubernetes"),
+                options: options.clone(),
+            };
+            kubernetes.start()
+        });
+        let variables = Selection::new(prefix::VARIABLE, &options.environment_variables, &[], &keys);
+        Self { options, docker, kubernetes, variables, version }
+    }
+
+    /// Changes whenever a verdict may have.
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Relaxed)
+    }
+
+    pub fn metadata_wait(&self) -> Duration {
+        self.options.targets.metadata_wait
+    }
+
+    pub fn wants_command_line(&self) -> bool {
+        self.options.command_line || self.options.targets.keys().contains(&"process.command_line")
+    }
+
+    /// Keeps the service's attributes and the variables that were asked for, from a block of `NAME=value\0`.
+    pub fn environment(&self, block: &[u8]) -> Environment {
+        Environment::parse(block, &self.variables)
+    }
+
+    /// Forgets the containers and pods that have been gone for long enough. Call it now and then.
+    pub fn sweep(&self) {
+        self.docker.iter().for_each(|docker| docker.containers.sweep());
+        if let Some(kubernetes) = &self.kubernetes {
+            kubernetes.pods.sweep();
+            kubernetes.containers.sweep();
+        }
+    }
+
+    /// The verdict on one process or, without a subject, on all that a cgroup could ever hold.
+    pub fn judge(&self, membership: &Membership, subject: Option<&Subject>) -> Verdict {
+        self.verdict(membership, subject, &self.answers(membership))
+    }
+
+    pub fn describe(&self, subject: &Subject) -> Description {
+        let answers = self.answers(&subject.membership);
+        let awaits_kubernetes = answers.awaits_pod || answers.awaits_pod_container;
+        let is_docker_up = self.docker.as_ref().is_some_and(|docker| !docker.health.is_down());
+        let is_kubernetes_up =
+            self.kubernetes.as_ref().is_some_and(|kubernetes| !kubernetes.health.is_down());
+        Description {
+            verdict: self.verdict(&subject.membership, Some(subject), &answers),
+            attributes: self.attributes(&subject.membership, Some(subject), &answers).exported(),
+            is_incomplete: answers.awaits_docker || awaits_kubernetes,
+            expects_answer: (answers.awaits_docker && is_docker_up)
+                || (awaits_kubernetes && is_kubernetes_up),
+        }
+    }
+
+    fn verdict(&self, membership: &Membership, subject: Option<&Subject>, answers: &Answers) -> Verdict {
+        let targets = &self.options.targets;
+        if subject.is_some_and(|subject| subject.is_target) {
+            Verdict::Included
+        } else if (targets.containers_only && membership.container_id.is_none())
+            || (targets.honours_opt_out && answers.opts_out())
+        {
+            Verdict::Excluded
+        } else if targets.include.is_empty() && targets.exclude.is_empty() {
+            Verdict::Included
+        } else {
+            let attributes = self.attributes(membership, subject, answers);
+            targets.judge(|key| attributes.lookup(key))
+        }
+    }
+
+    fn answers(&self, membership: &Membership) -> Answers {
+        let (id, mut answers) = (membership.container_id.as_deref(), Answers::default());
+        if let Some(kubernetes) = &self.kubernetes {
+            // A static pod's cgroups have another uid than its mirror in the API, so the id comes first.
+            answers.pod_container = id.and_then(|id| kubernetes.containers.get(id));
+            let uid = answers
+                .pod_container
+                .as_ref()
+                .map(|container| &*container.pod_uid)
+                .or(membership.pod_uid.as_deref());
+            answers.pod = uid.and_then(|uid| kubernetes.pods.get(uid));
+            answers.awaits_pod = uid.is_some() && answers.pod.is_none();
+            answers.awaits_pod_container = uid.is_some() && id.is_some() && answers.pod_container.is_none();
+            if answers.awaits_pod {
+                kubernetes.note_unknown_pod();
+            }
+        }
+        if let (Some(docker), Some(id)) = (&self.docker, id) {
+            answers.docker = docker.containers.get(id);
+            let is_in_pod = membership.pod_uid.is_some() || answers.pod.is_some();
+            let may_be_dockers =
+                membership.runtime.map_or(!is_in_pod, |runtime| ["docker", "podman"].contains(&runtime));
+            answers.awaits_docker = answers.docker.is_none() && may_be_dockers;
+            if answers.awaits_docker {
+                docker.ask(id);
+            }
+        }
+        answers
+    }
+
+    fn attributes<'a>(
+        &self,
+        membership: &Membership,
+        subject: Option<&'a Subject>,
+        answers: &'a Answers,
+    ) -> Attributes<'a> {
+        let mut attributes = Attributes::new(membership, subject, answers);
+        if let (Some(docker), Some(container)) = (&self.docker, answers.container()) {
+            attributes.add_pairs(&docker.labels, &container.labels);
+        }
+        if let (Some(kubernetes), Some(pod)) = (&self.kubernetes, &answers.pod) {
+            attributes.add_pairs(&kubernetes.labels, &pod.labels);
+            attributes.add_pairs(&kubernetes.annotations, &pod.annotations);
+        }
+        if let Some(subject) = subject {
+            attributes.push(Attribute::integer("process.pid", subject.pid), false);
+            subject
+                .environment
+                .iter()
+                .for_each(|environment| attributes.add_pairs(&self.variables, &environment.variables));
+            if let Some(words) = &subject.command_line {
+                let line: Vec<_> = words.iter().map(|&byte| if byte == 0 { b' ' } else { byte }).collect();
+                attributes.push(
+                    Attribute::text("process.command_line", bounded(line.trim_ascii_end())),
+                    self.options.command_line,
+                );
+            }
+        }
+        self.options.host_attributes.iter().for_each(|attribute| attributes.push(attribute.clone(), true));
+        attributes
+    }
+}

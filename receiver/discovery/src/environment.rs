@@ -1,0 +1,84 @@
+//! The little that is kept of a process's environment.
+
+use percent_encoding::percent_decode_str;
+
+use crate::selection::{Pairs, Selection, bounded};
+
+pub(crate) const SERVICE_KEYS: [&str; 3] = ["service.name", "service.namespace", "service.version"];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Environment {
+    /// In the order of [`SERVICE_KEYS`].
+    pub(crate) service: [Option<Box<str>>; 3],
+    pub(crate) variables: Pairs,
+}
+
+impl Environment {
+    /// `block` is `NAME=value` entries, each ending in NUL.
+    pub(crate) fn parse(block: &[u8], selection: &Selection) -> Self {
+        let variables = || {
+            block.split(|&byte| byte == 0).filter_map(|entry| {
+                let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
+                Some((str::from_utf8(name).ok()?, &value[1..]))
+            })
+        };
+        let variable =
+            |wanted| variables().find(|&(name, _)| name == wanted).map(|(_, value)| value.trim_ascii());
+        let resource = variable("OTEL_RESOURCE_ATTRIBUTES")
+            .and_then(|list| key_value_list(str::from_utf8(list).ok()?))
+            .unwrap_or_default();
+        let mut service = SERVICE_KEYS.map(|wanted| {
+            resource
+                .iter()
+                .rfind(|(key, value)| key == wanted && !value.is_empty())
+                .map(|(_, value)| bounded(value))
+        });
+        service[0] =
+            variable("OTEL_SERVICE_NAME").filter(|name| !name.is_empty()).map(bounded).or(service[0].take());
+        Self { service, variables: selection.keep(variables()) }
+    }
+}
+
+/// OpenTelemetry's `key=value,key=value`, percent-encoded. One bad pair spoils the list.
+pub fn key_value_list(text: &str) -> Option<Vec<(String, String)>> {
+    let decode = |text: &str| Some(percent_decode_str(text.trim()).decode_utf8().ok()?.into_owned());
+    let pair = |pair: &str| {
+        let (key, value) = pair.split_once('=').filter(|(key, _)| !key.trim().is_empty())?;
+        Some((decode(key)?, decode(value)?))
+    };
+    text.split(',').filter(|pair| !pair.trim().is_empty()).map(pair).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn parse(block: &[u8]) -> Environment {
+        Environment::parse(block, &Selection::new("", &["REGION*".into()], &[], &[]))
+    }
+
+    #[test]
+    fn only_the_service_and_chosen_variables_are_kept() {
+        let found = parse(b"SECRET=x\0OTEL_RESOURCE_ATTRIBUTES=service.name=a, service.version=1%2C2,token=x\0OTEL_SERVICE_NAME=b\0REGION=eu\0");
+        assert_eq!(found.service, [Some("b".into()), None, Some("1,2".into())]);
+        assert_eq!((found.variables.get("REGION"), found.variables.get("SECRET")), (Some("eu"), None));
+        assert_eq!(
+            parse(b"OTEL_SERVICE_NAME=\0OTEL_RESOURCE_ATTRIBUTES=service.name=a\0").service[0],
+            Some("a".into())
+        );
+        assert_eq!(parse(b"OTEL_RESOURCE_ATTRIBUTES=service.name=a,broken\0"), Environment::default());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_name_is_bounded_and_printable(name in prop::collection::vec(any::<u8>(), 0..6000)) {
+            let [name, ..] = parse(&[b"OTEL_SERVICE_NAME=", &name[..]].concat()).service;
+            prop_assert!(name.is_none_or(|name| name.len() <= 2048 && !name.contains(char::is_control)));
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Which labels, annotations and variables are kept. The rest are never stored.
+
+use stacktap_model::clean_text;
+use wildmatch::WildMatch;
+
+/// Pyroscope refuses a longer label value.
+const MAX_VALUE_BYTES: usize = 2048;
+const MAX_PAIRS: usize = 64;
+
+pub(crate) struct Selection {
+    /// What turns a key into an attribute's name, such as `container.label.`.
+    prefix: &'static str,
+    exported: Vec<WildMatch>,
+    /// Keys that stacktap itself or a target rule reads.
+    consulted: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Pairs(Box<[(Box<str>, Box<str>)]>);
+
+/// Text from a process or an API, as it may be exported.
+pub(crate) fn bounded(text: impl AsRef<[u8]>) -> Box<str> {
+    let bytes = text.as_ref();
+    let mut text = clean_text(&bytes[..bytes.len().min(2 * MAX_VALUE_BYTES)]);
+    text.truncate(text.floor_char_boundary(MAX_VALUE_BYTES));
+    text.into()
+}
+
+impl Selection {
+    /// `rule_keys` are the names of all the attributes in the target rules.
+    pub fn new(prefix: &'static str, exported: &[String], built_in: &[&str], rule_keys: &[&str]) -> Self {
+        let consulted =
+            rule_keys.iter().filter_map(|key| key.strip_prefix(prefix)).chain(built_in.iter().copied());
+        Self {
+            prefix,
+            exported: exported.iter().map(|glob| WildMatch::new(glob)).collect(),
+            consulted: consulted.map(String::from).collect(),
+        }
+    }
+
+    fn is_exported(&self, key: &str) -> bool {
+        self.exported.iter().any(|glob| glob.matches(key))
+    }
+
+    pub fn keep<K: AsRef<str>, V: AsRef<[u8]>>(&self, pairs: impl IntoIterator<Item = (K, V)>) -> Pairs {
+        let (mut consulted, mut exported) = (Vec::<(Box<str>, _)>::new(), Vec::new());
+        for (key, value) in pairs {
+            let key = key.as_ref();
+            if self.consulted.iter().any(|known| known == key) {
+                // The first of a repeated variable is the one that counts.
+                if consulted.iter().all(|(seen, _)| **seen != *key) {
+                    consulted.push((bounded(key), bounded(value)));
+                }
+            } else if exported.len() < MAX_PAIRS && self.is_exported(key) {
+                exported.push((bounded(key), bounded(value)));
+            }
+        }
+        consulted.append(&mut exported);
+        // The order must not tell two equal resources apart.
+        consulted.sort();
+        Pairs(consulted.into())
+    }
+
+    /// Each pair as an attribute's name and value, and whether it was chosen for export.
+    pub fn attributes<'a>(&'a self, pairs: &'a Pairs) -> impl Iterator<Item = (String, &'a str, bool)> {
+        pairs.0.iter().map(|(key, value)| (format!("{}{key}", self.prefix), &**value, self.is_exported(key)))
+    }
+}
+
+impl Pairs {
+    /// An empty value counts as none.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.iter().find(|(known, value)| **known == *key && !value.is_empty()).map(|(_, value)| &**value)
+    }
+
+    pub fn opts_out(&self) -> bool {
+        self.get(crate::OPT_OUT_KEY).is_some_and(|value| value.eq_ignore_ascii_case("false"))
+    }
+}

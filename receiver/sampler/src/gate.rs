@@ -1,0 +1,134 @@
+//! Decides on each sample before it is unwound, and has the kernel drop the next ones like it.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use stacktap_discovery::{Discovery, Membership, Subject, Verdict};
+use stacktap_ebpf::shared::FLAG_HAS_PROGRAM;
+use stacktap_ebpf::{Change, Exclusions, RawSample};
+
+use crate::cgroups::Cgroups;
+use crate::identity::{Identity, StartUp};
+use crate::timeline::Timeline;
+use crate::{SECOND, procfs};
+
+/// Nothing says when an excluded process or cgroup has ended, so each exclusion lapses and is
+/// renewed by the next sample.
+const EXCLUSION_LIFE: u64 = 120 * SECOND;
+
+pub struct Gate {
+    pub cgroups: Cgroups,
+    discovery: Arc<Discovery>,
+    wants_command_line: bool,
+    kernel: Exclusions,
+    excluded: HashMap<u64, Exclusion>,
+    /// The version of discovery that `excluded` was last checked against.
+    checked_version: u64,
+}
+
+struct Exclusion {
+    membership: Arc<Membership>,
+    /// `None` for a whole cgroup.
+    subject: Option<Subject>,
+    since: u64,
+}
+
+impl Gate {
+    pub fn new(discovery: Arc<Discovery>, kernel: Exclusions) -> Self {
+        let wants_command_line = discovery.wants_command_line();
+        Self {
+            cgroups: Cgroups::default(),
+            discovery,
+            wants_command_line,
+            kernel,
+            excluded: HashMap::new(),
+            checked_version: 0,
+        }
+    }
+
+    /// Completes the identity from the sample. A sample that cannot be decided yet is admitted,
+    /// since its stack cannot wait; it is judged again before it is exported.
+    pub fn admits(
+        &mut self,
+        sample: &RawSample<'_>,
+        identity: &mut Rc<Identity>,
+        timeline: &mut Timeline,
+    ) -> bool {
+        let header = sample.header;
+        let cgroup = Rc::clone(self.cgroups.get(header.cgroup_key, header.time));
+        Identity::place(identity, &cgroup, header);
+        if header.has(FLAG_HAS_PROGRAM) && identity.start_up.get().is_none() {
+            let start_up = identity.start_up.get_or_init(|| self.read_start_up(sample, timeline));
+            start_up.iter().for_each(|start_up| cgroup.note_environment(&start_up.environment));
+            identity.verdict.set(None);
+        }
+
+        let version = self.discovery.version();
+        if identity
+            .verdict
+            .get()
+            .is_some_and(|(as_of, verdict)| as_of == version && verdict != Verdict::Excluded)
+        {
+            return true;
+        }
+        let subject = identity.subject();
+        let verdict = self.discovery.judge(&subject.membership, Some(&subject));
+        identity.verdict.set(Some((version, verdict)));
+        if verdict == Verdict::Excluded {
+            let membership = Arc::clone(&subject.membership);
+            if self.discovery.judge(&membership, None) == Verdict::Excluded {
+                self.exclude(header.cgroup_key, Exclusion { membership, subject: None, since: header.time });
+            } else if header.has(FLAG_HAS_PROGRAM) || subject.is_kernel_thread {
+                self.exclude(
+                    header.process_key,
+                    Exclusion { membership, subject: Some(subject), since: header.time },
+                );
+            }
+        }
+        verdict != Verdict::Excluded
+    }
+
+    fn read_start_up(&self, sample: &RawSample<'_>, timeline: &mut Timeline) -> Option<StartUp> {
+        let (pid, tid) = (sample.header.pid, sample.header.tid);
+        let mut from_proc = |file| {
+            let bytes = procfs::start_up_file(pid, tid, file)?;
+            let has_moved_on = timeline.future_of(pid).any(|event| {
+                matches!(event.change, Change::Exec { .. } | Change::Fork { .. } | Change::Lost)
+            });
+            (!has_moved_on).then_some(bytes)
+        };
+        let block = sample.environment().or_else(|| from_proc("environ"))?;
+        let command_line =
+            self.wants_command_line.then(|| from_proc("cmdline")).flatten().filter(|words| !words.is_empty());
+        Some(StartUp {
+            environment: Arc::new(self.discovery.environment(&block)),
+            command_line: command_line.map(|words| words[..words.len().min(4096)].into()),
+        })
+    }
+
+    fn exclude(&mut self, key: u64, exclusion: Exclusion) {
+        if self.excluded.len() < Exclusions::CAPACITY || self.excluded.contains_key(&key) {
+            self.excluded.insert(key, exclusion);
+            self.kernel.insert(key);
+        }
+    }
+
+    /// Lifts the exclusions that have lapsed, or that a new label or name has overturned.
+    pub fn sweep(&mut self, now: u64) {
+        let version = self.discovery.version();
+        let has_news = std::mem::replace(&mut self.checked_version, version) != version;
+        // Short-lived processes must not keep the others out of a full table for long.
+        let life =
+            if self.excluded.len() > Exclusions::CAPACITY / 2 { EXCLUSION_LIFE / 12 } else { EXCLUSION_LIFE };
+        self.excluded.retain(|&key, Exclusion { membership, subject, since }| {
+            let holds = *since + life > now
+                && (!has_news || self.discovery.judge(membership, subject.as_ref()) == Verdict::Excluded);
+            if !holds {
+                self.kernel.remove(key);
+            }
+            holds
+        });
+        self.cgroups.sweep(now);
+    }
+}

@@ -1,0 +1,114 @@
+//! Who a sample belongs to.
+
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use stacktap_discovery::{Environment, Subject, Verdict};
+use stacktap_ebpf::shared::{FLAG_KERNEL_THREAD, FLAG_TARGET, SampleHeader};
+use stacktap_model::clean_text;
+
+use crate::cgroups::Cgroup;
+
+/// Exec, a change of name and a move to other cgroups each make a new one. Its parts are learnt
+/// one by one, and all its samples share them.
+#[derive(Clone, Default)]
+pub struct Identity {
+    pub pid: u32,
+    pub name: Box<[u8]>,
+    pub executable: OnceCell<Rc<[u8]>>,
+    /// From the first sample that is taken while the program is whole. `None` if that failed.
+    pub start_up: OnceCell<Option<StartUp>>,
+    /// From the first sample.
+    placement: OnceCell<Placement>,
+    /// With the version of discovery that it holds for.
+    pub verdict: Cell<Option<(u64, Verdict)>>,
+}
+
+/// What a program was started with.
+#[derive(Clone)]
+pub struct StartUp {
+    pub environment: Arc<Environment>,
+    pub command_line: Option<Arc<[u8]>>,
+}
+
+#[derive(Clone)]
+struct Placement {
+    cgroup: Rc<Cgroup>,
+    is_target: bool,
+    is_kernel_thread: bool,
+}
+
+/// An identity as the naming thread gets it.
+#[derive(Clone)]
+pub struct Owner {
+    pub subject: Subject,
+    /// When its cgroups were first sampled.
+    pub first_seen: u64,
+}
+
+impl Identity {
+    pub fn new(pid: u32, name: Box<[u8]>, executable: Option<Rc<[u8]>>) -> Rc<Self> {
+        Rc::new(Self {
+            pid,
+            name,
+            executable: executable.map(OnceCell::from).unwrap_or_default(),
+            ..Self::default()
+        })
+    }
+
+    /// The same program, in a child or under another name.
+    pub fn derive(&self, pid: u32, name: Box<[u8]>) -> Rc<Self> {
+        let start_up = self.start_up.get().filter(|start_up| start_up.is_some()).cloned();
+        Rc::new(Self {
+            pid,
+            name,
+            executable: self.executable.clone(),
+            start_up: start_up.map(OnceCell::from).unwrap_or_default(),
+            ..Self::default()
+        })
+    }
+
+    /// Makes `identity` one that is in the sample's cgroups.
+    pub fn place(identity: &mut Rc<Self>, cgroup: &Rc<Cgroup>, header: &SampleHeader) {
+        let is_target = header.has(FLAG_TARGET);
+        if identity
+            .placement
+            .get()
+            .is_some_and(|placed| (placed.cgroup.key, placed.is_target) != (cgroup.key, is_target))
+        {
+            *identity = identity.derive(identity.pid, identity.name.clone());
+        }
+        identity.placement.get_or_init(|| Placement {
+            cgroup: Rc::clone(cgroup),
+            is_target,
+            is_kernel_thread: header.has(FLAG_KERNEL_THREAD),
+        });
+    }
+
+    /// What is known of it by now.
+    pub fn subject(&self) -> Subject {
+        let (placement, start_up) = (self.placement.get(), self.start_up.get().and_then(Option::as_ref));
+        Subject {
+            pid: self.pid,
+            name: clean_text(&self.name),
+            is_kernel_thread: placement.is_some_and(|placed| placed.is_kernel_thread),
+            executable: self.executable.get().map(|path| clean_text(path)),
+            environment: start_up.map(|start_up| Arc::clone(&start_up.environment)),
+            command_line: start_up.and_then(|start_up| start_up.command_line.clone()),
+            membership: placement
+                .map(|placed| Arc::clone(&placed.cgroup.membership.borrow()))
+                .unwrap_or_default(),
+            is_target: placement.is_some_and(|placed| placed.is_target),
+        }
+    }
+
+    /// At the end of an interval, when no more is going to be learnt.
+    pub fn owner(&self) -> Owner {
+        let (mut subject, cgroup) = (self.subject(), self.placement.get().map(|placed| &placed.cgroup));
+        if subject.environment.is_none() && !subject.is_kernel_thread {
+            subject.environment = cgroup.and_then(|cgroup| cgroup.unanimous_environment());
+        }
+        Owner { subject, first_seen: cgroup.map_or(0, |cgroup| cgroup.first_seen) }
+    }
+}
