@@ -90,5 +90,9 @@ INLINE int copy_stack(struct scratch *state, u64 top)
 
 	if (other && !copy_range(other - RED_ZONE_BYTES, other + BLIND_COPY_BYTES))
 		return 0;
-	return to == top || copy_range(top - BLIND_COPY_BYTES, top);
+
+	// Frames above a huge buffer, or under another stack, are mostly near the top.
+	int is_complete = to - from < MAX_COPY_BYTES - PIECE_BYTES;
+
+	return (is_complete && to == top) || (copy_range(top - BLIND_COPY_BYTES, top) && is_complete);
 }

@@ -72,10 +72,9 @@ INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struc
 	    (state->header.pid == state->header.tid && top - stack > MAX_COPY_BYTES))
 		top = main_top;
 	*(struct registers *)next_frame(state) = state->regs;
-	if (!copy_stack(state, top))
-		return OUTCOME_COPY_BUDGET;
+	outcome = copy_stack(state, top) ? OUTCOME_MISS : OUTCOME_COPY_BUDGET;
 	copy_environment(state, mm, recent);
-	return OUTCOME_MISS;
+	return outcome;
 }
 
 INLINE void send(struct scratch *state, struct counters *counts)

@@ -7,11 +7,14 @@ use std::sync::atomic::Ordering;
 
 use aya::programs::ProgramFd;
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+use zerocopy::FromBytes;
 
 use crate::memory::SharedMemory;
-use crate::{Error, Event, sideband};
+use crate::{Change, Clock, Error, Event, sideband};
 
 const PAGE_BYTES: usize = 4096;
+/// An mmap record with the longest path.
+const MAX_RECORD_BYTES: u64 = 4096 + 128;
 
 pub struct CpuClocks {
     program: ProgramFd,
@@ -23,6 +26,8 @@ struct CpuClock {
     fd: OwnedFd,
     ring: SharedMemory,
     data_bytes: usize,
+    /// The nanoseconds that it had counted when it was last checked.
+    count: Option<u64>,
 }
 
 impl CpuClocks {
@@ -32,20 +37,23 @@ impl CpuClocks {
         Ok(clocks)
     }
 
-    /// Starts a clock on each CPU that has come online, and forgets those that have gone.
-    pub fn follow_hotplug(&mut self) -> Result<(), Error> {
+    /// Starts a clock on each CPU that has come online, and forgets those that have gone. Returns
+    /// whether it started any: what happened there before has gone unreported.
+    pub fn follow_hotplug(&mut self) -> Result<bool, Error> {
         let online =
             aya::util::online_cpus().map_err(|(_, error)| Error::io("list the online CPUs")(error))?;
-        self.clocks.retain(|cpu, _| online.contains(cpu));
+        // A CPU that has been offline, as in a suspend, leaves its clock stopped for good.
+        self.clocks.retain(|cpu, clock| online.contains(cpu) && clock.has_advanced());
         // A burst of new processes lands on few CPUs, so a small host gets larger rings.
         let data_bytes = (128 / online.len().next_power_of_two()).clamp(16, 64) * PAGE_BYTES;
+        let has_new = online.len() > self.clocks.len();
         for cpu in online {
             if !self.clocks.contains_key(&cpu) {
                 let clock = CpuClock::open(cpu, self.period_nanos, data_bytes, self.program.as_fd());
                 self.clocks.insert(cpu, clock.map_err(Error::io("open the CPU clock"))?);
             }
         }
-        Ok(())
+        Ok(has_new)
     }
 
     /// Readable when a ring is a quarter full.
@@ -54,9 +62,9 @@ impl CpuClocks {
     }
 
     /// Hands over all pending events, in order for each CPU.
-    pub fn drain(&mut self, mut consume: impl FnMut(Event)) {
+    pub fn drain(&mut self, time: Clock, mut consume: impl FnMut(Event)) {
         for clock in self.clocks.values_mut() {
-            clock.drain(&mut consume);
+            clock.drain(time, &mut consume);
         }
     }
 
@@ -105,10 +113,16 @@ impl CpuClock {
             check(ioctls::SET_BPF(fd.as_raw_fd(), program.as_raw_fd() as u32))?;
             check(ioctls::ENABLE(fd.as_raw_fd(), 0))?;
         }
-        Ok(Self { fd, ring, data_bytes })
+        Ok(Self { fd, ring, data_bytes, count: None })
     }
 
-    fn drain(&mut self, consume: &mut impl FnMut(Event)) {
+    fn has_advanced(&mut self) -> bool {
+        let mut count = [0; 8];
+        let count = rustix::io::read(&self.fd, &mut count).ok().map(|_| u64::from_ne_bytes(count));
+        count.is_some() && std::mem::replace(&mut self.count, count) != count
+    }
+
+    fn drain(&mut self, clock: Clock, consume: &mut impl FnMut(Event)) {
         let control = |offset: usize| &self.ring.atomics()[offset / 8];
         let tail_word = control(std::mem::offset_of!(perf::perf_event_mmap_page, data_tail));
         let head =
@@ -117,6 +131,9 @@ impl CpuClock {
         // SAFETY: only ranges between tail and head are passed, which the kernel leaves alone
         // until the tail moves.
         let data = |from: usize, to: usize| unsafe { self.ring.bytes(PAGE_BYTES + from..PAGE_BYTES + to) };
+        // The kernel's own word of a loss comes only with the next record, which may be much later.
+        let has_overflowed = head - tail + MAX_RECORD_BYTES > self.data_bytes as u64;
+        let mut last_record = 0;
         while tail < head {
             let start = tail as usize % self.data_bytes;
             // Records are 8-byte aligned, so a header never wraps.
@@ -128,8 +145,14 @@ impl CpuClock {
             };
             event.map(&mut *consume);
             tail += size as u64;
+            last_record = (tail as usize - 8) % self.data_bytes;
         }
+        let last_time =
+            has_overflowed.then(|| u64::read_from_bytes(data(last_record, last_record + 8)).unwrap_or(0));
         tail_word.store(head, Ordering::Release);
+        if let Some(time) = last_time {
+            consume(Event { time, pid: 0, change: Change::Lost { until: clock.now() } });
+        }
     }
 }
 

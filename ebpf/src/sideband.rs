@@ -25,8 +25,12 @@ pub enum Change {
     Mmap(Mmap),
     Exit,
     KernelSymbol(KernelSymbol),
-    /// Records were lost, so any process may have changed.
-    Lost,
+    /// Records may have been lost from now until then, so any process may have changed.
+    Lost {
+        until: u64,
+    },
+    /// The kernel held ticks back, to stay under its limit on the rate.
+    Throttled,
 }
 
 /// The kernel made code of its own, such as an eBPF program. Without a name, it freed it.
@@ -110,7 +114,7 @@ pub(crate) fn decode(record: &[u8]) -> Option<Event> {
                 change: Change::KernelSymbol(KernelSymbol { address, length, name }),
             });
         }
-        perf::PERF_RECORD_LOST => return Some(Event { time, pid: 0, change: Change::Lost }),
+        perf::PERF_RECORD_THROTTLE => return Some(Event { time, pid: 0, change: Change::Throttled }),
         _ => return None,
     };
     // A task that has already been reaped is reported as -1.

@@ -25,7 +25,7 @@ pub(crate) fn find(
     let link = debug_link(elf);
     let mut candidates = Vec::new();
     if let Some(id) = gnu_id {
-        candidates.push(PathBuf::from(format!("{DEBUG_FOLDER}/.build-id/{}/{}.debug", &id[..2], &id[2..])));
+        candidates.push(by_build_id(id));
     }
     if let (Some((name, _)), Some(folder)) = (&link, path.parent()) {
         let mirrored = Path::new(DEBUG_FOLDER).join(folder.strip_prefix("/").unwrap_or(folder));
@@ -40,6 +40,22 @@ pub(crate) fn find(
         Some(id) => with_build_id(file, id),
         None => with_checksum(file, link.as_ref()?.1),
     })
+}
+
+/// The file that `.gnu_debugaltlink` names by its path and its build id.
+pub(crate) fn supplement(elf: &Elf, path: &Path, roots: &[&Root], device: u64) -> Option<Elf> {
+    let link = elf.load_section(elf.section(".gnu_debugaltlink")?, 4096).ok()?;
+    let (name, id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
+    let id = Some(identity::hex(&id[1..])).filter(|id| id.len() > 2)?;
+    let candidates = [by_build_id(&id), path.with_file_name(OsStr::from_bytes(name))];
+    let mut files = roots
+        .iter()
+        .flat_map(|root| candidates.iter().flat_map(|candidate| root.open_file(candidate, device)));
+    files.find_map(|file| with_build_id(file, &id))
+}
+
+fn by_build_id(id: &str) -> PathBuf {
+    format!("{DEBUG_FOLDER}/.build-id/{}/{}.debug", &id[..2], &id[2..]).into()
 }
 
 pub(crate) fn with_build_id(file: OpenFile, gnu_id: &str) -> Option<Elf> {

@@ -23,12 +23,14 @@ pub struct Executable {
     pub(crate) elf: Elf,
     /// The separate debug file.
     pub(crate) debug: Option<Elf>,
+    /// The DWARF that `dwz` has moved out, to share it with other files.
+    pub(crate) supplement: Option<Elf>,
     pub(crate) go: Option<GoTable>,
     pub(crate) path: String,
     mapping: Arc<Mapping>,
     eh_frame: OnceLock<Option<CallFrames>>,
     debug_frame: OnceLock<Option<CallFrames>>,
-    content_hash: OnceLock<Option<String>>,
+    cache_key: OnceLock<Option<String>>,
     faults: Faults,
     has_reported: AtomicBool,
 }
@@ -42,6 +44,8 @@ impl Executable {
             let gnu_id = executable.build_ids().gnu.as_deref();
             executable.debug = debug_file::find(&executable.elf, path, gnu_id, roots, device);
         }
+        executable.supplement =
+            debug_file::supplement(executable.debug.as_ref().unwrap_or(&executable.elf), path, roots, device);
         Ok(executable)
     }
 
@@ -77,12 +81,13 @@ impl Executable {
         let mut executable = Self {
             elf,
             debug: None,
+            supplement: None,
             go: None,
             path: clean_text(path.as_os_str().as_bytes()),
             mapping: Arc::new(Mapping { file_name, start, limit, file_offset, build_ids }),
             eh_frame: OnceLock::new(),
             debug_frame: OnceLock::new(),
-            content_hash: OnceLock::new(),
+            cache_key: OnceLock::new(),
             faults: faults.clone(),
             has_reported: AtomicBool::new(false),
         };
@@ -133,11 +138,13 @@ impl Executable {
 
     /// What symbol tables are cached by. A stripped copy has the same key as its original.
     pub(crate) fn cache_key(&self) -> Option<&str> {
-        let hash = || {
-            let is_small = self.elf.data.len() <= MAX_HASHED_BYTES;
-            is_small.then(|| identity::content_hash(&self.elf.data).ok()).flatten()
+        let key = || match &self.build_ids().gnu {
+            // Some build systems give every file the same id.
+            Some(id) => Some(format!("{id} {}", identity::code_hash(&self.elf).ok()?)),
+            None => (self.elf.data.len() <= MAX_HASHED_BYTES)
+                .then(|| identity::content_hash(&self.elf.data).ok())?,
         };
-        self.build_ids().gnu.as_deref().or_else(|| self.content_hash.get_or_init(hash).as_deref())
+        self.cache_key.get_or_init(key).as_deref()
     }
 
     pub(crate) fn eh_frame(&self) -> Result<Option<&CallFrames>> {

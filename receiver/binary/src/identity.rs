@@ -16,7 +16,7 @@ const MAX_NOTE_BYTES: u64 = 1 << 20;
 const ID_BYTES: std::ops::RangeInclusive<usize> = 4..=128;
 const NT_GO_BUILD_ID: u32 = 4;
 
-fn hex(bytes: &[u8]) -> String {
+pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().fold(String::with_capacity(bytes.len() * 2), |mut text, byte| {
         let _ = write!(text, "{byte:02x}");
         text
@@ -66,6 +66,19 @@ pub(crate) fn head_tail_hash(file: &Region) -> Result<String> {
     }
     hash.update(file.len().to_be_bytes());
     Ok(hex(&hash.finalize()[..16]))
+}
+
+/// A hash of where the code is and of how it ends, which stripping leaves alone.
+pub(crate) fn code_hash(elf: &Elf) -> Result<String> {
+    let mut hash = Sha256::new();
+    for segment in elf.code_segments().take(4) {
+        let code = elf.segment_data(segment)?;
+        // The segment may begin with the file's headers, which do change.
+        let start = code.len().saturating_sub(16 << 10).max(1024).min(code.len());
+        hash.update([segment.addresses.start, segment.addresses.end].map(u64::to_le_bytes).as_flattened());
+        code.tail(start)?.for_each_block(1, |block| hash.update(block))?;
+    }
+    Ok(hex(&hash.finalize()[..8]))
 }
 
 /// A hash of every byte: two builds can differ in nothing but their middle.

@@ -46,6 +46,7 @@ pub fn release_free_memory() {
 pub struct StopSignals {
     interrupt: unix::Signal,
     terminate: unix::Signal,
+    hang_up: Option<unix::Signal>,
 }
 
 impl StopSignals {
@@ -53,13 +54,25 @@ impl StopSignals {
         Ok(Self {
             interrupt: unix::signal(SignalKind::interrupt())?,
             terminate: unix::signal(SignalKind::terminate())?,
+            hang_up: None,
         })
+    }
+
+    /// Adds SIGHUP, unless `nohup` has set it to be ignored.
+    pub fn or_hang_up(self) -> io::Result<Self> {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let ignored = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+        let is_ignored = ignored.is_some_and(|mask| mask >> (libc::SIGHUP - 1) & 1 == 1);
+        Ok(Self { hang_up: (!is_ignored).then(|| unix::signal(SignalKind::hangup())).transpose()?, ..self })
     }
 
     pub async fn next(&mut self) -> Signal {
         tokio::select! {
             _ = self.interrupt.recv() => Signal::INT,
             _ = self.terminate.recv() => Signal::TERM,
+            Some(()) = async { self.hang_up.as_mut()?.recv().await } => Signal::HUP,
         }
     }
 }

@@ -45,6 +45,7 @@ pub enum Cut {
     CopyBudget,
     UnknownCode,
     CodeReplaced,
+    LostRecords,
 }
 
 impl Cut {
@@ -60,6 +61,7 @@ impl Cut {
             Self::CopyBudget => "copy budget",
             Self::UnknownCode => "unknown code",
             Self::CodeReplaced => "code replaced",
+            Self::LostRecords => "lost records",
         }
     }
 }

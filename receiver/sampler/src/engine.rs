@@ -23,7 +23,7 @@ use crate::{SECOND, Statistics};
 /// passed yet are held back this long.
 const WATERMARK_LAG: u64 = SECOND / 100;
 const SWEEP_PERIOD: u64 = 2 * SECOND;
-const HOTPLUG_PERIOD: u64 = 4 * SECOND;
+const HOTPLUG_PERIOD: u64 = 2 * SECOND;
 
 pub struct Engine {
     ring: SampleRing,
@@ -42,6 +42,7 @@ struct State {
     unwinder: Unwinder,
     interval: Interval,
     with_threads: bool,
+    has_been_throttled: bool,
     /// The processes that missed during this drain.
     missed: Vec<u32>,
     miss_count: u64,
@@ -69,6 +70,7 @@ impl Engine {
             processes: Processes::default(),
             interval: Interval::default(),
             with_threads,
+            has_been_throttled: false,
             missed: Vec::new(),
             miss_count: 0,
             excluded_count: 0,
@@ -137,9 +139,7 @@ impl Engine {
         }
         if now >= self.next_hotplug {
             self.next_hotplug = now + HOTPLUG_PERIOD;
-            if let Err(error) = state.timeline.clocks.follow_hotplug() {
-                tracing::debug!("a CPU that came online is not sampled yet: {error}");
-            }
+            state.timeline.follow_hotplug();
         }
     }
 
@@ -174,6 +174,17 @@ impl State {
         while let Some(event) = self.timeline.next_until(time) {
             match event.change {
                 Change::KernelSymbol(symbol) => self.interval.batch.kernel_symbols.push(symbol),
+                Change::Throttled if self.has_been_throttled => {}
+                Change::Throttled => {
+                    self.has_been_throttled = true;
+                    tracing::warn!(
+                        "the kernel is skipping ticks, so totals are too low: lower the frequency, or raise kernel.perf_event_max_sample_rate"
+                    );
+                }
+                Change::Lost { until } => {
+                    self.unwinder.blind_spot = event.time..until;
+                    self.processes.apply(event, &mut self.timeline, &mut self.tables);
+                }
                 _ => self.processes.apply(event, &mut self.timeline, &mut self.tables),
             }
         }

@@ -94,7 +94,7 @@ impl Gate {
         let mut from_proc = |file| {
             let bytes = procfs::start_up_file(pid, tid, file)?;
             let has_moved_on = timeline.future_of(pid).any(|event| {
-                matches!(event.change, Change::Exec { .. } | Change::Fork { .. } | Change::Lost)
+                matches!(event.change, Change::Exec { .. } | Change::Fork { .. } | Change::Lost { .. })
             });
             (!has_moved_on).then_some(bytes)
         };

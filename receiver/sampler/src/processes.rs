@@ -102,7 +102,7 @@ impl Process {
         let mut mapped_later = Vec::new();
         for event in timeline.future_of(pid) {
             match &event.change {
-                Change::Exec { .. } | Change::Fork { .. } | Change::Lost => return None,
+                Change::Exec { .. } | Change::Fork { .. } | Change::Lost { .. } => return None,
                 Change::Mmap(later) if later.file.inode != 0 => mapped_later.push(later.start..later.end),
                 _ => {}
             }
@@ -120,7 +120,10 @@ impl Process {
                 tables.remove_mappings(pid);
             }
         }
-        Some(Identity::new(pid, snapshot.name, snapshot.executable.map(Rc::from)))
+        if let Some(path) = snapshot.executable {
+            self.identity.executable.get_or_init(|| path.into());
+        }
+        Some(self.identity.derive(pid, snapshot.name))
     }
 
     fn pin_root(&mut self, roots: &mut Roots) {
@@ -196,7 +199,7 @@ impl Processes {
                 }
             }
             // Any process may have become another program, or loaded other code.
-            Change::Lost => self.table.drain().for_each(|(pid, _)| tables.remove_mappings(pid)),
+            Change::Lost { .. } => self.table.drain().for_each(|(pid, _)| tables.remove_mappings(pid)),
             change => {
                 if let Some(process) = self.table.get_mut(&pid) {
                     update(process, change, time, tables);
@@ -264,6 +267,10 @@ fn update(process: &mut Process, change: Change, time: u64, tables: &mut TableSt
         }
         Change::Rename { name } => process.identity = identity.derive(identity.pid, name),
         Change::Exit => (process.exited_at, process.last_active) = (Some(time), time),
-        Change::Fork { .. } | Change::Exec { .. } | Change::Lost | Change::KernelSymbol(_) => {}
+        Change::Fork { .. }
+        | Change::Exec { .. }
+        | Change::Lost { .. }
+        | Change::KernelSymbol(_)
+        | Change::Throttled => {}
     }
 }

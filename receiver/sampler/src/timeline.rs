@@ -21,8 +21,19 @@ impl Timeline {
 
     pub fn refill(&mut self) {
         self.complete_until = self.clock.now();
-        self.clocks.drain(|event| self.pending.push_back(event));
+        self.clocks.drain(self.clock, |event| self.pending.push_back(event));
         self.pending.make_contiguous().sort_by_key(|event| event.time);
+    }
+
+    pub fn follow_hotplug(&mut self) {
+        match self.clocks.follow_hotplug() {
+            Ok(false) => {}
+            Ok(true) => {
+                let time = self.clock.now();
+                self.pending.push_back(Event { time, pid: 0, change: Change::Lost { until: time } });
+            }
+            Err(error) => tracing::debug!("a CPU that came online is not sampled yet: {error}"),
+        }
     }
 
     /// The next event that happened by `time`.
@@ -37,6 +48,8 @@ impl Timeline {
     pub fn future_of(&mut self, pid: u32) -> impl Iterator<Item = &Event> {
         self.look_aheads += 1;
         self.refill();
-        self.pending.iter().filter(move |event| event.pid == pid || event.change == Change::Lost)
+        self.pending
+            .iter()
+            .filter(move |event| event.pid == pid || matches!(event.change, Change::Lost { .. }))
     }
 }

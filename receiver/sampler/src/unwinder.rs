@@ -23,6 +23,8 @@ use crate::timeline::Timeline;
 const SETTLING_TIME: u64 = 2 * SECOND;
 
 pub struct Unwinder {
+    /// The last span of time in which changes to code may have gone unreported.
+    pub blind_spot: std::ops::Range<u64>,
     files: Files,
     chunks: Chunks,
     kernel: Rc<Code>,
@@ -52,6 +54,7 @@ impl Unwinder {
         Self {
             files: Files::new(faults, clock, &mut chunks),
             chunks,
+            blind_spot: 0..0,
             kernel: Code::new(Source::Kernel),
             anonymous: Code::new(Source::Opaque("[anon]".into())),
             omitted: [Side::Kernel, Side::User].map(|side| Code::new(Source::Omitted(side))),
@@ -83,6 +86,13 @@ impl Unwinder {
         walked: &mut Walked<'_>,
         frames: &mut Vec<RawFrame>,
     ) -> Result<(), Cut> {
+        let (header, blind) = (sample.header, &self.blind_spot);
+        let has_old_list = (1..blind.start).contains(&header.mappings_as_of) && header.time > blind.start;
+        if (blind.contains(&header.time) || has_old_list)
+            && (sample.miss.is_some() || !sample.user_frames.is_empty())
+        {
+            return Err(Cut::LostRecords);
+        }
         let mut place = None;
         for &address in sample.user_frames {
             let place = self.locate(&mut place, address, sample, walked)?;

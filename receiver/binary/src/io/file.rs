@@ -26,6 +26,7 @@ pub struct Stamp {
     pub inode: u64,
     pub size: u64,
     pub modified_unix_nanos: i128,
+    changed_unix_nanos: i128,
 }
 
 /// A regular file, open for reading.
@@ -35,6 +36,8 @@ pub struct OpenFile {
     stamp: Stamp,
     created_unix_nanos: i128,
     is_layered: bool,
+    /// A checksum of the first and the last page.
+    ends: Option<u32>,
 }
 
 /// The root folder of a process. Paths opened through it cannot lead out of it.
@@ -62,6 +65,7 @@ impl From<&rustix::fs::Statx> for Stamp {
             inode: status.stx_ino,
             size: status.stx_size,
             modified_unix_nanos: nanos(status.stx_mtime),
+            changed_unix_nanos: nanos(status.stx_ctime),
         }
     }
 }
@@ -127,11 +131,13 @@ impl OpenFile {
             Mode::empty(),
         )?);
         let status = cached_status(&file, "")?;
+        let ends = checksum_of_ends(status.stx_size, |offset, page| Ok(file.read_exact_at(page, offset)?));
         Ok(Self {
             file: Some(Arc::new(file)),
             stamp: (&status).into(),
             created_unix_nanos: nanos(status.stx_btime),
             is_layered: LAYERED_FILE_SYSTEMS.contains(&file_system),
+            ends,
         })
     }
 
@@ -155,7 +161,12 @@ impl OpenFile {
     }
 
     pub fn is_unchanged(&self) -> bool {
-        cached_status(self.file(), "").is_ok_and(|status| Stamp::from(&status) == self.stamp)
+        let Ok(now) = cached_status(self.file(), "").map(|status| Stamp::from(&status)) else { return false };
+        // `rm` and `chmod` move only the time of change. So does `cp -p` of a reproducible build.
+        let may_be_same = Stamp { changed_unix_nanos: self.stamp.changed_unix_nanos, ..now } == self.stamp;
+        now == self.stamp
+            || (may_be_same
+                && checksum_of_ends(now.size, |offset, page| self.read_at(offset, page)) == self.ends)
     }
 
     pub(super) fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
@@ -175,6 +186,15 @@ impl OpenFile {
         }
         Ok(())
     }
+}
+
+fn checksum_of_ends(size: u64, read: impl Fn(u64, &mut [u8]) -> Result<()>) -> Option<u32> {
+    let (mut page, mut checksum) = (vec![0; size.min(4096) as usize], flate2::Crc::new());
+    for offset in [0, size - page.len() as u64] {
+        read(offset, &mut page).ok()?;
+        checksum.update(&page);
+    }
+    Some(checksum.sum())
 }
 
 impl Drop for OpenFile {

@@ -82,7 +82,10 @@ impl Cache {
             return dwarf;
         }
         let file = [&executable.elf].into_iter().chain(debug).find(|file| Dwarf::is_in(file))?;
-        let dwarf = executable.tolerate(Dwarf::load(file, self.budget_bytes)).ok()?.map(Arc::new);
+        let dwarf = executable
+            .tolerate(Dwarf::load(file, executable.supplement.as_ref(), self.budget_bytes))
+            .ok()?
+            .map(Arc::new);
         self.insert(executable, Part::Dwarf, Entry::Dwarf(dwarf.clone()));
         dwarf
     }

@@ -43,6 +43,8 @@ impl Debuginfod {
             )
         })?;
         let (requests, queue) = mpsc::sync_channel::<String>(MAX_QUEUED);
+        // It fails only if one is installed already.
+        let _ = rustls::crypto::ring::default_provider().install_default();
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
         let agent = ureq::Agent::config_builder()
             .timeout_global(Some(options.timeout))

@@ -8,7 +8,7 @@ use crate::elf::Elf;
 use crate::error::{Error, Result};
 
 /// The sections that line look-ups read.
-const SECTIONS: [&str; 9] = [
+const SECTIONS: [&str; 10] = [
     ".debug_abbrev",
     ".debug_addr",
     ".debug_aranges",
@@ -18,13 +18,16 @@ const SECTIONS: [&str; 9] = [
     ".debug_ranges",
     ".debug_rnglists",
     ".debug_str",
+    ".debug_str_offsets",
 ];
-const STRING_OFFSETS: &str = ".debug_str_offsets";
+const MAX_NESTING: isize = 1000;
 const MAX_INLINE_DEPTH: usize = 64;
 const MAX_TEXT_BYTES: usize = 8 << 10;
 
+type Bytes = EndianReader<LittleEndian, Arc<[u8]>>;
+
 pub(super) struct Dwarf {
-    context: Mutex<addr2line::Context<EndianReader<LittleEndian, Arc<[u8]>>>>,
+    context: Mutex<addr2line::Context<Bytes>>,
     pub size_bytes: usize,
 }
 
@@ -41,21 +44,26 @@ impl Dwarf {
     }
 
     /// The sections are held in memory, and what is parsed from them is reckoned to take as much again.
-    pub fn load(file: &Elf, limit_bytes: u64) -> Result<Self> {
-        let wanted =
-            |name: &str| file.section(name).filter(|_| SECTIONS.contains(&name) || name == STRING_OFFSETS);
+    pub fn load(file: &Elf, supplement: Option<&Elf>, limit_bytes: u64) -> Result<Self> {
         let mut size_bytes = 0u64;
-        for section in file.sections().filter(|section| wanted(&section.name).is_some()) {
-            size_bytes = size_bytes.saturating_add(file.size_of(section)?.saturating_mul(2));
+        for file in [file].into_iter().chain(supplement) {
+            for section in SECTIONS.iter().filter_map(|name| file.section(name)) {
+                size_bytes = size_bytes.saturating_add(file.size_of(section)?.saturating_mul(2));
+            }
         }
         if size_bytes > limit_bytes {
             return Err(Error::TooLarge("for the symbol cache, its DWARF is"));
         }
-        let sections = gimli::Dwarf::load(|id| {
-            let bytes =
-                wanted(id.name()).map(|section| file.load_section(section, limit_bytes)).transpose()?;
-            Ok::<_, Error>(EndianReader::new(Arc::from(bytes.unwrap_or_default()), LittleEndian))
-        })?;
+        let load = |file: &Elf, id: gimli::SectionId| {
+            let section = file.section(id.name()).filter(|_| SECTIONS.contains(&id.name()));
+            let bytes = section.map(|section| file.load_section(section, limit_bytes)).transpose()?;
+            Ok::<_, Error>(Bytes::new(Arc::from(bytes.unwrap_or_default()), LittleEndian))
+        };
+        let mut sections = gimli::Dwarf::load(|id| load(file, id))?;
+        if let Some(supplement) = supplement {
+            sections.load_sup(|id| load(supplement, id))?;
+        }
+        check_nesting(&sections)?;
         Ok(Self {
             context: Mutex::new(addr2line::Context::from_dwarf(sections)?),
             size_bytes: size_bytes as usize,
@@ -85,4 +93,22 @@ impl Dwarf {
         }
         Ok(())
     }
+}
+
+/// addr2line recurses once for each level, and a stack overflow cannot be caught.
+fn check_nesting(dwarf: &gimli::Dwarf<Bytes>) -> Result<()> {
+    let mut units = dwarf.units();
+    while let Some(unit) = units.next()? {
+        let abbreviations = dwarf.abbreviations(&unit)?;
+        let mut entries = unit.entries_raw(&abbreviations, None)?;
+        while !entries.is_empty() {
+            if entries.next_depth().abs() > MAX_NESTING {
+                return Err(Error::Malformed("DWARF: its entries nest too deeply"));
+            }
+            if let Some(abbreviation) = entries.read_abbreviation()? {
+                entries.skip_attributes(abbreviation.attributes())?;
+            }
+        }
+    }
+    Ok(())
 }

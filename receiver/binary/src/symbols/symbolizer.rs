@@ -174,10 +174,16 @@ impl<'a> Lookup<'a> {
 
     fn enclosing(&mut self, address: u64) -> Enclosing {
         let found = self.symbols.as_mut().map(|symbols| symbols.find(address));
-        if let Some(found) = self.tolerate(found) {
+        let found = self.tolerate(found).filter(|found| {
+            // The next function that the unwind tables know ends a symbol that has no size.
+            !found.is_guessed
+                || self.bounds.as_mut().and_then(|bounds| bounds.last_start(address))
+                    <= Some(found.code.start)
+        });
+        if let Some(found) = found {
             let (function, kind) = self.demangle.function(&found.name, found.suffix);
             return Enclosing {
-                code: found.code,
+                code: if found.is_guessed { address..address + 1 } else { found.code },
                 kind,
                 function: Arc::new(function),
                 symbol: found.name.into(),
@@ -200,7 +206,8 @@ impl<'a> Lookup<'a> {
         if let Some(((outermost, _), _)) = found.last_mut().filter(|_| !enclosing.symbol.is_empty()) {
             *outermost = enclosing.symbol.to_vec();
         }
-        let is_named = !found.is_empty() && found.iter().all(|((symbol, _), _)| !symbol.is_empty());
+        let is_named = found.last().is_some_and(|((outermost, _), _)| !outermost.is_empty());
+        found.retain(|((symbol, _), _)| !symbol.is_empty());
         let line = |(key, number)| {
             let function = self.sourced.entry(key).or_insert_with_key(|(symbol, file)| {
                 Arc::new(Function { file: clean_text(file).into(), ..self.demangle.function(symbol, "").0 })

@@ -47,8 +47,21 @@ pub(super) struct SymbolList {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Symbol {
     pub start: u32,
+    /// With [`GUESSED`] set if the file gave none.
     pub size: u32,
     pub name: u32,
+}
+
+const GUESSED: u32 = 1 << 31;
+
+impl Symbol {
+    fn length(&self) -> u32 {
+        self.size & !GUESSED
+    }
+
+    fn is_guessed(&self) -> bool {
+        self.size & GUESSED != 0
+    }
 }
 
 impl Richness {
@@ -133,7 +146,9 @@ impl SymbolList {
 
     /// Keeps the symbols that `other` has no word on.
     fn without(mut self, other: Option<&Self>) -> Self {
-        let is_new = |symbol: &Symbol| other.is_none_or(|other| other.aliases(symbol.start).is_empty());
+        let is_new = |symbol: &Symbol| {
+            other.is_none_or(|other| other.aliases(symbol.start).iter().all(Symbol::is_guessed))
+        };
         self.symbols = self.symbols.into_iter().filter(is_new).collect();
         self
     }
@@ -141,7 +156,7 @@ impl SymbolList {
     /// The symbols that cover `offset`. They share a start.
     pub fn aliases(&self, offset: u32) -> &[Symbol] {
         let before = &self.symbols[..self.symbols.partition_point(|symbol| symbol.start <= offset)];
-        let Some(last) = before.last().filter(|last| offset - last.start < last.size) else { return &[] };
+        let Some(last) = before.last().filter(|last| offset - last.start < last.length()) else { return &[] };
         let count =
             before.iter().rev().take(MAX_ALIASES).take_while(|symbol| symbol.start == last.start).count();
         &before[before.len() - count..]
@@ -167,7 +182,7 @@ fn settle_sizes(symbols: &mut Vec<Symbol>, may_guess: bool) {
             (current, next) = (symbol.start, current);
         }
         if symbol.size == 0 {
-            symbol.size = (next - symbol.start).min(MAX_UNSIZED_BYTES);
+            symbol.size = (next - symbol.start).min(MAX_UNSIZED_BYTES) | GUESSED;
         }
     }
 }
@@ -192,6 +207,8 @@ pub(super) struct SymbolReader<'a> {
 
 pub(super) struct Found {
     pub code: Range<u64>,
+    /// The symbol has no size, so other code may begin before the address.
+    pub is_guessed: bool,
     pub name: Vec<u8>,
     pub suffix: &'static str,
 }
@@ -202,6 +219,7 @@ impl SymbolReader<'_> {
         else {
             return Ok(None);
         };
+        let mut guess = None;
         for (list, reader) in &mut self.lists {
             let aliases = list.aliases(offset);
             let mut names = Vec::with_capacity(aliases.len());
@@ -213,13 +231,15 @@ impl SymbolReader<'_> {
             let rank = |name: &[u8]| (name.iter().take_while(|&&byte| byte == b'_').count(), name.len());
             if let Some(name) = names.into_iter().min_by(|a, b| (rank(a), a).cmp(&(rank(b), b))) {
                 let start = self.base + u64::from(aliases[0].start);
-                return Ok(Some(Found {
-                    code: start..start + u64::from(aliases[0].size),
-                    name,
-                    suffix: list.suffix,
-                }));
+                let (code, is_guessed) =
+                    (start..start + u64::from(aliases[0].length()), aliases[0].is_guessed());
+                let found = Found { code, is_guessed, name, suffix: list.suffix };
+                if !is_guessed {
+                    return Ok(Some(found));
+                }
+                guess.get_or_insert(found);
             }
         }
-        Ok(None)
+        Ok(guess)
     }
 }

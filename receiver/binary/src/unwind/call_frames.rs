@@ -139,6 +139,12 @@ impl Functions<'_> {
         Ok((start, offset.wrapping_add(self.frames.offset_bias).into()))
     }
 
+    /// The start of the last function that starts at or below `address`.
+    pub fn last_start(&mut self, address: u64) -> Option<u64> {
+        let position = self.frames.index.search(&mut self.index, address).ok()?;
+        Some(self.entry(position).ok()?.0).filter(|&start| start <= address)
+    }
+
     pub fn containing(&mut self, address: u64) -> Option<Range<u64>> {
         let position = self.frames.index.search(&mut self.index, address).ok()?;
         let (_, offset) = self.entry(position).ok()?;

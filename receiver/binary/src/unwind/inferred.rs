@@ -73,7 +73,7 @@ struct Gap<'a> {
 
 impl Gap<'_> {
     fn describe(mut self, entry: u64, plt: Option<Range<u64>>) {
-        let mut at = 0;
+        let (mut at, mut keeps_frame_pointer) = (0, true);
         while at < self.code.len() {
             let address = self.address + at as u64;
             let (effect, length) = self.decode(at);
@@ -93,12 +93,19 @@ impl Gap<'_> {
             } else if let Some(end) = (address == entry).then(|| self.end_of_entry(at)).flatten() {
                 self.add(at..end, Rule::Root);
                 end
-            } else if self.follow(at).is_some() {
-                at + length
             } else {
-                let end = self.end_of_run(at, entry);
-                self.add(at..end, Rule::GuessFramePointer);
-                end
+                // The cases of a `switch` show no prologue: they go by the last one that was seen.
+                let (end, sets_frame_pointer) = self.scan_run(at, entry);
+                keeps_frame_pointer = sets_frame_pointer.unwrap_or(keeps_frame_pointer);
+                if self.follow(at).is_some() {
+                    at + length
+                } else {
+                    self.add(
+                        at..end,
+                        if keeps_frame_pointer { Rule::GuessFramePointer } else { Rule::Unknown },
+                    );
+                    end
+                }
             };
         }
     }
@@ -146,17 +153,24 @@ impl Gap<'_> {
         has_called.then_some(at)
     }
 
-    /// The end of the instructions that follow each other from `at`.
-    fn end_of_run(&self, mut at: usize, entry: u64) -> usize {
+    /// The end of the instructions that follow each other from `at`. If they build a frame, also
+    /// whether they give it a frame pointer.
+    fn scan_run(&self, mut at: usize, entry: u64) -> (usize, Option<bool>) {
+        let mut sets_frame_pointer = None;
         loop {
             let (effect, length) = self.decode(at);
             at += length;
+            sets_frame_pointer = match effect {
+                Effect::SetFramePointer => Some(true),
+                Effect::Grow(1..) | Effect::PushFramePointer => sets_frame_pointer.or(Some(false)),
+                _ => sets_frame_pointer,
+            };
             let is_last =
                 matches!(effect, Effect::Jump(_) | Effect::JumpThroughSlot | Effect::Return | Effect::Stop);
             let starts_anew =
                 || self.code[at..].starts_with(&FRAME_SETUP) || self.address + at as u64 == entry;
             if is_last || at >= self.code.len() || self.trusted.contains_key(&at) || starts_anew() {
-                return at;
+                return (at, sets_frame_pointer);
             }
         }
     }
@@ -333,6 +347,14 @@ mod tests {
     fn the_middle_of_a_function_is_not_taken_for_its_start() {
         // xor %eax,%eax; pop %rbx; ret
         assert_eq!(rule_at(&[0x31, 0xc0, 0x5b, 0xc3], 0), Rule::GuessFramePointer);
+    }
+
+    #[test]
+    fn a_switch_case_guesses_only_if_its_function_has_a_frame_pointer() {
+        // push %rbx; jmp *%rax; then a case: pop %rbx; ret
+        assert_eq!(rule_at(&[0x53, 0xff, 0xe0, 0x5b, 0xc3], 3), Rule::Unknown);
+        // push %rbp; mov %rsp,%rbp; jmp *%rax; then a case: pop %rbp; ret
+        assert_eq!(rule_at(&[0x55, 0x48, 0x89, 0xe5, 0xff, 0xe0, 0x5d, 0xc3], 6), Rule::GuessFramePointer);
     }
 
     #[test]

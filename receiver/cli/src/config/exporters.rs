@@ -71,6 +71,11 @@ impl OtlpGrpc {
             compression: self.compression.map(|value| value.0).unwrap_or_default(),
             timeout: self.timeout.map_or(Duration::from_secs(5), |value| value.0),
         };
+        // Not an error: a file is often checked on another machine than the one it is for.
+        let files = [&options.tls.ca_file, &options.tls.cert_file, &options.tls.key_file];
+        for path in files.into_iter().flatten().filter(|path| matches!(path.try_exists(), Ok(false))) {
+            tracing::warn!("{} does not exist here", path.display());
+        }
         options.check().map_err(|error| match error {
             SetupError::Endpoint => Mistake::at(endpoint.referenced, error),
             SetupError::Header(_) => Mistake::at(headers_location, error),

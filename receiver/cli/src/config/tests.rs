@@ -90,6 +90,21 @@ fn a_mistake_is_reported_with_its_line_and_what_was_expected() {
         ("[otlp_grpc/main]", "[otlp_grpc]", 16, "unknown exporter `otlp_grpc`"),
         ("[stacktap]", "[otlp]", 16, "expected `[stacktap]`"),
         ("profiles:", "traces:", 16, "unknown pipeline `traces`"),
+        (
+            "group_by: thread",
+            "targets: { exclude: [{ container.nmae: db }] }",
+            6,
+            "expected one of container.id, container.name",
+        ),
+        ("group_by: thread", "targets: { include: [{}] }", 6, "at least one `attribute: glob`"),
+        ("group_by: thread", "targets: { include: [web] }", 6, "expected a mapping"),
+        ("group_by: thread", "docker: { endpoint: /run/docker.sock }", 6, "expected `unix:///"),
+        (
+            "group_by: thread",
+            "docker: { enabled: false }\n    targets: { exclude: [{ container.name: db }] }",
+            7,
+            "comes from Docker",
+        ),
         ("    group_by: thread\n", "    events: [cpu]\n", 6, "duplicate"),
     ] {
         for text in

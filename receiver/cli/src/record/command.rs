@@ -23,7 +23,7 @@ pub struct Subjects {
     running: Vec<(u32, AsyncFd<OwnedFd>)>,
     child: Option<Child>,
     status: Option<ExitStatus>,
-    has_forwarded: bool,
+    forwarded: Option<Signal>,
 }
 
 impl Subjects {
@@ -81,7 +81,7 @@ impl Subjects {
 
     /// Passes the first signal on to the command, and says whether to wait for it to end.
     pub fn forward(&mut self, signal: Signal) -> bool {
-        if self.child.is_none() || std::mem::replace(&mut self.has_forwarded, true) {
+        if self.child.is_none() || self.forwarded.replace(signal).is_some() {
             return false;
         }
         // Ctrl-C has reached the whole foreground group already.
@@ -106,13 +106,15 @@ impl Subjects {
         }
     }
 
-    /// The command's status, as a shell gives it. Success if it was `record` that ended it.
+    /// The command's status, as a shell gives it. Success if its time was up.
     pub async fn exit_code(mut self) -> ExitCode {
-        if let Some(child) = &mut self.child {
-            let _ = tokio::time::timeout(GRACE, child.wait()).await;
+        if let Some(child) = &mut self.child
+            && tokio::time::timeout(GRACE, child.wait()).await.is_err()
+        {
+            let _ = child.kill().await;
         }
         let code =
             self.status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
-        ExitCode::from(code.unwrap_or(0) as u8)
+        ExitCode::from(code.or(self.forwarded.map(|signal| 128 + signal.as_raw())).unwrap_or(0) as u8)
     }
 }

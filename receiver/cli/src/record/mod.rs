@@ -104,7 +104,7 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let user = User::choose(arguments.user.as_deref())?;
     let output = Output::prepare(arguments.output.as_deref(), arguments.format, user.as_ref())?;
     let mut subjects = Subjects::of(&arguments.pids)?;
-    let mut signals = StopSignals::new()?;
+    let mut signals = StopSignals::new()?.or_hang_up()?;
     let mut sampler = Sampler::start(arguments.sampler_options(&subjects.pids()))?;
     if let Err(failure) = subjects.launch(&arguments.command, user.as_ref(), output.is_stdout()) {
         process::say(format_args!("stacktap: cannot run {}: {failure}", arguments.command[0].display()));
@@ -139,6 +139,10 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
                 None => break,
             },
             _ = ticks.tick(), if !progress.is_hidden() => progress.set_message("naming frames"),
+            _ = signals.next() => {
+                progress.suspend(|| process::say("interrupted: the samples that have no names yet are left out"));
+                break;
+            }
         }
     }
     progress.finish_and_clear();

@@ -122,7 +122,16 @@ impl Output {
     fn replace(&self, path: &Path, profile: &Profile) -> io::Result<()> {
         let file = sibling_of(path, self.owner)?;
         self.format.write(profile, &file)?;
-        file.persist(path).map(drop).map_err(|failure| failure.error)
+        if let Ok(old) = fs::metadata(path) {
+            file.as_file().set_permissions(old.permissions())?;
+        }
+        match file.persist(path) {
+            // A file that is mounted on its own, as in a container, cannot be renamed over.
+            Err(failure) if failure.error.kind() == io::ErrorKind::ResourceBusy => {
+                self.format.write(profile, File::create(path)?)
+            }
+            outcome => outcome.map(drop).map_err(|failure| failure.error),
+        }
     }
 }
 
@@ -131,8 +140,16 @@ impl Destination {
         if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return Err(io::ErrorKind::IsADirectory.into());
         }
-        let path = match File::options().write(true).open(path) {
-            Ok(file) if !file.metadata()?.is_file() => return Ok(Self::Stream(file)),
+        let path = match File::options().append(true).open(path) {
+            // `/dev/stdout` may lead to a log file, which is not ours to replace.
+            Ok(file)
+                if !file.metadata()?.is_file()
+                    || ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
+                        .iter()
+                        .any(|special| path.starts_with(special)) =>
+            {
+                return Ok(Self::Stream(file));
+            }
             Ok(_) => fs::canonicalize(path)?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => path.to_owned(),
             Err(error) => return Err(error),
