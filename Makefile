@@ -7,6 +7,9 @@ STACKTAP := target/release/stacktap
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 WORKLOADS := integration/workloads
 BUILDER := go.opentelemetry.io/collector/cmd/builder@v0.165.0
+SUITE_OF_LINUX_5.10 := bullseye
+SUITE_OF_LINUX_6.1 := bookworm
+SUITE_OF_LINUX_6.12 := trixie
 export PATH := $(RIG)/go/bin:$(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 export CARGO_TARGET_DIR := $(CURDIR)/target
 # make looks up a plain command on the PATH that it started with; a shell uses the one above.
@@ -33,7 +36,7 @@ lint: test-tools
 test: lint build rig $(RIG)/linux-5.10/vmlinuz
 	cargo test --workspace --locked --no-fail-fast -- $(ARGS)
 
-test-all: ARGS += --include-ignored
+test-all: override ARGS += --include-ignored
 test-all: $(RIG)/linux-6.1/vmlinuz $(RIG)/linux-6.12/vmlinuz $(RIG)/gospin-1.19 test
 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1"
@@ -46,7 +49,8 @@ tools:
 test-tools: tools
 	@scripts/install-tools test
 
-rig: $(addprefix $(RIG)/,otelcol pprof gospin gospin-cgo gospin-cgo-stripped gospin-pie-stripped names-rs)
+rig: $(addprefix $(RIG)/,otelcol pprof gospin gospin-cgo gospin-cgo-stripped gospin-pie-stripped names-rs \
+	redis-server debuginfod/.done docker/.done etcd/.done kubernetes/.done)
 
 $(RIG)/otelcol: integration/collector/manifest.yaml | test-tools
 	mkdir -p $(RIG)/collector
@@ -57,7 +61,28 @@ $(RIG)/pprof: | test-tools
 	go build -o $@ cmd/pprof
 
 $(RIG)/linux-%/vmlinuz: | test-tools
-	scripts/fetch-kernel $* $(@D)
+	scripts/unpack-debian $(SUITE_OF_LINUX_$*) $(@D)/root linux-image-cloud-amd64
+	xz --decompress --stdout --force "$$(find $(@D)/root -name 'brd.ko*')" >$(@D)/brd.ko
+	cp $(@D)/root/boot/vmlinuz-* $@
+	rm -rf $(@D)/root
+
+# Servers are unpacked, not installed: installing one would start it, machine-wide.
+$(RIG)/debuginfod/.done: PACKAGES := bookworm $(RIG)/debuginfod debuginfod libmicrohttpd12 libdebuginfod1 libdw1 libelf1
+$(RIG)/docker/.done: PACKAGES := bookworm $(RIG)/docker docker.io containerd runc
+$(RIG)/etcd/.done: PACKAGES := trixie $(RIG)/etcd etcd-server
+$(addprefix $(RIG)/,debuginfod/.done docker/.done etcd/.done): | test-tools
+	scripts/unpack-debian $(PACKAGES)
+	touch $@
+
+# Debian's redis-server package holds only this link, and a service.
+$(RIG)/redis-server: | test-tools
+	mkdir -p $(@D)
+	ln -sf /usr/bin/redis-check-rdb $@
+
+$(RIG)/kubernetes/.done: | test-tools
+	rm -rf $(@D)
+	micromamba create -q -y -p $(@D) --override-channels -c conda-forge kubernetes-server=1.34 kubernetes-client=1.34
+	touch $@
 
 $(RIG)/names-rs: $(WORKLOADS)/names.rs | test-tools
 	mkdir -p $(@D)
@@ -73,6 +98,5 @@ $(addprefix $(RIG)/,gospin gospin-cgo gospin-cgo-stripped gospin-pie-stripped): 
 
 # Debian 12's Go writes the older form of the line table.
 $(RIG)/gospin-1.19: $(GO_SOURCES) | test-tools
-	mkdir -p $(RIG)/go-1.19
-	cd $(RIG)/go-1.19 && apt-get download golang-1.19-go golang-1.19-src && for deb in *.deb; do dpkg -x $$deb .; done
+	scripts/unpack-debian bookworm $(RIG)/go-1.19 golang-1.19-go golang-1.19-src
 	cd $(WORKLOADS)/gospin && CGO_ENABLED=0 GOROOT=$(RIG)/go-1.19/usr/lib/go-1.19 $(RIG)/go-1.19/usr/lib/go-1.19/bin/go build -ldflags='-s -w' -o $@ .

@@ -62,29 +62,23 @@ pub fn record(command: &[&str]) -> Recording {
     Recorder::start(&[&["--"], command].concat()).finish()
 }
 
-/// The parts of a configuration that exports to the [`Collector`].
-pub struct AgentConfig<'a> {
-    /// The keys of the `stacktap` block, in YAML's flow style.
-    pub receiver: &'a str,
-    /// The keys of the exporter, beside its endpoint.
-    pub exporter: &'a str,
-}
-
 pub struct Agent(pub Running);
 
 impl Agent {
-    pub fn start(receiver: &str) -> Self {
-        Self::start_with(&AgentConfig { receiver, exporter: "tls: { insecure: true }" })
-    }
-
-    pub fn start_with(AgentConfig { receiver, exporter }: &AgentConfig<'_>) -> Self {
+    /// Writes `stacktap.yaml`, which exports to the [`Collector`]. `receiver` is the keys of the
+    /// `stacktap` block, in YAML's flow style.
+    pub fn configure(receiver: &str) {
         let config = format!(
             "receivers: {{ stacktap: {{ {receiver} }} }}\n\
-             exporters: {{ otlp_grpc: {{ endpoint: '{}', {exporter} }} }}\n\
+             exporters: {{ otlp_grpc: {{ endpoint: '{}', tls: {{ insecure: true }} }} }}\n\
              service: {{ pipelines: {{ profiles: {{ receivers: [stacktap], exporters: [otlp_grpc] }} }} }}\n",
             Collector::ENDPOINT
         );
         fs::write("stacktap.yaml", config).unwrap();
+    }
+
+    pub fn start(receiver: &str) -> Self {
+        Self::configure(receiver);
         Self::launch(&mut stacktap(&["run", "--config", "stacktap.yaml"]))
     }
 
@@ -101,10 +95,11 @@ impl Agent {
         self.0.finish()
     }
 
-    /// Stops both, and checks that every sample that was taken has arrived.
+    /// Stops both, and checks that every sample has arrived, unless the target rules kept it back.
     pub fn finish(self, collector: Collector) -> Recording {
         let recording = Recording { log: self.stop(), samples: collector.finish() };
-        assert_eq!(recording.figure("taken"), recording.samples.len() as u64, "{}", recording.log);
+        let left_out = recording.figure("excluded") + recording.figure("dropped_undecided");
+        assert_eq!(recording.figure("taken"), recording.samples.len() as u64 + left_out, "{}", recording.log);
         recording
     }
 

@@ -15,13 +15,15 @@ pub fn enter_own_host(arguments: impl IntoIterator<Item = OsString>) -> Option<E
     if let Some(folder) = std::env::var_os(MARKER) {
         // Disk-backed, as most executables are. The outer run cannot delete what root leaves in it.
         std::env::set_current_dir(folder).unwrap();
-        shell("ip link set lo up && chmod 755 .");
+        // A /run of its own hides the machine's Docker socket and service account.
+        shell("ip link set lo up && chmod 755 . && mount -t tmpfs none /run");
         return None;
     }
     let folder = tempfile::Builder::new().prefix("stacktap-test-").tempdir().unwrap();
     let as_root = || if rustix::process::geteuid().is_root() { Command::new("env") } else { sudo_env() };
     let status = as_root()
-        .args(["-i", "LC_ALL=C", "HOME=/nonexistent", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"])
+        .args(["-i", "LC_ALL=C", "HOME=/nonexistent"])
+        .arg(format!("PATH={}:/usr/sbin:/usr/bin:/sbin:/bin", crate::built("rig")))
         .arg(format!("{MARKER}={}", folder.path().display()))
         .args(["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--net"])
         .arg(std::env::current_exe().unwrap())

@@ -2,17 +2,23 @@
 //! anything that goes wrong panics with its cause.
 
 mod agent;
+mod cgroups;
 mod collector;
+mod docker;
 mod isolation;
+mod kubernetes;
 mod process;
 mod profile;
 pub mod workloads;
 
 use std::path::{Path, PathBuf};
 
-pub use agent::{Agent, AgentConfig, Recorder, Recording, record, stacktap};
+pub use agent::{Agent, Recorder, Recording, record, stacktap};
+pub use cgroups::{Cgroups, container_id};
 pub use collector::Collector;
+pub use docker::Docker;
 pub use isolation::{enter_own_host, isolated};
+pub use kubernetes::Kubernetes;
 pub use process::{Running, command, run, shell, wait_until};
 pub use profile::{Frame, Sample, Samples, decode_request};
 

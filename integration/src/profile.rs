@@ -49,6 +49,14 @@ impl Sample {
         self.attributes.get(key).map_or("", |value| value)
     }
 
+    /// An empty value stands for an attribute that must be absent.
+    #[track_caller]
+    pub fn assert_attributes(&self, expected: &[(&str, &str)]) {
+        for &(key, value) in expected {
+            assert_eq!(self.attribute(key), value, "{key} in {:?}", self.attributes);
+        }
+    }
+
     pub fn is_whole(&self) -> bool {
         self.frames.first().is_none_or(|root| root.kind() != "abort-marker")
     }
@@ -81,8 +89,12 @@ impl Samples {
         Self(self.iter().filter(|sample| keep(sample)).cloned().collect())
     }
 
+    pub fn with(&self, key: &str, value: &str) -> Self {
+        self.filter(|sample| sample.attribute(key) == value)
+    }
+
     pub fn of(&self, executable: &str) -> Self {
-        self.filter(|sample| sample.attribute("process.executable.name") == executable)
+        self.with("process.executable.name", executable)
     }
 
     /// Those with this function on the stack.
@@ -197,6 +209,15 @@ impl Tables {
             Some(Value::StringValue(text)) => text.clone(),
             Some(Value::StringValueStrindex(index)) => self.string(*index),
             Some(Value::IntValue(number)) => number.to_string(),
+            Some(Value::ArrayValue(array)) => format!(
+                "[{}]",
+                array
+                    .values
+                    .iter()
+                    .map(|value| self.value(&Some(value.clone())))
+                    .collect::<Vec<_>>()
+                    .join(",")
+            ),
             other => format!("{other:?}"),
         }
     }

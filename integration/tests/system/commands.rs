@@ -106,7 +106,7 @@ fn a_duration_or_a_signal_ends_a_recording() {
 
         let everything = Recorder::start(&[]);
         shell("./spin 200");
-        everything.0.signal(Signal::INT);
+        everything.0.signal(Signal::HUP);
         everything.finish().samples.of("spin").assert_calls("main;a;b;c");
     });
 }
@@ -162,6 +162,8 @@ fn bad_arguments_are_refused_before_anything_runs() {
             (["-F", "0"], "from 1 to 10000"),
             (["-d", "soon"], "expected a duration"),
             (["-e", "disk"], "expected `cpu`"),
+            (["--target", "k8s.pod=a"], "k8s.pod.name"),
+            (["--target", "web"], "KEY=GLOB"),
         ] {
             let (status, _, error) = outcome(stacktap(&["record"]).args(flags).args(["touch", "ran"]));
             assert!(status == 2 && error.contains(message), "{error}");
@@ -191,6 +193,7 @@ fn validate_needs_no_privileges_and_accepts_every_example() {
             outcome(&mut as_nobody(&["validate", "--config", "good.yaml"])),
             (0, "good.yaml is valid\n".into(), String::new())
         );
+        run(stacktap(&["validate", "--config"]).arg(examples.join("stacktap-targets.yaml")));
         run(command(&[
             &built("rig/otelcol"),
             "validate",
@@ -256,5 +259,24 @@ fn an_unfit_kernel_is_refused_with_the_remedy() {
         );
         shell("mount -t tmpfs none /sys/kernel/btf");
         assert_refused(&mut record(&[]), 1, "CONFIG_DEBUG_INFO_BTF");
+    });
+}
+
+#[test]
+fn an_existing_output_keeps_its_mode_its_mount_or_its_content() {
+    isolated(|| {
+        compile("spin.c", "spin", &[]);
+        let record = format!("{} record --format=folded", built("release/stacktap"));
+        shell(&format!(
+            "echo earlier >log; {record} -o /dev/stdout ./spin 50 >>log; touch private real mounted; chmod 600 private; \
+             {record} -o private ./spin 50; mount --bind real mounted; {record} -o mounted ./spin 50"
+        ));
+        assert!(
+            ["log", "private", "real"]
+                .iter()
+                .all(|file| fs::read_to_string(file).unwrap().contains(";main;a;b;c"))
+        );
+        assert!(fs::read_to_string("log").unwrap().starts_with("earlier\n"));
+        assert_eq!(fs::metadata("private").unwrap().mode() & 0o777, 0o600);
     });
 }

@@ -30,10 +30,14 @@ fn a_program_that_is_overwritten_between_runs_gets_each_builds_names() {
     isolated(|| {
         spin_with_leaf("first", "first", &[]);
         spin_with_leaf("second", "second", &[]);
+        // As reproducible builds are: one size, one time.
+        shell("truncate -s 20000 first second; touch -d 2020-01-01 first second");
         let collector = Collector::start();
         let agent = Agent::start("frequency: 499, collection_interval: 200ms, group_by: process");
         let mut pids = Vec::new();
-        for (build, copy) in [("first", "cp"), ("second", "cp"), ("first", "cp --remove-destination")] {
+        for (build, copy) in
+            [("first", "cp -p"), ("second", "cp -p"), ("first", "cp"), ("first", "cp --remove-destination")]
+        {
             let spin = Running::start(&mut command(&[
                 "sh",
                 "-c",
@@ -153,5 +157,22 @@ fn a_corrupt_file_costs_one_counted_error() {
             recording.samples.of("healthy").assert_calls("main;a;b;c");
             assert!(recording.samples.of("corrupt").len() > 50);
         }
+    });
+}
+
+#[test]
+fn dwarf_that_nests_without_end_costs_only_its_lines() {
+    isolated(|| {
+        // A unit, a function that covers `c`, and 200,000 inlined calls, each inside the last.
+        let dwarf = ".section .debug_abbrev; .byte 1,0x11,1,0x11,1,0x12,1,0,0, 2,0x2e,1,0x11,1,0x12,1,0,0, 3,0x1d,1,0,0, 0\n\
+                     .section .debug_line; .byte 0\n\
+                     .section .debug_info; .long 2f-1f; 1: .short 4; .long 0; .byte 8\n\
+                     .byte 1; .quad c, c+200; .byte 2; .quad c, c+200; .fill 200000,1,3; .fill 200002,1,0; 2:\n\
+                     .section .note.GNU-stack,\"\",@progbits\n";
+        fs::write("nested.s", dwarf).unwrap();
+        compile("spin.c", "spin", &["nested.s"]);
+        let recording = record(&["./spin", "200"]);
+        recording.samples.assert_calls("main;a;b;c");
+        assert!(recording.log.contains("nest too deeply"), "{}", recording.log);
     });
 }

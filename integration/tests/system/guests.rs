@@ -13,7 +13,12 @@ export TERM=dumb
 /stacktap doctor
 /stacktap record --log-level=debug -F 99 -o /deep.folded -- /recurse 500 3000
 /stacktap record -F 99 -o /module.folded -- sh -c 'insmod /brd.ko; timeout 3 sh -c \"while :; do /dd if=/dev/zero of=/dev/ram0 bs=1M count=8 oflag=direct; done\" 2>/dev/null'
-sed 's/^/folded: /' /deep.folded /module.folded
+mount -t cgroup2 none /sys/fs/cgroup; mkdir /sys/fs/cgroup/db.service
+/stacktap record -F 99 -o /unit.folded --target service.name=db & sleep 3
+echo 0 >/sys/devices/system/cpu/cpu1/online; echo 1 >/sys/devices/system/cpu/cpu1/online
+cp /recurse /in-unit; taskset 2 sh -c 'echo 0 >/sys/fs/cgroup/db.service/cgroup.procs; exec /in-unit 1 6000'; /recurse 1 500
+kill $!; wait
+sed 's/^/folded: /' /deep.folded /module.folded /unit.folded
 echo guest finished
 poweroff -f
 ";
@@ -48,12 +53,17 @@ fn assert_unwinds_on(series: &str) {
         "descend;".repeat(500)
     );
     assert!(
-        count(&whole) > 100 && count(&whole) == count(";bottom"),
+        count(&whole) > 100 && count(&whole) == count(";descend;descend;bottom"),
         "{} of {}",
         count(&whole),
         count(";bottom")
     );
     assert!(recording.figure("missed") * 4 < recording.figure("taken"), "the kernel must do the walking");
+    // On a pure cgroup v2 tree, and on a CPU that has been offline for a moment.
+    assert!(
+        count("in-unit;_start;") > 100
+            && count("recurse;_start;__libc_start_main;__libc_start_call_main;main;descend;bottom") == 0
+    );
     // A module that was loaded after the start, below user frames that were read from a system call.
     let in_module: Vec<_> = stacks.iter().filter(|line| line.contains(";brd_submit_bio")).collect();
     assert!(!in_module.is_empty());

@@ -138,3 +138,45 @@ fn the_agent_sees_its_own_pid_namespace_and_those_below() {
         assert!(samples.of("above").is_empty());
     });
 }
+
+#[test]
+fn lost_records_never_leave_an_old_librarys_names() {
+    isolated(|| {
+        compile("plugins.c", "plugins", &[]);
+        compile("crowd.c", "crowd", &[]);
+        library_with_leaf("even", "./even.so", &[]);
+        library_with_leaf("odd", "./odd.so", &[]);
+        let collector = Collector::start();
+        let agent = Agent::start("frequency: 99, collection_interval: 200ms");
+        let mut plugins = Running::start(&mut command(&[
+            "taskset",
+            "1",
+            "stdbuf",
+            "-oL",
+            "./plugins",
+            "2500",
+            "./even.so",
+            "even",
+            "./odd.so",
+            "odd",
+        ]));
+        wait_until("the first library is known", || !collector.samples().within("even").is_empty());
+
+        // While the agent stands still, that CPU's ring overflows and the libraries are swapped.
+        agent.0.signal(rustix::process::Signal::STOP);
+        Running::ready(&["taskset", "1", "./crowd", "20000", "anonymous", "wait"]);
+        wait_until("the second library is loaded", || plugins.output().lines().count() == 2);
+        agent.0.signal(rustix::process::Signal::CONT);
+        plugins.wait();
+
+        let samples = agent.finish(collector).samples.of("plugins");
+        assert!(
+            samples.within("odd_turn").within("even").is_empty()
+                && samples.within("even_turn").within("odd").is_empty()
+        );
+        assert!(
+            samples.within("odd_turn").within("odd").len() > 100
+                && !samples.within("[truncated: lost records]").is_empty()
+        );
+    });
+}

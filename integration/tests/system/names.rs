@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use stacktap_integration::workloads::{compile, source, spin_with_leaf};
+use stacktap_integration::workloads::{compile, library_with_leaf, source, spin_with_leaf};
 use stacktap_integration::*;
 
 fn marked_line(file: &str) -> i64 {
@@ -207,8 +207,18 @@ fn debuginfod_fills_in_names_in_the_background() {
         shell("mkdir served");
         compile("spin.c", "served/spin", &["-g"]);
         shell("strip -o spin served/spin");
-        let mut server =
-            Running::start(&mut command(&["debuginfod", "-p", "8002", "-d", ":memory:", "-F", "served"]));
+        let mut server = Running::start(
+            command(&[
+                &built("rig/debuginfod/usr/bin/debuginfod"),
+                "-p",
+                "8002",
+                "-d",
+                ":memory:",
+                "-F",
+                "served",
+            ])
+            .env("LD_LIBRARY_PATH", built("rig/debuginfod/usr/lib/x86_64-linux-gnu")),
+        );
         let url = format!("http://127.0.0.1:8002/buildid/{}/debuginfo", build_id("spin"));
         wait_until("debuginfod has scanned its folder", || {
             assert!(server.is_alive(), "{}", server.output());
@@ -220,7 +230,7 @@ fn debuginfod_fills_in_names_in_the_background() {
         let collector = Collector::start();
         let agent = Agent::start(
             "frequency: 199, collection_interval: 200ms, symbols: { dwarf: true, debuginfod: { \
-             urls: ['http://127.0.0.1:8001', 'http://127.0.0.1:8002/'], timeout: 1s, cache_directory: cache } }",
+             urls: ['https://127.0.0.1:8001', 'http://127.0.0.1:8002/'], timeout: 1s, cache_directory: cache } }",
         );
         let _spin = Running::start(&mut command(&["./spin", "600000"]));
         wait_until("spin has names", || collector.samples().of("spin").within("c").len() > 50);
@@ -249,5 +259,42 @@ fn hidden_kernel_addresses_cost_one_warning_and_only_kernel_names() {
             .of("head")
             .assert_share(0.5, "nameless", |sample| sample.frame("[kernel]").is_some());
         assert_eq!(recording.log.matches("kernel addresses are hidden").count(), 1);
+    });
+}
+
+#[test]
+fn a_symbol_without_a_size_does_not_name_the_functions_after_it() {
+    isolated(|| {
+        // As in MiniDebugInfo, `.symtab` keeps the C runtime's labels but not the exported function.
+        library_with_leaf("c", "libleaf.so", &[]);
+        compile("spin.c", "spin", &["-DLEAF_IN_LIBRARY", "./libleaf.so"]);
+        shell("strip -N c libleaf.so; strip -N a spin");
+        let samples = record(&["./spin", "300"]).samples;
+        samples.assert_share(0.8, "in c", |sample| {
+            sample.path().contains(";main;spin+0x") && sample.path().contains(";b;c;")
+        });
+    });
+}
+
+#[test]
+fn programs_that_share_a_build_id_keep_their_own_names() {
+    isolated(|| {
+        spin_with_leaf("first", "first", &["-Wl,--build-id=0xdeadbeef"]);
+        spin_with_leaf("second", "second", &["-Wl,--build-id=0xdeadbeef", "-O1"]);
+        let samples = record(&["sh", "-c", "./first 200; ./second 200"]).samples;
+        ["first", "second"]
+            .iter()
+            .for_each(|name| samples.of(name).assert_calls(&format!("main;a;b;{name}")));
+    });
+}
+
+#[test]
+fn dwarf_that_dwz_has_moved_out_still_names_inlined_frames() {
+    isolated(|| {
+        compile("spin.c", "spin", &["-g"]);
+        shell("cp spin twin; dwz -m $PWD/common.debug spin twin");
+        record(&["./spin", "300"])
+            .samples
+            .assert_share(0.8, "inlined", |sample| sample.frame("burn").is_some_and(|frame| frame.line > 0));
     });
 }

@@ -23,10 +23,18 @@ fn every_way_of_linking_gives_the_same_stack() {
             &["-fuse-ld=lld"],
             &["-Wl,-z,max-page-size=0x200000,-z,common-page-size=0x200000"],
             &["-Wl,-z,noseparate-code"],
+            &["-Wl,-z,execstack"],
             &["-DLEAF_IN_LIBRARY", "./libleaf.so"],
         ] {
             let recording = spin(flags);
             recording.samples.assert_calls("main;a;b;c");
+            assert!(
+                recording
+                    .samples
+                    .within("c")
+                    .iter()
+                    .all(|sample| sample.attribute("process.executable.path").ends_with("/spin"))
+            );
             // The kernel did most of it alone.
             assert!(recording.figure("missed") * 2 < recording.figure("taken"), "{}", recording.log);
         }

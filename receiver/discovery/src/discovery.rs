@@ -68,6 +68,7 @@ impl Discovery {
                     &keys,
                 ),
                 health: Health::new("Kubernetes"),
+                host_name: Default::default(),
                 options: options.clone(),
             };
             kubernetes.start()
@@ -196,6 +197,10 @@ impl Discovery {
                     self.options.command_line,
                 );
             }
+        }
+        // In a pod the agent's own host name is the pod's, which would change with every restart.
+        if let Some(node) = self.kubernetes.as_ref().and_then(|kubernetes| kubernetes.host_name.get()) {
+            attributes.push(Attribute::text("host.name", node), true);
         }
         self.options.host_attributes.iter().for_each(|attribute| attributes.push(attribute.clone(), true));
         attributes

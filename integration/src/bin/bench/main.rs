@@ -2,6 +2,7 @@
 //! `docs/performance.md` has the method.
 
 mod contender;
+mod metadata;
 mod mix;
 mod report;
 mod trial;
@@ -37,6 +38,18 @@ struct Arguments {
     mixes: Vec<Mix>,
     #[arg(long, value_delimiter = ',', default_value = "19,997")]
     rates: Vec<u32>,
+    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn")]
+    parts: Vec<Part>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    /// CPU, memory and whole stacks, for each mix and rate
+    Cost,
+    /// The memory that 250 pods add
+    Pods,
+    /// Memory while 1,000 containers come and go
+    Churn,
 }
 
 fn main() -> ExitCode {
@@ -50,12 +63,25 @@ fn main() -> ExitCode {
     if let Some(status) = enter_own_host(std::env::args_os().skip(1)) {
         return ExitCode::from(u8::from(!status.success()));
     }
+    for part in &arguments.parts {
+        match part {
+            Part::Cost => compare_costs(&arguments),
+            Part::Pods => println!("\n{}", metadata::pods()),
+            Part::Churn => println!("\n{}", metadata::churn()),
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+fn compare_costs(arguments: &Arguments) {
     // The reference attaches to tracepoints by name. The mount is private to this run.
     shell("mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing");
     let _run_times = aya::sys::enable_stats(aya::sys::Stats::RunTime).expect("eBPF run times can be counted");
 
-    let contenders: Vec<_> =
-        [Contender::Stacktap].into_iter().chain(arguments.reference.map(Contender::Reference)).collect();
+    let contenders: Vec<_> = [Contender::Stacktap]
+        .into_iter()
+        .chain(arguments.reference.clone().map(Contender::Reference))
+        .collect();
     let (warm_up, window) = (Duration::from_secs(arguments.warm_up), Duration::from_secs(arguments.window));
     let mut rows = Vec::new();
     for &mix in &arguments.mixes {
@@ -77,5 +103,4 @@ fn main() -> ExitCode {
         }
     }
     report::print(&rows);
-    ExitCode::SUCCESS
 }

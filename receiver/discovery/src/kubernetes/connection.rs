@@ -11,7 +11,7 @@ use super::{KubernetesOptions, WATCH_SECONDS, wire};
 
 type Failure = Box<dyn Error + Send + Sync>;
 
-fn is_in_cluster() -> bool {
+pub(super) fn is_in_cluster() -> bool {
     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
 }
 

@@ -5,7 +5,7 @@ mod wire;
 mod workload;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -82,6 +82,8 @@ pub(crate) struct Kubernetes {
     pub service_labels: Selection,
     pub annotations: Selection,
     pub health: Health,
+    /// The node's name, if the agent runs in a pod.
+    pub host_name: OnceLock<String>,
     pub options: KubernetesOptions,
 }
 
@@ -110,7 +112,12 @@ impl Kubernetes {
         let mut delay = FIRST_RETRY_DELAY;
         loop {
             match timeout(PATIENCE, self.options.connect()).await {
-                Ok(Ok((client, node))) => return self.watch(client, &node).await,
+                Ok(Ok((client, node))) => {
+                    if connection::is_in_cluster() {
+                        self.host_name.get_or_init(|| node.clone());
+                    }
+                    return self.watch(client, &node).await;
+                }
                 Ok(Err(error)) => self.fail(&explain(&*error), &mut delay).await,
                 Err(_) => self.fail("no reply in time", &mut delay).await,
             }

@@ -1,0 +1,253 @@
+//! Pods of a real API server, read under a service account that has only the documented role.
+
+use std::process::Command;
+
+use rustix::process::Signal;
+use stacktap_integration::workloads::compile;
+use stacktap_integration::*;
+
+/// Pyroscope allows 30, and adds 4.
+const MAX_ATTRIBUTES: usize = 26;
+
+fn start_agent(receiver: &str, kubernetes: &str) -> Agent {
+    let kubernetes =
+        format!("kubeconfig: {}, node_name: {}, {kubernetes}", Kubernetes::KUBECONFIG, Kubernetes::NODE);
+    Agent::start(&format!(
+        "frequency: 199, collection_interval: 200ms, kubernetes: {{ {kubernetes} }}, {receiver}"
+    ))
+}
+
+/// `spin`, where a kubelet with containerd would put container number `number` of this pod.
+fn spin_in(cgroups: &Cgroups, uid: &str, number: u32, milliseconds: &str) -> Command {
+    let path = format!(
+        "kubepods.slice/kubepods-pod{}.slice/cri-containerd-{}.scope",
+        uid.replace('-', "_"),
+        container_id(number)
+    );
+    cgroups.command(&path, &["./spin", milliseconds])
+}
+
+fn reported_id(number: u32) -> String {
+    format!("containerd://{}", container_id(number))
+}
+
+fn of_container(samples: &Samples, number: u32) -> Samples {
+    samples.of("spin").with("container.id", &container_id(number))
+}
+
+#[test]
+fn a_deployments_containers_are_fully_named_in_their_first_export() {
+    isolated(|| {
+        compile("spin.c", "spin", &[]);
+        let (cgroups, cluster) = (Cgroups::new(), Kubernetes::start());
+        let _controllers = cluster.start_controllers();
+        let collector = Collector::start();
+        let agent = start_agent("group_by: thread", "");
+        cluster.apply(&format!(
+            "{{ apiVersion: apps/v1, kind: Deployment, metadata: {{ name: checkout }}, spec: {{ selector: {{ matchLabels: {{ app: a }} }}, \
+             template: {{ metadata: {{ labels: {{ app: a, app.kubernetes.io/name: by-label }} }}, spec: {{ nodeName: {}, \
+             initContainers: [{{ name: migrate, image: 'shop/migrate:1' }}], containers: [{{ name: server, image: 'shop/checkout:2.1' }}] }} }} }} }}",
+            Kubernetes::NODE
+        ));
+        let first_pod =
+            || cluster.kubectl(&["get", "pods", "-n", "shop", "-o=jsonpath={.items[*].metadata.name}"]);
+        wait_until("the controllers have made a pod", || !first_pod().is_empty());
+        let (pod, uid) = (first_pod(), cluster.uid_of(&first_pod()));
+        let debugger = r#"{"spec":{"ephemeralContainers":[{"name":"debugger","image":"tools"}]}}"#;
+        cluster.kubectl(&[
+            "patch",
+            "pod",
+            "-n",
+            "shop",
+            &pod,
+            "--subresource=ephemeralcontainers",
+            "-p",
+            debugger,
+        ]);
+
+        let containers = [
+            (1, "initContainerStatuses", "migrate"),
+            (2, "containerStatuses", "server"),
+            (3, "ephemeralContainerStatuses", "debugger"),
+        ];
+        for (number, list, name) in containers {
+            // As with a kubelet, the process runs for some intervals before its id is reported.
+            run(&mut spin_in(&cgroups, &uid, number, "600"));
+            cluster.report_container(&pod, list, name, &reported_id(number));
+        }
+        cluster.kubectl(&["delete", "pod", "-n", "shop", &pod, "--force"]);
+
+        let recording = agent.finish(collector);
+        for (number, _, name) in containers {
+            let samples = of_container(&recording.samples, number);
+            samples.assert_calls("main;a;b;c");
+            samples.iter().for_each(|sample| sample.assert_attributes(&[("k8s.container.name", name)]));
+        }
+        for sample in of_container(&recording.samples, 2).iter() {
+            sample.assert_attributes(&[
+                ("service.name", "checkout"),
+                ("service.namespace", "shop"),
+                ("service.version", "2.1"),
+                ("service.instance.id", &format!("shop.{pod}.server")),
+                ("k8s.pod.name", &pod),
+                ("k8s.pod.uid", &uid),
+                ("k8s.namespace.name", "shop"),
+                ("k8s.node.name", Kubernetes::NODE),
+                ("k8s.deployment.name", "checkout"),
+                ("k8s.replicaset.name", pod.rsplit_once('-').unwrap().0),
+                ("k8s.pod.label.app", ""),
+                ("container.image.name", "shop/checkout"),
+                ("container.runtime.name", "containerd"),
+            ]);
+            assert!(sample.attributes.len() <= MAX_ATTRIBUTES, "{:?}", sample.attributes);
+        }
+        assert!(!recording.log.contains("not answering"), "{}", recording.log);
+    });
+}
+
+#[test]
+fn services_rules_and_opt_outs_go_by_labels_and_annotations() {
+    isolated(|| {
+        compile("spin.c", "spin", &[]);
+        let (cgroups, cluster) = (Cgroups::new(), Kubernetes::start());
+        let labels =
+            "labels: { app.kubernetes.io/name: by-label, app.kubernetes.io/version: v9, team: payments }";
+        let annotations = "annotations: { resource.opentelemetry.io/service.name: by-annotation, owner: ops, private: hunter2 }";
+        let pods = [
+            ("plain", String::new()),
+            ("labelled", labels.into()),
+            ("annotated", format!("{labels}, {annotations}")),
+            ("secret", "labels: { tier: secret }".into()),
+            ("shy", "annotations: { stacktap/profile: 'false' }".into()),
+        ];
+        let mut uids = Vec::new();
+        for ((name, metadata), number) in pods.iter().zip(0..) {
+            uids.push(cluster.create_pod(name, metadata));
+            cluster.report_container(name, "containerStatuses", "app", &reported_id(number));
+        }
+
+        let collector = Collector::start();
+        let rules =
+            "targets: { include: [{ k8s.namespace.name: shop }], exclude: [{ k8s.pod.label.tier: secret }] }";
+        let agent = start_agent(rules, "labels: [team], annotations: [owner], service_from_labels: true");
+        for (uid, number) in uids.iter().zip(0..) {
+            run(&mut spin_in(&cgroups, uid, number, "400"));
+        }
+        assert!(of_container(&collector.samples(), 4).is_empty());
+        // An opt-out can be withdrawn while its process runs.
+        let mut shy = Running::start(&mut spin_in(&cgroups, &uids[4], 4, "600000"));
+        cluster.kubectl(&["annotate", "pod", "-n", "shop", "shy", "stacktap/profile-"]);
+        wait_until("it is profiled", || shy.is_alive() && of_container(&collector.samples(), 4).len() > 10);
+
+        let samples = agent.finish(collector).samples;
+        assert!(samples.iter().all(|sample| sample.attribute("k8s.namespace.name") == "shop"
+            && sample.attribute("k8s.pod.name") != "secret"));
+        for (number, expected) in [
+            (0, ["plain", "3", "", ""]),
+            (1, ["by-label", "v9", "payments", ""]),
+            (2, ["by-annotation", "v9", "payments", "ops"]),
+        ] {
+            let keys = ["service.name", "service.version", "k8s.pod.label.team", "k8s.pod.annotation.owner"];
+            of_container(&samples, number).assert_share(1.0, expected[0], |sample| {
+                keys.map(|key| sample.attribute(key)) == expected
+                    && sample.attribute("k8s.pod.annotation.private").is_empty()
+            });
+        }
+    });
+}
+
+#[test]
+fn in_a_pod_it_needs_no_configuration() {
+    isolated(|| {
+        compile("spin.c", "spin", &[]);
+        let (cgroups, cluster) = (Cgroups::new(), Kubernetes::start());
+        cluster.create_pod("stacktap-x7k2p", "");
+        let uid = cluster.create_pod("cart", "");
+        // CRI-O, under the kubelet's other cgroup driver.
+        cluster.report_container("cart", "containerStatuses", "app", &format!("cri-o://{}", container_id(1)));
+        shell(
+            "account=/var/run/secrets/kubernetes.io/serviceaccount; mkdir -p $account; \
+             cp stacktap.token $account/token; cp server.crt $account/ca.crt; printf shop >$account/namespace",
+        );
+        let variables = [
+            ("KUBERNETES_SERVICE_HOST", "127.0.0.1"),
+            ("KUBERNETES_SERVICE_PORT", "6443"),
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:4317"),
+        ];
+        let in_pod = [
+            "unshare",
+            "--uts",
+            "sh",
+            "-c",
+            "busybox hostname stacktap-x7k2p; exec \"$0\" run",
+            &built("release/stacktap"),
+        ];
+        let collector = Collector::start();
+        let agent = Agent::launch(command(&in_pod).envs(variables));
+        run(&mut cgroups
+            .command(&format!("kubepods/burstable/pod{uid}/crio-{}", container_id(1)), &["./spin", "1000"]));
+
+        let recording = agent.finish(collector);
+        of_container(&recording.samples, 1).assert_share(1.0, "named", |sample| {
+            ["service.name", "k8s.container.name", "container.runtime.name", "host.name"]
+                .map(|key| sample.attribute(key))
+                == ["cart", "app", "cri-o", Kubernetes::NODE]
+        });
+        assert!(!recording.log.contains("WARN"), "{}", recording.log);
+    });
+}
+
+#[test]
+fn a_hanging_or_restarting_api_server_only_delays_names() {
+    isolated(|| {
+        compile("spin.c", "spin", &[]);
+        let (cgroups, mut cluster) = (Cgroups::new(), Kubernetes::start());
+        let uid = cluster.create_pod("patient", "");
+        cluster.report_container("patient", "containerStatuses", "app", &reported_id(1));
+        let _patient = Running::start(&mut spin_in(&cgroups, &uid, 1, "600000"));
+
+        cluster.signal(Signal::STOP);
+        let collector = Collector::start();
+        let mut agent = start_agent("targets: { metadata_wait: 1s }", "");
+        let named = |name| collector.samples().with("k8s.pod.uid", &uid).with("k8s.pod.name", name).len();
+        wait_until("samples go out with the ids alone", || named("") > 100);
+        agent.0.wait_for_output("Kubernetes is not answering");
+        cluster.signal(Signal::CONT);
+        wait_until("the name fills in", || named("patient") > 20);
+        assert_eq!(agent.0.output().matches("WARN").count(), 1, "{}", agent.0.output());
+
+        cluster.kill();
+        let so_far = named("patient");
+        wait_until("the name outlasts the server", || named("patient") > so_far + 200);
+        cluster.resume();
+        let later = cluster.create_pod("later", "");
+        cluster.report_container("later", "containerStatuses", "app", &reported_id(2));
+        let _later = Running::start(&mut spin_in(&cgroups, &later, 2, "600000"));
+        wait_until("the watch has resumed", || !collector.samples().with("k8s.pod.name", "later").is_empty());
+
+        let recording = agent.finish(collector);
+        assert_eq!(recording.figure("reported"), recording.figure("taken"));
+        assert!(recording.log.matches("WARN").count() <= 2, "{}", recording.log);
+    });
+}
+
+#[test]
+fn without_credentials_one_warning_says_so_and_switched_off_none_does() {
+    isolated(|| {
+        compile("spin.c", "spin", &[]);
+        let cgroups = Cgroups::new();
+        let uid = "11111111-2222-3333-4444-555555555555";
+        for (enabled, warnings) in [(true, 1), (false, 0)] {
+            let recording =
+                Agent::profile(&format!("frequency: 199, kubernetes: {{ enabled: {enabled} }}"), || {
+                    drop(run(&mut spin_in(&cgroups, uid, 1, "400")))
+                });
+            of_container(&recording.samples, 1)
+                .assert_share(1.0, "the uid", |sample| sample.attribute("k8s.pod.uid") == uid);
+            assert_eq!(
+                (recording.log.matches("WARN").count(), recording.log.matches("no credentials").count()),
+                (warnings, warnings)
+            );
+        }
+    });
+}
