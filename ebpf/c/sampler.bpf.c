@@ -126,7 +126,7 @@ SECTION("perf_event") int on_tick(const volatile struct saved_registers *context
 	struct recent_process *recent = identify(state, leader);
 
 	if (!was_named && (header->time - header->generation.start_time < settings.min_process_age ||
-			   is_excluded(header->cgroup_key) || is_excluded(header->process_key))) {
+			   is_excluded(header->cgroup_key) || (recent && is_excluded(header->process_key)))) {
 		counts->excluded++;
 		return 0;
 	}

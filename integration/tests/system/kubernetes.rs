@@ -216,6 +216,14 @@ fn a_hanging_or_restarting_api_server_only_delays_names() {
         wait_until("the name fills in", || named("patient") > 20);
         assert_eq!(agent.0.output().matches("WARN").count(), 1, "{}", agent.0.output());
 
+        // In mid-watch too: a pod that is not known shows that the server hangs.
+        cluster.signal(Signal::STOP);
+        let so_far = named("patient");
+        wait_until("the first outage is well over", || named("patient") > so_far + 1500);
+        let _stranger =
+            Running::start(&mut spin_in(&cgroups, &uid.replace(|_| true, "0")[..32], 3, "600000"));
+        wait_until("a second warning", || agent.0.output().matches("WARN").count() == 2);
+
         cluster.kill();
         let so_far = named("patient");
         wait_until("the name outlasts the server", || named("patient") > so_far + 200);
@@ -249,5 +257,25 @@ fn without_credentials_one_warning_says_so_and_switched_off_none_does() {
                 (warnings, warnings)
             );
         }
+    });
+}
+
+#[test]
+fn a_pods_opt_out_covers_the_containers_nested_in_it() {
+    isolated(|| {
+        compile("spin.c", "spin", &[]);
+        let (cgroups, cluster) = (Cgroups::new(), Kubernetes::start());
+        let pods = [("open", "", 1), ("shy", "annotations: { stacktap/profile: 'false' }", 2)];
+        let uids = pods.map(|(name, metadata, _)| cluster.create_pod(name, metadata));
+        let collector = Collector::start();
+        let agent = start_agent("docker: { enabled: false }", "");
+        for (uid, (name, _, number)) in uids.iter().zip(pods) {
+            cluster.report_container(name, "containerStatuses", "app", &reported_id(10 + number));
+            let nested =
+                format!("kubepods/pod{uid}/{}/docker/{}", container_id(10 + number), container_id(number));
+            run(&mut cgroups.command(&nested, &["./spin", "500"]));
+        }
+        let samples = agent.finish(collector).samples;
+        assert!(of_container(&samples, 1).len() > 50 && of_container(&samples, 2).is_empty());
     });
 }

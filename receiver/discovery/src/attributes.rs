@@ -22,12 +22,18 @@ pub struct Subject {
     pub executable: Option<String>,
     pub environment: Option<Arc<Environment>>,
     pub command_line: Option<Arc<[u8]>>,
+    /// `environment` is that of the other processes in its cgroup: good for a name, not for a rule.
+    pub is_environment_borrowed: bool,
     pub membership: Arc<Membership>,
     /// The user named it, so no rule applies.
     pub is_target: bool,
 }
 
 impl Subject {
+    pub(crate) fn own_environment(&self) -> Option<&Environment> {
+        self.environment.as_deref().filter(|_| !self.is_environment_borrowed)
+    }
+
     pub fn program(&self) -> &str {
         let name = match &self.executable {
             Some(path) => path.rsplit('/').next(),
@@ -45,6 +51,8 @@ pub(crate) struct Answers {
     pub pod: Option<Arc<Pod>>,
     pub pod_container: Option<Arc<PodContainer>>,
     pub awaits_docker: bool,
+    /// It has, or may have, a name that the daemon does not know.
+    pub is_nameless: bool,
     pub awaits_pod: bool,
     pub awaits_pod_container: bool,
 }
@@ -216,15 +224,14 @@ impl<'a> Attributes<'a> {
     /// Whether what is not known could give this attribute a value, or another one.
     fn may_change(&self, key: &str, has_value: bool) -> bool {
         let Answers { awaits_docker, awaits_pod, awaits_pod_container, .. } = *self.answers;
+        let awaits_docker = awaits_docker || self.answers.is_nameless;
         let lacks = |is_known: fn(&Subject) -> bool| {
             self.subject.is_none_or(|subject| !subject.is_kernel_thread && !is_known(subject))
         };
-        let lacks_environment = lacks(|subject| subject.environment.is_some());
+        let lacks_environment = lacks(|subject| subject.own_environment().is_some());
         if let Some(index) = SERVICE_KEYS.iter().position(|known| *known == key) {
-            let is_own = self
-                .subject
-                .and_then(|subject| subject.environment.as_ref()?.service[index].as_ref())
-                .is_some();
+            let is_own =
+                self.subject.and_then(|subject| subject.own_environment()?.service[index].as_ref()).is_some();
             let awaits_image = key == "service.version" && awaits_pod_container;
             return !is_own
                 && (lacks_environment
@@ -232,10 +239,13 @@ impl<'a> Attributes<'a> {
                     || awaits_image
                     || (awaits_docker && self.answers.pod.is_none()));
         }
+        // Until the executable is known, the kernel's short name stands in for it.
+        if key.starts_with("process.executable.") {
+            return lacks(|subject| subject.executable.is_some());
+        }
         !has_value
             && match key {
-                "container.id" | "k8s.pod.uid" | "systemd.unit.name" | "host.name" => false,
-                "process.executable.path" => lacks(|subject| subject.executable.is_some()),
+                "container.id" | "k8s.pod.uid" | "systemd.unit.name" => false,
                 "process.command_line" => lacks(|subject| subject.command_line.is_some()),
                 "service.instance.id" => self.subject.is_none() || awaits_pod || awaits_pod_container,
                 "k8s.container.name" => awaits_pod_container,

@@ -11,6 +11,10 @@ pub struct Membership {
     pub unit: Option<String>,
     /// How many containers lie one inside the other.
     nesting: usize,
+    /// The container that this one lies in.
+    pub(crate) outer: Option<Box<Self>>,
+    /// How far down its path `unit` was decided.
+    unit_depth: usize,
 }
 
 /// What precedes a container's id, in its cgroup's name or as its parent's name.
@@ -31,7 +35,7 @@ impl Membership {
         // containerd may join a slice, a prefix and an id with colons.
         let components =
             path.split('/').flat_map(|name| name.splitn(if name.contains(".slice:") { 3 } else { 1 }, ':'));
-        for name in components.filter(|name| !name.is_empty()) {
+        for (name, depth) in components.filter(|name| !name.is_empty()).zip(1..) {
             if let Some((id, runtime)) = container(name, parent) {
                 // systemd inside a container repeats no id, but a runtime's own subgroup may.
                 if found.container_id.as_deref() != Some(&id) {
@@ -40,7 +44,9 @@ impl Membership {
                         runtime,
                         pod_uid: pod_uid.take(),
                         unit: None,
+                        unit_depth: 0,
                         nesting: found.nesting + 1,
+                        outer: (found.nesting > 0).then(|| Box::new(found)),
                     };
                 }
             } else if let Some(uid) = pod(name) {
@@ -49,10 +55,10 @@ impl Membership {
                 let is_talos_service =
                     ["system", "podruntime"].iter().any(|top| path == format!("/{top}/{name}"));
                 if name.ends_with(".service") || is_talos_service {
-                    found.unit = Some(name.replace(r"\x2d", "-"));
+                    (found.unit, found.unit_depth) = (Some(unit_name(name)), depth);
                 } else if name.ends_with(".scope") {
                     // A login session or a desktop application is no service, whatever manages it.
-                    found.unit = None;
+                    (found.unit, found.unit_depth) = (None, depth);
                 }
             }
             parent = name;
@@ -69,9 +75,25 @@ impl Membership {
         } else if other.nesting == self.nesting {
             self.runtime = self.runtime.or(other.runtime);
             self.pod_uid = self.pod_uid.take().or(other.pod_uid);
-            self.unit = self.unit.take().or(other.unit);
+            // The hierarchy of a controller may stop short of the unit.
+            if other.unit_depth > self.unit_depth {
+                (self.unit, self.unit_depth) = (other.unit, other.unit_depth);
+            }
         }
     }
+}
+
+/// A unit with an instance for each connection or crash, such as `sshd@7-10.0.0.1:22-….service`,
+/// goes by its template: each instance would be a new series.
+fn unit_name(name: &str) -> String {
+    let is_numbered = |instance: &str| {
+        instance.starts_with(|first: char| first.is_ascii_digit()) && instance.matches('-').count() >= 2
+    };
+    match name.split_once('@').filter(|(_, instance)| is_numbered(instance)) {
+        Some((template, _)) => format!("{template}@.service"),
+        None => name.into(),
+    }
+    .replace(r"\x2d", "-")
 }
 
 fn is_hex(text: &str, length: usize) -> bool {
@@ -194,6 +216,7 @@ mod tests {
             ("/system.slice/system-getty.slice/getty@tty1.service", "- - - getty@tty1.service"),
             (r"/runtime.slice/my\x2dapp.service/worker", "- - - my-app.service"),
             ("/user.slice/user@1000.service/app.slice/vte-spawn-UID.scope", "- - - -"),
+            ("/system.slice/sshd@7-10.0.0.1:22-10.0.0.2:4000.service", "- - - sshd@.service"),
             ("/system/apid", "- - - apid"),
             ("/podruntime/kubelet", "- - - kubelet"),
             ("/batch/HEX32/7", "- - - -"),
@@ -216,6 +239,9 @@ mod tests {
                 .for_each(|path| found.merge(Membership::of(path)));
             assert_eq!(summary(&found), expand("ID docker - -"));
         }
+        let mut found = Membership::of("/user.slice/user@1000.service");
+        found.merge(Membership::of("/user.slice/user@1000.service/app.slice/mail.service"));
+        assert_eq!(summary(&found), "- - - mail.service");
     }
 
     proptest! {

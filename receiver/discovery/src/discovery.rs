@@ -6,8 +6,9 @@ use stacktap_model::Attribute;
 
 use crate::attributes::{Answers, Attributes, Subject};
 use crate::docker::{self, Docker, DockerOptions};
+use crate::health::Health;
 use crate::kubernetes::{self, Kubernetes, KubernetesOptions};
-use crate::registry::{Health, Registry};
+use crate::registry::Registry;
 use crate::rules::{Targets, Verdict, prefix};
 use crate::selection::{Selection, bounded};
 use crate::{Environment, Membership};
@@ -69,6 +70,7 @@ impl Discovery {
                 ),
                 health: Health::new("Kubernetes"),
                 host_name: Default::default(),
+                is_needed: Default::default(),
                 options: options.clone(),
             };
             kubernetes.start()
@@ -96,11 +98,12 @@ impl Discovery {
     }
 
     /// Forgets the containers and pods that have been gone for long enough. Call it now and then.
-    pub fn sweep(&self) {
-        self.docker.iter().for_each(|docker| docker.containers.sweep());
+    /// `backlog` is how far the samples being described lag behind the present.
+    pub fn sweep(&self, backlog: Duration) {
+        self.docker.iter().for_each(|docker| docker.containers.sweep(backlog));
         if let Some(kubernetes) = &self.kubernetes {
-            kubernetes.pods.sweep();
-            kubernetes.containers.sweep();
+            kubernetes.pods.sweep(backlog);
+            kubernetes.containers.sweep(backlog);
         }
     }
 
@@ -130,6 +133,7 @@ impl Discovery {
             Verdict::Included
         } else if (targets.containers_only && membership.container_id.is_none())
             || (targets.honours_opt_out && answers.opts_out())
+            || self.is_inside_excluded(membership)
         {
             Verdict::Excluded
         } else if targets.include.is_empty() && targets.exclude.is_empty() {
@@ -140,7 +144,32 @@ impl Discovery {
         }
     }
 
+    /// What an enclosing container or pod has ruled out holds for all inside it. It is not waited
+    /// for: often no source of ours will ever know it.
+    fn is_inside_excluded(&self, membership: &Membership) -> bool {
+        let targets = &self.options.targets;
+        std::iter::successors(membership.outer.as_deref(), |inner| inner.outer.as_deref()).any(|outer| {
+            let answers = self.known_answers(outer);
+            let attributes = self.attributes(outer, None, &answers);
+            (targets.honours_opt_out && answers.opts_out()) || targets.excludes(|key| attributes.lookup(key))
+        })
+    }
+
+    /// Also prods the source that owes an answer.
     fn answers(&self, membership: &Membership) -> Answers {
+        let answers = self.known_answers(membership);
+        if let (true, Some(kubernetes)) = (answers.awaits_pod, &self.kubernetes) {
+            kubernetes.note_unknown_pod();
+        }
+        if let (true, Some(docker), Some(id)) =
+            (answers.awaits_docker, &self.docker, &membership.container_id)
+        {
+            docker.ask(id);
+        }
+        answers
+    }
+
+    fn known_answers(&self, membership: &Membership) -> Answers {
         let (id, mut answers) = (membership.container_id.as_deref(), Answers::default());
         if let Some(kubernetes) = &self.kubernetes {
             // A static pod's cgroups have another uid than its mirror in the API, so the id comes first.
@@ -153,19 +182,18 @@ impl Discovery {
             answers.pod = uid.and_then(|uid| kubernetes.pods.get(uid));
             answers.awaits_pod = uid.is_some() && answers.pod.is_none();
             answers.awaits_pod_container = uid.is_some() && id.is_some() && answers.pod_container.is_none();
-            if answers.awaits_pod {
-                kubernetes.note_unknown_pod();
-            }
         }
         if let (Some(docker), Some(id)) = (&self.docker, id) {
             answers.docker = docker.containers.get(id);
             let is_in_pod = membership.pod_uid.is_some() || answers.pod.is_some();
-            let may_be_dockers =
-                membership.runtime.map_or(!is_in_pod, |runtime| ["docker", "podman"].contains(&runtime));
-            answers.awaits_docker = answers.docker.is_none() && may_be_dockers;
-            if answers.awaits_docker {
-                docker.ask(id);
-            }
+            let runtime =
+                membership.runtime.or(answers.pod_container.as_ref().map(|container| &*container.runtime));
+            let is_dockers = runtime.map(|runtime| ["docker", "podman"].contains(&runtime));
+            answers.awaits_docker = answers.docker.is_none() && is_dockers.unwrap_or(!is_in_pod);
+            // It is gone, or is another daemon's. A daemon inside a container is expected to be that.
+            let is_disowned = is_dockers == Some(true) && membership.outer.is_none();
+            answers.is_nameless = answers.container().is_none()
+                && (is_disowned || (runtime.is_none() && answers.awaits_pod_container));
         }
         answers
     }
@@ -186,14 +214,15 @@ impl Discovery {
         }
         if let Some(subject) = subject {
             attributes.push(Attribute::integer("process.pid", subject.pid), false);
-            subject
-                .environment
-                .iter()
-                .for_each(|environment| attributes.add_pairs(&self.variables, &environment.variables));
+            if let Some(environment) = subject.own_environment() {
+                attributes.add_pairs(&self.variables, &environment.variables);
+            }
             if let Some(words) = &subject.command_line {
-                let line: Vec<_> = words.iter().map(|&byte| if byte == 0 { b' ' } else { byte }).collect();
+                let line = String::from_utf8_lossy(words).replace('\0', " ");
+                // The rules see all of it.
+                attributes.push(Attribute::text("process.command_line", line.trim_end()), false);
                 attributes.push(
-                    Attribute::text("process.command_line", bounded(line.trim_ascii_end())),
+                    Attribute::text("process.command_line", bounded(line.trim_end())),
                     self.options.command_line,
                 );
             }

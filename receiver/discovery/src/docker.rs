@@ -13,8 +13,9 @@ use bollard::{API_DEFAULT_VERSION, Docker as Client};
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
 
+use crate::health::{Health, explain};
 use crate::image::Image;
-use crate::registry::{Health, Registry, explain};
+use crate::registry::Registry;
 use crate::selection::{Pairs, Selection, bounded};
 
 const USUAL_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
@@ -79,8 +80,7 @@ impl Docker {
             match self.endpoint.clone().or(socket.map(|path| format!("unix://{path}"))) {
                 Some(endpoint) => {
                     let Err(error) = self.session(&endpoint, &mut since, &mut asked).await;
-                    self.health.down(&format!("{endpoint}: {}", explain(&error)), true);
-                    tokio::time::sleep(RETRY_DELAY).await;
+                    self.health.back_off(&format!("{endpoint}: {}", explain(&error))).await;
                 }
                 // A host without Docker costs nothing until one of its containers is sampled.
                 None => {
@@ -115,7 +115,7 @@ impl Docker {
         self.list(&client).await?;
         self.health.up();
 
-        let actions = vec!["create", "start", "rename", "die"];
+        let actions = vec!["create", "start", "rename", "die", "destroy"];
         let filters = HashMap::from([("type", vec!["container"]), ("event", actions)]);
         let options =
             EventsOptionsBuilder::new().since(&(*since).min(listed_at - 1).to_string()).filters(&filters);
@@ -160,7 +160,6 @@ impl Docker {
         let action = event.action.unwrap_or_default();
         let (Some(name), Some(image)) = (labels.remove("name"), labels.remove("image")) else { return };
         labels.retain(|key, _| !["exitCode", "execDuration", "oldName"].contains(&key.as_str()));
-        // A renamed container that is not running is put right by the next list.
         self.add(&id, &name, &image, labels, action == "start" || action == "rename");
     }
 
@@ -177,6 +176,9 @@ impl Docker {
             }
             Err(Error::DockerResponseServerError { status_code: 404, .. }) => {
                 self.containers.insert(id, None, false)
+            }
+            Err(error @ Error::DockerResponseServerError { .. }) => {
+                tracing::debug!("Docker cannot inspect {id}: {error}")
             }
             Err(error) => return Err(error),
         }

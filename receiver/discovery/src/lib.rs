@@ -8,6 +8,7 @@ mod cgroup;
 mod discovery;
 mod docker;
 mod environment;
+mod health;
 mod image;
 mod kubernetes;
 mod registry;

@@ -1,6 +1,6 @@
 //! What a source has told us, kept a while after it is gone: its samples are named later.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -62,57 +62,12 @@ impl<T: PartialEq> Registry<T> {
         self.mark_gone_if(|id, _| !listed.contains(id));
     }
 
-    pub fn sweep(&self) {
+    pub fn sweep(&self, backlog: Duration) {
         let mut entries = self.lock();
-        entries.retain(|_, entry| entry.gone_at.is_none_or(|time| time.elapsed() < self.retention));
+        entries.retain(|_, entry| entry.gone_at.is_none_or(|time| time.elapsed() < self.retention + backlog));
         let room = 2 * entries.len();
         entries.shrink_to(room);
     }
-}
-
-/// Whether a source is answering. Logs each outage once, and its end.
-pub(crate) struct Health {
-    source: &'static str,
-    is_down: AtomicBool,
-    has_warned: AtomicBool,
-}
-
-impl Health {
-    pub fn new(source: &'static str) -> Self {
-        Self { source, is_down: AtomicBool::new(false), has_warned: AtomicBool::new(false) }
-    }
-
-    pub fn is_down(&self) -> bool {
-        self.is_down.load(Ordering::Relaxed)
-    }
-
-    /// A source that nobody has asked for or needed yet goes down without a word.
-    pub fn down(&self, cause: &str, is_needed: bool) {
-        self.is_down.store(true, Ordering::Relaxed);
-        if is_needed && !self.has_warned.swap(true, Ordering::Relaxed) {
-            let cause = crate::selection::bounded(cause);
-            tracing::warn!(
-                "{} is not answering, so its containers have only their ids for now: {cause:.400}",
-                self.source
-            );
-        }
-    }
-
-    pub fn up(&self) {
-        self.is_down.store(false, Ordering::Relaxed);
-        if self.has_warned.swap(false, Ordering::Relaxed) {
-            tracing::info!("{} is answering again", self.source);
-        }
-    }
-}
-
-/// An error with its causes, each said once.
-pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
-    let causes = std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string);
-    causes.fold(
-        error.to_string(),
-        |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") },
-    )
 }
 
 #[cfg(test)]
@@ -126,7 +81,7 @@ mod tests {
             registry.insert("stays", 1, true);
             registry.insert("goes", 2, true);
             registry.mark_gone_except(&HashSet::from(["stays".into()]));
-            registry.sweep();
+            registry.sweep(Duration::ZERO);
             assert_eq!((registry.get("stays").is_some(), registry.get("goes").is_some()), (true, is_kept));
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use wildmatch::WildMatch;
 
-const KEYS: [&str; 29] = [
+const KEYS: [&str; 28] = [
     "service.name",
     "service.namespace",
     "service.version",
@@ -33,7 +33,6 @@ const KEYS: [&str; 29] = [
     "k8s.cronjob.name",
     "k8s.job.name",
     "k8s.replicationcontroller.name",
-    "host.name",
 ];
 
 pub(crate) mod prefix {
@@ -143,19 +142,23 @@ impl Targets {
         self.include.iter().chain(&self.exclude).flatten().map(|condition| &*condition.key).collect()
     }
 
+    pub(crate) fn excludes(&self, lookup: impl Fn(&str) -> Lookup) -> bool {
+        any_matches(&self.exclude, &lookup) == Some(Match::Yes)
+    }
+
     pub(crate) fn judge(&self, lookup: impl Fn(&str) -> Lookup) -> Verdict {
-        let any = |rules: &[Rule]| {
-            rules
-                .iter()
-                .filter_map(|rule| rule.iter().map(|condition| condition.matches(&lookup)).min())
-                .max()
-        };
+        let any = |rules| any_matches(rules, &lookup);
         match (any(&self.include).unwrap_or(Match::Yes), any(&self.exclude).unwrap_or(Match::No)) {
             (Match::No, _) | (_, Match::Yes) => Verdict::Excluded,
             (Match::Yes, Match::No) => Verdict::Included,
             _ => Verdict::Undecided,
         }
     }
+}
+
+/// `None` if there are no rules.
+fn any_matches(rules: &[Rule], lookup: &impl Fn(&str) -> Lookup) -> Option<Match> {
+    rules.iter().filter_map(|rule| rule.iter().map(|condition| condition.matches(lookup)).min()).max()
 }
 
 #[cfg(test)]

@@ -76,7 +76,7 @@ impl Attributor {
             (verdict, is_incomplete, resources.intern(self.resource(owner, description)))
         };
         let judged: Vec<_> = owners.iter().map(&mut judge).collect();
-        self.discovery.sweep();
+        self.discovery.sweep(Duration::from_nanos(unix_now.saturating_sub(span.end)));
 
         let (total, mut held, mut undecided) = (profile.samples.len(), Vec::new(), 0);
         profile.samples.retain(|sample| {

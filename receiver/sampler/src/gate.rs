@@ -17,6 +17,9 @@ use crate::{SECOND, procfs};
 /// renewed by the next sample.
 const EXCLUSION_LIFE: u64 = 120 * SECOND;
 
+const START_UP_RETRY_DELAY: u64 = 5 * SECOND;
+const MAX_COMMAND_LINE_BYTES: usize = 128 << 10;
+
 pub struct Gate {
     pub cgroups: Cgroups,
     discovery: Arc<Discovery>,
@@ -58,9 +61,14 @@ impl Gate {
         let header = sample.header;
         let cgroup = Rc::clone(self.cgroups.get(header.cgroup_key, header.time));
         Identity::place(identity, &cgroup, header);
-        if header.has(FLAG_HAS_PROGRAM) && identity.start_up.get().is_none() {
-            let start_up = identity.start_up.get_or_init(|| self.read_start_up(sample, timeline));
-            start_up.iter().for_each(|start_up| cgroup.note_environment(&start_up.environment));
+        if header.has(FLAG_HAS_PROGRAM)
+            && identity.start_up.get().is_none()
+            && (header.environment_start != 0 || header.time >= identity.next_start_up_read.get())
+        {
+            identity.next_start_up_read.set(header.time + START_UP_RETRY_DELAY);
+            if let Some(start_up) = self.read_start_up(sample, timeline) {
+                cgroup.note_environment(&identity.start_up.get_or_init(|| start_up).environment);
+            }
             identity.verdict.set(None);
         }
 
@@ -103,7 +111,7 @@ impl Gate {
             self.wants_command_line.then(|| from_proc("cmdline")).flatten().filter(|words| !words.is_empty());
         Some(StartUp {
             environment: Arc::new(self.discovery.environment(&block)),
-            command_line: command_line.map(|words| words[..words.len().min(4096)].into()),
+            command_line: command_line.map(|words| words[..words.len().min(MAX_COMMAND_LINE_BYTES)].into()),
         })
     }
 

@@ -17,8 +17,10 @@ pub struct Identity {
     pub pid: u32,
     pub name: Box<[u8]>,
     pub executable: OnceCell<Rc<[u8]>>,
-    /// From the first sample that is taken while the program is whole. `None` if that failed.
-    pub start_up: OnceCell<Option<StartUp>>,
+    /// From the first sample that is taken while the program is whole.
+    pub start_up: OnceCell<StartUp>,
+    /// If /proc would not give that: when to ask again.
+    pub next_start_up_read: Cell<u64>,
     /// From the first sample.
     placement: OnceCell<Placement>,
     /// With the version of discovery that it holds for.
@@ -59,12 +61,11 @@ impl Identity {
 
     /// The same program, in a child or under another name.
     pub fn derive(&self, pid: u32, name: Box<[u8]>) -> Rc<Self> {
-        let start_up = self.start_up.get().filter(|start_up| start_up.is_some()).cloned();
         Rc::new(Self {
             pid,
             name,
             executable: self.executable.clone(),
-            start_up: start_up.map(OnceCell::from).unwrap_or_default(),
+            start_up: self.start_up.clone(),
             ..Self::default()
         })
     }
@@ -88,13 +89,14 @@ impl Identity {
 
     /// What is known of it by now.
     pub fn subject(&self) -> Subject {
-        let (placement, start_up) = (self.placement.get(), self.start_up.get().and_then(Option::as_ref));
+        let (placement, start_up) = (self.placement.get(), self.start_up.get());
         Subject {
             pid: self.pid,
             name: clean_text(&self.name),
             is_kernel_thread: placement.is_some_and(|placed| placed.is_kernel_thread),
             executable: self.executable.get().map(|path| clean_text(path)),
             environment: start_up.map(|start_up| Arc::clone(&start_up.environment)),
+            is_environment_borrowed: false,
             command_line: start_up.and_then(|start_up| start_up.command_line.clone()),
             membership: placement
                 .map(|placed| Arc::clone(&placed.cgroup.membership.borrow()))
@@ -107,6 +109,7 @@ impl Identity {
     pub fn owner(&self) -> Owner {
         let (mut subject, cgroup) = (self.subject(), self.placement.get().map(|placed| &placed.cgroup));
         if subject.environment.is_none() && !subject.is_kernel_thread {
+            subject.is_environment_borrowed = true;
             subject.environment = cgroup.and_then(|cgroup| cgroup.unanimous_environment());
         }
         Owner { subject, first_seen: cgroup.map_or(0, |cgroup| cgroup.first_seen) }

@@ -44,6 +44,7 @@ impl Debuginfod {
         })?;
         let (requests, queue) = mpsc::sync_channel::<String>(MAX_QUEUED);
         // It fails only if one is installed already.
+        #[allow(deprecated, reason = "ring is what tonic and kube use here, and two providers conflict")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
         let agent = ureq::Agent::config_builder()

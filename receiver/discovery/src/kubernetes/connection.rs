@@ -1,15 +1,12 @@
 //! Finds the API server, and this node's name.
 
-use std::error::Error;
 use std::time::Duration;
 
 use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
 
-use super::{KubernetesOptions, WATCH_SECONDS, wire};
-
-type Failure = Box<dyn Error + Send + Sync>;
+use super::{Failure, KubernetesOptions, WATCH_SECONDS, wire};
 
 pub(super) fn is_in_cluster() -> bool {
     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()

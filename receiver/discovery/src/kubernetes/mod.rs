@@ -4,18 +4,21 @@ mod connection;
 mod wire;
 mod workload;
 
+use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, Once, OnceLock};
+use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use hashbrown::HashSet;
-use kube::runtime::watcher::{self, Event, watcher};
+use kube::api::{ListParams, WatchEvent, WatchParams};
 use kube::{Api, Client};
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use crate::health::{Health, explain};
 use crate::image::Image;
-use crate::registry::{Health, Registry, explain};
+use crate::registry::Registry;
 use crate::selection::{Pairs, Selection, bounded};
 
 const WATCH_SECONDS: u32 = 60;
@@ -23,8 +26,17 @@ const WATCH_SECONDS: u32 = 60;
 const PAGE_SIZE: u32 = 25;
 /// A server that has not begun to answer by then is reported.
 const PATIENCE: Duration = Duration::from_secs(5);
-const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
-const LAST_RETRY_DELAY: Duration = Duration::from_secs(15);
+/// A large cluster is slow to filter its pods.
+const LIST_PATIENCE: Duration = Duration::from_secs(30);
+const SHORTEST_WATCH: Duration = Duration::from_secs(1);
+const PROBE_PAUSE: Duration = Duration::from_secs(15);
+const NO_REPLY: &str = "no reply in time";
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+async fn in_time<T>(call: impl Future<Output = Result<T, impl Into<Failure>>>) -> Result<T, Failure> {
+    timeout(PATIENCE, call).await.or(Err(NO_REPLY))?.map_err(Into::into)
+}
 
 pub(crate) mod key {
     pub const INSTANCE: &str = "app.kubernetes.io/instance";
@@ -84,6 +96,7 @@ pub(crate) struct Kubernetes {
     pub health: Health,
     /// The node's name, if the agent runs in a pod.
     pub host_name: OnceLock<String>,
+    pub is_needed: Notify,
     pub options: KubernetesOptions,
 }
 
@@ -100,6 +113,7 @@ impl Kubernetes {
 
     /// Called when a pod is sampled that is not known.
     pub fn note_unknown_pod(&self) {
+        self.is_needed.notify_one();
         if self.health.is_down() && !self.options.has_credentials() {
             self.health.down(
                 "there are no credentials: run in a pod with a service account, or set KUBECONFIG",
@@ -109,80 +123,100 @@ impl Kubernetes {
     }
 
     async fn follow(self: Arc<Self>) {
-        let mut delay = FIRST_RETRY_DELAY;
+        // Where the watch left off. Without it, the pods are listed anew.
+        let mut version = None;
         loop {
-            match timeout(PATIENCE, self.options.connect()).await {
-                Ok(Ok((client, node))) => {
-                    if connection::is_in_cluster() {
-                        self.host_name.get_or_init(|| node.clone());
-                    }
-                    return self.watch(client, &node).await;
-                }
-                Ok(Err(error)) => self.fail(&explain(&*error), &mut delay).await,
-                Err(_) => self.fail("no reply in time", &mut delay).await,
-            }
+            let Err(failure) = self.session(&mut version).await;
+            self.health.back_off(&explain(&*failure)).await;
         }
     }
 
-    async fn fail(&self, cause: &str, delay: &mut Duration) {
-        self.health.down(cause, true);
-        // Every node must not come back at the same moment.
-        let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
-        sleep(delay.mul_f64(0.5 + random as f64 / u64::MAX as f64)).await;
-        *delay = (*delay * 2).min(LAST_RETRY_DELAY);
-    }
-
-    /// The watcher resumes where it left off, and lists again when the server has forgotten that place.
-    async fn watch(&self, client: Client, node: &str) {
-        let config = watcher::Config::default()
-            .fields(&format!("spec.nodeName={node}"))
-            .page_size(PAGE_SIZE)
-            .timeout(WATCH_SECONDS);
-        let mut events = std::pin::pin!(watcher(Api::<wire::Pod>::all(client), config));
-        let (mut listed, mut delay) = (Some(HashSet::new()), FIRST_RETRY_DELAY);
+    async fn session(&self, version: &mut Option<String>) -> Result<Infallible, Failure> {
+        let (client, node) = in_time(self.options.connect()).await?;
+        if connection::is_in_cluster() {
+            self.host_name.get_or_init(|| node.clone());
+        }
+        in_time(client.apiserver_version()).await?;
+        let (pods, selector) = (Api::all(client.clone()), format!("spec.nodeName={node}"));
         loop {
-            let event = match listed {
-                Some(_) => timeout(PATIENCE, events.next()).await,
-                None => Ok(events.next().await),
+            let from = match version.clone() {
+                Some(version) => version,
+                None => version.insert(self.list(&pods, &selector, &node).await?).clone(),
             };
-            match event {
-                Err(_) => self.health.down("no reply in time", true),
-                Ok(None) => return,
-                Ok(Some(Err(watcher::Error::WatchError(status)))) if status.code == 410 => {
-                    sleep(FIRST_RETRY_DELAY).await
-                }
-                Ok(Some(Err(error))) => self.fail(&explain(&error), &mut delay).await,
-                Ok(Some(Ok(Event::Init))) => listed = Some(HashSet::new()),
-                Ok(Some(Ok(event))) => {
-                    self.apply(event, &mut listed, node);
-                    if listed.is_none() && self.health.is_down() {
-                        delay = FIRST_RETRY_DELAY;
-                        self.health.up();
-                    }
-                }
+            let options = WatchParams::default().fields(&selector).timeout(WATCH_SECONDS);
+            let events = in_time(pods.watch(&options, &from)).await?;
+            self.health.up();
+            let started = Instant::now();
+            tokio::select! {
+                ended = self.watch(events, version) => ended?,
+                Err(failure) = self.probe_when_needed(&client) => return Err(failure),
             }
+            // Without a pause, a proxy that answers with nothing would be asked without end.
+            sleep(SHORTEST_WATCH.saturating_sub(started.elapsed())).await;
         }
     }
 
-    fn apply(&self, event: Event<wire::Pod>, listed: &mut Option<HashSet<String>>, node: &str) {
-        match event {
-            Event::Init => {}
-            Event::InitApply(pod) => {
-                listed.get_or_insert_default().extend(pod.metadata.uid.clone());
+    /// Returns the version to watch from.
+    async fn list(&self, pods: &Api<wire::Pod>, selector: &str, node: &str) -> Result<String, Failure> {
+        let (mut options, mut listed) =
+            (ListParams::default().fields(selector).limit(PAGE_SIZE), HashSet::new());
+        let version = loop {
+            let page = timeout(LIST_PATIENCE, pods.list(&options)).await.or(Err(NO_REPLY))??;
+            for pod in page.items {
+                listed.extend(pod.metadata.uid.clone());
                 self.add(pod, true);
             }
-            Event::InitDone => {
-                let listed = listed.take().unwrap_or_default();
-                if listed.is_empty() {
-                    tracing::warn!(
-                        "Kubernetes has no pods on a node named `{node}`: if this node has another name, set `kubernetes.node_name`"
-                    );
-                }
-                self.pods.mark_gone_if(|_, pod| !listed.contains(&*pod.uid));
-                self.containers.mark_gone_if(|_, container| !listed.contains(&*container.pod_uid));
+            options.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if options.continue_token.is_none() {
+                break page.metadata.resource_version.ok_or("its list has no version")?;
             }
-            Event::Apply(pod) => self.add(pod, true),
-            Event::Delete(pod) => self.add(pod, false),
+        };
+        if listed.is_empty() {
+            static ONCE: Once = Once::new();
+            ONCE.call_once(|| tracing::warn!("Kubernetes has no pods on a node named `{node}`: if this node has another name, set `kubernetes.node_name`"));
+        }
+        self.pods.mark_gone_if(|_, pod| !listed.contains(&*pod.uid));
+        self.containers.mark_gone_if(|_, container| !listed.contains(&*container.pod_uid));
+        Ok(version)
+    }
+
+    async fn watch(
+        &self,
+        events: impl Stream<Item = kube::Result<WatchEvent<wire::Pod>>>,
+        version: &mut Option<String>,
+    ) -> Result<(), Failure> {
+        let mut events = std::pin::pin!(events);
+        while let Some(event) = events.next().await {
+            // A lost connection can be resumed; anything else calls for a new list.
+            if event.as_ref().is_err_and(|error| !matches!(error, kube::Error::ReadEvents(_))) {
+                *version = None;
+            }
+            let (pod, is_present) = match event? {
+                WatchEvent::Added(pod) | WatchEvent::Modified(pod) => (pod, true),
+                WatchEvent::Deleted(pod) => (pod, false),
+                WatchEvent::Bookmark(bookmark) => {
+                    *version = Some(bookmark.metadata.resource_version);
+                    continue;
+                }
+                WatchEvent::Error(status) => {
+                    *version = None;
+                    // "Gone" only says that the server has forgotten that version.
+                    return if status.code == 410 { Ok(()) } else { Err(status.message.into()) };
+                }
+            };
+            version.clone_from(&pod.metadata.resource_version);
+            self.add(pod, is_present);
+        }
+        Ok(())
+    }
+
+    /// A watch is silent both when nothing happens and when the server hangs. A pod that it has
+    /// not told of is the cue to find out which.
+    async fn probe_when_needed(&self, client: &Client) -> Result<Infallible, Failure> {
+        loop {
+            self.is_needed.notified().await;
+            in_time(client.apiserver_version()).await?;
+            sleep(PROBE_PAUSE).await;
         }
     }
 

@@ -1,0 +1,89 @@
+//! Whether a source is answering.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// A source that fails again sooner than this is still in the same outage.
+const STABLE_AFTER: Duration = Duration::from_secs(10);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
+const LAST_RETRY_DELAY: Duration = Duration::from_secs(8);
+
+/// Logs each outage once, and paces the retries in it.
+pub(crate) struct Health {
+    source: &'static str,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    is_down: bool,
+    up_since: Option<Instant>,
+    outage: Outage,
+}
+
+#[derive(Default)]
+struct Outage {
+    has_warned: bool,
+    has_told_of_end: bool,
+    retry_delay: Duration,
+}
+
+impl Health {
+    pub fn new(source: &'static str) -> Self {
+        Self { source, state: Mutex::default() }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.lock().is_down
+    }
+
+    /// A source that nobody has asked for or needed yet goes down without a word.
+    pub fn down(&self, cause: &str, is_needed: bool) {
+        let mut state = self.lock();
+        state.is_down = true;
+        if state.up_since.take().is_some_and(|time| time.elapsed() >= STABLE_AFTER) {
+            state.outage = Outage::default();
+        }
+        if is_needed && !std::mem::replace(&mut state.outage.has_warned, true) {
+            let cause = crate::selection::bounded(cause);
+            tracing::warn!(
+                "{} is not answering, so its containers have only their ids for now: {cause:.400}",
+                self.source
+            );
+        }
+    }
+
+    /// Reports a failure, and waits before the next try: with jitter, so that nodes do not return together.
+    pub async fn back_off(&self, cause: &str) {
+        self.down(cause, true);
+        let delay = {
+            let delay = &mut self.lock().outage.retry_delay;
+            *delay = (*delay * 2).clamp(FIRST_RETRY_DELAY, LAST_RETRY_DELAY);
+            *delay
+        };
+        let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
+        tokio::time::sleep(delay.mul_f64(0.5 + random as f64 / u64::MAX as f64)).await;
+    }
+
+    pub fn up(&self) {
+        let mut state = self.lock();
+        state.is_down = false;
+        state.up_since.get_or_insert_with(Instant::now);
+        if state.outage.has_warned && !std::mem::replace(&mut state.outage.has_told_of_end, true) {
+            tracing::info!("{} is answering again", self.source);
+        }
+    }
+}
+
+/// An error with its causes, each said once.
+pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string);
+    causes.fold(
+        error.to_string(),
+        |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") },
+    )
+}
