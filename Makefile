@@ -10,6 +10,10 @@ BUILDER := go.opentelemetry.io/collector/cmd/builder@v0.165.0
 SUITE_OF_LINUX_5.10 := bullseye
 SUITE_OF_LINUX_6.1 := bookworm
 SUITE_OF_LINUX_6.12 := trixie
+SOME_INTERPRETERS := python-3.8 python-3.15 python-3.14t ruby-2.6 ruby-4.0
+OTHER_INTERPRETERS := $(addprefix python-3.,9 10 11 12 13 13t 14) $(addprefix ruby-,2.7 3.1 3.2 3.3 3.4) \
+	musl-python static-ruby
+CONDA := micromamba create -q -y --override-channels -c conda-forge -p
 export PATH := $(RIG)/go/bin:$(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 export CARGO_TARGET_DIR := $(CURDIR)/target
 # make looks up a plain command on the PATH that it started with; a shell uses the one above.
@@ -31,13 +35,15 @@ lint: test-tools
 	rustfmt --check $(WORKLOADS)/names.rs
 	test -z "$$(gofmt -l $(WORKLOADS) | tee /dev/stderr)"
 	cd $(WORKLOADS)/gospin && go vet ./...
-	shellcheck scripts/* .ci/run
+	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run
+	mypy --strict --cache-dir=target/mypy scripts/add-layout
 
-test: lint build rig $(RIG)/linux-5.10/vmlinuz
+test: lint build rig $(RIG)/linux-5.10/vmlinuz $(SOME_INTERPRETERS:%=$(RIG)/%/.done)
 	cargo test --workspace --locked --no-fail-fast -- $(ARGS)
 
 test-all: override ARGS += --include-ignored
-test-all: $(RIG)/linux-6.1/vmlinuz $(RIG)/linux-6.12/vmlinuz $(RIG)/gospin-1.19 test
+test-all: $(RIG)/linux-6.1/vmlinuz $(RIG)/linux-6.12/vmlinuz $(RIG)/gospin-1.19 \
+	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done) test
 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1"
 bench: build rig
@@ -81,7 +87,35 @@ $(RIG)/redis-server: | test-tools
 
 $(RIG)/kubernetes/.done: | test-tools
 	rm -rf $(@D)
-	micromamba create -q -y -p $(@D) --override-channels -c conda-forge kubernetes-server=1.34 kubernetes-client=1.34
+	$(CONDA) $(@D) kubernetes-server=1.34 kubernetes-client=1.34
+	touch $@
+
+$(RIG)/python-%/.done: | test-tools
+	rm -rf $(@D)
+	$(CONDA) $(@D) 'python=$(*:t=).*$(if $(filter %t,$*),=*_cp$(subst .,,$*))'
+	touch $@
+
+$(RIG)/ruby-%/.done: | test-tools
+	rm -rf $(@D)
+	$(CONDA) $(@D) ruby=$*
+	touch $@
+
+# No registry has these two, so they are built from Debian's sources.
+$(RIG)/musl-python/.done: | test-tools
+	rm -rf $(@D)
+	scripts/unpack-debian --source bookworm $(@D)/source python3.11
+	cd $(@D)/source && CC=musl-gcc ./configure --quiet --prefix=$(@D) --without-ensurepip --disable-test-modules OPT=-O1 \
+		&& $(MAKE) -s -j$$(nproc) COMPILEALL_OPTS=-h all && $(MAKE) -s COMPILEALL_OPTS=-h install >/dev/null
+	ln -s python3 $(@D)/bin/python
+	rm -rf $(@D)/source
+	touch $@
+
+$(RIG)/static-ruby/.done: | test-tools
+	rm -rf $(@D)
+	scripts/unpack-debian --source trixie $(@D)/source ruby3.3
+	cd $(@D)/source && ./configure --quiet --disable-yjit optflags=-O2 debugflags= && $(MAKE) -s -j$$(nproc) miniruby
+	install -D -s $(@D)/source/miniruby $(@D)/bin/ruby
+	rm -rf $(@D)/source
 	touch $@
 
 $(RIG)/names-rs: $(WORKLOADS)/names.rs | test-tools

@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use bindgen::callbacks::{DeriveInfo, ParseCallbacks};
+use bindgen::callbacks::{AttributeInfo, DeriveInfo, ParseCallbacks};
 
 fn main() {
     println!("cargo::rerun-if-changed=c");
@@ -45,8 +45,14 @@ fn compile_kernel_side(clang: &str, object: &Path) {
 struct PlainData;
 
 impl ParseCallbacks for PlainData {
-    fn add_derives(&self, _: &DeriveInfo<'_>) -> Vec<String> {
-        ["FromBytes", "IntoBytes", "Immutable", "KnownLayout"].map(|name| format!("zerocopy::{name}")).into()
+    fn add_derives(&self, info: &DeriveInfo<'_>) -> Vec<String> {
+        let plain =
+            ["FromBytes", "IntoBytes", "Immutable", "KnownLayout"].map(|name| format!("zerocopy::{name}"));
+        plain.into_iter().chain(info.name.ends_with("Layout").then(|| "serde::Deserialize".into())).collect()
+    }
+
+    fn add_attributes(&self, info: &AttributeInfo<'_>) -> Vec<String> {
+        Vec::from_iter(info.name.ends_with("Layout").then(|| "#[serde(default, deny_unknown_fields)]".into()))
     }
 
     fn item_name(&self, item: bindgen::callbacks::ItemInfo<'_>) -> Option<String> {

@@ -32,6 +32,7 @@ static struct task_struct *(*const current_task)(void) = (void *)35;
 static long (*const get_stack)(void *context, void *to, u32 bytes, u64 flags) = (void *)67;
 static long (*const read_user)(void *to, u32 bytes, u64 address) = (void *)112;
 static long (*const read_kernel)(void *to, u32 bytes, const void *address) = (void *)113;
+static long (*const read_user_string)(void *to, u32 bytes, u64 address) = (void *)114;
 static long (*const read_kernel_string)(void *to, u32 bytes, const void *address) = (void *)115;
 static long (*const ring_output)(void *ring, void *data, u64 bytes, u64 flags) = (void *)130;
 static void *(*const ring_reserve)(void *ring, u64 bytes, u64 flags) = (void *)131;
@@ -78,7 +79,17 @@ struct pid {
 	struct upid numbers[1];
 };
 
+struct inode {
+	unsigned long i_ino;
+	s64 i_size;
+};
+
+struct file {
+	struct inode *f_inode;
+};
+
 struct mm_struct {
+	struct file *exe_file;
 	unsigned long start_code;
 	unsigned long start_brk;
 	unsigned long brk;

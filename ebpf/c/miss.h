@@ -11,16 +11,23 @@
 #define MAX_ALLOWANCE_BYTES (4 << 20)
 #define MAX_FRAME_POINTER_LINKS 32
 
+// Says whether the budget and the ring have room for this much of a process's memory.
+INLINE int spend_allowance(struct scratch *state, s64 bytes)
+{
+	if (state->copy_allowance < bytes || ring_query(&ring, RING_BYTES_UNREAD) > settings.copy_limit_bytes)
+		return 0;
+	state->copy_allowance -= bytes;
+	return 1;
+}
+
 // Returns 0 once the budget or the ring is used up. Pages that are not resident are left out.
 GLOBAL int copy_piece(u64 address)
 {
 	struct scratch *state = this_cpu();
 	u8 first_byte;
 
-	if (!state || state->copy_allowance < PIECE_BYTES ||
-	    ring_query(&ring, RING_BYTES_UNREAD) > settings.copy_limit_bytes)
+	if (!state || !spend_allowance(state, PIECE_BYTES))
 		return 0;
-	state->copy_allowance -= PIECE_BYTES;
 	if (read_user(&first_byte, 1, address))
 		return 1;
 

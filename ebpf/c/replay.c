@@ -12,6 +12,11 @@ int stacktap_step(const struct memory *memory, struct registers *regs, const str
 	return step(memory, regs, rule);
 }
 
+int stacktap_step_over_yjit(const struct memory *memory, struct registers *regs, u64 code, u64 code_bytes)
+{
+	return step_over_yjit(memory, regs, code, code_bytes);
+}
+
 u64 stacktap_frame_address(const struct registers *regs, const struct rule *rule)
 {
 	return frame_address(regs, rule);

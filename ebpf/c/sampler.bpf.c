@@ -1,5 +1,6 @@
 // Builds one sample for each tick of the CPU clock.
 #include "cgroups.h"
+#include "interpreters.h"
 #include "miss.h"
 #include "tasks.h"
 #include "walk.h"
@@ -77,7 +78,7 @@ INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struc
 	return outcome;
 }
 
-INLINE void send(struct scratch *state, struct counters *counts)
+INLINE void send(struct scratch *state, struct counters *counts, int is_urgent)
 {
 	struct sample_header *header = &state->header;
 	u64 bytes = sizeof *header + ((u64)header->kernel_frames + header->user_frames) * sizeof(u64);
@@ -89,10 +90,10 @@ INLINE void send(struct scratch *state, struct counters *counts)
 	if (bytes > limit)
 		return;
 
-	// The reader comes by on a timer, so only a filling ring is worth a wake-up.
-	int is_filling = ring_query(&ring, RING_BYTES_UNREAD) >= settings.wake_at_bytes;
+	// The reader comes by on a timer, so little else than a filling ring is worth a wake-up.
+	is_urgent |= ring_query(&ring, RING_BYTES_UNREAD) >= settings.wake_at_bytes;
 
-	if (ring_output(&ring, header, bytes, is_filling ? RING_FORCE_WAKEUP : RING_NO_WAKEUP))
+	if (ring_output(&ring, header, bytes, is_urgent ? RING_FORCE_WAKEUP : RING_NO_WAKEUP))
 		counts->ring_full++;
 }
 
@@ -150,9 +151,15 @@ SECTION("perf_event") int on_tick(const volatile struct saved_registers *context
 	header->tid = task == leader ? pid : visible_id(task);
 	current_comm(header->thread_name, sizeof header->thread_name);
 	header->flags = enter_user_side(task, &saved) | was_named * FLAG_TARGET;
-	if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM)
+
+	int is_urgent = 0;
+
+	if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM) {
 		header->outcome = add_user_stack(state, task, &saved, recent);
-	send(state, counts);
+		if (settings.script_stacks)
+			is_urgent = add_script_stack(state, task, saved.sp, recent);
+	}
+	send(state, counts, is_urgent);
 	// Keeps perf from writing a sample of its own.
 	return 0;
 }

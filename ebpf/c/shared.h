@@ -10,8 +10,10 @@ typedef short s16;
 typedef int s32;
 typedef long long s64;
 
+#include "shared_scripts.h"
+
 #define MAX_KERNEL_FRAMES 127
-#define MAX_USER_FRAMES 1024
+#define MAX_USER_FRAMES 3072
 #define MAX_PIDS (1 << 22)
 
 // How a walk, or one step of it, ended.
@@ -28,6 +30,8 @@ enum outcome {
 	OUTCOME_UNREADABLE_STACK,
 	OUTCOME_UNREADABLE_FILE,
 	OUTCOME_STACK_SWITCH,
+	// The return address is 0: the root of a coroutine, or else a walk gone astray.
+	OUTCOME_NULL_RETURN,
 };
 
 // ---- Unwind rules ----
@@ -80,7 +84,7 @@ struct rule {
 #define SLAB_SLACK_WORDS 16
 #define DIRECTORY_BUCKETS 4096
 #define DIRECTORY_WAYS 8
-// Set in the key of a process's mapping list. Other keys are chunk numbers; 0 is no key.
+// Set in the key of a process's mapping list. Lower keys are chunk numbers; 0 is no key.
 #define KEY_PROCESS 0x80000000
 
 // One cache line. An entry is key << 32 | slab << SLAB_SHIFT | word, so one store replaces it.
@@ -100,13 +104,16 @@ struct chunk_header {
 };
 
 // How the frames of a mapping are unwound.
-enum stepper { STEPPER_ROWS, STEPPER_FRAME_POINTER, STEPPER_UNREADABLE };
+enum stepper { STEPPER_ROWS, STEPPER_YJIT, STEPPER_FRAME_POINTER, STEPPER_UNREADABLE };
 
 struct mapping {
 	u64 start;
 	u64 end;
-	u64 bias; // (pc + bias) >> CHUNK_SHIFT is the key of the chunk
-	u64 stepper;
+	// For rows, (pc + bias) >> CHUNK_SHIFT is the key of the chunk. For YJIT, the interpreter's
+	// code is the `interpreter_bytes` from here.
+	u64 bias;
+	u32 interpreter_bytes;
+	u32 stepper;
 };
 
 // Tells a program from its successor under the same PID: after exec, or after PID reuse.
@@ -127,7 +134,7 @@ struct mapping_list {
 
 // ---- Records in the ring ----
 
-enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE, RECORD_CGROUP_PATH };
+enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE, RECORD_CGROUP_PATH, RECORD_SCRIPT_STACK, RECORD_DESCRIPTION };
 
 enum sample_flag {
 	FLAG_USER_MODE = 1,
@@ -136,6 +143,7 @@ enum sample_flag {
 	FLAG_HAS_PROGRAM = 4,
 	// It was named by its PID, or descends from one that was.
 	FLAG_TARGET = 8,
+	FLAG_COLLECTING_GARBAGE = 16,
 };
 
 // Followed by the kernel frames, then the user frames, each leaf first. On a miss the
@@ -158,6 +166,12 @@ struct sample_header {
 	// On a miss in a process that is new to this CPU: where its environment is among the pieces.
 	u64 environment_start;
 	u64 environment_end;
+	u64 thread_pointer;
+	// A recipe is sought under the first of these, then the second.
+	u64 lineage_key;
+	u64 executable_key;
+	u32 layout_id; // of the recipe that was used
+	u32 script_outcome;
 };
 
 #define PIECE_BYTES 2048
@@ -201,7 +215,7 @@ struct settings {
 	u8 kernel_stacks;
 	u8 user_stacks;
 	u8 has_task_pt_regs;
-	u32 padding;
+	u32 script_stacks;
 };
 
 struct counters {

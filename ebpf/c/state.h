@@ -4,6 +4,7 @@
 
 const volatile struct settings settings;
 
+#define MAX_FRAMES (MAX_KERNEL_FRAMES + MAX_USER_FRAMES)
 #define RECENT_PROCESSES 64
 
 struct recent_process {
@@ -12,8 +13,11 @@ struct recent_process {
 	u64 cgroup_key;
 	u64 time;
 	u64 has_sent_environment;
+	u64 executable_key;
+	u64 lineage_key;
 };
 
+// A value of a per-CPU map may take 32 KiB, which this nearly does.
 struct scratch {
 	struct cgroup_path cgroup_path;
 	struct recent_process recent[RECENT_PROCESSES];
@@ -25,8 +29,7 @@ struct scratch {
 	s64 copy_allowance;
 	u64 copy_allowance_time;
 	struct sample_header header;
-	// Rounded up to what a masked index can reach.
-	u64 frames[2 * MAX_USER_FRAMES + sizeof(struct registers) / sizeof(u64)];
+	u64 frames[MAX_FRAMES + sizeof(struct registers) / sizeof(u64)];
 };
 
 struct {
@@ -61,5 +64,5 @@ INLINE u64 *next_frame(struct scratch *state)
 	u64 count = (u64)state->header.kernel_frames + state->header.user_frames;
 
 	OPAQUE(count);
-	return &state->frames[count & (2 * MAX_USER_FRAMES - 1)];
+	return &state->frames[count < MAX_FRAMES ? count : MAX_FRAMES];
 }

@@ -8,6 +8,7 @@
 
 // A frame pointer further than this from the stack pointer is taken for other data.
 #define MAX_GUESSED_FRAME_BYTES (1 << 20)
+#define MAX_YJIT_FRAME_BYTES 192
 #define LOWEST_CODE_ADDRESS 4096
 #define USER_ADDRESS_BITS 56
 
@@ -72,6 +73,35 @@ STEP_INLINE int step_by_frame_pointer(const struct memory *memory, struct regist
 	return OUTCOME_CONTINUE;
 }
 
+// YJIT's code has no unwind rules. However many Ruby calls deep it is, it has one native frame: a
+// return into the interpreter, three saved registers (rbx last, after two pushes of the frame
+// pointer if it keeps one), and what it has pushed around a call. None of those is a code address.
+STEP_INLINE int step_over_yjit(const struct memory *memory, struct registers *regs, u64 code, u64 code_bytes)
+{
+	// The stack is aligned to 16 bytes before a call.
+	u64 slot = regs->value[REG_STACK] | 8, word;
+
+	for (int pair = 0; pair < MAX_YJIT_FRAME_BYTES / 16; pair++, slot += 16) {
+		if (read_memory(memory, &word, sizeof word, slot))
+			break;
+		if (word - code >= code_bytes)
+			continue;
+
+		int has_frame_pointer = regs->value[REG_FRAME] == slot - 8;
+		u64 saved_base = slot - (has_frame_pointer ? 40 : 24);
+
+		if (has_frame_pointer)
+			read_memory(memory, &regs->value[REG_FRAME], sizeof word, slot - 8);
+		if (saved_base >= regs->value[REG_STACK])
+			read_memory(memory, &regs->value[REG_BASE], sizeof word, saved_base);
+		regs->value[REG_STACK] = slot + 8;
+		regs->pc = word - 1;
+		regs->known &= 1 << REG_STACK | 1 << REG_FRAME | 1 << REG_BASE;
+		return OUTCOME_CONTINUE;
+	}
+	return step_by_frame_pointer(memory, regs);
+}
+
 // Replaces `regs` with those of the caller.
 STEP_INLINE int step(const struct memory *memory, struct registers *regs, const struct rule *rule)
 {
@@ -97,9 +127,10 @@ STEP_INLINE int step(const struct memory *memory, struct registers *regs, const 
 		cfa += sizeof cfa;
 	}
 
-	if (!restore(memory, regs, rule, TRACKED_RETURN, 0, cfa, &return_address) ||
-	    !is_code_address(return_address))
+	if (!restore(memory, regs, rule, TRACKED_RETURN, 0, cfa, &return_address))
 		return OUTCOME_UNREADABLE_STACK;
+	if (!is_code_address(return_address))
+		return return_address ? OUTCOME_UNREADABLE_STACK : OUTCOME_NULL_RETURN;
 	known |= restore(memory, regs, rule, TRACKED_FRAME_POINTER, REG_FRAME, cfa, &frame) << REG_FRAME;
 	known |= restore(memory, regs, rule, TRACKED_BASE, REG_BASE, cfa, &base) << REG_BASE;
 

@@ -24,6 +24,10 @@ GLOBAL int walk_frame(void)
 		if (!load_rule(state->regs.pc + state->mapping.bias))
 			return OUTCOME_MISS;
 		break;
+	case STEPPER_YJIT:
+		*next_frame(state) = state->regs.pc;
+		state->header.user_frames++;
+		return step_over_yjit(0, &state->regs, state->mapping.bias, state->mapping.interpreter_bytes);
 	case STEPPER_FRAME_POINTER:
 		state->rule.kind = RULE_FRAME_POINTER;
 		break;

@@ -3,13 +3,14 @@
 mod chunk;
 mod clock;
 mod error;
-mod exclusions;
 pub mod host;
+mod key_set;
 mod loader;
 mod memory;
 mod perf;
 mod replay;
 mod samples;
+mod scripts;
 mod sideband;
 mod store;
 
@@ -22,10 +23,11 @@ pub mod shared {
 pub use chunk::{CHUNK_BYTES, Chunk, pack_chunk};
 pub use clock::Clock;
 pub use error::Error;
-pub use exclusions::Exclusions;
+pub use key_set::KeySet;
 pub use loader::{Control, Kernel, Options, Targets, load};
 pub use perf::CpuClocks;
 pub use replay::{StackCopy, frame_address};
 pub use samples::{RawSample, Record, SampleRing};
+pub use scripts::{Description, executable_key};
 pub use sideband::{Change, Event, FileId, KernelSymbol, Mmap};
 pub use store::TableStore;

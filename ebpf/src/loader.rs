@@ -11,9 +11,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use zerocopy::IntoBytes;
 
 use crate::memory::SharedMemory;
-use crate::shared::{Counters, MAX_PIDS, Settings};
+use crate::shared::{Counters, EXCLUSION_BUCKETS, KNOWN_KEY_BUCKETS, MAX_PIDS, Settings};
 use crate::store::SLAB_BYTES;
-use crate::{CpuClocks, Error, Exclusions, SampleRing, TableStore, host};
+use crate::{CpuClocks, Error, KeySet, SampleRing, TableStore, host};
 
 /// What a 32-bit position can address, less the position that means "none".
 const MAX_SLABS: usize = (1 << (32 - crate::shared::SLAB_SHIFT)) - 1;
@@ -26,6 +26,8 @@ pub struct Options {
     pub frequency: u32,
     pub kernel_stacks: bool,
     pub user_stacks: bool,
+    /// Whether to walk the stacks of the interpreters that have a recipe.
+    pub script_stacks: bool,
     /// Without targets, every process in the agent's PID namespace is sampled.
     pub targets: Option<Targets>,
     /// Younger processes are left out, unless they are targets.
@@ -56,7 +58,10 @@ pub struct Kernel {
     pub samples: SampleRing,
     pub clocks: CpuClocks,
     pub tables: TableStore,
-    pub exclusions: Exclusions,
+    /// The `process_key`s and `cgroup_key`s whose ticks are dropped before any work is done for them.
+    pub exclusions: KeySet,
+    /// The keys of the script code that the kernel side will not describe again.
+    pub described: KeySet,
     pub control: Control,
 }
 
@@ -103,7 +108,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         kernel_stacks: options.kernel_stacks.into(),
         user_stacks: options.user_stacks.into(),
         has_task_pt_regs: has_task_pt_regs.unwrap_or(false).into(),
-        padding: 0,
+        script_stacks: options.script_stacks.into(),
     };
     let mut ebpf = EbpfLoader::new()
         .override_global("settings", settings.as_bytes(), true)
@@ -124,7 +129,8 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
 
     let slabs = typed_map(&mut ebpf, "slabs")?;
     let tables = TableStore::new(array(&ebpf, "directory"), slabs)?;
-    let exclusions = Exclusions::new(array(&ebpf, "exclusions"))?;
+    let exclusions = KeySet::new(array(&ebpf, "exclusions"), EXCLUSION_BUCKETS)?;
+    let described = KeySet::new(array(&ebpf, "known_keys"), KNOWN_KEY_BUCKETS)?;
     let samples = SampleRing::new(typed_map(&mut ebpf, "ring")?);
     let control = Control { counters: typed_map(&mut ebpf, "counters")?, _programs: ebpf };
     Ok(Kernel {
@@ -132,6 +138,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         clocks: CpuClocks::start(tick, options.period_nanos())?,
         tables,
         exclusions,
+        described,
         control,
     })
 }

@@ -16,6 +16,7 @@ pub struct StackCopy {
 
 unsafe extern "C" {
     fn stacktap_step(memory: *const c_void, regs: &mut Registers, rule: &Rule) -> c_int;
+    fn stacktap_step_over_yjit(memory: *const c_void, regs: &mut Registers, code: u64, bytes: u64) -> c_int;
     safe fn stacktap_frame_address(regs: &Registers, rule: &Rule) -> u64;
 }
 
@@ -40,6 +41,13 @@ impl StackCopy {
     pub fn step(&self, registers: &mut Registers, rule: &Rule) -> Outcome {
         // SAFETY: the C code only hands the pointer back to `stacktap_read_copy`, during this call.
         unsafe { stacktap_step(std::ptr::from_ref(self).cast(), registers, rule) as Outcome }
+    }
+
+    /// The same for a frame of YJIT. `interpreter` is the code that called it.
+    pub fn step_over_yjit(&self, registers: &mut Registers, interpreter: &std::ops::Range<u64>) -> Outcome {
+        let (copy, bytes) = (std::ptr::from_ref(self).cast(), interpreter.end - interpreter.start);
+        // SAFETY: as in `step`.
+        unsafe { stacktap_step_over_yjit(copy, registers, interpreter.start, bytes) as Outcome }
     }
 
     pub(crate) fn read(&self, mut address: u64, mut out: &mut [u8]) -> Option<()> {

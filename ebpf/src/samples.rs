@@ -7,14 +7,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use aya::maps::{MapData, RingBuf};
 use zerocopy::FromBytes;
 
-use crate::StackCopy;
 use crate::shared::{
-    CgroupPath, RECORD_CGROUP_PATH, RECORD_SAMPLE, RECORD_STACK_PIECE, Registers, SampleFlag, SampleHeader,
-    StackPiece,
+    CgroupPath, RECORD_CGROUP_PATH, RECORD_DESCRIPTION, RECORD_SAMPLE, RECORD_SCRIPT_STACK,
+    RECORD_STACK_PIECE, Registers, SampleFlag, SampleHeader, ScriptFrame, ScriptHeader, StackPiece,
 };
+use crate::{Description, StackCopy};
 
 pub enum Record<'a> {
     Sample(RawSample<'a>),
+    Description(Description),
     /// One of the paths that a sample's `cgroup_key` stands for, such as `/system.slice/cron.service`.
     CgroupPath {
         key: u64,
@@ -28,6 +29,8 @@ pub struct RawSample<'a> {
     pub kernel_frames: &'a [u64],
     /// Leaf first. Each is an address inside the frame's instruction.
     pub user_frames: &'a [u64],
+    /// Leaf first.
+    pub script_frames: &'a [ScriptFrame],
     /// Where the kernel had to leave off, and the stack from there.
     pub miss: Option<(Registers, &'a StackCopy)>,
 }
@@ -58,25 +61,33 @@ pub struct SampleRing {
     copies: Copies,
 }
 
-/// Stack copies that wait for their samples. Records of different CPUs interleave.
+/// What waits for its sample. Records of different CPUs interleave.
 #[derive(Default)]
 struct Copies {
-    /// A copy without an owner is spare. An owner is a CPU and the time of its sample.
-    slots: Vec<(Option<(u16, u64)>, StackCopy)>,
+    slots: Vec<Slot>,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// A CPU and the time of its sample. A slot without one is spare.
+    owner: Option<(u16, u64)>,
+    stack: StackCopy,
+    script_frames: Vec<ScriptFrame>,
 }
 
 impl Copies {
-    fn slot(&mut self, cpu: u16, time: u64) -> &mut (Option<(u16, u64)>, StackCopy) {
-        let own = self.slots.iter().position(|(owner, _)| owner.is_some_and(|owner| owner.0 == cpu));
+    fn slot(&mut self, cpu: u16, time: u64) -> &mut Slot {
+        let own = self.slots.iter().position(|slot| slot.owner.is_some_and(|owner| owner.0 == cpu));
         let index =
-            own.or_else(|| self.slots.iter().position(|(owner, _)| owner.is_none())).unwrap_or_else(|| {
+            own.or_else(|| self.slots.iter().position(|slot| slot.owner.is_none())).unwrap_or_else(|| {
                 self.slots.push(Default::default());
                 self.slots.len() - 1
             });
         let slot = &mut self.slots[index];
         // An older copy of this CPU lost its sample to a full ring.
-        if slot.0.replace((cpu, time)) != Some((cpu, time)) {
-            slot.1.clear();
+        if slot.owner.replace((cpu, time)) != Some((cpu, time)) {
+            slot.stack.clear();
+            slot.script_frames.clear();
         }
         slot
     }
@@ -93,10 +104,18 @@ impl SampleRing {
             let parsed = match u16::read_from_prefix(&record).map_or(RECORD_SAMPLE, |(kind, _)| kind.into()) {
                 RECORD_STACK_PIECE => {
                     if let Ok(piece) = StackPiece::ref_from_bytes(&record) {
-                        self.copies.slot(piece.cpu, piece.time).1.add(piece.address, &piece.bytes);
+                        self.copies.slot(piece.cpu, piece.time).stack.add(piece.address, &piece.bytes);
                     }
                     None
                 }
+                RECORD_SCRIPT_STACK => {
+                    if let Ok((header, frames)) = ScriptHeader::ref_from_prefix(&record) {
+                        let frames = <[ScriptFrame]>::ref_from_bytes(frames).unwrap_or_default();
+                        self.copies.slot(header.cpu, header.time).script_frames.extend_from_slice(frames);
+                    }
+                    None
+                }
+                RECORD_DESCRIPTION => Description::parse(&record).map(Record::Description),
                 RECORD_CGROUP_PATH => parse_cgroup_path(&record),
                 _ => parse(&record, &mut self.copies).map(Record::Sample),
             };
@@ -117,12 +136,10 @@ fn parse<'a>(record: &'a [u8], copies: &'a mut Copies) -> Option<RawSample<'a>> 
     let (kernel_frames, rest) =
         <[u64]>::ref_from_prefix_with_elems(rest, header.kernel_frames.into()).ok()?;
     let (user_frames, rest) = <[u64]>::ref_from_prefix_with_elems(rest, header.user_frames.into()).ok()?;
-    let miss = Registers::read_from_bytes(rest).ok().map(|registers| {
-        let (owner, copy) = copies.slot(header.cpu, header.time);
-        *owner = None;
-        (registers, &*copy)
-    });
-    Some(RawSample { header, kernel_frames, user_frames, miss })
+    let slot = copies.slot(header.cpu, header.time);
+    slot.owner = None;
+    let miss = Registers::read_from_bytes(rest).ok().map(|registers| (registers, &slot.stack));
+    Some(RawSample { header, kernel_frames, user_frames, script_frames: &slot.script_frames, miss })
 }
 
 impl AsFd for SampleRing {

@@ -1,4 +1,4 @@
-//! The table store: a cache of unwind chunks and mapping lists that the kernel reads in place.
+//! The table store: a cache of unwind chunks, mapping lists and recipes that the kernel reads in place.
 //!
 //! Records are appended to a slab and never changed, so the kernel needs no lock. Any record may be
 //! evicted: the next sample that needs it takes the miss path and brings it back.
@@ -10,8 +10,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::memory::SharedMemory;
 use crate::shared::{
-    Bucket, DIRECTORY_BUCKETS, DIRECTORY_WAYS, Generation, KEY_PROCESS, MAX_MAPPINGS, Mapping, MappingList,
-    SLAB_SHIFT, SLAB_SLACK_WORDS, SLAB_WORDS,
+    Bucket, DIRECTORY_BUCKETS, DIRECTORY_WAYS, Generation, KEY_PROCESS, KEY_RECIPE, MAX_MAPPINGS, Mapping,
+    MappingList, Recipe, SLAB_SHIFT, SLAB_SLACK_WORDS, SLAB_WORDS,
 };
 use crate::{Chunk, Error};
 
@@ -85,6 +85,13 @@ impl TableStore {
     pub fn remove_mappings(&mut self, pid: u32) {
         if let Some(entry) = self.entry(KEY_PROCESS | pid) {
             entry.store(0, Ordering::Relaxed);
+        }
+    }
+
+    pub fn insert_recipe(&mut self, recipe: &Recipe) {
+        let key = KEY_RECIPE | (recipe.key >> 1) as u32;
+        if !self.record(key).is_some_and(|present| present.starts_with(recipe.as_bytes())) {
+            self.insert(key, &[recipe.as_bytes()]);
         }
     }
 

@@ -7,8 +7,10 @@ mod collector;
 mod docker;
 mod isolation;
 mod kubernetes;
+mod oracle;
 mod process;
 mod profile;
+pub mod web_apps;
 pub mod workloads;
 
 use std::path::{Path, PathBuf};
@@ -19,6 +21,7 @@ pub use collector::Collector;
 pub use docker::Docker;
 pub use isolation::{enter_own_host, isolated};
 pub use kubernetes::Kubernetes;
+pub use oracle::assert_agrees_with_oracle;
 pub use process::{Running, command, run, shell, wait_until};
 pub use profile::{Frame, Sample, Samples, decode_request};
 

@@ -42,6 +42,10 @@ impl Frame {
     pub fn kind(&self) -> &str {
         &self.attributes["profile.frame.type"]
     }
+
+    pub fn is_script(&self) -> bool {
+        ["cpython", "ruby"].contains(&self.kind())
+    }
 }
 
 impl Sample {
@@ -63,6 +67,16 @@ impl Sample {
 
     pub fn frame(&self, name: &str) -> Option<&Frame> {
         self.frames.iter().map(|frame| &**frame).find(|frame| frame.name == name)
+    }
+
+    pub fn has_scripts(&self) -> bool {
+        self.frames.iter().any(|frame| frame.is_script())
+    }
+
+    /// Whether frames whose names contain these parts come in this order, with any between them.
+    pub fn passes_through(&self, parts: &[&str]) -> bool {
+        let mut frames = self.frames.iter();
+        parts.iter().all(|part| frames.any(|frame| frame.name.contains(part)))
     }
 
     /// The user frames that were not inlined, root first, as `;a;b;c;`.

@@ -9,6 +9,11 @@ pub fn source(name: &str) -> PathBuf {
     crate::repository().join("integration/workloads").join(name)
 }
 
+/// The path of a file of `workloads/`, as an argument.
+pub fn script(name: &str) -> String {
+    source(name).into_os_string().into_string().unwrap()
+}
+
 /// Builds a file of `workloads/` as distributions build programs: optimised, without frame pointers.
 pub fn compile(name: &str, output: &str, flags: &[&str]) {
     let compiler = if name.ends_with(".cc") { "g++" } else { "gcc" };

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use stacktap_integration::workloads::compile;
+use stacktap_integration::workloads::{compile, script};
 use stacktap_integration::*;
 
 const INIT: &str = "#!/bin/busybox sh
@@ -13,24 +13,29 @@ export TERM=dumb
 /stacktap doctor
 /stacktap record --log-level=debug -F 99 -o /deep.folded -- /recurse 500 3000
 /stacktap record -F 99 -o /module.folded -- sh -c 'insmod /brd.ko; timeout 3 sh -c \"while :; do /dd if=/dev/zero of=/dev/ram0 bs=1M count=8 oflag=direct; done\" 2>/dev/null'
+/stacktap record -F 99 -o /python.folded -- /usr/bin/python3 -S /app/guest.py
+/stacktap record -F 99 -o /ruby.folded -- /usr/bin/ruby --disable-gems -r /app/oracle.rb -e '[1].each { probe(3000) }'
 mount -t cgroup2 none /sys/fs/cgroup; mkdir /sys/fs/cgroup/db.service
 /stacktap record -F 99 -o /unit.folded --target service.name=db & sleep 3
 echo 0 >/sys/devices/system/cpu/cpu1/online; echo 1 >/sys/devices/system/cpu/cpu1/online
 cp /recurse /in-unit; taskset 2 sh -c 'echo 0 >/sys/fs/cgroup/db.service/cgroup.procs; exec /in-unit 1 6000'; /recurse 1 500
 kill $!; wait
-sed 's/^/folded: /' /deep.folded /module.folded /unit.folded
+sed 's/^/folded: /' /deep.folded /module.folded /unit.folded /python.folded /ruby.folded
 echo guest finished
 poweroff -f
 ";
 
 fn assert_unwinds_on(series: &str) {
     let (kernel, stacktap) = (built(&format!("rig/linux-{series}")), built("release/stacktap"));
+    let (python, ruby) = (script("python/guest.py"), script("ruby/oracle.rb"));
     shell("mkdir -p guest/{bin,proc,sys,dev}");
     compile("recurse.c", "guest/recurse", &["-static"]);
     fs::write("guest/init", INIT).unwrap();
     shell(&format!(
         "cd guest; chmod +x init; cp {stacktap} {kernel}/brd.ko /bin/dd .; cp /bin/busybox bin; \
-         cp --parents -L $(ldd stacktap | grep -o '/[^ ]*') .; find . | cpio --quiet -o -H newc >../initramfs"
+         cp --parents -L /usr/bin/{{python3,ruby}} $(ldd stacktap /usr/bin/{{python3,ruby}} | grep -o '\t.*' | grep -o '/[^ ]*' | sort -u) .; \
+         cp --parents -r $(/usr/bin/python3 -c 'import encodings, os; print(*encodings.__path__, os.__file__)') .; \
+         mkdir app; cp {ruby} {python} app; find . | cpio --quiet -o -H newc >../initramfs"
     ));
     let qemu = format!(
         "exec qemu-system-x86_64 -accel tcg -nic none -m 768 -smp 2 -display none -no-reboot -serial stdio \
@@ -64,6 +69,8 @@ fn assert_unwinds_on(series: &str) {
         count("in-unit;_start;") > 100
             && count("recurse;_start;__libc_start_main;__libc_start_call_main;main;descend;bottom") == 0
     );
+    assert!(count(";<module>;Ledger.rank;") > 100 && count("python3;_start;") > 100);
+    assert!(count(";<main>;Array#each;") > 100 && count(";block in <main>;Object#probe;Object#spin;") > 100);
     // A module that was loaded after the start, below user frames that were read from a system call.
     let in_module: Vec<_> = stacks.iter().filter(|line| line.contains(";brd_submit_bio")).collect();
     assert!(!in_module.is_empty());

@@ -64,16 +64,16 @@ fn with_neither_the_stack_is_marked_as_cut() {
 fn recursion_is_whole_up_to_the_limit_and_marked_beyond() {
     isolated(|| {
         compile("recurse.c", "recurse", &[]);
-        for depth in [100, 500, 1000] {
+        for depth in [100, 500, 2000, 3000] {
             let calls = format!("main;{}bottom", "descend;".repeat(depth));
             record(&["./recurse", &depth.to_string(), "300"]).samples.assert_calls(&calls);
         }
-        record(&["./recurse", "2000", "300"]).samples.within("bottom").assert_share(
+        record(&["./recurse", "4000", "300"]).samples.within("bottom").assert_share(
             1.0,
-            "1024 frames and a mark",
+            "3072 frames and a mark",
             |sample| {
                 sample.path().starts_with(";[truncated: too deep];descend;")
-                    && sample.path().matches(';').count() == 1024 + 2
+                    && sample.path().matches(';').count() == 3072 + 2
             },
         );
     });

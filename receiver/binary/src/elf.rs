@@ -38,6 +38,7 @@ pub(crate) struct Elf {
 pub(crate) struct Segment {
     pub kind: u32,
     pub is_code: bool,
+    pub is_writable: bool,
     pub offset: u64,
     /// The part that the file holds.
     pub addresses: Range<u64>,
@@ -76,6 +77,7 @@ impl Elf {
                 segments.push(Segment {
                     kind,
                     is_code,
+                    is_writable: kind == elf::PT_LOAD && segment.p_flags.get(LE) & elf::PF_W != 0,
                     offset,
                     addresses: start..start + size,
                     align: segment.p_align.get(LE),

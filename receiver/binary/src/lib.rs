@@ -10,6 +10,7 @@ mod executable;
 mod go;
 mod identity;
 mod io;
+mod lookup;
 mod symbols;
 #[cfg(test)]
 mod testing;
@@ -18,4 +19,5 @@ pub mod unwind;
 pub use error::{Error, Faults};
 pub use executable::Executable;
 pub use io::{OpenFile, Root, Stamp, within_deadline};
+pub use lookup::Symbol;
 pub use symbols::{DebuginfodOptions, Demangle, KernelSymbols, Symbolizer, SymbolizerOptions};

@@ -18,6 +18,7 @@ pub(crate) struct Health {
 struct State {
     is_down: bool,
     up_since: Option<Instant>,
+    down_since: Option<Instant>,
     outage: Outage,
 }
 
@@ -44,7 +45,14 @@ impl Health {
     /// A source that nobody has asked for or needed yet goes down without a word.
     pub fn down(&self, cause: &str, is_needed: bool) {
         let mut state = self.lock();
-        state.is_down = true;
+        if !std::mem::replace(&mut state.is_down, true) {
+            state.down_since = Some(Instant::now());
+        }
+        // The last word in the log must not be that all is well.
+        if state.outage.has_told_of_end && state.down_since.is_some_and(|time| time.elapsed() >= STABLE_AFTER)
+        {
+            (state.outage.has_warned, state.outage.has_told_of_end) = (false, false);
+        }
         if state.up_since.take().is_some_and(|time| time.elapsed() >= STABLE_AFTER) {
             state.outage = Outage::default();
         }

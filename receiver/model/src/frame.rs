@@ -21,6 +21,8 @@ pub enum FrameKind {
     Kernel,
     Go,
     Rust,
+    Python,
+    Ruby,
     /// The root of a stack that was cut short.
     Truncated,
 }

@@ -11,6 +11,7 @@ use stacktap_binary::unwind::{Cfa, FrameRule, Rule, Saved};
 use stacktap_ebpf::shared::{self as packed, KEY_PROCESS};
 use stacktap_ebpf::{CHUNK_BYTES, Chunk, TableStore, pack_chunk};
 use stacktap_model::BuildIds;
+use stacktap_runtimes::Interpreter;
 
 use crate::code::{Code, Source};
 
@@ -30,14 +31,14 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    pub fn register(&mut self, executable: Executable) -> Rc<Code> {
+    pub fn register(&mut self, executable: Arc<Executable>, interpreter: Option<Interpreter>) -> Rc<Code> {
         let ids = executable.build_ids();
         let keys =
             self.by_build.get(ids).and_then(Weak::upgrade).or_else(|| self.allocate(executable.code()));
         if let (Some(keys), Some(_)) = (&keys, &ids.gnu) {
             self.by_build.insert(ids.clone(), Rc::downgrade(keys));
         }
-        Rc::new(Code { source: Source::Executable(Arc::new(executable)), keys })
+        Rc::new(Code { source: Source::Executable(executable), keys, interpreter: interpreter.map(Arc::new) })
     }
 
     /// Takes the keys after the highest in use, or else the first gap that is wide enough.

@@ -4,6 +4,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use stacktap_binary::Executable;
+use stacktap_model::FrameKind;
+use stacktap_runtimes::{Interpreter, Language};
 
 use crate::chunks::ChunkKeys;
 
@@ -12,6 +14,7 @@ pub struct Code {
     pub source: Source,
     /// Where the unwind rows of an executable go.
     pub keys: Option<Rc<ChunkKeys>>,
+    pub interpreter: Option<Arc<Interpreter>>,
 }
 
 /// What names a frame.
@@ -21,18 +24,43 @@ pub enum Source {
     Executable(Arc<Executable>),
     /// Code that no readable ELF file backs, with the name that stands in for one.
     Opaque(Arc<str>),
-    /// Stands for a stack that was switched off.
-    Omitted(Side),
+    /// The address is a [`ScriptAddress`].
+    Script(Language),
+    /// A frame that is only a name.
+    Label(FrameKind, &'static str),
     Cut(Cut),
 }
 
+/// A script frame, by indices into its interval's list of script code.
 #[derive(Clone, Copy)]
-pub enum Side {
-    Kernel,
-    User,
+pub struct ScriptAddress {
+    pub name_of: u32,
+    pub file_of: u32,
+    pub line: u32,
 }
 
-/// Why a stack does not reach the thread's first function.
+impl ScriptAddress {
+    /// An interval is full long before its list has this many entries.
+    const INDEX_BITS: u32 = 20;
+    const LINE_BITS: u32 = u64::BITS - 2 * Self::INDEX_BITS;
+
+    pub fn pack(self) -> u64 {
+        let line = if self.line >> Self::LINE_BITS == 0 { self.line } else { 0 };
+        (u64::from(self.name_of) << Self::INDEX_BITS | u64::from(self.file_of)) << Self::LINE_BITS
+            | u64::from(line)
+    }
+
+    pub fn unpack(packed: u64) -> Self {
+        let bits = |from: u32, count: u32| (packed >> from) as u32 & ((1 << count) - 1);
+        Self {
+            name_of: bits(Self::LINE_BITS + Self::INDEX_BITS, Self::INDEX_BITS),
+            file_of: bits(Self::LINE_BITS, Self::INDEX_BITS),
+            line: bits(0, Self::LINE_BITS),
+        }
+    }
+}
+
+/// Why a stack does not reach the thread's first function, or lacks script frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cut {
     TooDeep,
@@ -46,6 +74,17 @@ pub enum Cut {
     UnknownCode,
     CodeReplaced,
     LostRecords,
+    /// Whole if the thread is known to run a coroutine, else an unreadable stack.
+    NullReturn,
+    Script(Language, ScriptCut),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ScriptCut {
+    NotAttached,
+    TooDeep,
+    UnreadableStack,
+    UnreadableCode,
 }
 
 impl Cut {
@@ -55,20 +94,28 @@ impl Cut {
             Self::NoUnwindInfo => "no unwind information",
             Self::UnsupportedRule => "unsupported unwind rule",
             Self::UnsupportedAbi => "32-bit process",
-            Self::UnreadableStack => "unreadable stack",
+            Self::UnreadableStack | Self::NullReturn => "unreadable stack",
             Self::UnreadableFile => "unreadable file",
             Self::StackSwitch => "stack switch",
             Self::CopyBudget => "copy budget",
             Self::UnknownCode => "unknown code",
             Self::CodeReplaced => "code replaced",
             Self::LostRecords => "lost records",
+            Self::Script(Language::Python, ScriptCut::NotAttached) => "python not attached",
+            Self::Script(Language::Python, ScriptCut::TooDeep) => "python too deep",
+            Self::Script(Language::Python, ScriptCut::UnreadableStack) => "python unreadable stack",
+            Self::Script(Language::Python, ScriptCut::UnreadableCode) => "python unreadable code",
+            Self::Script(Language::Ruby, ScriptCut::NotAttached) => "ruby not attached",
+            Self::Script(Language::Ruby, ScriptCut::TooDeep) => "ruby too deep",
+            Self::Script(Language::Ruby, ScriptCut::UnreadableStack) => "ruby unreadable stack",
+            Self::Script(Language::Ruby, ScriptCut::UnreadableCode) => "ruby unreadable code",
         }
     }
 }
 
 impl Code {
     pub fn new(source: Source) -> Rc<Self> {
-        Rc::new(Self { source, keys: None })
+        Rc::new(Self { source, keys: None, interpreter: None })
     }
 }
 

@@ -11,18 +11,20 @@ use stacktap_binary::Faults;
 use stacktap_discovery::Discovery;
 use stacktap_ebpf::{Change, Clock, Control, Kernel, RawSample, Record, SampleRing, TableStore};
 
-use crate::code::RawFrame;
 use crate::gate::Gate;
 use crate::interval::{Batch, Interval};
 use crate::processes::Processes;
+use crate::scripts::Scripts;
 use crate::timeline::Timeline;
-use crate::unwinder::{self, Unwinder, Walked};
-use crate::{SECOND, Statistics};
+use crate::unwinder::{Stack, Unwinder, Walked};
+use crate::{GroupBy, Options, SECOND, Statistics, mapping_lists, procfs};
 
 /// A sample that another CPU is still writing can hide later ones, so changes that no sample has
 /// passed yet are held back this long.
 const WATERMARK_LAG: u64 = SECOND / 100;
 const SWEEP_PERIOD: u64 = 2 * SECOND;
+const MAX_SEARCHED_PROCESSES: usize = 4096;
+const MAX_PROGRAMS_AHEAD: usize = 16;
 const HOTPLUG_PERIOD: u64 = 2 * SECOND;
 
 pub struct Engine {
@@ -40,6 +42,7 @@ struct State {
     processes: Processes,
     gate: Gate,
     unwinder: Unwinder,
+    scripts: Scripts,
     interval: Interval,
     with_threads: bool,
     has_been_throttled: bool,
@@ -47,39 +50,45 @@ struct State {
     missed: Vec<u32>,
     miss_count: u64,
     excluded_count: u64,
-    frames: Vec<RawFrame>,
+    stack: Stack,
     /// How far the replay has got.
     replayed_until: u64,
 }
 
 impl Engine {
-    /// `known_pids` are read from /proc at once, while they are sure to be there.
     pub fn new(
-        Kernel { samples, clocks, tables, exclusions, control }: Kernel,
+        Kernel { samples, clocks, tables, exclusions, described, control }: Kernel,
         discovery: Arc<Discovery>,
-        known_pids: &[u32],
-        with_threads: bool,
+        options: &Options,
         faults: Faults,
     ) -> Self {
         let timeline = Timeline::new(clocks);
         let now = timeline.clock.now();
         let mut state = State {
-            unwinder: Unwinder::new(faults, timeline.clock),
+            unwinder: Unwinder::new(faults, timeline.clock, options.runtimes),
+            scripts: Scripts::new(described),
             timeline,
             tables,
             processes: Processes::default(),
             interval: Interval::default(),
-            with_threads,
+            with_threads: options.group_by == GroupBy::Thread,
             has_been_throttled: false,
             missed: Vec::new(),
             miss_count: 0,
             excluded_count: 0,
             gate: Gate::new(discovery, exclusions),
-            frames: Vec::new(),
+            stack: Stack::default(),
             replayed_until: 0,
         };
-        for &pid in known_pids {
+        // Named processes are read from /proc at once, while they are sure to be there.
+        let targets = options.kernel.targets.as_ref();
+        let named = targets.map_or(&[][..], |targets| &targets.pids);
+        for &pid in named {
             state.processes.learn(pid, now, &mut state.timeline, &mut state.tables);
+        }
+        if options.kernel.script_stacks {
+            let others = targets.is_none_or(|targets| targets.among_others).then(procfs::likely_interpreters);
+            state.attach_ahead(named.iter().copied().chain(others.into_iter().flatten()), now);
         }
         Self {
             ring: samples,
@@ -97,6 +106,7 @@ impl Engine {
 
     /// Sleeps until a ring is filling or the time is up. Returns whether `stop` is readable.
     pub fn wait(&self, timeout: Duration, stop: BorrowedFd<'_>) -> io::Result<bool> {
+        let timeout = self.state.scripts.attacher.patience(self.clock().now()).min(timeout);
         let fds = [stop, self.ring.as_fd()].into_iter().chain(self.state.timeline.clocks.fds());
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         match poll(&mut fds, timeout.try_into().ok().as_ref()) {
@@ -114,6 +124,7 @@ impl Engine {
             let mut is_caught_up = false;
             match record {
                 Record::CgroupPath { key, path } => state.gate.cgroups.add_path(key, &path, now),
+                Record::Description(description) => state.scripts.names.receive(description),
                 Record::Sample(sample) => {
                     state.add(&sample, unix_offset);
                     is_caught_up = sample.header.time > now;
@@ -130,10 +141,12 @@ impl Engine {
         }
         state.publish();
         state.processes.pin_newcomers();
+        state.scripts.attacher.retry(clock.now(), &mut state.tables);
 
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;
             state.processes.sweep(state.replayed_until, &mut state.tables);
+            state.scripts.names.sweep();
             state.gate.sweep(state.replayed_until);
             state.unwinder.sweep(state.replayed_until, &mut state.tables);
         }
@@ -164,12 +177,39 @@ impl Engine {
         statistics.excluded += std::mem::take(&mut self.state.excluded_count);
         (statistics.taken, statistics.dropped_ring_full) = (counters.taken, counters.ring_full);
         statistics.rescans = self.state.timeline.look_aheads;
+        statistics.script_name_bytes = self.state.scripts.names.size_bytes() as u64;
+        statistics.cut.clear();
+        for (reason, count) in self.state.unwinder.cut_counts() {
+            *statistics.cut.entry(reason).or_default() += count;
+        }
         statistics.missed = self.state.miss_count;
         statistics.unwind_table_bytes = self.state.tables.allocated_bytes() as u64;
     }
 }
 
 impl State {
+    /// Attaches to one process of each program without waiting for a sample. A server's master
+    /// may be idle, yet the workers that it forks are to have script frames from their first.
+    fn attach_ahead(&mut self, pids: impl Iterator<Item = u32>, now: u64) {
+        let mut programs = Vec::new();
+        for pid in pids.take(MAX_SEARCHED_PROCESSES) {
+            let Some(key) = procfs::executable_key(pid).filter(|key| !programs.contains(key)) else {
+                continue;
+            };
+            self.processes.learn(pid, now, &mut self.timeline, &mut self.tables);
+            let Some((process, roots)) = self.processes.get_mut(pid) else { continue };
+            let (timeline, tables) = (&mut self.timeline, &mut self.tables);
+            self.unwinder.seek_interpreter(&mut Walked { tid: pid, now, process, roots, timeline, tables });
+            if let Some(hosted) = &process.hosted {
+                hosted.attach_ahead(pid, key, &mut self.tables);
+            }
+            programs.push(key);
+            if programs.len() == MAX_PROGRAMS_AHEAD {
+                return;
+            }
+        }
+    }
+
     fn advance(&mut self, time: u64) {
         while let Some(event) = self.timeline.next_until(time) {
             match event.change {
@@ -201,16 +241,15 @@ impl State {
             self.excluded_count += 1;
             return self.tables.remove_mappings(header.pid);
         }
-        let walked = Walked { process, roots, timeline: &mut self.timeline, tables: &mut self.tables };
-        self.unwinder.unwind(sample, walked, &mut self.frames);
-        self.interval.add(
-            header,
-            header.time.wrapping_add(unix_offset),
-            &process.identity,
-            self.with_threads,
-            &self.frames,
-        );
-        self.frames.clear();
+        let (timeline, tables) = (&mut self.timeline, &mut self.tables);
+        let mut walked = Walked { tid: header.tid, now: header.time, process, roots, timeline, tables };
+        self.unwinder.unwind(sample, &mut walked, &mut self.stack);
+        self.scripts.merge(sample, &mut walked, &mut self.unwinder, &mut self.interval, &mut self.stack);
+        self.unwinder.close(sample, &mut self.stack);
+        let unix_nanos = header.time.wrapping_add(unix_offset);
+        self.interval.add(header, unix_nanos, &process.identity, self.with_threads, &self.stack.frames);
+        // The frames hold their files open.
+        self.stack.frames.clear();
         if sample.miss.is_some() {
             self.miss_count += 1;
             self.missed.push(header.pid);
@@ -226,7 +265,7 @@ impl State {
             .filter_map(|pid| self.processes.get(pid))
             .filter(|process| !process.is_gone())
         {
-            unwinder::publish(process, self.replayed_until, &mut self.tables);
+            mapping_lists::publish(process, self.replayed_until, &mut self.tables);
         }
     }
 }

@@ -11,8 +11,10 @@ use hashbrown::HashMap;
 use stacktap_binary::{Error, Executable, Faults, OpenFile, Root, Stamp};
 use stacktap_ebpf::{Clock, FileId};
 use stacktap_model::clean_text;
+use stacktap_runtimes::Interpreter;
 
 use crate::address_space::{MappedFile, Opened, VDSO};
+use crate::attachment::warn_once;
 use crate::chunks::Chunks;
 use crate::code::{Code, Source};
 use crate::{SECOND, procfs};
@@ -35,6 +37,7 @@ pub struct Files {
     own_root: Option<Root>,
     clock: Clock,
     faults: Faults,
+    runtimes: stacktap_runtimes::Options,
 }
 
 /// The process in which a mapping was hit.
@@ -44,15 +47,21 @@ pub struct Mapper<'a> {
 }
 
 impl Files {
-    pub fn new(faults: Faults, clock: Clock, chunks: &mut Chunks) -> Self {
+    pub fn new(
+        faults: Faults,
+        clock: Clock,
+        runtimes: stacktap_runtimes::Options,
+        chunks: &mut Chunks,
+    ) -> Self {
         let vdso = Executable::vdso(&faults).inspect_err(|error| faults.report("[vdso]", error)).ok();
         Self {
             by_stamp: HashMap::new(),
             by_mapping: HashMap::new(),
-            vdso: vdso.map(|vdso| chunks.register(vdso)),
+            vdso: vdso.map(|vdso| chunks.register(Arc::new(vdso), None)),
             own_root: Root::open("/").ok(),
             clock,
             faults,
+            runtimes,
         }
     }
 
@@ -98,7 +107,11 @@ impl Files {
         if !self.by_stamp.contains_key(&stamp) {
             let path = path_of(mapped);
             let code = match Executable::open(file, path, &roots, &self.faults) {
-                Ok(executable) => chunks.register(executable),
+                Ok(executable) => {
+                    let executable = Arc::new(executable);
+                    let interpreter = Interpreter::recognise(&executable, &self.runtimes);
+                    chunks.register(executable, interpreter.inspect_err(warn_once).ok().flatten())
+                }
                 Err(Error::Stalled) => return None,
                 // A JIT may keep its code in a file.
                 Err(Error::NotElf) => opaque(path),

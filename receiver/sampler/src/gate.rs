@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use stacktap_discovery::{Discovery, Membership, Subject, Verdict};
 use stacktap_ebpf::shared::FLAG_HAS_PROGRAM;
-use stacktap_ebpf::{Change, Exclusions, RawSample};
+use stacktap_ebpf::{Change, KeySet, RawSample};
 
 use crate::cgroups::Cgroups;
 use crate::identity::{Identity, StartUp};
@@ -24,7 +24,7 @@ pub struct Gate {
     pub cgroups: Cgroups,
     discovery: Arc<Discovery>,
     wants_command_line: bool,
-    kernel: Exclusions,
+    kernel: KeySet,
     excluded: HashMap<u64, Exclusion>,
     /// The version of discovery that `excluded` was last checked against.
     checked_version: u64,
@@ -38,7 +38,7 @@ struct Exclusion {
 }
 
 impl Gate {
-    pub fn new(discovery: Arc<Discovery>, kernel: Exclusions) -> Self {
+    pub fn new(discovery: Arc<Discovery>, kernel: KeySet) -> Self {
         let wants_command_line = discovery.wants_command_line();
         Self {
             cgroups: Cgroups::default(),
@@ -116,7 +116,7 @@ impl Gate {
     }
 
     fn exclude(&mut self, key: u64, exclusion: Exclusion) {
-        if self.excluded.len() < Exclusions::CAPACITY || self.excluded.contains_key(&key) {
+        if self.excluded.len() < self.kernel.capacity() || self.excluded.contains_key(&key) {
             self.excluded.insert(key, exclusion);
             self.kernel.insert(key);
         }
@@ -127,8 +127,11 @@ impl Gate {
         let version = self.discovery.version();
         let has_news = std::mem::replace(&mut self.checked_version, version) != version;
         // Short-lived processes must not keep the others out of a full table for long.
-        let life =
-            if self.excluded.len() > Exclusions::CAPACITY / 2 { EXCLUSION_LIFE / 12 } else { EXCLUSION_LIFE };
+        let life = if self.excluded.len() > self.kernel.capacity() / 2 {
+            EXCLUSION_LIFE / 12
+        } else {
+            EXCLUSION_LIFE
+        };
         self.excluded.retain(|&key, Exclusion { membership, subject, since }| {
             let holds = *since + life > now
                 && (!has_news || self.discovery.judge(membership, subject.as_ref()) == Verdict::Excluded);

@@ -1,12 +1,15 @@
 //! One interval's samples, with equal stacks and frames stored once, before any name is looked up.
 
 use std::hash::{BuildHasher, Hash};
+use std::ops::Deref;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use stacktap_ebpf::KernelSymbol;
 use stacktap_ebpf::shared::SampleHeader;
 use stacktap_model::{Sample, Stacks, Thread, clean_text};
+use stacktap_runtimes::{Language, ScriptCode};
 
 use crate::code::{Code, RawFrame, Source};
 use crate::identity::{Identity, Owner};
@@ -22,6 +25,10 @@ pub struct Batch {
     /// No more will follow.
     pub is_last: bool,
     pub sources: Vec<Source>,
+    /// For each source, the language that it is the interpreter of.
+    pub interpreters: Vec<Option<Language>>,
+    /// What the addresses of script frames index.
+    pub scripts: Vec<Arc<ScriptCode>>,
     /// An index into `sources`, and an address there.
     pub locations: Vec<(u32, u64)>,
     /// Of indices into `locations`.
@@ -37,8 +44,10 @@ pub struct Batch {
 pub struct Interval {
     pub batch: Batch,
     hasher: DefaultHashBuilder,
-    codes: Shared<Code>,
-    identities: Shared<Identity>,
+    codes: Shared<Rc<Code>>,
+    identities: Shared<Rc<Identity>>,
+    scripts: Shared<Arc<ScriptCode>>,
+    script_bytes: usize,
     location_index: HashTable<u32>,
     stack_index: HashTable<u32>,
     thread_index: HashMap<(u32, [u8; 16]), u32>,
@@ -47,8 +56,8 @@ pub struct Interval {
 
 /// Numbers shared values by their address, which holding them keeps unique.
 struct Shared<T> {
-    values: Vec<Rc<T>>,
-    index: HashMap<*const T, u32>,
+    values: Vec<T>,
+    index: HashMap<usize, u32>,
 }
 
 impl<T> Default for Shared<T> {
@@ -57,10 +66,10 @@ impl<T> Default for Shared<T> {
     }
 }
 
-impl<T> Shared<T> {
-    fn index_of(&mut self, value: &Rc<T>) -> u32 {
-        *self.index.entry(Rc::as_ptr(value)).or_insert_with(|| {
-            self.values.push(Rc::clone(value));
+impl<T: Clone + Deref<Target: Sized>> Shared<T> {
+    fn index_of(&mut self, value: &T) -> u32 {
+        *self.index.entry(std::ptr::from_ref(&**value).addr()).or_insert_with(|| {
+            self.values.push(value.clone());
             self.values.len() as u32 - 1
         })
     }
@@ -81,6 +90,12 @@ fn intern<'a, T: Hash + Eq + ?Sized + 'a>(
 }
 
 impl Interval {
+    pub fn script_index(&mut self, code: &Arc<ScriptCode>) -> u32 {
+        let (next, index) = (self.scripts.values.len(), self.scripts.index_of(code));
+        self.script_bytes += if index as usize == next { code.size_bytes() } else { 0 };
+        index
+    }
+
     pub fn add(
         &mut self,
         header: &SampleHeader,
@@ -122,7 +137,7 @@ impl Interval {
         let Batch { locations, stacks, samples, threads, kernel_symbols, .. } = &self.batch;
         // Naming and encoding multiply what each of these takes.
         let records = locations.len() + threads.len() + kernel_symbols.len() + self.identities.values.len();
-        stacks.size_bytes() + size_of_val(&**samples) + records * 128 > MAX_BYTES
+        stacks.size_bytes() + size_of_val(&**samples) + records * 128 + self.script_bytes > MAX_BYTES
             || self.codes.values.len() > MAX_SOURCES
     }
 
@@ -130,6 +145,13 @@ impl Interval {
         Batch {
             unix_nanos,
             sources: self.codes.values.iter().map(|code| code.source.clone()).collect(),
+            interpreters: self
+                .codes
+                .values
+                .iter()
+                .map(|code| Some(code.interpreter.as_ref()?.language()))
+                .collect(),
+            scripts: self.scripts.values,
             owners: self.identities.values.iter().map(|identity| identity.owner()).collect(),
             ..self.batch
         }

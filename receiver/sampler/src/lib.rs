@@ -4,6 +4,7 @@
 //! Another names each interval's stacks, so that a large symbol table never holds up the rings.
 
 mod address_space;
+mod attachment;
 mod attribution;
 mod cgroups;
 mod chunks;
@@ -13,11 +14,14 @@ mod files;
 mod gate;
 mod identity;
 mod interval;
+mod mapping_lists;
 mod naming;
 mod processes;
 mod procfs;
 mod roots;
 mod sampler;
+mod script_names;
+mod scripts;
 mod statistics;
 mod timeline;
 mod unwinder;

@@ -1,17 +1,22 @@
 //! Turns a batch of raw stacks into a profile.
 
+use std::sync::Arc;
+
 use hashbrown::HashMap;
 use stacktap_binary::{KernelSymbols, Symbolizer};
-use stacktap_model::{Frame, FrameKind, Profile};
+use stacktap_model::{Frame, FrameKind, Function, Line, Profile, Stacks};
+use stacktap_runtimes::{Language, ScriptCode};
 
 use crate::attribution::Unattributed;
-use crate::code::{Side, Source};
+use crate::code::{ScriptAddress, Source};
 use crate::interval::Batch;
+use crate::scripts::JIT_FRAME;
 
 pub struct Namer {
     pub symbolizer: Symbolizer,
     pub kernel: KernelSymbols,
     pub period_nanos: u64,
+    pub hides_interpreter_frames: bool,
 }
 
 impl Namer {
@@ -22,11 +27,15 @@ impl Namer {
         for symbol in batch.kernel_symbols.drain(..).filter(|symbol| symbol.name.is_some()) {
             self.kernel.update_generated(symbol.address, symbol.length.into(), symbol.name);
         }
-        let (frames, frame_of_location) = self.frames(&batch.sources, &batch.locations);
+        let (frames, frame_of_location) = self.frames(&batch);
         for (address, _) in last_changes.into_iter().filter(|&(_, is_freed)| is_freed) {
             self.kernel.update_generated(address, 0, None);
         }
         self.symbolizer.evict();
+        if self.hides_interpreter_frames && !batch.scripts.is_empty() {
+            batch.stacks =
+                without_machinery(&batch, |location| &frames[frame_of_location[location] as usize]);
+        }
         batch.stacks.renumber(|location| frame_of_location[location as usize]);
 
         let profile = Profile {
@@ -43,7 +52,8 @@ impl Namer {
     }
 
     /// Names each file's addresses together and in order. Also gives each location's frame.
-    fn frames(&mut self, sources: &[Source], locations: &[(u32, u64)]) -> (Vec<Frame>, Vec<u32>) {
+    fn frames(&mut self, batch: &Batch) -> (Vec<Frame>, Vec<u32>) {
+        let Batch { sources, locations, scripts, .. } = batch;
         let mut order: Vec<_> = (0..locations.len() as u32).collect();
         order.sort_unstable_by_key(|&index| locations[index as usize]);
         let source_of = |index: u32| &sources[locations[index as usize].0 as usize];
@@ -69,11 +79,63 @@ impl Namer {
                     address,
                     ..Frame::named(FrameKind::Native, format!("{name}+{address:#x}"))
                 })),
-                Source::Omitted(Side::Kernel) => frames.push(Frame::named(FrameKind::Kernel, "[kernel]")),
-                Source::Omitted(Side::User) => frames.push(Frame::named(FrameKind::Native, "[user]")),
+                Source::Script(language) => frames.extend(script_frames(*language, scripts, &addresses)),
+                Source::Label(kind, name) => frames.push(Frame::named(*kind, *name)),
                 Source::Cut(cut) => frames.push(Frame::truncated(cut.reason())),
             }
         }
         (frames, frame_of_location)
     }
+}
+
+/// The addresses are in order, so the lines of one function are neighbours.
+fn script_frames(language: Language, scripts: &[Arc<ScriptCode>], addresses: &[u64]) -> Vec<Frame> {
+    let addresses: Vec<_> = addresses.iter().copied().map(ScriptAddress::unpack).collect();
+    let mut frames = Vec::with_capacity(addresses.len());
+    for lines in addresses.chunk_by(|a, b| (a.name_of, a.file_of) == (b.name_of, b.file_of)) {
+        let (name, file) = (
+            scripts[lines[0].name_of as usize].name.clone(),
+            scripts[lines[0].file_of as usize].file.clone(),
+        );
+        let function = Arc::new(Function { name, file, ..Function::default() });
+        frames.extend(lines.iter().map(|address| Frame {
+            kind: language.frame_kind(),
+            mapping: None,
+            address: 0,
+            lines: [Line { function: Arc::clone(&function), number: address.line }].into(),
+        }));
+    }
+    frames
+}
+
+/// Takes the frames that only run script code out of the stacks that show that code. In a stripped
+/// interpreter those are all that have no name.
+fn without_machinery<'a>(batch: &Batch, frame_at: impl Fn(usize) -> &'a Frame) -> Stacks {
+    let is_machinery = |(location, &(source, _)): (usize, &(u32, u64))| {
+        let frame = frame_at(location);
+        let name = frame.lines.last().map_or("", |line| &line.function.name);
+        let is_nameless = || {
+            frame
+                .mapping
+                .as_ref()
+                .and_then(|file| name.strip_prefix(&file.file_name))
+                .is_some_and(|rest| rest.starts_with("+0x"))
+        };
+        match batch.interpreters[source as usize] {
+            Some(language) => language.is_machinery(name) || is_nameless(),
+            None => matches!(batch.sources[source as usize], Source::Label(_, JIT_FRAME)),
+        }
+    };
+    let is_machinery: Vec<_> = batch.locations.iter().enumerate().map(is_machinery).collect();
+    let is_script = |&location: &u32| {
+        matches!(batch.sources[batch.locations[location as usize].0 as usize], Source::Script(_))
+    };
+    let mut stacks = Stacks::default();
+    for stack in batch.stacks.iter() {
+        let has_scripts = stack.iter().any(is_script);
+        stacks.push(
+            stack.iter().copied().filter(|&location| !(has_scripts && is_machinery[location as usize])),
+        );
+    }
+    stacks
 }

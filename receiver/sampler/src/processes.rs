@@ -9,6 +9,7 @@ use stacktap_ebpf::shared::{Generation, SampleHeader};
 use stacktap_ebpf::{Change, Event, TableStore};
 
 use crate::address_space::{AddressSpace, Region};
+use crate::attachment::Hosted;
 use crate::identity::Identity;
 use crate::roots::Roots;
 use crate::timeline::Timeline;
@@ -28,6 +29,10 @@ pub struct Process {
     pub root: Option<Root>,
     /// As the first sample with a user stack gave it.
     pub generation: Option<Generation>,
+    /// Once a sample has hit an interpreter.
+    pub hosted: Option<Hosted>,
+    /// Whether its files have been searched for one by their names.
+    pub has_sought_interpreter: bool,
     /// Whether `root` was looked up, and not just inherited.
     has_own_root: bool,
     next_rescan: u64,
@@ -51,6 +56,8 @@ impl Process {
             space,
             root,
             generation: None,
+            hosted: None,
+            has_sought_interpreter: false,
             has_own_root: false,
             next_rescan: 0,
             rescan_delay: FIRST_RESCAN_DELAY,
@@ -138,6 +145,10 @@ impl Processes {
         self.table.get(&pid)
     }
 
+    pub fn get_mut(&mut self, pid: u32) -> Option<(&mut Process, &mut Roots)> {
+        Some((self.table.get_mut(&pid)?, &mut self.roots))
+    }
+
     /// Adds a process whose birth was not seen, if /proc still has it.
     pub fn learn(&mut self, pid: u32, now: u64, timeline: &mut Timeline, tables: &mut TableStore) {
         if let Entry::Vacant(slot) = self.table.entry(pid) {
@@ -221,7 +232,8 @@ impl Processes {
         parent.pin_root(&mut self.roots);
         parent.last_active = time;
         let identity = parent.identity.derive(pid, parent.identity.name.clone());
-        let child = Process::new(identity, parent.space.clone(), parent.root.clone(), time);
+        let mut child = Process::new(identity, parent.space.clone(), parent.root.clone(), time);
+        child.hosted = parent.hosted.as_ref().map(Hosted::for_child);
         self.table.insert(pid, child);
     }
 

@@ -2,7 +2,8 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 
 use hashbrown::HashMap;
 use stacktap_binary::within_deadline;
@@ -40,7 +41,7 @@ pub fn snapshot(pid: u32, tid: u32, sought: u64) -> Option<Snapshot> {
         Ok(snapshot)
     };
     // Reading `maps` takes a lock that the process can hold for as long as it likes.
-    within_deadline(u64::MAX - u64::from(pid), read).ok()
+    within_deadline(lane_of(pid), read).ok()
 }
 
 /// `environ` or `cmdline`. `None` once the process has ended.
@@ -56,7 +57,38 @@ pub fn start_up_file(pid: u32, tid: u32, name: &'static str) -> Option<Vec<u8>> 
         }
         Ok(bytes)
     };
-    within_deadline(u64::MAX - u64::from(pid), read).ok()
+    within_deadline(lane_of(pid), read).ok()
+}
+
+/// Whether a file's name suggests an interpreter. It only saves waiting for a sample to hit one.
+pub fn may_be_interpreter(path: &[u8]) -> bool {
+    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    let name = name.strip_prefix(b"lib").unwrap_or(name);
+    name.starts_with(b"python") || name.starts_with(b"ruby")
+}
+
+/// The processes whose programs have such a name.
+pub fn likely_interpreters() -> impl Iterator<Item = u32> {
+    let pids = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|pid| {
+        fs::read_link(format!("/proc/{pid}/exe"))
+            .is_ok_and(|path| may_be_interpreter(path.as_os_str().as_bytes()))
+    })
+}
+
+/// What the samples of this process will have as their `executable_key`.
+pub fn executable_key(pid: u32) -> Option<u64> {
+    let status = within_deadline(lane_of(pid), move || Ok(fs::metadata(format!("/proc/{pid}/exe"))?)).ok()?;
+    Some(stacktap_ebpf::executable_key(status.ino(), status.size()))
+}
+
+/// What to give [`within_deadline`] for a call that this process can hold up.
+pub fn lane_of(pid: u32) -> u64 {
+    u64::MAX - u64::from(pid)
 }
 
 /// The kernel marks the path of a file that has been unlinked.

@@ -24,6 +24,7 @@ const MAX_BACKLOG: usize = 4;
 pub struct Options {
     pub kernel: stacktap_ebpf::Options,
     pub symbols: SymbolizerOptions,
+    pub runtimes: stacktap_runtimes::Options,
     /// One profile is made in each.
     pub interval: Duration,
     /// How often the rings are drained when they are not filling.
@@ -61,11 +62,14 @@ impl SharedStatistics {
 impl Sampler {
     /// When this returns, every online CPU is being sampled. Must be called inside a tokio runtime,
     /// which then follows Docker and Kubernetes.
-    pub fn start(options: Options) -> Result<Self, StartError> {
+    pub fn start(mut options: Options) -> Result<Self, StartError> {
+        options.kernel.script_stacks &=
+            options.kernel.user_stacks && (options.runtimes.python || options.runtimes.ruby);
         let namer = Namer {
             kernel: KernelSymbols::new(options.symbols.demangle),
             symbolizer: Symbolizer::new(options.symbols.clone())?,
             period_nanos: options.kernel.period_nanos(),
+            hides_interpreter_frames: options.runtimes.hide_interpreter_frames,
         };
         let kernel = stacktap_ebpf::load(&options.kernel)?;
         let discovery = Arc::new(Discovery::start(options.discovery.clone(), options.interval));
@@ -81,15 +85,17 @@ impl Sampler {
         };
 
         let (statistics, faults) = (sampler.statistics.clone(), sampler.faults.clone());
+        let (is_ready, ready) = mpsc::channel::<()>();
         thread::Builder::new().name("stacktap-sample".into()).spawn(move || {
-            let pids = options.kernel.targets.as_ref().map_or(&[][..], |targets| &targets.pids);
-            let engine = Engine::new(kernel, discovery, pids, options.group_by == GroupBy::Thread, faults);
+            let engine = Engine::new(kernel, discovery, &options, faults);
+            drop(is_ready);
             sample(engine, &options, &stopped, &batch_sender, &statistics);
         })?;
         let statistics = sampler.statistics.clone();
         // Demanglers recurse as deep as a symbol nests.
         let naming = thread::Builder::new().name("stacktap-name".into()).stack_size(8 << 20);
         naming.spawn(move || name(namer, attributor, &batches, &profile_sender, &statistics))?;
+        let _ = ready.recv();
         Ok(sampler)
     }
 
@@ -104,7 +110,7 @@ impl Sampler {
     }
 
     pub fn statistics(&self) -> Statistics {
-        Statistics { unreadable_files: self.faults.count(), ..*self.statistics.lock() }
+        Statistics { unreadable_files: self.faults.count(), ..self.statistics.lock().clone() }
     }
 }
 

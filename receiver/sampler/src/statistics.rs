@@ -1,7 +1,8 @@
+use std::collections::BTreeMap;
 use std::fmt;
 
 /// Totals since the start. Once the sampler has stopped, `taken` is `reported`, `excluded` and the drops.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Statistics {
     pub taken: u64,
     /// Handed on in a profile.
@@ -24,6 +25,9 @@ pub struct Statistics {
     /// What is held now.
     pub symbol_table_bytes: u64,
     pub unwind_table_bytes: u64,
+    pub script_name_bytes: u64,
+    /// The stacks that were cut, by reason.
+    pub cut: BTreeMap<&'static str, u64>,
 }
 
 impl Statistics {
@@ -49,7 +53,11 @@ impl fmt::Display for Statistics {
             ("symbol_tables_built", self.symbol_tables_built),
             ("symbol_table_bytes", self.symbol_table_bytes),
             ("unwind_table_bytes", self.unwind_table_bytes),
+            ("script_name_bytes", self.script_name_bytes),
         ];
-        formatter.write_str(&fields.map(|(name, value)| format!("{name}={value}")).join(" "))
+        formatter.write_str(&fields.map(|(name, value)| format!("{name}={value}")).join(" "))?;
+        self.cut.iter().try_for_each(|(reason, count)| {
+            write!(formatter, " cut_{}={count}", reason.replace([' ', '-'], "_"))
+        })
     }
 }

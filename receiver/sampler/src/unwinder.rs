@@ -1,26 +1,23 @@
-//! Places a sample's addresses in their files, finishes its walk if the kernel could not, and
-//! tells the kernel what it lacked.
+//! Places a sample's addresses in their files, and finishes its walk if the kernel could not.
 
 use std::rc::Rc;
 
 use hashbrown::HashMap;
 use stacktap_binary::Faults;
 use stacktap_binary::unwind::Rule;
-use stacktap_ebpf::shared::{self as packed, MAX_MAPPINGS, MAX_USER_FRAMES, Mapping, Outcome, Registers};
+use stacktap_ebpf::shared::{self as packed, MAX_USER_FRAMES, Outcome, Registers};
 use stacktap_ebpf::{Clock, RawSample, StackCopy, TableStore, frame_address};
+use stacktap_model::FrameKind;
 
-use crate::SECOND;
 use crate::address_space::{Opened, Region};
+use crate::attachment::Hosted;
 use crate::chunks::{Chunks, end_rule, pack_rule};
-use crate::code::{Code, Cut, RawFrame, Side, Source};
+use crate::code::{Code, Cut, RawFrame, Source};
 use crate::files::{Files, Mapper};
 use crate::processes::Process;
+use crate::procfs;
 use crate::roots::Roots;
 use crate::timeline::Timeline;
-
-/// The kernel side learns late that code was replaced, so code in such a place stays on the miss
-/// path until it has lasted this long.
-const SETTLING_TIME: u64 = 2 * SECOND;
 
 pub struct Unwinder {
     /// The last span of time in which changes to code may have gone unreported.
@@ -29,12 +26,25 @@ pub struct Unwinder {
     chunks: Chunks,
     kernel: Rc<Code>,
     anonymous: Rc<Code>,
+    /// These stand for a side that was switched off.
     omitted: [Rc<Code>; 2],
-    cuts: HashMap<Cut, Rc<Code>>,
+    /// Each with the number of stacks that it has ended.
+    cuts: HashMap<Cut, (Rc<Code>, u64)>,
+}
+
+/// A sample's frames, leaf first.
+#[derive(Default)]
+pub struct Stack {
+    pub frames: Vec<RawFrame>,
+    /// The run-time addresses of the native user frames, which come last in `frames`.
+    pub user_addresses: Vec<u64>,
+    pub cut: Option<Cut>,
 }
 
 /// What a walk needs to know of, and may learn about, the sampled process.
 pub struct Walked<'a> {
+    pub tid: u32,
+    pub now: u64,
     pub process: &'a mut Process,
     pub roots: &'a mut Roots,
     pub timeline: &'a mut Timeline,
@@ -49,34 +59,80 @@ struct Place {
 }
 
 impl Unwinder {
-    pub fn new(faults: Faults, clock: Clock) -> Self {
+    pub fn new(faults: Faults, clock: Clock, runtimes: stacktap_runtimes::Options) -> Self {
         let mut chunks = Chunks::default();
         Self {
-            files: Files::new(faults, clock, &mut chunks),
+            files: Files::new(faults, clock, runtimes, &mut chunks),
             chunks,
             blind_spot: 0..0,
             kernel: Code::new(Source::Kernel),
             anonymous: Code::new(Source::Opaque("[anon]".into())),
-            omitted: [Side::Kernel, Side::User].map(|side| Code::new(Source::Omitted(side))),
+            omitted: [(FrameKind::Kernel, "[kernel]"), (FrameKind::Native, "[user]")]
+                .map(|(kind, name)| Code::new(Source::Label(kind, name))),
             cuts: HashMap::new(),
         }
     }
 
-    /// Fills `frames`, leaf first.
-    pub fn unwind(&mut self, sample: &RawSample<'_>, mut walked: Walked<'_>, frames: &mut Vec<RawFrame>) {
+    pub fn unwind(&mut self, sample: &RawSample<'_>, walked: &mut Walked<'_>, stack: &mut Stack) {
+        stack.user_addresses.clear();
         // A return address may be the first byte of the next function.
         let kernel = sample
             .kernel_frames
             .iter()
             .enumerate()
             .map(|(depth, address)| address.wrapping_sub(depth.min(1) as u64));
-        frames.extend(kernel.map(|address| (Rc::clone(&self.kernel), address)));
+        stack.frames.extend(kernel.map(|address| (Rc::clone(&self.kernel), address)));
+        stack.cut = self.user_frames(sample, walked, stack).err();
+    }
 
-        if let Err(cut) = self.user_frames(sample, &mut walked, frames) {
-            frames.push((Rc::clone(self.cuts.entry(cut).or_insert_with(|| Code::new(Source::Cut(cut)))), 0));
-        } else if frames.is_empty() {
-            frames
+    /// Gives a cut stack its root, and an empty one its only frame.
+    pub fn close(&mut self, sample: &RawSample<'_>, stack: &mut Stack) {
+        if let Some(cut) = stack.cut {
+            let (marker, count) = self.cuts.entry(cut).or_insert_with(|| (Code::new(Source::Cut(cut)), 0));
+            *count += 1;
+            stack.frames.push((Rc::clone(marker), 0));
+        } else if stack.frames.is_empty() {
+            stack
+                .frames
                 .push((Rc::clone(&self.omitted[usize::from(sample.header.has(packed::FLAG_USER_MODE))]), 0));
+        }
+    }
+
+    /// How many stacks were cut, by reason. A reason may come twice.
+    pub fn cut_counts(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.cuts.iter().map(|(cut, &(_, count))| (cut.reason(), count))
+    }
+
+    /// The run-time addresses of the function that starts at `address`.
+    pub fn function_at(&mut self, address: u64, walked: &mut Walked<'_>) -> Option<std::ops::Range<u64>> {
+        walked.process.space.find(address)?;
+        let Opened { code, bias, .. } = self.locate(&mut None, address, walked).ok()?.opened.clone();
+        let Source::Executable(executable) = &code.source else { return None };
+        let function = executable.functions_at([address.wrapping_add(bias)]).pop()??;
+        Some(function.start.wrapping_sub(bias)..function.end.wrapping_sub(bias))
+    }
+
+    /// Opens the files whose names suggest an interpreter, before any sample has hit them.
+    pub fn seek_interpreter(&mut self, walked: &mut Walked<'_>) {
+        if walked.process.hosted.is_some()
+            || std::mem::replace(&mut walked.process.has_sought_interpreter, true)
+        {
+            return;
+        }
+        let is_likely = |region: &&Region| {
+            region.file.as_ref().is_some_and(|file| procfs::may_be_interpreter(&file.mmap.path))
+        };
+        let likely: Vec<_> = walked
+            .process
+            .space
+            .regions()
+            .iter()
+            .filter(is_likely)
+            .take(4)
+            .map(|region| region.start)
+            .collect();
+        for address in likely {
+            let _ = self.locate(&mut None, address, walked);
         }
     }
 
@@ -84,7 +140,7 @@ impl Unwinder {
         &mut self,
         sample: &RawSample<'_>,
         walked: &mut Walked<'_>,
-        frames: &mut Vec<RawFrame>,
+        stack: &mut Stack,
     ) -> Result<(), Cut> {
         let (header, blind) = (sample.header, &self.blind_spot);
         let has_old_list = (1..blind.start).contains(&header.mappings_as_of) && header.time > blind.start;
@@ -95,15 +151,15 @@ impl Unwinder {
         }
         let mut place = None;
         for &address in sample.user_frames {
-            let place = self.locate(&mut place, address, sample, walked)?;
-            frames.push(place.frame(address));
+            let place = self.locate(&mut place, address, walked)?;
+            place.push_frame(address, stack);
             // The frame is real, but the kernel stepped out of it by the rules of the code before.
             if place.replaced_at > sample.header.mappings_as_of {
                 return Err(Cut::CodeReplaced);
             }
         }
         let Some((registers, copy)) = sample.miss else { return finish(sample.header.outcome) };
-        match self.resume(registers, copy, sample, walked, frames) {
+        match self.resume(registers, copy, sample, walked, stack) {
             Err(Cut::UnreadableStack) if sample.header.outcome == packed::OUTCOME_COPY_BUDGET => {
                 Err(Cut::CopyBudget)
             }
@@ -117,14 +173,23 @@ impl Unwinder {
         copy: &StackCopy,
         sample: &RawSample<'_>,
         walked: &mut Walked<'_>,
-        frames: &mut Vec<RawFrame>,
+        stack: &mut Stack,
     ) -> Result<(), Cut> {
         let mut place = None;
         for _ in sample.user_frames.len()..MAX_USER_FRAMES as usize {
-            let place = self.locate(&mut place, registers.pc, sample, walked)?;
+            let place = self.locate(&mut place, registers.pc, walked)?;
+            let is_anonymous = Rc::ptr_eq(&place.opened.code, &self.anonymous);
+            if is_anonymous {
+                self.seek_interpreter(walked);
+            }
             let rule = place.rule(registers.pc, walked.tables);
-            frames.push(place.frame(frame_address(&registers, &rule)));
-            match copy.step(&mut registers, &rule) {
+            place.push_frame(frame_address(&registers, &rule), stack);
+            let outcome =
+                match walked.process.hosted.as_ref().and_then(Hosted::jit_caller).filter(|_| is_anonymous) {
+                    Some(interpreter) => copy.step_over_yjit(&mut registers, &interpreter),
+                    None => copy.step(&mut registers, &rule),
+                };
+            match outcome {
                 packed::OUTCOME_CONTINUE => {}
                 outcome => return finish(outcome),
             }
@@ -137,14 +202,13 @@ impl Unwinder {
         &mut self,
         last: &'a mut Option<Place>,
         address: u64,
-        sample: &RawSample<'_>,
         walked: &mut Walked<'_>,
     ) -> Result<&'a Place, Cut> {
         if let Some(place) = last.take().filter(|place| place.region.contains(&address)) {
             return Ok(last.insert(place));
         }
-        let Walked { process, roots, timeline, tables } = walked;
-        let (tid, now) = (sample.header.tid, sample.header.time);
+        let (tid, now) = (walked.tid, walked.now);
+        let Walked { process, roots, timeline, tables, .. } = walked;
         if process.space.find(address).is_none() {
             process.rescan(tid, address, now, timeline, tables);
         }
@@ -154,7 +218,7 @@ impl Unwinder {
             Some(file) => {
                 let mut opened = file.opened.borrow_mut();
                 if opened.take_if(|opened| opened.retry_at.is_some_and(|time| time <= now)).is_some() {
-                    tables.remove_mappings(sample.header.pid);
+                    tables.remove_mappings(process.identity.pid);
                 }
                 let root = &mut || {
                     roots.refresh(tid, &mut process.root);
@@ -165,6 +229,10 @@ impl Unwinder {
                     .clone()
             }
         };
+        if Hosted::note(&mut process.hosted, &opened) {
+            // Its anonymous code is now stepped through in another way.
+            tables.remove_mappings(process.identity.pid);
+        }
         Ok(last.insert(Place { region: region.start..region.end, replaced_at: region.replaced_at, opened }))
     }
 
@@ -175,8 +243,9 @@ impl Unwinder {
 }
 
 impl Place {
-    fn frame(&self, address: u64) -> RawFrame {
-        (Rc::clone(&self.opened.code), address.wrapping_add(self.opened.bias))
+    fn push_frame(&self, address: u64, stack: &mut Stack) {
+        stack.frames.push((Rc::clone(&self.opened.code), address.wrapping_add(self.opened.bias)));
+        stack.user_addresses.push(address);
     }
 
     fn rule(&self, address: u64, tables: &mut TableStore) -> packed::Rule {
@@ -201,52 +270,7 @@ fn finish(outcome: Outcome) -> Result<(), Cut> {
         packed::OUTCOME_UNSUPPORTED_ABI => Cut::UnsupportedAbi,
         packed::OUTCOME_UNREADABLE_FILE => Cut::UnreadableFile,
         packed::OUTCOME_STACK_SWITCH => Cut::StackSwitch,
+        packed::OUTCOME_NULL_RETURN => Cut::NullReturn,
         _ => Cut::UnreadableStack,
-    })
-}
-
-/// Gives the kernel side the mappings that samples have hit, so that it can walk this process alone.
-pub fn publish(process: &Process, now: u64, tables: &mut TableStore) {
-    let Some(generation) = process.generation else { return };
-    let is_settled = |region: &&Region| region.replaced_at == 0 || region.replaced_at + SETTLING_TIME < now;
-    let mut mappings: Vec<_> =
-        process.space.regions().iter().filter(is_settled).filter_map(kernel_mapping).collect();
-    if mappings.len() > MAX_MAPPINGS as usize {
-        mappings.sort_by_key(|mapping| mapping.stepper);
-        mappings.truncate(MAX_MAPPINGS as usize);
-        mappings.sort_by_key(|mapping| mapping.start);
-    }
-    tables.insert_mappings(process.identity.pid, generation, now, &mappings);
-}
-
-/// `None` for a file that no sample has hit.
-fn kernel_mapping(region: &Region) -> Option<Mapping> {
-    let whole = |stepper: packed::Stepper| Mapping {
-        start: region.start,
-        end: region.end,
-        bias: 0,
-        stepper: stepper.into(),
-    };
-    let Some(file) = &region.file else { return Some(whole(packed::STEPPER_FRAME_POINTER)) };
-    let Opened { code, bias, retry_at } = file.opened.borrow().clone()?;
-    Some(match (&code.source, &code.keys) {
-        // A mapping may be longer than the file's code; beyond it lie the keys of other files.
-        (_, Some(keys)) => {
-            let (keyed, first) = (keys.addresses(), region.start.wrapping_add(bias) as i64);
-            let run_time = |address: u64| {
-                region
-                    .start
-                    .saturating_add_signed((address as i64).saturating_sub(first))
-                    .clamp(region.start, region.end)
-            };
-            Mapping {
-                start: run_time(keyed.start),
-                end: run_time(keyed.end),
-                bias: bias.wrapping_add(keys.bias),
-                stepper: packed::STEPPER_ROWS.into(),
-            }
-        }
-        (Source::Opaque(_), _) if retry_at.is_none() => whole(packed::STEPPER_FRAME_POINTER),
-        _ => whole(packed::STEPPER_UNREADABLE),
     })
 }

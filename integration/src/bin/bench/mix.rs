@@ -1,5 +1,6 @@
 //! The loads. Each keeps two cores busy.
 
+use stacktap_integration::web_apps::WebApp;
 use stacktap_integration::workloads::{perl_script, small_c_project, sql_script, write_text};
 use stacktap_integration::{Running, built, command};
 
@@ -7,7 +8,7 @@ const FOR_EVER: u64 = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Mix {
-    /// Long-running programs. None starts another.
+    /// Long-running programs, a Python and a Ruby web application among them. None starts another.
     Services,
     /// A parallel build of small C files, again and again.
     Build,
@@ -24,7 +25,8 @@ impl Mix {
                 redis.wait_for_output("Ready to accept");
                 let endless_text =
                     "open my $file, '<', 'orders.txt'; local $/; my $text = <$file>; print $text while 1";
-                vec![
+                let apps = [WebApp::python(), WebApp::ruby()];
+                let mut programs = vec![
                     start(&[
                         "sh",
                         "-c",
@@ -35,7 +37,9 @@ impl Mix {
                     start(&["perl", "-e", &perl_script(FOR_EVER)]),
                     start(&["sqlite3", ":memory:", &sql_script(FOR_EVER)]),
                     start(&[&built("rig/gospin"), &FOR_EVER.to_string()]),
-                ]
+                ];
+                programs.extend(apps.into_iter().flat_map(|app| [app.load(FOR_EVER), app.server]));
+                programs
             }
         }
     }

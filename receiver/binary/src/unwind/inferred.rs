@@ -244,7 +244,7 @@ impl Gap<'_> {
         let effect = match instruction.opcode() {
             // Linkers fill the space between sections with zeros.
             _ if self.code[at..].starts_with(&[0, 0]) || self.code[at..] == [0] => {
-                return (Effect::Padding, 1);
+                return (Effect::Padding, self.code[at..].iter().take_while(|&&byte| byte == 0).count());
             }
             Opcode::NOP => Effect::Padding,
             Opcode::INT if self.code[at] == 0xcc => Effect::Padding,
@@ -333,6 +333,14 @@ mod tests {
         assert_eq!(rule_at(&code, 1), Rule::sized(16, Saved::AtCfa(-16)));
         assert_eq!(rule_at(&code, 8), Rule::framed());
         assert_eq!(rule_at(&code, 10), Rule::sized(8, Saved::Unchanged));
+    }
+
+    #[test]
+    fn a_function_may_follow_the_zeros_between_sections() {
+        assert_eq!(
+            rule_at(&[0, 0, 0, 0, 0x55, 0x48, 0x89, 0xe5, 0xe8, 0, 0, 0, 0, 0x5d, 0xc3], 12),
+            Rule::framed()
+        );
     }
 
     #[test]

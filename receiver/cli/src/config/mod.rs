@@ -32,6 +32,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
             frequency: 19,
             kernel_stacks: true,
             user_stacks: true,
+            script_stacks: true,
             targets: None,
             min_process_age: Duration::ZERO,
             table_bytes: 32 * MIB as usize,
@@ -43,6 +44,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
             cache_bytes: 32 * MIB,
             debuginfod: None,
         },
+        runtimes: stacktap_runtimes::Options::default(),
         interval: Duration::from_secs(10),
         // Soon enough to pin the files of a container that lives a second.
         poll_period: Duration::from_millis(250),

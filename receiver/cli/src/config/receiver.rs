@@ -22,6 +22,7 @@ pub struct Receiver {
     group_by: Option<Value<GroupBy>>,
     stacks: Option<Spanned<Stacks>>,
     symbols: Option<Symbols>,
+    runtimes: Option<Runtimes>,
     targets: Option<Targets>,
     docker: Option<Docker>,
     kubernetes: Option<Kubernetes>,
@@ -55,6 +56,23 @@ struct Debuginfod {
     timeout: Option<Value<Duration>>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Runtimes {
+    python: Option<Value<bool>>,
+    ruby: Option<Value<bool>>,
+    full_paths: Option<Value<bool>>,
+    hide_interpreter_frames: Option<Value<bool>>,
+}
+
+impl Runtimes {
+    fn apply(self, options: &mut stacktap_runtimes::Options) {
+        (options.python, options.ruby) = (or(self.python, options.python), or(self.ruby, options.ruby));
+        options.full_paths = or(self.full_paths, options.full_paths);
+        options.hide_interpreter_frames = or(self.hide_interpreter_frames, options.hide_interpreter_frames);
+    }
+}
+
 impl Receiver {
     pub fn into_options(self) -> Result<Options, Mistake> {
         let mut options = default_sampler();
@@ -80,6 +98,7 @@ impl Receiver {
         options.interval = or(self.collection_interval, Interval(options.interval)).0;
         options.group_by = or(self.group_by, options.group_by);
 
+        self.runtimes.unwrap_or_default().apply(&mut options.runtimes);
         self.docker.unwrap_or_default().apply(&mut options.discovery);
         self.kubernetes.unwrap_or_default().apply(&mut options.discovery);
         self.process.unwrap_or_default().apply(&mut options.discovery);

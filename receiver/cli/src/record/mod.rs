@@ -65,6 +65,18 @@ pub struct Arguments {
     /// Leave out user frames
     #[arg(long)]
     no_user_stacks: bool,
+    /// Leave out Python frames
+    #[arg(long)]
+    no_python: bool,
+    /// Leave out Ruby frames
+    #[arg(long)]
+    no_ruby: bool,
+    /// Keep the C frames of an interpreter's eval loop and call machinery
+    #[arg(long)]
+    interpreter_frames: bool,
+    /// Give a script's file by its base name, not its full path
+    #[arg(long)]
+    base_names: bool,
     /// Start on a kernel that is known to deadlock, because its vendor has patched it
     #[arg(long)]
     allow_unsafe_kernel: bool,
@@ -94,6 +106,12 @@ impl Arguments {
         // Someone is waiting for this one profile, so detail and promptness count for more than cost.
         (options.symbols.demangle, options.symbols.dwarf, options.symbols.cache_bytes) =
             (self.demangle, !self.no_dwarf, 4 << 30);
+        options.runtimes = stacktap_runtimes::Options {
+            python: !self.no_python,
+            ruby: !self.no_ruby,
+            full_paths: !self.base_names,
+            hide_interpreter_frames: !self.interpreter_frames,
+        };
         options.poll_period = Duration::from_millis(10);
         options.group_by = GroupBy::Thread;
         options

@@ -156,6 +156,8 @@ fn frame_type(kind: FrameKind) -> &'static str {
         FrameKind::Kernel => "kernel",
         FrameKind::Go => "go",
         FrameKind::Rust => "rust",
+        FrameKind::Python => "cpython",
+        FrameKind::Ruby => "ruby",
         // No standard value fits. This is the one that OpenTelemetry's own profiler uses.
         FrameKind::Truncated => "abort-marker",
     }

@@ -1,0 +1,200 @@
+// What the walks of all interpreters share: the recipe, the frames, and the naming of code.
+//
+// Code may be freed, or its process gone, long before user space sees a sample. So each frame
+// carries a key that is a hash of what identifies the code, and the first frame with a key is
+// preceded by the memory that names it. One function of each language visits that memory, once to
+// hash it and, if the key is new, once more to send it.
+#pragma once
+#include "miss.h"
+#include "tables.h"
+
+#define FRAME_COPY_BYTES 128
+#define OBJECT_COPY_BYTES 256
+#define HASHED_BYTES 256
+
+struct script_scratch {
+	struct recipe recipe;
+	u64 cursor;     // the frame to read next
+	u64 end;        // where the frames end
+	u64 hash;
+	u64 is_describing;
+	u64 needs_reader; // something must be read from the live process, and soon
+	// What the frame before found, which holds for this one if the addresses are the same.
+	u64 last_code, last_identity, last_type, last_file, last_file_hash, last_key;
+	// Each is padded for a word at any masked offset.
+	u8 frame[FRAME_COPY_BYTES + 8];
+	u8 object[OBJECT_COPY_BYTES + 8];
+	u64 text[HASHED_BYTES / sizeof(u64) + 1];
+	struct description_header description;
+	u8 excerpts[DESCRIPTION_BYTES + sizeof(struct excerpt_header) + EXCERPT_BYTES];
+	struct script_header header;
+	struct script_frame frames[MAX_SCRIPT_FRAMES];
+};
+
+struct {
+	ARRAY_FIELDS(MAP_PERCPU_ARRAY, struct script_scratch, 1, 0);
+} script_scratch SECTION(".maps");
+
+// The kernel side adds keys. User space takes them out when it forgets their names.
+struct {
+	ARRAY_FIELDS(MAP_ARRAY, struct bucket, KNOWN_KEY_BUCKETS, MAP_MMAPABLE);
+} known_keys SECTION(".maps");
+
+INLINE struct script_scratch *this_script(void)
+{
+	return array_entry(&script_scratch, 0);
+}
+
+INLINE void *masked(u8 *bytes, u64 size, u64 offset)
+{
+	OPAQUE(offset);
+	return bytes + (offset & (size - 1));
+}
+
+#define COPIED(type, copy, offset) (*(type *)masked(copy, sizeof(copy) - 8, offset))
+
+// Returns 0 on success.
+INLINE long copy_up_to(void *to, u64 limit, u64 bytes, u64 address)
+{
+	OPAQUE(bytes);
+	return bytes > limit ? -1 : read_user(to, bytes, address);
+}
+
+// 0 if it cannot be read.
+INLINE u64 user_word(u64 address)
+{
+	u64 word;
+
+	read_user(&word, sizeof word, address);
+	return word;
+}
+
+INLINE u64 combine(u64 hash, u64 value)
+{
+	hash = (hash ^ value) * 0x9e3779b97f4a7c15;
+	return hash ^ hash >> 29;
+}
+
+GLOBAL int is_known(u64 key)
+{
+	struct bucket *bucket = array_entry(&known_keys, (key >> 32) % KNOWN_KEY_BUCKETS);
+
+	for (int way = 0; bucket && way < DIRECTORY_WAYS; way++) {
+		if (READ_ONCE(bucket->entry[way]) == key)
+			return 1;
+	}
+	return 0;
+}
+
+GLOBAL int make_known(u64 key)
+{
+	struct bucket *bucket = array_entry(&known_keys, (key >> 32) % KNOWN_KEY_BUCKETS);
+	u64 victim = monotonic_time() >> 4;
+
+	if (!bucket)
+		return 0;
+	for (int way = 0; way < DIRECTORY_WAYS; way++) {
+		if (!READ_ONCE(bucket->entry[way])) {
+			victim = way;
+			break;
+		}
+	}
+	OPAQUE(victim);
+	bucket->entry[victim % DIRECTORY_WAYS] = key;
+	return 0;
+}
+
+// Adds memory to the description, if one is being made. What is left out is read from the process.
+GLOBAL int excerpt(u64 address, u64 length)
+{
+	struct script_scratch *script = this_script();
+
+	if (!script || !script->is_describing || !length)
+		return 0;
+
+	u64 used = script->description.length;
+
+	OPAQUE(used);
+
+	struct excerpt_header *header = masked(script->excerpts, DESCRIPTION_BYTES, used);
+
+	if (used >= DESCRIPTION_BYTES || copy_up_to(header + 1, EXCERPT_BYTES, length, address)) {
+		script->needs_reader = 1;
+		return 0;
+	}
+	*header = (struct excerpt_header){ address, length };
+	script->description.length = used + sizeof *header + ((length + 7) & ~7);
+	return 0;
+}
+
+// Adds memory to the description or, if none is being made, its end to the hash.
+GLOBAL int examine(u64 address, u64 length)
+{
+	struct script_scratch *script = this_script();
+
+	if (!script)
+		return 0;
+	if (script->is_describing)
+		return excerpt(address, length);
+
+	u64 hash = combine(script->hash, length), tail = length < HASHED_BYTES ? length : HASHED_BYTES;
+
+	OPAQUE(tail);
+	if (tail > HASHED_BYTES)
+		return 0;
+	script->text[tail / sizeof(u64)] = 0;
+	read_user(script->text, tail, address + length - tail);
+	for (u64 word = 0; word < HASHED_BYTES / sizeof(u64) && word * sizeof(u64) < tail; word++)
+		hash = combine(hash, script->text[word]);
+	script->hash = hash;
+	return 0;
+}
+
+INLINE u64 code_key(struct scratch *state, u64 identity)
+{
+	return mix(identity ^ state->header.process_key) | 1;
+}
+
+// Says whether the caller must now visit the code's memory, and then call `send_description`.
+INLINE int begin_description(struct script_scratch *script, u64 key, u64 code, u64 owner)
+{
+	if (key == script->last_key || is_known(key))
+		return 0;
+	script->description = (struct description_header){ .kind = RECORD_DESCRIPTION, .key = key, .code = code, .owner = owner };
+	script->is_describing = 1;
+	return 1;
+}
+
+GLOBAL int send_description(void)
+{
+	struct script_scratch *script = this_script();
+	struct scratch *state = this_cpu();
+
+	if (!script || !state)
+		return 0;
+
+	u64 bytes = sizeof script->description + script->description.length;
+
+	script->is_describing = 0;
+	refill_allowance(state);
+	if (!spend_allowance(state, bytes))
+		return 0;
+	OPAQUE(bytes);
+	if (bytes <= sizeof script->description + sizeof script->excerpts &&
+	    !ring_output(&ring, &script->description, bytes, RING_NO_WAKEUP))
+		make_known(script->description.key);
+	return 0;
+}
+
+INLINE struct script_frame *script_frame_at(struct script_scratch *script, u64 index)
+{
+	OPAQUE(index);
+	return &script->frames[index % MAX_SCRIPT_FRAMES];
+}
+
+// The walk takes no more steps than there is room for frames.
+INLINE void add_script_frame(struct script_scratch *script, u64 key, u32 position, u32 flags)
+{
+	*script_frame_at(script, script->header.count++) = (struct script_frame){ key, position, flags };
+	script->last_key = key;
+}

@@ -1,0 +1,147 @@
+//! Every CPython, against its own tracebacks.
+
+use stacktap_integration::workloads::{compile, script};
+use stacktap_integration::*;
+
+const DEBIAN: &str = "/usr/bin/python3";
+
+fn from_rig(name: &str) -> String {
+    built(&format!("rig/{name}/bin/python"))
+}
+
+fn setting(python: &str, expression: &str) -> String {
+    run(&mut command(&[python, "-c", &format!("from sysconfig import *; print({expression})")])).trim().into()
+}
+
+fn assert_scenes(python: &str) -> Samples {
+    let recording = record(&["env", "PYTHONUTF8=1", python, &script("python/scenes.py")]);
+    assert_agrees_with_oracle(&recording, true);
+    assert!(!recording.log.contains("WARN"), "{}", recording.log);
+    for name in [
+        "Ledger.__init__",
+        "Ledger.rank",
+        "Ledger.audit",
+        "Ledger.open",
+        "größe",
+        "计算",
+        "𠮷",
+        "without_gil",
+    ] {
+        assert!(recording.samples.within(name).len() >= 10, "too few samples in {name}");
+    }
+    recording.samples.within("count").assert_share(0.99, "the line being run", |sample| {
+        (29..=30).contains(&sample.frame("count").unwrap().line)
+    });
+    recording.samples
+}
+
+fn assert_works(python: &str) {
+    assert_scenes(python).within("Ledger.rank").assert_share(0.99, "no eval loop in `record`", |sample| {
+        !sample.path().contains("_PyEval_EvalFrameDefault")
+    });
+
+    compile(
+        "python/extension.c",
+        "relay.so",
+        &["-shared", "-fPIC", "-isystem", &setting(python, "get_path('include')")],
+    );
+    let recording =
+        Recorder::start(&["--interpreter-frames", "--", python, &script("python/mixed.py")]).finish();
+    let in_kernel = recording
+        .samples
+        .within("callback")
+        .filter(|sample| sample.frames.last().unwrap().kind() == "kernel");
+    assert!(in_kernel.len() * 2 > recording.samples.len());
+    let eval = "_PyEval_EvalFrameDefault";
+    let order = [
+        "_start",
+        eval,
+        "<module>",
+        "probe",
+        "spin",
+        "<lambda>",
+        "relay_call",
+        eval,
+        "callback",
+        "entry_SYSCALL_64",
+    ];
+    let calls = in_kernel.filter(|sample| sample.frame("do_syscall_64").is_some());
+    calls.assert_share(0.99, "the order of calls", |sample| {
+        sample.is_whole() && sample.passes_through(&order)
+    });
+}
+
+macro_rules! versions {
+    ($($(#[$attribute:meta])? $test:ident: $name:literal,)+) => {
+        $(#[test] $(#[$attribute])? fn $test() {
+            isolated(|| assert_works(&from_rig($name)));
+        })+
+    };
+}
+
+versions! {
+    v3_8: "python-3.8",
+    #[ignore = "make test-all"] v3_9: "python-3.9",
+    #[ignore = "make test-all"] v3_10: "python-3.10",
+    #[ignore = "make test-all"] v3_11: "python-3.11",
+    #[ignore = "make test-all"] v3_12: "python-3.12",
+    #[ignore = "make test-all"] v3_13: "python-3.13",
+    #[ignore = "make test-all"] v3_13_free_threaded: "python-3.13t",
+    #[ignore = "make test-all"] v3_14: "python-3.14",
+    v3_14_free_threaded: "python-3.14t",
+    v3_15: "python-3.15",
+}
+
+#[test]
+fn debians_stripped_one() {
+    isolated(|| assert_works(DEBIAN));
+}
+
+#[test]
+#[ignore = "make test-all"]
+fn with_musl() {
+    isolated(|| {
+        let recording =
+            record(&["env", "PYTHONUTF8=1", &from_rig("musl-python"), &script("python/scenes.py")]);
+        // Debian's musl has no unwind tables, so the native frames end in it.
+        let is_cut_in_libc =
+            |sample: &Sample| sample.path().starts_with(";[truncated: no unwind information];");
+        let mut samples = recording.samples.clone();
+        for sample in samples.0.iter_mut().filter(|sample| is_cut_in_libc(sample) && sample.has_scripts()) {
+            sample.frames = sample.frames[1..].into();
+        }
+        assert!(samples.within("without_gil").len() >= 10);
+        assert_agrees_with_oracle(&Recording { samples, ..recording }, true);
+    });
+}
+
+#[test]
+fn embedded_and_renamed_it_is_found_by_its_symbols() {
+    isolated(|| {
+        let library = setting(DEBIAN, "get_config_var('LIBDIR') + '/' + get_config_var('INSTSONAME')");
+        compile("python/embed.c", "linked", &[&library]);
+        shell(&format!("cp {library} engine.so"));
+        compile("python/embed.c", "loader", &["-DLIBRARY=\"./engine.so\""]);
+        assert_scenes("./linked");
+        assert_scenes("./loader");
+    });
+}
+
+#[test]
+fn a_container_has_its_own_python_at_the_hosts_path() {
+    isolated(|| {
+        let docker = Docker::start();
+        let (own, scripts) = (built("rig/python-3.8"), script("python"));
+        let mounts = format!(
+            "--rm -v {own}:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro -v {scripts}:/app:ro -e PYTHONUTF8=1"
+        );
+        let mut printed = String::new();
+        let recording = Agent::profile("frequency: 499", || {
+            printed = docker.run(&mounts, "/usr/bin/python3 /app/scenes.py")
+        });
+        assert_agrees_with_oracle(
+            &Recording { samples: recording.samples.of("python3.8"), log: printed },
+            true,
+        );
+    });
+}

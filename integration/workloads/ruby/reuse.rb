@@ -1,0 +1,11 @@
+# Code that is freed at once, so that the next takes its addresses. Name, file and line go together.
+
+deadline = Process.clock_gettime(Process::CLOCK_THREAD_CPUTIME_ID) + 2
+number = 0
+while Process.clock_gettime(Process::CLOCK_THREAD_CPUTIME_ID) < deadline
+  number += 1
+  name = format("job_%06d", number)
+  eval("def #{name}\n#{"\n" * (number % 7)}turn = 0; turn += 1 while turn < 200_000; end\n#{name}", nil, "<#{name}>", number % 3 + 1)
+  Object.send(:remove_method, name)
+  GC.start
+end

@@ -1,0 +1,106 @@
+//! Questions about particular things in a file, which need no table to be built.
+
+use std::ops::Range;
+
+use memchr::memmem::Finder;
+use object::LittleEndian as LE;
+use object::elf::{self, Sym64};
+
+use crate::error::Result;
+use crate::executable::Executable;
+use crate::io::Region;
+
+/// Larger string tables are not searched.
+const MAX_STRING_BYTES: u64 = 64 << 20;
+const BLOCK_BYTES: u64 = 48 << 10;
+/// A name is also the end of longer ones, but not of this many.
+const MAX_PLACES: usize = 256;
+
+/// In the file's own numbering.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Symbol {
+    pub address: u64,
+    pub size: u64,
+}
+
+impl Executable {
+    /// The definitions of these names, exported or not.
+    pub fn symbols<const N: usize>(&self, names: [&str; N]) -> [Option<Symbol>; N] {
+        let mut found = [None; N];
+        for tables in [[".dynsym", ".dynstr"], [".symtab", ".strtab"]] {
+            if found.contains(&None) {
+                let _ = self.tolerate(self.search(tables, &names, &mut found));
+            }
+        }
+        found
+    }
+
+    fn search(&self, tables: [&str; 2], names: &[&str], found: &mut [Option<Symbol>]) -> Result<()> {
+        let [Some(symbols), Some(strings)] = tables.map(|name| self.elf.section(name)) else { return Ok(()) };
+        let (symbols, strings) = (self.elf.raw_data(symbols)?, self.elf.raw_data(strings)?);
+        if strings.len().max(symbols.len()) > MAX_STRING_BYTES {
+            return Ok(());
+        }
+        let places = places_of(names, &strings)?;
+        if places.is_empty() {
+            return Ok(());
+        }
+        symbols.for_each(|entry: Sym64<LE>| {
+            let place = places.binary_search_by_key(&entry.st_name.get(LE), |&(place, _)| place);
+            if let Ok(place) = place
+                && (1..elf::SHN_LORESERVE).contains(&entry.st_shndx.get(LE))
+            {
+                let symbol = Symbol { address: entry.st_value.get(LE), size: entry.st_size.get(LE) };
+                found[places[place].1].get_or_insert(symbol);
+            }
+        })
+    }
+
+    /// The bytes that the file puts at these addresses, as far as one segment has them.
+    pub fn bytes_at(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        let data = self.elf.data_at(address).ok()?;
+        let mut bytes = vec![0; data.len().min(length as u64) as usize];
+        data.read_at(0, &mut bytes).ok().map(|()| bytes)
+    }
+
+    /// The addresses of the variables that have a first value.
+    pub fn initialised_data(&self) -> impl Iterator<Item = Range<u64>> {
+        self.elf
+            .segments
+            .iter()
+            .filter(|segment| segment.is_writable)
+            .map(|segment| segment.addresses.clone())
+    }
+
+    /// The function, or separately placed part of one, that each address is in. Needs no symbols.
+    pub fn functions_at(&self, addresses: impl IntoIterator<Item = u64>) -> Vec<Option<Range<u64>>> {
+        let mut functions = self.eh_frame().ok().flatten().map(|frames| frames.functions());
+        addresses.into_iter().map(|address| functions.as_mut()?.containing(address)).collect()
+    }
+
+    pub fn is_go(&self) -> bool {
+        self.go.is_some()
+    }
+
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+}
+
+/// Where each name stands in a string table, with its index in `names`, in order.
+fn places_of(names: &[&str], strings: &Region) -> Result<Vec<(u32, usize)>> {
+    let needles: Vec<_> = names.iter().map(|name| format!("{name}\0")).collect();
+    let finders: Vec<_> = needles.iter().map(Finder::new).collect();
+    let overlap = needles.iter().map(String::len).max().unwrap_or(0) as u64;
+    let (mut places, mut block) = (Vec::new(), Vec::new());
+    for start in (0..strings.len()).step_by(BLOCK_BYTES as usize) {
+        block.resize((BLOCK_BYTES + overlap).min(strings.len() - start) as usize, 0);
+        strings.read_at(start, &mut block)?;
+        for (index, finder) in finders.iter().enumerate() {
+            let found = finder.find_iter(&block).map(|at| (start as u32 + at as u32, index));
+            places.extend(found.take(MAX_PLACES.saturating_sub(places.len())));
+        }
+    }
+    places.sort_unstable();
+    Ok(places)
+}

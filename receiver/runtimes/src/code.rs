@@ -1,0 +1,60 @@
+//! What is known of a piece of script code once it has been read.
+
+use std::ops::Range;
+
+/// The same for every process that runs this code.
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
+pub struct ScriptCode {
+    pub name: Box<str>,
+    /// Empty for a method that is written in C, which takes its caller's file and line.
+    pub file: Box<str>,
+    pub lines: Lines,
+}
+
+/// A piece of code as one process has it.
+#[derive(Debug, Default)]
+pub struct Named {
+    pub code: ScriptCode,
+    /// What a frame's position counts from, wrapping.
+    pub base: u32,
+    /// Where the process has the C function behind a method.
+    pub c_function: Option<u64>,
+}
+
+/// From positions in code to lines.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Lines {
+    /// Each line holds from its position to the next. 0 is no line.
+    runs: Box<[(u32, u32)]>,
+}
+
+impl Lines {
+    /// `spans` must be in order. Positions outside them have the line `elsewhere`.
+    pub(crate) fn new(spans: impl IntoIterator<Item = (Range<u32>, i64)>, elsewhere: i64) -> Self {
+        let (mut runs, mut end) = (Vec::<(u32, u32)>::new(), 0);
+        let mut add = |start, line: i64| {
+            let line = u32::try_from(line).unwrap_or(0);
+            if runs.last().is_none_or(|&(_, last)| last != line) {
+                runs.push((start, line));
+            }
+        };
+        for (span, line) in spans.into_iter().filter(|(span, _)| !span.is_empty()) {
+            add(span.start, line);
+            end = span.end;
+        }
+        add(end, elsewhere);
+        Self { runs: runs.into() }
+    }
+
+    pub fn at(&self, position: u32) -> u32 {
+        self.runs[..self.runs.partition_point(|&(start, _)| start <= position)]
+            .last()
+            .map_or(0, |&(_, line)| line)
+    }
+}
+
+impl ScriptCode {
+    pub fn size_bytes(&self) -> usize {
+        size_of::<Self>() + self.name.len() + self.file.len() + size_of_val(&*self.lines.runs)
+    }
+}

@@ -1,0 +1,127 @@
+//! The memory of a profiled process: as it is now, or as the kernel side saw it.
+
+use std::io::IoSliceMut;
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+use stacktap_ebpf::Description;
+use zerocopy::IntoBytes;
+
+/// A longer name or path is cut.
+pub(crate) const MAX_TEXT_BYTES: u64 = 4096;
+const MAX_READ_BYTES: u64 = 1 << 20;
+pub(crate) const PAGE_BYTES: u64 = 4096;
+
+pub(crate) trait Memory {
+    /// Returns how many bytes, from the first, could be read.
+    fn read(&self, address: u64, out: &mut [u8]) -> usize;
+
+    fn bytes(&self, address: u64, length: u64) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; (length <= MAX_READ_BYTES).then_some(length)? as usize];
+        (self.read(address, &mut bytes) == bytes.len()).then_some(bytes)
+    }
+
+    /// The word at `offset` from `base`.
+    fn word(&self, base: u64, offset: u32) -> Option<u64> {
+        let mut word = 0u64;
+        (self.read(base.checked_add(offset.into())?, word.as_mut_bytes()) == 8).then_some(word)
+    }
+
+    fn half(&self, base: u64, offset: u32) -> Option<u32> {
+        let mut half = 0u32;
+        (self.read(base.checked_add(offset.into())?, half.as_mut_bytes()) == 4).then_some(half)
+    }
+
+    /// As many of `count` words as can be read.
+    fn words(&self, address: u64, count: usize) -> Vec<u64> {
+        let mut words = vec![0; count];
+        let bytes = self.read(address, words.as_mut_bytes());
+        words.truncate(bytes / 8);
+        words
+    }
+
+    /// Text that ends in NUL, within `limit` bytes.
+    fn c_string(&self, address: u64, limit: usize) -> Option<Vec<u8>> {
+        let mut text = vec![0; limit];
+        let length = self.read(address, &mut text);
+        text.truncate(text[..length].iter().position(|&byte| byte == 0)?);
+        Some(text)
+    }
+}
+
+/// Whether a word can be the address of a struct.
+pub(crate) fn is_pointer(word: u64) -> bool {
+    word.is_multiple_of(8) && (16 * PAGE_BYTES..1 << 56).contains(&word)
+}
+
+/// A read never stops the process, but the process can make it wait for ever: read with a deadline.
+#[derive(Clone, Copy)]
+pub struct LiveMemory {
+    pub pid: u32,
+    /// Stands in for the first thread once that has ended.
+    pub tid: u32,
+}
+
+impl Memory for LiveMemory {
+    fn read(&self, address: u64, out: &mut [u8]) -> usize {
+        let remote = [RemoteIoVec { base: address as usize, len: out.len() }];
+        let mut through =
+            |task: u32| process_vm_readv(Pid::from_raw(task as i32), &mut [IoSliceMut::new(out)], &remote);
+        match through(self.pid) {
+            Err(nix::Error::ESRCH) => through(self.tid),
+            result => result,
+        }
+        .unwrap_or(0)
+    }
+}
+
+/// The excerpts of a description and, for what they lack, perhaps the live process.
+pub(crate) struct Described<'a> {
+    pub description: &'a Description,
+    pub live: Option<LiveMemory>,
+}
+
+impl Memory for Described<'_> {
+    fn read(&self, address: u64, out: &mut [u8]) -> usize {
+        let excerpt = self.description.bytes_at(address).unwrap_or_default();
+        let length = excerpt.len().min(out.len());
+        out[..length].copy_from_slice(&excerpt[..length]);
+        match self.live {
+            Some(live) if length < out.len() => {
+                length + live.read(address + length as u64, &mut out[length..])
+            }
+            _ => length,
+        }
+    }
+}
+
+impl Described<'_> {
+    /// Reads from the excerpts alone if they suffice. Otherwise the live process fills in, provided
+    /// that these fields of `object` are afterwards still what they were: the object was not freed.
+    pub fn read_consistently<T>(
+        &self,
+        object: u64,
+        fields: &[u32],
+        read: impl Fn(&Self) -> Option<T>,
+    ) -> Option<T> {
+        let excerpts = Self { live: None, ..*self };
+        read(&excerpts).or_else(|| {
+            let (live, value) = (self.live?, read(self)?);
+            let is_unchanged = |&field| {
+                live.word(object, field).is_some_and(|now| Some(now) == excerpts.word(object, field))
+            };
+            fields.iter().all(is_unchanged).then_some(value)
+        })
+    }
+}
+
+/// Memory that starts at address 0, for tests.
+#[cfg(test)]
+impl Memory for Vec<u8> {
+    fn read(&self, address: u64, out: &mut [u8]) -> usize {
+        let rest = self.get(address as usize..).unwrap_or_default();
+        let length = rest.len().min(out.len());
+        out[..length].copy_from_slice(&rest[..length]);
+        length
+    }
+}

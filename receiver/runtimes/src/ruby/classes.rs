@@ -1,0 +1,125 @@
+//! The names of Ruby's classes and modules.
+//!
+//! Before 3.3 a name is a hidden instance variable, and no header says where a class keeps those.
+//! The way is the one by which `String` turns out to have that name.
+
+use stacktap_binary::Executable;
+use stacktap_ebpf::shared::{RUBY_CLASS, RUBY_MODULE};
+
+use super::objects::Objects;
+use super::symbols::Symbols;
+use crate::memory::{Memory, is_pointer};
+
+/// Hash, key and value.
+const TABLE_ENTRY_WORDS: usize = 3;
+const MAX_VARIABLES: usize = 256;
+/// A symbol that is no object has its id above this many bits.
+const SYMBOL_TAG_BITS: u32 = 8;
+
+pub(super) enum Classes {
+    /// The name is a field of the class.
+    Fields,
+    /// The class points at an extension, and that at a hash table.
+    Table { extension: u32, table: u32 },
+    /// The class points at its values. Its shape, which the VM holds, says what each is.
+    Shaped { values: u32, vm_variable: u64 },
+}
+
+impl Classes {
+    pub fn find(
+        objects: &Objects<'_, impl Memory>,
+        symbols: &Symbols,
+        executable: &Executable,
+        bias: u64,
+        string_class: u64,
+    ) -> Option<Self> {
+        let offsets = || (0..64).step_by(8);
+        let ways = if objects.layout.class_path != 0 {
+            vec![Self::Fields]
+        } else if objects.layout.vm_shapes != 0 {
+            let vm_variable = executable.symbols(["ruby_current_vm_ptr"])[0]?.address;
+            offsets().map(|values| Self::Shaped { values, vm_variable }).collect()
+        } else {
+            offsets()
+                .flat_map(|extension| offsets().map(move |table| Self::Table { extension, table }))
+                .collect()
+        };
+        ways.into_iter()
+            .find(|way| way.name(objects, symbols, bias, string_class) == Some(("String".into(), false)))
+    }
+
+    /// The name that a method of `class` is qualified with, and whether it is a singleton method.
+    /// `None` where Ruby gives none either: for an anonymous class, and for one object's own methods.
+    pub fn name(
+        &self,
+        objects: &Objects<'_, impl Memory>,
+        symbols: &Symbols,
+        bias: u64,
+        class: u64,
+    ) -> Option<(String, bool)> {
+        let layout = objects.layout;
+        let is_singleton = |class| {
+            objects.flags(class, RUBY_CLASS).is_some_and(|flags| flags & layout.class_is_singleton != 0)
+        };
+        let variable = |class, name: &str, field| match self {
+            Self::Fields => objects.memory.word(class, field),
+            _ => self
+                .variables(objects, bias, class)?
+                .into_iter()
+                .find_map(|(id, value)| (symbols.name(objects, bias, id)? == name).then_some(value)),
+        };
+        let named =
+            if is_singleton(class) { variable(class, "__attached__", layout.class_attached)? } else { class };
+        objects
+            .flags(named, RUBY_CLASS)
+            .or(objects.flags(named, RUBY_MODULE))
+            .filter(|_| !is_singleton(named))?;
+
+        let path = variable(named, "__classpath__", layout.class_path).and_then(|path| objects.string(path));
+        // Until 2.7 the path was made on first use, from this.
+        let own_name = || {
+            let symbol = variable(named, "__classid__", 0)
+                .filter(|&symbol| !matches!(self, Self::Fields) && !is_pointer(symbol))?;
+            symbols.name(objects, bias, symbol >> SYMBOL_TAG_BITS)
+        };
+        path.or_else(own_name).filter(|name| !name.starts_with("#<")).map(|name| (name, named != class))
+    }
+
+    /// The ids and values of a class's instance variables.
+    fn variables(
+        &self,
+        objects: &Objects<'_, impl Memory>,
+        bias: u64,
+        class: u64,
+    ) -> Option<Vec<(u64, u64)>> {
+        let (memory, layout) = (objects.memory, objects.layout);
+        match *self {
+            Self::Fields => None,
+            Self::Table { extension, table } => {
+                let table = memory.word(memory.word(class, extension)?, table)?;
+                let count = memory.word(table, layout.table_end)?.min(MAX_VARIABLES as u64) as usize;
+                let words =
+                    memory.words(memory.word(table, layout.table_entries)?, count * TABLE_ENTRY_WORDS);
+                Some(words.as_chunks().0.iter().map(|&[_, key, value]| (key, value)).collect())
+            }
+            Self::Shaped { values, vm_variable } => {
+                let shapes =
+                    memory.word(memory.word(vm_variable.wrapping_sub(bias), 0)?, layout.vm_shapes)?;
+                let (values, mut variables) = (memory.word(class, values)?, Vec::new());
+                // The high half of an object's flags is its shape. Each shape adds at most one variable to its parent.
+                let mut id = memory.half(class, 4)?;
+                for _ in 0..MAX_VARIABLES {
+                    let shape = shapes.checked_add(u64::from(id) * u64::from(layout.shape_bytes))?;
+                    let Some(index) = memory.half(shape, layout.shape_count)?.checked_sub(1) else { break };
+                    variables.push((
+                        memory.word(shape, layout.shape_name)?,
+                        memory.word(values, index.checked_mul(8)?)?,
+                    ));
+                    id = memory.half(shape, layout.shape_parent)?;
+                }
+                variables.reverse();
+                Some(variables)
+            }
+        }
+    }
+}

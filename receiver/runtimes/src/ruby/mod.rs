@@ -1,0 +1,198 @@
+//! CRuby.
+
+mod classes;
+mod layout;
+mod lines;
+mod objects;
+mod symbols;
+
+use std::sync::OnceLock;
+
+use stacktap_binary::Executable;
+use stacktap_ebpf::shared::RubyLayout;
+
+use self::classes::Classes;
+use self::objects::Objects;
+use self::symbols::Symbols;
+use crate::memory::{Described, LiveMemory, Memory, is_pointer};
+use crate::{Named, ScriptCode, Unsupported};
+
+pub(crate) const GC_FUNCTION: &str = "rb_during_gc";
+/// The low bits of a method's definition say what kind it is.
+const DEFINITION_KIND_MASK: u32 = 15;
+const DEFINED_IN_RUBY: u32 = 0;
+/// An attribute of the built-in methods that backtraces show as if they were written in C.
+const PASSES_FOR_C: u32 = 8;
+/// From 3.4 evaluated code has this label, and backtraces give it that of the code around it.
+const UNNAMED_EVAL: &str = "<compiled>";
+const MAX_NESTED_EVALS: usize = 16;
+const MAX_STACK_WORDS: u64 = 1 << 27;
+
+pub(crate) struct Ruby {
+    pub version: String,
+    pub release: [u32; 3],
+    pub layout: RubyLayout,
+    /// What is learnt from the first process that is far enough. It holds for the file.
+    tables: OnceLock<(Symbols, Option<Classes>)>,
+}
+
+impl Ruby {
+    pub fn new(executable: &Executable, gc_function: u64) -> Result<Self, Unsupported> {
+        let (version, release, layout) = layout::of(executable, gc_function)?;
+        Ok(Self { version, release, layout, tables: OnceLock::new() })
+    }
+
+    pub fn hides_built_in_files(&self) -> bool {
+        self.release >= [4, 0, 0]
+    }
+
+    /// A thread and its execution context point at each other, and that has whole frames on its stack.
+    pub fn is_thread(&self, memory: &impl Memory, thread: u64) -> bool {
+        let layout = &self.layout;
+        let check = || {
+            let context =
+                memory.word(thread, layout.thread_context).filter(|&context| is_pointer(context))?;
+            let field = |offset| memory.word(context, offset);
+            (field(layout.context_thread)? == thread).then_some(())?;
+            let words = field(layout.context_stack_words).filter(|&words| words < MAX_STACK_WORDS)?;
+            let used = field(layout.context_stack)?
+                .checked_add(words * 8)?
+                .checked_sub(field(layout.context_frame)?)?;
+            Some(used <= words * 8 && used.is_multiple_of(layout.frame_bytes.into()))
+        };
+        check() == Some(true)
+    }
+
+    pub fn first_instruction(&self, memory: &Described<'_>) -> Option<u64> {
+        let excerpts = Described { live: None, ..*memory };
+        let body = excerpts.word(memory.description.header.code, self.layout.iseq_body)?;
+        excerpts.word(excerpts.word(body, self.layout.body_instructions)?, 0)
+    }
+
+    pub fn name(&self, memory: &Described<'_>, executable: &Executable, bias: u64) -> Option<Named> {
+        let (layout, header) = (&self.layout, &memory.description.header);
+        let definition = memory.word(header.owner, layout.method_definition).filter(|_| header.owner != 0);
+        let tables =
+            definition.and(memory.live).and_then(|live| Some((live, self.tables(live, executable, bias)?)));
+        let qualify = |name: &str| {
+            let (live, (symbols, classes)) = tables?;
+            let owner = memory.word(header.owner, layout.method_owner)?;
+            let (class, is_singleton) =
+                classes.as_ref()?.name(&Objects { memory: &live, layout }, symbols, bias, owner)?;
+            Some(format!("{class}{}{name}", if is_singleton { '.' } else { '#' }))
+        };
+
+        if header.code == 0 {
+            let (definition, (live, (symbols, _))) = definition.zip(tables)?;
+            let name = symbols.name(
+                &Objects { memory: &live, layout },
+                bias,
+                memory.word(definition, layout.definition_id)?,
+            )?;
+            let code = ScriptCode { name: qualify(&name).unwrap_or(name).into(), ..ScriptCode::default() };
+            return Some(Named {
+                code,
+                base: 0,
+                c_function: memory.word(definition, layout.definition_function),
+            });
+        }
+
+        let body = memory.word(header.code, layout.iseq_body)?;
+        let fields = [layout.body_instructions, layout.body_lines, layout.body_line_index];
+        let (mut base_label, mut code) =
+            memory.read_consistently(body, &fields, |memory| self.code(memory, body))?;
+        if let Some(labels) =
+            (*code.name == *UNNAMED_EVAL).then(|| self.enclosing_labels(memory, body)).flatten()
+        {
+            (base_label, code.name) = (labels.0, labels.1.into());
+        }
+        // A block that `define_method` has made a method keeps the name of the place where it is written.
+        let kind = definition.and_then(|definition| memory.half(definition, 0));
+        if kind.is_some_and(|kind| kind & DEFINITION_KIND_MASK == DEFINED_IN_RUBY)
+            && !(base_label.starts_with('<') && base_label.len() > 3)
+            && let Some((prefix, method)) = code.name.strip_suffix(&base_label).zip(qualify(&base_label))
+        {
+            code.name = format!("{prefix}{method}").into();
+        }
+        let passes_for_c = || {
+            self.release >= [3, 4, 0]
+                && memory.half(body, layout.body_attributes).is_some_and(|bits| bits & PASSES_FOR_C != 0)
+        };
+        if code.file.starts_with("<internal:") && (self.hides_built_in_files() || passes_for_c()) {
+            code = ScriptCode { name: code.name, ..ScriptCode::default() };
+        }
+        Some(Named { code, base: memory.word(body, layout.body_instructions)? as u32, c_function: None })
+    }
+
+    fn enclosing_labels(&self, memory: &impl Memory, body: u64) -> Option<(String, String)> {
+        let parent =
+            |&body: &u64| memory.word(memory.word(body, self.layout.body_parent)?, self.layout.iseq_body);
+        let bodies = std::iter::successors(parent(&body), parent).take(MAX_NESTED_EVALS);
+        bodies.map_while(|body| self.labels(memory, body)).find(|(_, label)| label != UNNAMED_EVAL)
+    }
+
+    /// The name without the likes of `block in`, and with.
+    fn labels(&self, memory: &impl Memory, body: u64) -> Option<(String, String)> {
+        let text = |field| Objects { memory, layout: &self.layout }.string(memory.word(body, field)?);
+        text(self.layout.body_base_label).zip(text(self.layout.body_label))
+    }
+
+    /// Also gives the first of the labels.
+    fn code(&self, memory: &impl Memory, body: u64) -> Option<(String, ScriptCode)> {
+        let (layout, objects) = (&self.layout, Objects { memory, layout: &self.layout });
+        let path = memory.word(body, layout.body_path)?;
+        let file = objects.string(path).or_else(|| objects.string(objects.item(path, 0)?))?;
+        let (base_label, label) = self.labels(memory, body)?;
+        let file = if file.is_empty() { "<unknown>".into() } else { file.into() };
+        Some((base_label, ScriptCode { name: label.into(), file, lines: lines::read(memory, layout, body)? }))
+    }
+
+    fn tables(
+        &self,
+        live: LiveMemory,
+        executable: &Executable,
+        bias: u64,
+    ) -> Option<&(Symbols, Option<Classes>)> {
+        if self.tables.get().is_none() {
+            let objects = Objects { memory: &live, layout: &self.layout };
+            let symbols = Symbols::find(&objects, executable, bias)?;
+            // An interpreter that is still starting has no class with a name.
+            let string_class = symbols.string_class(&objects, bias)?;
+            let classes = Classes::find(&objects, &symbols, executable, bias, string_class);
+            // Nor has one that has just ended.
+            symbols.string_class(&objects, bias)?;
+            let _ = self.tables.set((symbols, classes));
+        }
+        self.tables.get()
+    }
+}
+
+pub(crate) fn is_machinery(function: &str) -> bool {
+    const PREFIXES: [&str; 24] = [
+        "call_cfunc",
+        "invoke_b",
+        "invoke_iseq",
+        "jit_exec",
+        "loop_i",
+        "ractor_safe_call_cfunc",
+        "rb_block_call",
+        "rb_call",
+        "rb_ec_exec_node",
+        "rb_ec_yield",
+        "rb_ensure",
+        "rb_funcall",
+        "rb_iterate",
+        "rb_protect",
+        "rb_rescue",
+        "rb_vm_",
+        "rb_vrescue",
+        "rb_yield",
+        "ruby_exec_",
+        "ruby_run_node",
+        "send_internal",
+        "thread_do_start",
+        "vm_",
+        "yield_under",
+    ];
+    PREFIXES.iter().any(|prefix| function.starts_with(prefix))
+}

@@ -1,0 +1,118 @@
+//! Finds the way from a thread's pointer to the interpreter's state for that thread.
+//!
+//! Interpreters keep it under a pthread key or in a thread-local variable, and where those lie
+//! depends on the C library and on how the program was linked. So the places are searched for a
+//! value that proves itself, and the kernel side asks for the same proof at every sample.
+
+use stacktap_ebpf::shared::{MAX_HOPS, THREAD_PATHS, ThreadPath};
+
+use crate::memory::{LiveMemory, Memory, PAGE_BYTES, is_pointer};
+
+/// Above the thread pointer: the C library's record of the thread, with glibc's first keys.
+const RECORD_WORDS: usize = 168;
+/// Below it: the thread-local variables of the program and its first libraries.
+const VARIABLE_WORDS: usize = 256;
+/// glibc and musl both have the table of each library's thread-local variables here.
+const MODULE_TABLE: i32 = 8;
+const MODULE_TABLE_WORDS: usize = 128;
+const BLOCK_WORDS: usize = 128;
+/// Where glibc has the blocks of its later keys, or musl all of its keys, is within this.
+const INDIRECT_RECORD_WORDS: usize = RECORD_WORDS + 32;
+
+pub(crate) type Paths = [ThreadPath; THREAD_PATHS as usize];
+
+/// Keys come first: a thread-local variable may be cleared while the thread is without the lock.
+pub(crate) fn find_paths(
+    memory: &impl Memory,
+    thread_pointer: u64,
+    is_state: impl Fn(u64) -> bool,
+) -> Option<Paths> {
+    let pointers = |base: u64, count| {
+        (0..).step_by(8).zip(memory.words(base, count)).filter(|&(_, word)| is_pointer(word))
+    };
+    let is_other = |&(_, word): &(i32, u64)| word != thread_pointer;
+
+    let mut first_keys = pointers(thread_pointer, RECORD_WORDS).map(|(hop, word)| (vec![hop], word));
+    let mut later_keys =
+        pointers(thread_pointer, INDIRECT_RECORD_WORDS).filter(is_other).flat_map(|(first, block)| {
+            // A list of threads leads to the record of another one.
+            let is_thread = memory.word(block, 0) == Some(block);
+            pointers(block, if is_thread { 0 } else { BLOCK_WORDS })
+                .map(move |(hop, word)| (vec![first, hop], word))
+        });
+    let start = thread_pointer.wrapping_sub(8 * VARIABLE_WORDS as u64);
+    // The first thread's variables may begin a mapping.
+    let start = if memory.word(start, 0).is_some() { start } else { thread_pointer & !(PAGE_BYTES - 1) };
+    let below = thread_pointer.wrapping_sub(start) as i32;
+    let variables: Vec<_> =
+        pointers(start, below as usize / 8).map(|(at, word)| (vec![at - below], word)).collect();
+    let table = memory.word(thread_pointer, MODULE_TABLE as u32).unwrap_or(0);
+    let mut loaded_later = pointers(table, MODULE_TABLE_WORDS).flat_map(|(module, block)| {
+        pointers(block, BLOCK_WORDS).map(move |(hop, word)| (vec![MODULE_TABLE, module, hop], word))
+    });
+
+    let finds_in = |place: &mut dyn Iterator<Item = (Vec<i32>, u64)>| -> Vec<_> {
+        place.filter(|&(_, word)| is_state(word)).take(2).map(|(hops, _)| hops).collect()
+    };
+    let mut finds = vec![finds_in(&mut first_keys), finds_in(&mut variables.into_iter().rev())];
+    if finds[0].is_empty() {
+        finds.extend([finds_in(&mut later_keys), finds_in(&mut loaded_later)]);
+    }
+    // One of each kind before a second of any, since a find may be a copy that only this thread has.
+    let mut finds = (0..2).flat_map(|rank| finds.iter().filter_map(move |kind| kind.get(rank))).peekable();
+    finds.peek()?;
+    Some(std::array::from_fn(|_| finds.next().map(|hops| path(hops)).unwrap_or_default()))
+}
+
+impl LiveMemory {
+    /// The first thread's pointer, for a process that has not been sampled. glibc registers a list
+    /// that lies in its record of the thread, and that record starts with its own address.
+    pub fn thread_pointer(&self) -> Option<u64> {
+        let (mut list, mut length) = (0u64, 0usize);
+        // SAFETY: the call writes one word to each of the two locals.
+        let status =
+            unsafe { libc::syscall(libc::SYS_get_robust_list, self.pid, &raw mut list, &raw mut length) };
+        let below = (0..RECORD_WORDS as u64).map(|index| list.wrapping_sub(8 * index));
+        below
+            .take_while(|_| status == 0 && is_pointer(list))
+            .find(|&address| self.word(address, 0) == Some(address))
+    }
+}
+
+fn path(hops: &[i32]) -> ThreadPath {
+    let mut hop = [0; MAX_HOPS as usize];
+    hop[..hops.len()].copy_from_slice(hops);
+    ThreadPath { hop, length: hops.len() as u32 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const THREAD: u64 = 0x2_0000;
+    const STATE: u64 = 0x7_0000;
+
+    fn paths_in(words: &[(u64, u64)]) -> Vec<Vec<i32>> {
+        let mut memory = vec![0; 0x8_0000];
+        for &(address, word) in words {
+            memory[address as usize..][..8].copy_from_slice(&word.to_ne_bytes());
+        }
+        let paths = find_paths(&memory, THREAD, |word| word == STATE).unwrap_or_default();
+        paths
+            .iter()
+            .filter(|path| path.length > 0)
+            .map(|path| path.hop[..path.length as usize].into())
+            .collect()
+    }
+
+    #[test]
+    fn every_kind_of_place_is_found() {
+        assert_eq!(paths_in(&[(THREAD - 16, STATE), (THREAD + 792, STATE)]), [[792], [-16]]);
+        assert_eq!(paths_in(&[(THREAD + 128, 0x3_0000), (0x3_0008, STATE)]), [[128, 8]]);
+        assert_eq!(
+            paths_in(&[(THREAD + 8, 0x3_0000), (0x3_0020, 0x4_0000), (0x4_0018, STATE)]),
+            [[8, 32, 24]]
+        );
+        assert!(paths_in(&[(THREAD + 8, 0x3_0000)]).is_empty());
+    }
+}

@@ -1,0 +1,166 @@
+//! Gives the kernel side a recipe for each interpreter, once a live process has borne it out.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use stacktap_binary::within_deadline;
+use stacktap_ebpf::TableStore;
+use stacktap_ebpf::shared::{Recipe, SCRIPT_NO_INTERPRETER, SampleHeader};
+use stacktap_runtimes::{Interpreter, Language, LiveMemory, Unsupported};
+
+use crate::address_space::Opened;
+use crate::code::Code;
+use crate::{SECOND, procfs};
+
+const FIRST_DELAY: u64 = SECOND / 1000;
+const LAST_DELAY: u64 = 60 * SECOND;
+/// Up to this delay an interpreter that may be starting is retried without waiting for its next sample.
+const LAST_EAGER_DELAY: u64 = SECOND / 4;
+const MAX_EAGER: usize = 16;
+/// An interpreter that has run script code through this many attempts is not starting.
+const ATTEMPTS_TO_WARN: u32 = 10;
+const MAX_WARNINGS: usize = 64;
+
+/// The interpreter in one process.
+#[derive(Clone)]
+pub struct Hosted {
+    pub interpreter: Arc<Interpreter>,
+    pub code: Rc<Code>,
+    /// From a run-time address to the file's own, wrapping.
+    pub bias: u64,
+    /// Whether the layout is known to fit this process.
+    pub is_proven: bool,
+    attempts: u32,
+    next_attempt: u64,
+}
+
+impl Hosted {
+    /// Notes a file that a sample has hit. Returns whether it is an interpreter that is news.
+    pub fn note(known: &mut Option<Self>, Opened { code, bias, .. }: &Opened) -> bool {
+        let Some(interpreter) = &code.interpreter else { return false };
+        // One that is loaded anew replaces the old. Of two languages in one process, the first stays.
+        let is_news = known.as_ref().is_none_or(|known| {
+            known.interpreter.language() == interpreter.language()
+                && !(Rc::ptr_eq(&known.code, code) && known.bias == *bias)
+        });
+        if is_news {
+            let (interpreter, code) = (Arc::clone(interpreter), Rc::clone(code));
+            *known =
+                Some(Self { interpreter, code, bias: *bias, is_proven: false, attempts: 0, next_attempt: 0 });
+        }
+        is_news
+    }
+
+    pub fn for_child(&self) -> Self {
+        Self { attempts: 0, next_attempt: 0, ..self.clone() }
+    }
+
+    /// For Ruby, the run-time addresses of the code that calls what YJIT compiles.
+    pub fn jit_caller(&self) -> Option<Range<u64>> {
+        let code = self.interpreter.executable().code();
+        let start = code.start.wrapping_sub(self.bias);
+        (self.interpreter.language() == Language::Ruby)
+            .then_some(start..start.checked_add(code.end - code.start)?)
+    }
+
+    pub fn attach_ahead(&self, pid: u32, key: u64, tables: &mut TableStore) {
+        let (interpreter, memory) = (Arc::clone(&self.interpreter), LiveMemory { pid, tid: pid });
+        Attempt { interpreter, memory, thread_pointer: None, key }.make(tables);
+    }
+}
+
+#[derive(Clone)]
+struct Attempt {
+    interpreter: Arc<Interpreter>,
+    memory: LiveMemory,
+    thread_pointer: Option<u64>,
+    key: u64,
+}
+
+impl Attempt {
+    fn make(&self, tables: &mut TableStore) -> bool {
+        let Self { interpreter, memory, thread_pointer, key } = self.clone();
+        let attach = move || interpreter.attach(memory, thread_pointer.or_else(|| memory.thread_pointer())?);
+        let recipe = within_deadline(procfs::lane_of(memory.pid), move || Ok(attach())).ok().flatten();
+        recipe.inspect(|&recipe| tables.insert_recipe(&Recipe { key, ..recipe })).is_some()
+    }
+}
+
+#[derive(Default)]
+pub struct Attacher {
+    /// Each with when it is due, and the delay before that.
+    eager: Vec<(Attempt, u64, u64)>,
+}
+
+impl Attacher {
+    /// For a sample in the interpreter that came without script frames.
+    pub fn attach(
+        &mut self,
+        hosted: &mut Hosted,
+        header: &SampleHeader,
+        is_in_eval: bool,
+        now: u64,
+        tables: &mut TableStore,
+    ) {
+        if header.time < hosted.next_attempt {
+            return;
+        }
+        // Where the executable's recipe does not fit, this process and its forks get their own.
+        let key = if header.script_outcome == SCRIPT_NO_INTERPRETER {
+            header.executable_key
+        } else {
+            header.lineage_key
+        };
+        let (interpreter, memory) =
+            (Arc::clone(&hosted.interpreter), LiveMemory { pid: header.pid, tid: header.tid });
+        let attempt = Attempt { interpreter, memory, thread_pointer: Some(header.thread_pointer), key };
+        hosted.next_attempt = now + (FIRST_DELAY << hosted.attempts.min(32)).min(LAST_DELAY);
+        hosted.attempts += 1;
+        if attempt.make(tables) {
+            hosted.is_proven = true;
+        } else if hosted.attempts == 1 && key == header.executable_key && self.eager.len() < MAX_EAGER {
+            self.eager.push((attempt, now + FIRST_DELAY, FIRST_DELAY));
+        } else if hosted.attempts > ATTEMPTS_TO_WARN
+            && !hosted.is_proven
+            && (is_in_eval || !hosted.interpreter.knows_eval_loop())
+        {
+            let (language, version) = (hosted.interpreter.language(), hosted.interpreter.version().into());
+            warn_once(&Unsupported { language, version, problem: Unsupported::NOT_FOUND });
+        }
+    }
+
+    /// How long until a retry is due.
+    pub fn patience(&self, now: u64) -> Duration {
+        self.eager
+            .iter()
+            .map(|&(_, due, _)| Duration::from_nanos(due.saturating_sub(now)))
+            .min()
+            .unwrap_or(Duration::MAX)
+    }
+
+    pub fn retry(&mut self, now: u64, tables: &mut TableStore) {
+        self.eager.retain_mut(|(attempt, due, delay)| {
+            if now < *due {
+                return true;
+            }
+            *delay *= 2;
+            *due = now + *delay;
+            !attempt.make(tables) && *delay <= LAST_EAGER_DELAY
+        });
+    }
+}
+
+/// Once for each language and version.
+pub fn warn_once(unsupported: &Unsupported) {
+    static WARNED: Mutex<Vec<(Language, String)>> = Mutex::new(Vec::new());
+    let (mut warned, subject) = (
+        WARNED.lock().unwrap_or_else(PoisonError::into_inner),
+        (unsupported.language, unsupported.version.clone()),
+    );
+    if !warned.contains(&subject) && warned.len() < MAX_WARNINGS {
+        tracing::warn!("{unsupported}");
+        warned.push(subject);
+    }
+}

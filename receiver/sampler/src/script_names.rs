@@ -1,0 +1,173 @@
+//! From the keys of script frames to names, files and lines.
+//!
+//! The kernel side describes code once. So whatever is forgotten here is first taken out of its
+//! set of known keys, and goes only when the samples that were under way have been read.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hashbrown::{HashMap, HashSet};
+use stacktap_binary::within_deadline;
+use stacktap_ebpf::shared::ScriptFrame;
+use stacktap_ebpf::{Description, KeySet};
+use stacktap_runtimes::{LiveMemory, Named, ScriptCode};
+
+use crate::attachment::Hosted;
+use crate::procfs;
+
+/// Beyond this, only code that is in use stays. At twice this, all is forgotten.
+const COMFORTABLE_BYTES: usize = 6 << 20;
+const IDLE_SWEEPS: u8 = 60;
+const MAX_WAITING_BYTES: usize = 4 << 20;
+/// The most that the new code of one sample may hold up the others.
+const READING_TIME: Duration = Duration::from_millis(100);
+
+pub struct Entry {
+    /// `None` if it could not be read.
+    pub code: Option<Arc<ScriptCode>>,
+    pub base: u32,
+    pub c_function: Option<Range<u64>>,
+    idle_sweeps: u8,
+    is_leaving: bool,
+}
+
+pub struct ScriptNames {
+    entries: HashMap<u64, Entry>,
+    /// The workers of one server run the same code under keys of their own.
+    shared: HashSet<Arc<ScriptCode>>,
+    shared_bytes: usize,
+    /// Descriptions whose sample is still to come, and whether each has seen a sweep.
+    waiting: HashMap<u64, (Description, bool)>,
+    waiting_bytes: usize,
+    described: KeySet,
+}
+
+impl ScriptNames {
+    pub fn new(described: KeySet) -> Self {
+        let (entries, shared, waiting) = Default::default();
+        Self { entries, shared, shared_bytes: 0, waiting, waiting_bytes: 0, described }
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.entries.len() * 2 * size_of::<Entry>() + self.shared_bytes
+    }
+
+    pub fn receive(&mut self, description: Description) {
+        let key = description.header.key;
+        if let Some(entry) = self.entries.get_mut(&key).filter(|entry| entry.code.is_some()) {
+            entry.is_leaving = false;
+        } else if self.waiting_bytes < MAX_WAITING_BYTES {
+            self.entries.remove(&key);
+            self.take_waiting(key);
+            self.waiting_bytes += description.size_bytes();
+            self.waiting.insert(key, (description, false));
+        }
+    }
+
+    fn take_waiting(&mut self, key: u64) -> Option<Description> {
+        let (description, _) = self.waiting.remove(&key)?;
+        self.waiting_bytes -= description.size_bytes();
+        Some(description)
+    }
+
+    pub fn get(&mut self, key: u64) -> Option<&Entry> {
+        let Some(entry) = self.entries.get_mut(&key) else {
+            self.described.remove(key);
+            return None;
+        };
+        entry.idle_sweeps = 0;
+        Some(entry)
+    }
+
+    /// Reads the code that these frames are the first to run.
+    pub fn learn(
+        &mut self,
+        frames: &[ScriptFrame],
+        hosted: &Hosted,
+        live: LiveMemory,
+        mut function_at: impl FnMut(u64) -> Option<Range<u64>>,
+    ) {
+        if self.waiting.is_empty() {
+            return;
+        }
+        if self.size_bytes() > 2 * COMFORTABLE_BYTES {
+            self.entries.drain().for_each(|(key, _)| self.described.remove(key));
+            self.free_unused_code();
+        }
+        let new: Vec<_> = frames.iter().filter_map(|frame| self.take_waiting(frame.key)).collect();
+        let keys: Vec<_> = new.iter().map(|description| description.header.key).collect();
+        for (key, named) in keys.into_iter().zip(read(new, hosted, live)) {
+            let (base, c_function) = named.as_ref().map_or((0, None), |named| (named.base, named.c_function));
+            let code = named.map(|named| self.share(named.code));
+            let c_function = c_function.and_then(&mut function_at);
+            self.entries.insert(key, Entry { code, base, c_function, idle_sweeps: 0, is_leaving: false });
+        }
+    }
+
+    fn share(&mut self, code: ScriptCode) -> Arc<ScriptCode> {
+        self.shared.get(&code).cloned().unwrap_or_else(|| {
+            self.shared_bytes += code.size_bytes();
+            Arc::clone(self.shared.get_or_insert(Arc::new(code)))
+        })
+    }
+
+    pub fn sweep(&mut self) {
+        let patience = if self.size_bytes() > COMFORTABLE_BYTES { 2 } else { IDLE_SWEEPS };
+        let count = self.entries.len();
+        self.entries.retain(|&key, entry| {
+            let was_leaving = entry.is_leaving;
+            entry.idle_sweeps += 1;
+            entry.is_leaving |= entry.idle_sweeps > patience || entry.code.is_none();
+            if entry.is_leaving {
+                self.described.remove(key);
+            }
+            !was_leaving
+        });
+        if self.entries.len() < count {
+            self.free_unused_code();
+        }
+
+        // Their samples were excluded or lost.
+        let stale: Vec<_> = self
+            .waiting
+            .iter_mut()
+            .filter_map(|(&key, (_, is_old))| std::mem::replace(is_old, true).then_some(key))
+            .collect();
+        for key in stale {
+            self.take_waiting(key);
+            self.described.remove(key);
+        }
+    }
+
+    fn free_unused_code(&mut self) {
+        // An interval that still shows the code keeps its own reference.
+        let in_use: HashSet<_> =
+            self.entries.values().filter_map(|entry| entry.code.as_ref().map(Arc::as_ptr)).collect();
+        self.shared.retain(|code| in_use.contains(&Arc::as_ptr(code)));
+        self.shared_bytes = self.shared.iter().map(|code| code.size_bytes()).sum();
+        self.entries.shrink_to(2 * self.entries.len());
+        self.shared.shrink_to(2 * self.shared.len());
+    }
+}
+
+/// Goes to the live process, on a helper thread, only for what the descriptions lack.
+fn read(descriptions: Vec<Description>, hosted: &Hosted, live: LiveMemory) -> Vec<Option<Named>> {
+    let (interpreter, bias, deadline) =
+        (Arc::clone(&hosted.interpreter), hosted.bias, Instant::now() + READING_TIME);
+    let offline = |description| {
+        let is_worth_trying = interpreter.is_self_describing() && Instant::now() < deadline;
+        is_worth_trying.then(|| interpreter.name(description, None, bias))?
+    };
+    let mut names: Vec<_> = descriptions.iter().map(offline).collect();
+    let lacking: Vec<_> =
+        descriptions.into_iter().enumerate().filter(|&(index, _)| names[index].is_none()).collect();
+    if !lacking.is_empty() {
+        let in_time = lacking.into_iter().take_while(move |_| Instant::now() < deadline);
+        let online = in_time
+            .map(move |(index, description)| (index, interpreter.name(&description, Some(live), bias)));
+        let found = within_deadline(procfs::lane_of(live.pid), move || Ok(online.collect::<Vec<_>>()));
+        found.into_iter().flatten().for_each(|(index, named)| names[index] = named);
+    }
+    names
+}

@@ -1,0 +1,245 @@
+//! Puts a sample's script frames among its native ones.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use stacktap_ebpf::shared::{self as packed, ScriptFrame};
+use stacktap_ebpf::{KeySet, RawSample};
+use stacktap_model::FrameKind;
+use stacktap_runtimes::{Language, LiveMemory, Role, ScriptCode, Slot, Step, interleave};
+
+use crate::attachment::{Attacher, Hosted};
+use crate::code::{Code, Cut, RawFrame, ScriptAddress, ScriptCut, Source};
+use crate::interval::Interval;
+use crate::script_names::ScriptNames;
+use crate::unwinder::{Stack, Unwinder, Walked};
+
+pub const JIT_FRAME: &str = "[jit]";
+const GC_FRAME: &str = "(garbage collection)";
+
+pub struct Scripts {
+    pub names: ScriptNames,
+    pub attacher: Attacher,
+    python: Rc<Code>,
+    ruby: Rc<Code>,
+    jit: Rc<Code>,
+    gc: Rc<Code>,
+    unknown: Arc<ScriptCode>,
+    // The rest is for the sample at hand, root first.
+    native: Vec<RawFrame>,
+    roles: Vec<(Role, u64)>,
+    steps: Vec<Step>,
+    /// `None` for a step that is not shown.
+    addresses: Vec<Option<ScriptAddress>>,
+    slots: Vec<Slot>,
+}
+
+impl Scripts {
+    pub fn new(described: KeySet) -> Self {
+        let (native, roles, steps, addresses, slots) = Default::default();
+        Self {
+            names: ScriptNames::new(described),
+            attacher: Attacher::default(),
+            python: Code::new(Source::Script(Language::Python)),
+            ruby: Code::new(Source::Script(Language::Ruby)),
+            jit: Code::new(Source::Label(FrameKind::Native, JIT_FRAME)),
+            gc: Code::new(Source::Label(FrameKind::Ruby, GC_FRAME)),
+            unknown: Arc::new(ScriptCode { name: "[unknown]".into(), ..ScriptCode::default() }),
+            native,
+            roles,
+            steps,
+            addresses,
+            slots,
+        }
+    }
+
+    pub fn merge(
+        &mut self,
+        sample: &RawSample<'_>,
+        walked: &mut Walked<'_>,
+        unwinder: &mut Unwinder,
+        interval: &mut Interval,
+        stack: &mut Stack,
+    ) {
+        let header = sample.header;
+        if !sample.script_frames.is_empty() {
+            unwinder.seek_interpreter(walked);
+        }
+        let Some(mut hosted) = walked.process.hosted.clone() else { return };
+        let is_walked = header.layout_id == hosted.interpreter.layout_id()
+            && header.script_outcome >= packed::SCRIPT_WHOLE;
+        if is_walked {
+            let live = LiveMemory { pid: header.pid, tid: header.tid };
+            self.names
+                .learn(sample.script_frames, &hosted, live, |address| unwinder.function_at(address, walked));
+        }
+        self.find_roles(&hosted, stack);
+
+        let language = hosted.interpreter.language();
+        let script_cut = if is_walked {
+            hosted.is_proven = true;
+            // A fiber's first function has no caller.
+            if language == Language::Ruby
+                && self.roles.first().is_some_and(|&(role, _)| role == Role::Interpreter)
+            {
+                stack.cut.take_if(|cut| *cut == Cut::NullReturn);
+            }
+            self.add_frames(sample, &hosted, interval, stack)
+        } else {
+            self.attach(sample, &mut hosted, walked)
+        };
+        stack.cut = stack.cut.or(script_cut.map(|cut| Cut::Script(language, cut)));
+        walked.process.hosted = Some(hosted);
+    }
+
+    /// Also gives compiled Ruby one name, in place of its many addresses.
+    fn find_roles(&mut self, hosted: &Hosted, stack: &mut Stack) {
+        self.roles.clear();
+        let is_ruby = hosted.interpreter.language() == Language::Ruby;
+        for (frame, &address) in stack.frames.iter_mut().rev().zip(stack.user_addresses.iter().rev()) {
+            let is_called_by_ruby =
+                is_ruby && self.roles.last().is_some_and(|&(caller, _)| caller != Role::Foreign);
+            let role = if Rc::ptr_eq(&frame.0, &hosted.code) {
+                Role::Interpreter
+            } else if is_called_by_ruby && matches!(frame.0.source, Source::Opaque(_)) && frame.1 == address {
+                *frame = (Rc::clone(&self.jit), 0);
+                Role::Jit
+            } else {
+                Role::Foreign
+            };
+            self.roles.push((role, address));
+        }
+        hosted.interpreter.assign_roles(&mut self.roles, hosted.bias);
+    }
+
+    /// Says whether the sample ought to have had script frames.
+    fn attach(
+        &mut self,
+        sample: &RawSample<'_>,
+        hosted: &mut Hosted,
+        walked: &mut Walked<'_>,
+    ) -> Option<ScriptCut> {
+        let has = |wanted: &[Role]| self.roles.iter().any(|(role, _)| wanted.contains(role));
+        let (is_inside, is_in_eval) = (has(&[Role::Interpreter]), has(&[Role::Eval, Role::InnerEval]));
+        let may_be_in_eval = is_in_eval || (is_inside && !hosted.interpreter.knows_eval_loop());
+        // An interpreter also has threads of its own, which run no script.
+        if may_be_in_eval || (is_inside && sample.header.layout_id != hosted.interpreter.layout_id()) {
+            self.attacher.attach(
+                hosted,
+                sample.header,
+                is_in_eval,
+                walked.timeline.clock.now(),
+                walked.tables,
+            );
+        }
+        let has_recipe = sample.header.layout_id == hosted.interpreter.layout_id();
+        let cut = if has_recipe { ScriptCut::UnreadableStack } else { ScriptCut::NotAttached };
+        (is_in_eval || (may_be_in_eval && hosted.is_proven)).then_some(cut)
+    }
+
+    fn add_frames(
+        &mut self,
+        sample: &RawSample<'_>,
+        hosted: &Hosted,
+        interval: &mut Interval,
+        stack: &mut Stack,
+    ) -> Option<ScriptCut> {
+        let header = sample.header;
+        let is_named = self.place_frames(sample.script_frames, hosted, interval);
+        self.slots.clear();
+        interleave(
+            &self.roles,
+            &self.steps,
+            stack.cut.is_none() && header.script_outcome == packed::SCRIPT_WHOLE,
+            &mut self.slots,
+        );
+
+        // The collector is the last stretch of the interpreter's own code.
+        let is_own =
+            |slot: &Slot| matches!(slot, &Slot::Native(index) if self.roles[index].0 == Role::Interpreter);
+        let last_own = header
+            .has(packed::FLAG_COLLECTING_GARBAGE)
+            .then(|| self.slots.iter().rposition(is_own))
+            .flatten();
+        let gc_start = last_own.map(|last| {
+            self.slots[..last].iter().rposition(|slot| !is_own(slot)).map_or(0, |other| other + 1)
+        });
+
+        let source =
+            if hosted.interpreter.language() == Language::Python { &self.python } else { &self.ruby };
+        self.native.extend(stack.frames.drain(stack.frames.len() - self.roles.len()..).rev());
+        for (position, slot) in self.slots.iter().enumerate().rev() {
+            stack.frames.extend(match *slot {
+                Slot::Native(_) => self.native.pop(),
+                Slot::Script(index) => {
+                    self.addresses[index].map(|address| (Rc::clone(source), address.pack()))
+                }
+            });
+            if gc_start == Some(position) {
+                stack.frames.push((Rc::clone(&self.gc), 0));
+            }
+        }
+        match header.script_outcome {
+            packed::SCRIPT_TOO_DEEP => Some(ScriptCut::TooDeep),
+            packed::SCRIPT_WHOLE => (!is_named).then_some(ScriptCut::UnreadableCode),
+            _ => Some(ScriptCut::UnreadableStack),
+        }
+    }
+
+    /// Fills `steps` and `addresses`. Says whether every frame has a name.
+    fn place_frames(&mut self, frames: &[ScriptFrame], hosted: &Hosted, interval: &mut Interval) -> bool {
+        self.steps.clear();
+        self.addresses.clear();
+        let (mut is_named, mut caller, mut is_in_built_in) = (true, None::<ScriptAddress>, false);
+        for frame in frames.iter().rev() {
+            let has = |flag| frame.flags & flag != 0;
+            let mut step = Step {
+                is_entry: has(packed::SCRIPT_ENTRY),
+                is_c_method: has(packed::SCRIPT_C_METHOD),
+                c_function: None,
+            };
+            let address = (frame.key != 0).then(|| {
+                let entry = self.names.get(frame.key);
+                step.c_function = entry.and_then(|entry| entry.c_function.clone());
+                let known = entry.and_then(|entry| Some((entry.code.as_ref()?, entry.base)));
+                is_named &= known.is_some();
+                let (code, base) = known.unwrap_or((&self.unknown, 0));
+                let (index, is_built_in) =
+                    (interval.script_index(code), known.is_some() && code.file.is_empty());
+                let own = ScriptAddress {
+                    name_of: index,
+                    file_of: index,
+                    line: code.lines.at(frame.position.wrapping_sub(base)),
+                };
+
+                let is_folded = is_in_built_in && is_built_in && hosted.interpreter.folds_built_in_frames();
+                is_in_built_in = is_built_in && (is_in_built_in || !step.is_c_method);
+                if has(packed::SCRIPT_RESCUE)
+                    && hosted.interpreter.folds_rescue_frames()
+                    && let Some(Some(method)) = self.addresses.iter_mut().rfind(|address| address.is_some())
+                {
+                    method.line = if is_built_in { method.line } else { own.line };
+                    caller = Some(*method);
+                    return None;
+                }
+                // As in Ruby's own backtraces, a built-in method has the place of its call.
+                let address = caller
+                    .filter(|_| is_built_in)
+                    .map_or(own, |caller| ScriptAddress { name_of: index, ..caller });
+                caller = Some(address);
+                (!is_folded).then_some(address)
+            });
+            self.steps.push(step);
+            self.addresses.push(address.flatten());
+        }
+
+        // Compiled code does not keep its frame's position up to date between calls.
+        if self.roles.last().is_some_and(|&(role, _)| role == Role::Jit)
+            && self.steps.last().is_some_and(|leaf| !leaf.is_c_method)
+            && let Some(Some(leaf)) = self.addresses.last_mut()
+        {
+            leaf.line = 0;
+        }
+        is_named
+    }
+}
