@@ -78,11 +78,13 @@ GLOBAL int walk_scripts(u64 stack_pointer)
 		outcome = script_step();
 	header->script_outcome = outcome == SCRIPT_CONTINUE ? SCRIPT_TOO_DEEP : outcome;
 
-	u64 count = script->header.count;
+	if (!script->header.count)
+		return 0;
 
-	OPAQUE(count);
-	if (count && count <= MAX_SCRIPT_FRAMES &&
-	    ring_output(&ring, &script->header, sizeof script->header + count * sizeof(struct script_frame), RING_NO_WAKEUP))
+	u64 bytes = sizeof script->header + (u64)script->header.count * sizeof(struct script_frame);
+
+	OPAQUE(bytes);
+	if (bytes > sizeof script->header + sizeof script->frames || ring_output(&ring, &script->header, bytes, RING_NO_WAKEUP))
 		header->script_outcome = SCRIPT_UNREADABLE;
 	return script->needs_reader;
 }

@@ -25,7 +25,7 @@ impl WebApp {
             "puma",
             "--bind=tcp://127.0.0.1:8002",
             "--workers=2",
-            "--threads=1:2",
+            "--threads=1:1",
             "--preload",
             "--quiet",
             &rackup,

@@ -76,8 +76,8 @@ fn the_workers_of_an_idle_master_have_script_frames_from_their_first_sample() {
                 |sample: &Sample| sample.attribute("process.executable.name").starts_with(language[1]);
             let workers = recording.samples.filter(|sample| is_worker(sample) && is_interpreter(sample));
             workers.assert_share(1.0, "attached", |sample| !sample.path().contains("not attached"));
-            // The rest is the end of a process.
-            let samples = workers.filter(|sample| sample.has_scripts() || !sample.is_whole());
+            // The rest is the end of a process, after its interpreter has freed its stack.
+            let samples = workers.filter(Sample::has_scripts);
             assert!(samples.seconds() > 40.0 * 0.030 * 0.9);
             assert_agrees_with_oracle(&Recording { samples, log }, language[1] == "python");
         }

@@ -15,6 +15,7 @@ use crate::code::Code;
 use crate::{SECOND, procfs};
 
 const FIRST_DELAY: u64 = SECOND / 1000;
+const GRACE: u64 = SECOND / 20;
 const LAST_DELAY: u64 = 60 * SECOND;
 /// Up to this delay an interpreter that may be starting is retried without waiting for its next sample.
 const LAST_EAGER_DELAY: u64 = SECOND / 4;
@@ -105,6 +106,11 @@ impl Attacher {
         tables: &mut TableStore,
     ) {
         if header.time < hosted.next_attempt {
+            return;
+        }
+        // A recipe that has worked fails for a moment while a page is copied, and as the VM is torn down.
+        if hosted.is_proven && hosted.next_attempt == 0 && header.layout_id == hosted.interpreter.layout_id() {
+            hosted.next_attempt = header.time + GRACE;
             return;
         }
         // Where the executable's recipe does not fit, this process and its forks get their own.
