@@ -39,13 +39,6 @@ GLOBAL int begin_script(u64 thread_pointer, u64 stack_pointer)
 	return 0;
 }
 
-GLOBAL int script_step(void)
-{
-	struct script_scratch *script = this_script();
-
-	return script && script->recipe.language == LANGUAGE_PYTHON ? python_step() : ruby_step();
-}
-
 // Sends the script frames of the sampled thread. Returns whether user space should come at once.
 GLOBAL int walk_scripts(u64 stack_pointer)
 {
@@ -72,10 +65,15 @@ GLOBAL int walk_scripts(u64 stack_pointer)
 	script->header = (struct script_header){ .kind = RECORD_SCRIPT_STACK, .cpu = header->cpu, .time = header->time };
 	script->last_code = script->last_type = script->last_file = script->last_key = script->needs_reader = 0;
 
-	int outcome = SCRIPT_CONTINUE;
+	int outcome = SCRIPT_CONTINUE, step = 0;
 
-	for (int step = 0; step < MAX_SCRIPT_FRAMES && outcome == SCRIPT_CONTINUE; step++)
-		outcome = script_step();
+	if (script->recipe.language == LANGUAGE_PYTHON) {
+		for (; step < MAX_SCRIPT_FRAMES && outcome == SCRIPT_CONTINUE; step++)
+			outcome = python_step();
+	} else {
+		for (; step < MAX_SCRIPT_FRAMES && outcome == SCRIPT_CONTINUE; step++)
+			outcome = ruby_step();
+	}
 	header->script_outcome = outcome == SCRIPT_CONTINUE ? SCRIPT_TOO_DEEP : outcome;
 
 	if (!script->header.count)

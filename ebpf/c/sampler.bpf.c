@@ -137,27 +137,27 @@ SECTION("perf_event") int on_tick(const volatile struct saved_registers *context
 		return 0;
 	}
 
-	struct saved_registers saved;
+	struct saved_registers *saved = &state->saved;
 
 #pragma unroll
-	for (u32 word = 0; word < sizeof saved / sizeof(u64); word++)
-		((u64 *)&saved)[word] = ((const volatile u64 *)context)[word];
+	for (u32 word = 0; word < sizeof *saved / sizeof(u64); word++)
+		((u64 *)saved)[word] = ((const volatile u64 *)context)[word];
 
-	if (settings.kernel_stacks && !IN_USER_MODE(&saved)) {
+	if (settings.kernel_stacks && !IN_USER_MODE(saved)) {
 		long bytes = get_stack((void *)context, state->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0);
 
 		header->kernel_frames = bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
 	}
 	header->tid = task == leader ? pid : visible_id(task);
 	current_comm(header->thread_name, sizeof header->thread_name);
-	header->flags = enter_user_side(task, &saved) | was_named * FLAG_TARGET;
+	header->flags = enter_user_side(task, saved) | was_named * FLAG_TARGET;
 
 	int is_urgent = 0;
 
 	if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM) {
-		header->outcome = add_user_stack(state, task, &saved, recent);
+		header->outcome = add_user_stack(state, task, saved, recent);
 		if (settings.script_stacks)
-			is_urgent = add_script_stack(state, task, saved.sp, recent);
+			is_urgent = add_script_stack(state, task, saved->sp, recent);
 	}
 	send(state, counts, is_urgent);
 	// Keeps perf from writing a sample of its own.

@@ -105,10 +105,8 @@ GLOBAL int make_known(u64 key)
 }
 
 // Adds memory to the description, if one is being made. What is left out is read from the process.
-GLOBAL int excerpt(u64 address, u64 length)
+INLINE int add_excerpt(struct script_scratch *script, u64 address, u64 length)
 {
-	struct script_scratch *script = this_script();
-
 	if (!script || !script->is_describing || !length)
 		return 0;
 
@@ -127,6 +125,11 @@ GLOBAL int excerpt(u64 address, u64 length)
 	return 0;
 }
 
+GLOBAL int excerpt(u64 address, u64 length)
+{
+	return add_excerpt(this_script(), address, length);
+}
+
 // Adds memory to the description or, if none is being made, its end to the hash.
 GLOBAL int examine(u64 address, u64 length)
 {
@@ -135,7 +138,7 @@ GLOBAL int examine(u64 address, u64 length)
 	if (!script)
 		return 0;
 	if (script->is_describing)
-		return excerpt(address, length);
+		return add_excerpt(script, address, length);
 
 	u64 hash = combine(script->hash, length), tail = length < HASHED_BYTES ? length : HASHED_BYTES;
 

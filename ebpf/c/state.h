@@ -1,6 +1,7 @@
 // The settings, the ring, and what one CPU keeps while it builds a sample.
 #pragma once
 #include "kernel.h"
+#include "x86_64.h"
 
 const volatile struct settings settings;
 
@@ -21,6 +22,7 @@ struct recent_process {
 struct scratch {
 	struct cgroup_path cgroup_path;
 	struct recent_process recent[RECENT_PROCESSES];
+	struct saved_registers saved; // too large for the stack, of which all calls share 512 bytes
 	struct registers regs;
 	struct rule rule;
 	struct mapping mapping; // of the frame before

@@ -4,42 +4,60 @@ use std::fmt;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use stacktap_model::{FrameKind, Profile};
+use stacktap_model::{Event, FrameKind, Measure, Profile};
 
 const HOTTEST_COUNT: usize = 10;
 const MAX_NAME_CHARACTERS: usize = 90;
 
-pub struct Summary<'a> {
-    samples: usize,
-    cpu_time: Duration,
-    /// By function and process: the samples in the function itself.
-    hottest: Vec<((&'a str, &'a str), usize)>,
-    cuts: Vec<(&'a str, usize)>,
+/// One part for each event.
+pub struct Summary<'a>(Vec<Part<'a>>);
+
+struct Part<'a> {
+    event: &'a Event,
+    samples: u64,
+    total: u64,
+    /// By function and process: the value of the samples in the function itself.
+    hottest: Vec<((&'a str, &'a str), u64)>,
+    cuts: Vec<(&'a str, u64)>,
 }
 
 impl<'a> Summary<'a> {
     pub fn of(profile: &'a Profile) -> Self {
-        let (mut leaves, mut cuts) = (HashMap::new(), HashMap::new());
-        for sample in &profile.samples {
-            if let Some((_, leaf)) =
-                profile.lines(sample.stack).find(|(frame, _)| frame.kind != FrameKind::Truncated)
-            {
-                *leaves
-                    .entry((&*leaf.function.name, &*profile.resources[sample.resource as usize].name))
-                    .or_default() += 1;
+        Self((0..).zip(&profile.events).map(|(index, event)| Part::of(profile, index, event)).collect())
+    }
+}
+
+impl<'a> Part<'a> {
+    fn of(profile: &'a Profile, index: u32, event: &'a Event) -> Self {
+        let (mut leaves, mut cuts, mut samples, mut total) = (HashMap::new(), HashMap::new(), 0, 0u64);
+        for sample in profile.samples.iter().filter(|sample| sample.event == index) {
+            let lines =
+                || profile.lines(sample.stack).filter(|(frame, _)| frame.kind != FrameKind::Truncated);
+            // Other events always end in the same place, in the kernel or in the probed function.
+            let is_probed = event.name.starts_with("uprobe:") || event.name.starts_with("usdt:");
+            let script =
+                || lines().find(|(frame, _)| matches!(frame.kind, FrameKind::Python | FrameKind::Ruby));
+            let caller = || {
+                script()
+                    .or(lines().filter(|(frame, _)| frame.kind != FrameKind::Kernel).nth(is_probed.into()))
+            };
+            let is_cpu = matches!(event.measure, Measure::Ticks { .. });
+            if let Some((_, leaf)) = (!is_cpu).then(caller).flatten().or(lines().next()) {
+                let process = &*profile.resources[sample.resource as usize].name;
+                *leaves.entry((&*leaf.function.name, process)).or_default() += sample.value;
             }
             if let Some(marker) = profile.truncation(sample.stack) {
                 *cuts.entry(&*marker.function.name).or_default() += 1;
             }
+            (samples, total) = (samples + 1, total.saturating_add(sample.value));
         }
         let mut hottest = most_first(leaves);
         hottest.truncate(HOTTEST_COUNT);
-        let cpu_time = Duration::from_nanos(profile.period_nanos * profile.samples.len() as u64);
-        Self { samples: profile.samples.len(), cpu_time, hottest, cuts: most_first(cuts) }
+        Self { event, samples, total, hottest, cuts: most_first(cuts) }
     }
 }
 
-fn most_first<K: Ord>(counts: HashMap<K, usize>) -> Vec<(K, usize)> {
+fn most_first<K: Ord>(counts: HashMap<K, u64>) -> Vec<(K, u64)> {
     let mut counts: Vec<_> = counts.into_iter().collect();
     counts.sort_unstable_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
     counts
@@ -47,20 +65,28 @@ fn most_first<K: Ord>(counts: HashMap<K, usize>) -> Vec<(K, usize)> {
 
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.samples == 0 {
-            return write!(out, "0 samples: nothing ran on a CPU for long enough");
-        }
-        let percent = |count: usize| 100.0 * count as f64 / self.samples as f64;
+        out.write_str(&self.0.iter().map(Part::to_string).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl fmt::Display for Part<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let seconds = Duration::from_nanos(self.event.nanos(self.total).unwrap_or(0)).as_secs_f64();
+        let total = match (self.event.measure, self.samples) {
+            (Measure::Ticks { .. }, 0) => {
+                return write!(out, "0 samples: nothing ran on a CPU for long enough");
+            }
+            (_, 0) => return write!(out, "0 samples of {}", self.event.name),
+            (Measure::Ticks { .. }, _) => format!("{seconds:.2} s of CPU time"),
+            (Measure::Blocked, _) => format!("{seconds:.2} s off a CPU"),
+            (Measure::Count, _) => format!("{} times {}", self.total, self.event.name),
+        };
+        let percent = |value: u64| 100.0 * value as f64 / self.total as f64;
         // Rounded down, so that 100% means all.
-        let whole = (percent(self.samples - self.cuts.iter().map(|(_, count)| count).sum::<usize>()) * 10.0)
-            .floor()
+        let whole = ((self.samples - self.cuts.iter().map(|(_, count)| count).sum::<u64>()) * 1000
+            / self.samples) as f64
             / 10.0;
-        write!(
-            out,
-            "{} samples, {:.2} s of CPU time, {whole:.1}% whole stacks",
-            self.samples,
-            self.cpu_time.as_secs_f64()
-        )?;
+        write!(out, "{} samples, {total}, {whole:.1}% whole stacks", self.samples)?;
         for (marker, count) in &self.cuts {
             write!(out, "\n  {count} {marker}")?;
         }

@@ -1,13 +1,12 @@
-use crate::{Frame, FrameKind, Line, Resource, Stacks, Thread};
+use crate::{Event, Frame, FrameKind, Line, Resource, Stacks, Thread};
 
-/// The CPU samples of one span of time. Its tables may hold equal entries; encoders merge them.
+/// The samples of one span of time. Its tables may hold equal entries; encoders merge them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Profile {
     /// Every sample's time lies in `start..start + duration`.
     pub start_unix_nanos: u64,
     pub duration_nanos: u64,
-    /// The CPU time that one sample stands for.
-    pub period_nanos: u64,
+    pub events: Vec<Event>,
     pub resources: Vec<Resource>,
     pub threads: Vec<Thread>,
     pub frames: Vec<Frame>,
@@ -17,10 +16,13 @@ pub struct Profile {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sample {
+    pub event: u32,
     pub resource: u32,
     pub thread: Option<u32>,
     pub stack: u32,
     pub unix_nanos: u64,
+    /// In the event's measure, scaled to stand for what was skipped too.
+    pub value: u64,
 }
 
 impl Profile {
@@ -48,14 +50,14 @@ impl Profile {
             resource: resources.keep(sample.resource),
             thread: sample.thread.map(|thread| threads.keep(thread)),
             stack: stacks.keep(sample.stack),
-            unix_nanos: sample.unix_nanos,
+            ..*sample
         };
         let mut subset = Self { samples: samples.iter().map(renumber).collect(), ..Self::default() };
         for &stack in &stacks.kept {
             subset.stacks.push(self.stacks.get(stack).iter().map(|&frame| frames.keep(frame)));
         }
         (subset.start_unix_nanos, subset.duration_nanos) = (self.start_unix_nanos, self.duration_nanos);
-        subset.period_nanos = self.period_nanos;
+        subset.events = self.events.clone();
         subset.resources = resources.select(&self.resources);
         subset.threads = threads.select(&self.threads);
         subset.frames = frames.select(&self.frames);
@@ -70,7 +72,7 @@ impl Profile {
         (self.start_unix_nanos, self.duration_nanos) = (start, end - start);
     }
 
-    /// Adds the samples of a profile with the same period.
+    /// Adds the samples of a profile with the same events.
     pub fn append(&mut self, other: Self) {
         if self.duration_nanos == 0 {
             *self = other;
@@ -88,7 +90,7 @@ impl Profile {
             resource: sample.resource + resources,
             thread: sample.thread.map(|thread| thread + threads),
             stack: sample.stack + stacks,
-            unix_nanos: sample.unix_nanos,
+            ..*sample
         }));
         for stack in other.stacks.iter() {
             self.stacks.push(stack.iter().map(|frame| frame + frames));
@@ -132,12 +134,19 @@ mod tests {
         Profile {
             start_unix_nanos: start,
             duration_nanos: 10,
-            period_nanos: 1,
+            events: vec![Event::cpu(1)],
             resources: vec![Resource { name: process.into(), attributes: Vec::new() }],
             threads: vec![Thread { id: 1, name: process.into() }],
             frames,
             stacks,
-            samples: vec![Sample { resource: 0, thread: Some(0), stack, unix_nanos: start }],
+            samples: vec![Sample {
+                event: 0,
+                value: 1,
+                resource: 0,
+                thread: Some(0),
+                stack,
+                unix_nanos: start,
+            }],
         }
     }
 

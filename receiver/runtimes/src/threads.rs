@@ -66,7 +66,7 @@ pub(crate) fn find_paths(
 
 impl LiveMemory {
     /// The first thread's pointer, for a process that has not been sampled. glibc registers a list
-    /// that lies in its record of the thread, and that record starts with its own address.
+    /// that lies in its record of the thread, and that record has its own address twice.
     pub fn thread_pointer(&self) -> Option<u64> {
         let (mut list, mut length) = (0u64, 0usize);
         // SAFETY: the call writes one word to each of the two locals.
@@ -75,7 +75,7 @@ impl LiveMemory {
         let below = (0..RECORD_WORDS as u64).map(|index| list.wrapping_sub(8 * index));
         below
             .take_while(|_| status == 0 && is_pointer(list))
-            .find(|&address| self.word(address, 0) == Some(address))
+            .find(|&address| [0, 16].map(|offset| self.word(address, offset)) == [Some(address); 2])
     }
 }
 

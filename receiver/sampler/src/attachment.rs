@@ -109,7 +109,8 @@ impl Attacher {
             return;
         }
         // A recipe that has worked fails for a moment while a page is copied, and as the VM is torn down.
-        if hosted.is_proven && hosted.next_attempt == 0 && header.layout_id == hosted.interpreter.layout_id() {
+        if hosted.is_proven && hosted.next_attempt == 0 && header.layout_id == hosted.interpreter.layout_id()
+        {
             hosted.next_attempt = header.time + GRACE;
             return;
         }

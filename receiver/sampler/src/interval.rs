@@ -130,7 +130,14 @@ impl Interval {
                 threads.len() as u32 - 1
             })
         });
-        samples.push(Sample { resource: self.identities.index_of(identity), thread, stack, unix_nanos });
+        samples.push(Sample {
+            event: 0,
+            value: 1,
+            resource: self.identities.index_of(identity),
+            thread,
+            stack,
+            unix_nanos,
+        });
     }
 
     pub fn is_full(&self) -> bool {

@@ -41,7 +41,7 @@ impl Namer {
         let profile = Profile {
             start_unix_nanos: batch.unix_nanos.start,
             duration_nanos: batch.unix_nanos.end - batch.unix_nanos.start,
-            period_nanos: self.period_nanos,
+            events: vec![stacktap_model::Event::cpu(self.period_nanos)],
             resources: Vec::new(),
             threads: batch.threads,
             frames,

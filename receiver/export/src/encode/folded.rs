@@ -1,4 +1,5 @@
-//! Folded stacks: `process;root;…;leaf count`, one on each line.
+//! Folded stacks: `process;root;…;leaf value`, one on each line. Of several events, each has its
+//! name as a frame after the process.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -6,14 +7,20 @@ use std::io::{self, Write};
 use stacktap_model::Profile;
 
 pub fn write(profile: &Profile, mut out: impl Write) -> io::Result<()> {
-    let mut counts = BTreeMap::<String, usize>::new();
+    let mut counts = BTreeMap::<String, u64>::new();
     for equal in super::sorted_samples(profile).chunk_by(super::differ_only_in_time) {
         let process = &*profile.resources[equal[0].resource as usize].name;
         let functions = profile.lines(equal[0].stack).rev().map(|(_, line)| &*line.function.name);
+        let event =
+            (profile.events.len() > 1).then(|| format!("[{}]", profile.events[equal[0].event as usize].name));
         // The format has no escapes, and Rust's `[u8; 4]` holds its separator.
-        let names: Vec<_> =
-            [process].into_iter().chain(functions).map(|name| name.replace(';', ":")).collect();
-        *counts.entry(names.join(";")).or_default() += equal.len();
+        let names: Vec<_> = [process]
+            .into_iter()
+            .chain(event.as_deref())
+            .chain(functions)
+            .map(|name| name.replace(';', ":"))
+            .collect();
+        *counts.entry(names.join(";")).or_default() += super::total(equal);
     }
     counts.iter().try_for_each(|(stack, count)| writeln!(out, "{stack} {count}"))
 }

@@ -9,7 +9,7 @@ pub(crate) mod testing;
 
 use stacktap_model::{Profile, Sample};
 
-/// The samples in order of resource, thread and stack, so that equal ones are neighbours.
+/// The samples in order of event, resource, thread and stack, so that equal ones are neighbours.
 fn sorted_samples(profile: &Profile) -> Vec<Sample> {
     let mut samples = profile.samples.clone();
     samples.sort_unstable();
@@ -17,7 +17,11 @@ fn sorted_samples(profile: &Profile) -> Vec<Sample> {
 }
 
 fn differ_only_in_time(a: &Sample, b: &Sample) -> bool {
-    (a.resource, a.thread, a.stack) == (b.resource, b.thread, b.stack)
+    (a.event, a.resource, a.thread, a.stack) == (b.event, b.resource, b.thread, b.stack)
+}
+
+fn total(samples: &[Sample]) -> u64 {
+    samples.iter().fold(0, |total, sample| total.saturating_add(sample.value))
 }
 
 /// A protobuf string field. prost's own wants an owned string.

@@ -11,7 +11,7 @@ use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
 use prost::encoding::{bytes, message};
 use stacktap_model::{
-    Attribute, Frame, FrameKind, Function, Mapping, Profile, Resource, Sample, Stack, Value,
+    Attribute, Event, Frame, FrameKind, Function, Mapping, Measure, Profile, Resource, Sample, Stack, Value,
 };
 
 use super::interner::Interner;
@@ -62,6 +62,7 @@ pub fn encode_within(profile: &Profile, limit_bytes: usize) -> Vec<Request> {
 }
 
 fn encode_samples(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
+    let type_names: Vec<_> = profile.events.iter().map(Event::type_name).collect();
     let mut dictionary = Dictionary::new(profile);
     // Entries of equal value are merged, so each sample is renumbered before it is grouped.
     let mut resources = Interner::default();
@@ -72,38 +73,88 @@ fn encode_samples(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
         let resource = &profile.resources[sample.resource as usize];
         let (_, group) =
             groups.entry(resource_numbers[sample.resource as usize]).or_insert((resource, Vec::new()));
-        group.push((
-            dictionary.stack(sample.stack),
-            sample.thread.map(|thread| dictionary.thread(thread)),
-            sample.unix_nanos,
-        ));
+        let (stack, thread) =
+            (dictionary.stack(sample.stack), sample.thread.map(|thread| dictionary.thread(thread)));
+        group.push(Entry {
+            event: sample.event,
+            stack,
+            thread,
+            unix_nanos: sample.unix_nanos,
+            value: sample.value,
+        });
     }
 
     let mut request = Vec::new();
     for (resource, mut group) in groups.into_values() {
         group.sort_unstable();
-        let samples = group.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).map(|equal| proto::Sample {
-            stack_index: equal[0].0,
-            attribute_indices: equal[0].1.map(Vec::from).unwrap_or_default(),
-            timestamps_unix_nano: equal.iter().map(|&(_, _, time)| time).collect(),
-            ..proto::Sample::default()
+        let profiles = group.chunk_by(|a, b| a.event == b.event).map(|entries| {
+            let index = entries[0].event as usize;
+            proto::Profile {
+                time_unix_nano: profile.start_unix_nanos,
+                duration_nano: profile.duration_nanos,
+                ..profile_of(&profile.events[index], &type_names[index], entries, &mut dictionary)
+            }
         });
-        let profile = proto::Profile {
-            sample_type: Some(dictionary.value_type("samples", "count")),
-            samples: samples.collect(),
-            time_unix_nano: profile.start_unix_nanos,
-            duration_nano: profile.duration_nanos,
-            period_type: Some(dictionary.value_type("cpu", "nanoseconds")),
-            period: profile.period_nanos as i64,
-            ..proto::Profile::default()
-        };
-        message::encode(field::RESOURCE_PROFILES, &resource_profiles(resource, profile), &mut request);
+        message::encode(
+            field::RESOURCE_PROFILES,
+            &resource_profiles(resource, profiles.collect()),
+            &mut request,
+        );
     }
     bytes::encode(field::DICTIONARY, &dictionary.into_bytes(), &mut request);
     request
 }
 
-fn resource_profiles(resource: &Resource, profile: proto::Profile) -> proto::ResourceProfiles {
+/// A sample, by the indices of the request's dictionary.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Entry {
+    event: u32,
+    stack: i32,
+    thread: Option<[i32; 2]>,
+    unix_nanos: u64,
+    value: u64,
+}
+
+/// The types and shapes are those that Pyroscope accepts: it names a profile after its period
+/// type, and takes several values in one sample only for `off_cpu` with no period.
+fn profile_of<'a>(
+    event: &'a Event,
+    name: &'a str,
+    entries: &[Entry],
+    dictionary: &mut Dictionary<'a>,
+) -> proto::Profile {
+    let (sample_type, period_type, period) = match event.measure {
+        Measure::Ticks { period_nanos } => (["samples", "count"], [name, "nanoseconds"], period_nanos),
+        Measure::Blocked => ([name, "nanoseconds"], [name, "nanoseconds"], 0),
+        Measure::Count => ([name, "count"], [name, "count"], 1),
+    };
+    let is_blocked = event.measure == Measure::Blocked;
+    let has_values = is_blocked || entries.iter().any(|entry| entry.value != 1);
+    let may_merge = is_blocked || !has_values;
+    let samples =
+        entries.chunk_by(|a, b| may_merge && (a.stack, a.thread) == (b.stack, b.thread)).map(|equal| {
+            proto::Sample {
+                stack_index: equal[0].stack,
+                attribute_indices: equal[0].thread.map(Vec::from).unwrap_or_default(),
+                timestamps_unix_nano: equal.iter().map(|entry| entry.unix_nanos).collect(),
+                values: equal.iter().filter(|_| has_values).map(|entry| entry.value as i64).collect(),
+                ..proto::Sample::default()
+            }
+        });
+    // The type's name has lost the punctuation.
+    let full_name =
+        (event.name != name).then(|| dictionary.attribute("stacktap.event", Scalar::Text(&event.name)));
+    proto::Profile {
+        sample_type: Some(dictionary.value_type(sample_type[0], sample_type[1])),
+        samples: samples.collect(),
+        period_type: Some(dictionary.value_type(period_type[0], period_type[1])),
+        period: period as i64,
+        attribute_indices: full_name.into_iter().collect(),
+        ..proto::Profile::default()
+    }
+}
+
+fn resource_profiles(resource: &Resource, profiles: Vec<proto::Profile>) -> proto::ResourceProfiles {
     let attribute = |Attribute { key, value }: &Attribute| {
         let value = match value {
             Value::Text(text) => Scalar::Text(text).into(),
@@ -125,11 +176,7 @@ fn resource_profiles(resource: &Resource, profile: proto::Profile) -> proto::Res
             attributes: resource.attributes.iter().map(attribute).collect(),
             ..Default::default()
         }),
-        scope_profiles: vec![proto::ScopeProfiles {
-            scope: Some(scope),
-            profiles: vec![profile],
-            ..Default::default()
-        }],
+        scope_profiles: vec![proto::ScopeProfiles { scope: Some(scope), profiles, ..Default::default() }],
         ..Default::default()
     }
 }

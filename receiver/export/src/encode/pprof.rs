@@ -1,16 +1,18 @@
-//! pprof's `profile.proto`, gzipped. Resources and threads become labels.
+//! pprof's `profile.proto`, gzipped. Resources and threads become labels. Each event has a column
+//! of values; CPU time has two.
 
 use std::io::{self, Write};
 
 use flate2::write::GzEncoder;
 use prost::Message;
-use stacktap_model::{Frame, Function, Mapping, Profile, Sample, Value};
+use stacktap_model::{Frame, Function, Mapping, Measure, Profile, Sample, Value};
 
 use super::interner::Interner;
 
 mod proto;
 
 pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
+    let type_names: Vec<_> = profile.events.iter().map(|event| event.type_name()).collect();
     let mut builder = Builder {
         profile,
         out: proto::Profile::default(),
@@ -20,13 +22,24 @@ pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
         locations: Interner::default(),
     };
     builder.out.string_table.push(String::new());
-    let cpu = builder.value_type("cpu", "nanoseconds");
-    builder.out.sample_type = vec![builder.value_type("samples", "count"), cpu];
-    builder.out.period_type = Some(cpu);
-    builder.out.period = profile.period_nanos;
+    // pprof shows the last column unless it is asked for another.
+    for (event, name) in profile.events.iter().zip(&type_names).rev() {
+        let (unit, period) = match event.measure {
+            Measure::Ticks { period_nanos } => {
+                let ticks = builder.value_type("samples", "count");
+                builder.out.sample_type.push(ticks);
+                ("nanoseconds", period_nanos)
+            }
+            Measure::Blocked => ("nanoseconds", 1),
+            Measure::Count => ("count", 1),
+        };
+        let column = builder.value_type(name, unit);
+        builder.out.sample_type.push(column);
+        (builder.out.period_type, builder.out.period) = (Some(column), period);
+    }
     (builder.out.time_nanos, builder.out.duration_nanos) = (profile.start_unix_nanos, profile.duration_nanos);
     for equal in super::sorted_samples(profile).chunk_by(super::differ_only_in_time) {
-        builder.add_sample(&equal[0], equal.len() as u64);
+        builder.add_sample(&equal[0], super::total(equal));
     }
 
     let mut gzip = GzEncoder::new(out, flate2::Compression::default());
@@ -44,7 +57,7 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn add_sample(&mut self, sample: &Sample, count: u64) {
+    fn add_sample(&mut self, sample: &Sample, total: u64) {
         let profile = self.profile;
         let mut label = Vec::new();
         for attribute in &profile.resources[sample.resource as usize].attributes {
@@ -68,11 +81,13 @@ impl<'a> Builder<'a> {
             .iter()
             .map(|&frame| self.location(&profile.frames[frame as usize]))
             .collect();
-        self.out.sample.push(proto::Sample {
-            location_id,
-            value: vec![count, count * profile.period_nanos],
-            label,
-        });
+        let mut value = Vec::new();
+        for (index, event) in profile.events.iter().enumerate().rev() {
+            let own = if index == sample.event as usize { total } else { 0 };
+            value.extend(matches!(event.measure, Measure::Ticks { .. }).then_some(own));
+            value.push(event.nanos(own).unwrap_or(own));
+        }
+        self.out.sample.push(proto::Sample { location_id, value, label });
     }
 
     fn label(&mut self, key: &'a str, text: &'a str, num: i64) -> proto::Label {

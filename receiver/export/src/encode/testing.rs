@@ -51,8 +51,16 @@ pub fn profiles() -> impl Strategy<Value = Profile> {
         address,
         lines: lines.into(),
     });
-    let sample = (0..3u32, prop::option::of(0..3u32), 0..10u32, 0..1000u64)
-        .prop_map(|(resource, thread, stack, unix_nanos)| Sample { resource, thread, stack, unix_nanos });
+    let sample = (0..3u32, prop::option::of(0..3u32), 0..10u32, 0..1000u64).prop_map(
+        |(resource, thread, stack, unix_nanos)| Sample {
+            event: 0,
+            value: 1,
+            resource,
+            thread,
+            stack,
+            unix_nanos,
+        },
+    );
     (vec(NAME, 3), vec(frame, 12), vec(vec(0..12u32, 1..4), 10), vec(sample, 1..60)).prop_map(
         |(names, frames, lists, samples)| {
             let mut stacks = Stacks::default();
@@ -66,7 +74,7 @@ pub fn profiles() -> impl Strategy<Value = Profile> {
             Profile {
                 start_unix_nanos: 0,
                 duration_nanos: 1000,
-                period_nanos: 7,
+                events: vec![Event::cpu(7)],
                 resources: names.iter().map(resource).collect(),
                 threads: names.into_iter().map(|name| Thread { id: 1, name }).collect(),
                 frames,
