@@ -103,9 +103,11 @@ $(RIG)/ruby-%/.done: | test-tools
 # No registry has these two, so they are built from Debian's sources.
 $(RIG)/musl-python/.done: | test-tools
 	rm -rf $(@D)
-	scripts/unpack-debian --source bookworm $(@D)/source python3.11
-	cd $(@D)/source && CC=musl-gcc ./configure --quiet --prefix=$(@D) --without-ensurepip --disable-test-modules OPT=-O1 \
-		&& $(MAKE) -s -j$$(nproc) COMPILEALL_OPTS=-h all && $(MAKE) -s COMPILEALL_OPTS=-h install >/dev/null
+	scripts/unpack-debian --source trixie $(@D)/source python3.13
+	sed -i 's/--print-multiarch/--no-multiarch-for-musl/' $(@D)/source/configure
+	cd $(@D)/source && CC=musl-gcc PKG_CONFIG=false ./configure --quiet --prefix=$(@D) \
+		--without-ensurepip --without-mimalloc --disable-test-modules OPT=-O1
+	$(MAKE) -s -C $(@D)/source -j$$(nproc) COMPILEALL_OPTS=-h install >/dev/null
 	ln -s python3 $(@D)/bin/python
 	rm -rf $(@D)/source
 	touch $@

@@ -1,4 +1,4 @@
-//! Compiles the kernel side, the step function for the host, and Rust types from `shared.h`.
+//! Compiles the kernel side, the step functions for the host, and Rust types from `shared.h`.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -14,8 +14,12 @@ fn main() {
 
     let clang = env::var("CLANG").unwrap_or_else(|_| "clang".into());
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    compile_kernel_side(&clang, &out.join("sampler.bpf.o"));
-    cc::Build::new().compiler(&clang).file("c/replay.c").warnings_into_errors(true).compile("replay");
+    for name in ["ticks", "events"] {
+        compile_kernel_side(&clang, &format!("c/{name}.bpf.c"), &out.join(format!("{name}.bpf.o")));
+    }
+    let mut host = cc::Build::new();
+    host.compiler(&clang).files(["c/replay.c", "c/replay_scripts.c"]).flag("-fno-strict-aliasing");
+    host.warnings(true).extra_warnings(false).warnings_into_errors(true).compile("replay");
     bindgen::builder()
         .header("c/shared.h")
         .prepend_enum_name(false)
@@ -31,10 +35,10 @@ fn main() {
         .expect("OUT_DIR is writable");
 }
 
-fn compile_kernel_side(clang: &str, object: &Path) {
+fn compile_kernel_side(clang: &str, source: &str, object: &Path) {
     let status = Command::new(clang)
         .args(["-target", "bpfel", "-mcpu=v2", "-O2", "-g", "-Wall", "-Werror", "-fno-strict-aliasing"])
-        .args(["-fdebug-compilation-dir=.", "-c", "c/sampler.bpf.c", "-o"])
+        .args(["-fdebug-compilation-dir=.", "-c", source, "-o"])
         .arg(object)
         .status()
         .unwrap_or_else(|error| panic!("cannot run `{clang}` ({error}): install clang 14 or later"));

@@ -2,17 +2,27 @@
 #pragma once
 #include "shared.h"
 
+#ifdef __bpf__
 #define SECTION(name) __attribute__((section(name), used))
-#define INLINE static inline __attribute__((always_inline))
 // The verifier checks a global function once, not once per call, so that a loop of a thousand
-// calls passes on Linux 5.10. Such a function takes and returns only scalars.
+// calls passes on Linux 5.10. Such a function takes and returns only scalars. Calls nest 8 deep at most.
 #define GLOBAL __attribute__((noinline))
+#define HELPER(number, type, name, ...) static type (*const name)(__VA_ARGS__) = (void *)number
+#else
+// In user space, the file that includes this one defines the helpers that it needs.
+#define SECTION(name) __attribute__((weak))
+#define GLOBAL static __attribute__((unused))
+#define HELPER(number, type, name, ...) type name(__VA_ARGS__) __asm__("stacktap_" #name)
+#endif
+#define INLINE static inline __attribute__((always_inline, unused))
 // Stops the compiler from dropping a bound that only the verifier needs.
 #define OPAQUE(variable) asm volatile("" : "+r"(variable))
 #define READ_ONCE(place) (*(const volatile typeof(place) *)&(place))
 
+struct task_struct;
+
 #define MAP_NUMBER(name, value) int(*name)[value]
-enum { MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_ARRAY_OF_MAPS = 12, MAP_RINGBUF = 27 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_ARRAY_OF_MAPS = 12, MAP_RINGBUF = 27 };
 enum { MAP_MMAPABLE = 1 << 10 };
 enum { RING_NO_WAKEUP = 1, RING_FORCE_WAKEUP = 2 };
 enum { RING_BYTES_UNREAD = 0 };
@@ -24,23 +34,33 @@ enum { RING_BYTES_UNREAD = 0 };
 	MAP_NUMBER(max_entries, entries);                                                          \
 	MAP_NUMBER(map_flags, flags)
 
-static void *(*const map_lookup)(void *map, const void *key) = (void *)1;
-static u64 (*const monotonic_time)(void) = (void *)5;
-static u32 (*const current_cpu)(void) = (void *)8;
-static long (*const current_comm)(void *to, u32 bytes) = (void *)16;
-static struct task_struct *(*const current_task)(void) = (void *)35;
-static long (*const get_stack)(void *context, void *to, u32 bytes, u64 flags) = (void *)67;
-static long (*const read_user)(void *to, u32 bytes, u64 address) = (void *)112;
-static long (*const read_kernel)(void *to, u32 bytes, const void *address) = (void *)113;
-static long (*const read_user_string)(void *to, u32 bytes, u64 address) = (void *)114;
-static long (*const read_kernel_string)(void *to, u32 bytes, const void *address) = (void *)115;
-static long (*const ring_output)(void *ring, void *data, u64 bytes, u64 flags) = (void *)130;
-static void *(*const ring_reserve)(void *ring, u64 bytes, u64 flags) = (void *)131;
-static void (*const ring_submit)(void *data, u64 flags) = (void *)132;
-static void (*const ring_discard)(void *data, u64 flags) = (void *)133;
-static u64 (*const ring_query)(void *ring, u64 what) = (void *)134;
-static struct task_struct *(*const current_task_btf)(void) = (void *)158;
-static void *(*const task_pt_regs)(struct task_struct *task) = (void *)175;
+#define HASH_FIELDS(key_type, value_type, entries)                                                 \
+	MAP_NUMBER(type, MAP_HASH);                                                                \
+	MAP_NUMBER(key_size, sizeof(key_type));                                                    \
+	MAP_NUMBER(value_size, sizeof(value_type));                                                \
+	MAP_NUMBER(max_entries, entries)
+
+HELPER(1, void *, map_lookup, void *map, const void *key);
+HELPER(2, long, map_update, void *map, const void *key, const void *value, u64 flags);
+HELPER(3, long, map_delete, void *map, const void *key);
+HELPER(5, u64, monotonic_time, void);
+HELPER(7, u32, random_word, void);
+HELPER(8, u32, current_cpu, void);
+HELPER(16, long, current_comm, void *to, u32 bytes);
+HELPER(35, struct task_struct *, current_task, void);
+HELPER(67, long, get_stack, void *context, void *to, u32 bytes, u64 flags);
+HELPER(112, long, read_user, void *to, u32 bytes, u64 address);
+HELPER(113, long, read_kernel, void *to, u32 bytes, const void *address);
+HELPER(114, long, read_user_string, void *to, u32 bytes, u64 address);
+HELPER(115, long, read_kernel_string, void *to, u32 bytes, const void *address);
+HELPER(130, long, ring_output, void *ring, void *data, u64 bytes, u64 flags);
+HELPER(131, void *, ring_reserve, void *ring, u64 bytes, u64 flags);
+HELPER(132, void, ring_submit, void *data, u64 flags);
+HELPER(133, void, ring_discard, void *data, u64 flags);
+HELPER(134, u64, ring_query, void *ring, u64 what);
+HELPER(141, long, get_task_stack, struct task_struct *task, void *to, u32 bytes, u64 flags);
+HELPER(158, struct task_struct *, current_task_btf, void);
+HELPER(175, void *, task_pt_regs, struct task_struct *task);
 
 INLINE void *array_entry(void *map, u32 index)
 {
@@ -57,8 +77,12 @@ INLINE void *array_entry(void *map, u32 index)
 
 #define FIELD_OFFSET(type, field) __builtin_preserve_field_info(((type *)0)->field, 0)
 
+#define HAS_FIELD(field) __builtin_preserve_field_info(field, 2)
+
+#define PF_FORKNOEXEC 0x00000040
 #define PF_KTHREAD 0x00200000
 
+#ifdef __bpf__
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 
 struct ns_common {
@@ -130,7 +154,29 @@ struct thread_struct {
 	unsigned long fsbase;
 };
 
+struct sched_info {
+	unsigned long long run_delay;
+};
+
+struct cfs_rq {
+	int throttle_count;
+};
+
+struct sched_entity {
+	struct cfs_rq *cfs_rq;
+};
+
+struct task_struct___before_5_14 {
+	long state;
+};
+
 struct task_struct {
+	unsigned int __state;
+	u8 on_cpu;
+	_Bool throttled;
+	char comm[16];
+	struct sched_entity se;
+	struct sched_info sched_info;
 	void *stack;
 	unsigned int flags;
 	struct mm_struct *mm;
@@ -144,3 +190,4 @@ struct task_struct {
 };
 
 #pragma clang attribute pop
+#endif

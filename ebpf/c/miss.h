@@ -8,7 +8,6 @@
 #define BLIND_COPY_BYTES (16 << 10)
 // Each CPU may copy one byte in this many nanoseconds, about 30 MiB/s, and save up for a burst.
 #define NANOSECONDS_PER_BYTE 32
-#define MAX_ALLOWANCE_BYTES (4 << 20)
 #define MAX_FRAME_POINTER_LINKS 32
 
 // Says whether the budget and the ring have room for this much of a process's memory.
@@ -77,7 +76,7 @@ INLINE void refill_allowance(struct scratch *state)
 	u64 earned = (state->header.time - state->copy_allowance_time) / NANOSECONDS_PER_BYTE;
 	u64 allowance = state->copy_allowance + earned;
 
-	state->copy_allowance = allowance < MAX_ALLOWANCE_BYTES ? allowance : MAX_ALLOWANCE_BYTES;
+	state->copy_allowance = allowance < settings.copy_burst_bytes ? allowance : settings.copy_burst_bytes;
 	state->copy_allowance_time = state->header.time;
 }
 

@@ -6,7 +6,6 @@
 // hash it and, if the key is new, once more to send it.
 #pragma once
 #include "miss.h"
-#include "tables.h"
 
 #define FRAME_COPY_BYTES 128
 #define OBJECT_COPY_BYTES 256
@@ -32,7 +31,7 @@ struct script_scratch {
 };
 
 struct {
-	ARRAY_FIELDS(MAP_PERCPU_ARRAY, struct script_scratch, 1, 0);
+	ARRAY_FIELDS(MAP_PERCPU_ARRAY, struct script_scratch, SCRATCH_LEVELS, 0);
 } script_scratch SECTION(".maps");
 
 // The kernel side adds keys. User space takes them out when it forgets their names.
@@ -42,7 +41,7 @@ struct {
 
 INLINE struct script_scratch *this_script(void)
 {
-	return array_entry(&script_scratch, 0);
+	return array_entry(&script_scratch, scratch_level());
 }
 
 INLINE void *masked(u8 *bytes, u64 size, u64 offset)
@@ -200,4 +199,22 @@ INLINE void add_script_frame(struct script_scratch *script, u64 key, u32 positio
 {
 	*script_frame_at(script, script->header.count++) = (struct script_frame){ key, position, flags };
 	script->last_key = key;
+}
+
+INLINE void begin_script_stack(struct script_scratch *script, struct sample_header *sample)
+{
+	script->header = (struct script_header){ .kind = RECORD_SCRIPT_STACK, .cpu = sample->cpu, .time = sample->time };
+	script->last_code = script->last_type = script->last_file = script->last_key = script->needs_reader = 0;
+}
+
+INLINE void send_script_stack(struct script_scratch *script, struct sample_header *sample, u32 outcome)
+{
+	u64 bytes = sizeof script->header + (u64)script->header.count * sizeof(struct script_frame);
+
+	sample->script_outcome = outcome;
+	if (!script->header.count)
+		return;
+	OPAQUE(bytes);
+	if (bytes > sizeof script->header + sizeof script->frames || ring_output(&ring, &script->header, bytes, RING_NO_WAKEUP))
+		sample->script_outcome = SCRIPT_UNREADABLE;
 }

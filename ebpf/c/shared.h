@@ -10,6 +10,7 @@ typedef short s16;
 typedef int s32;
 typedef long long s64;
 
+#include "shared_events.h"
 #include "shared_scripts.h"
 
 #define MAX_KERNEL_FRAMES 127
@@ -134,7 +135,7 @@ struct mapping_list {
 
 // ---- Records in the ring ----
 
-enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE, RECORD_CGROUP_PATH, RECORD_SCRIPT_STACK, RECORD_DESCRIPTION };
+enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE, RECORD_CGROUP_PATH, RECORD_SCRIPT_STACK, RECORD_DESCRIPTION, RECORD_WAKE_UP };
 
 enum sample_flag {
 	FLAG_USER_MODE = 1,
@@ -144,6 +145,8 @@ enum sample_flag {
 	// It was named by its PID, or descends from one that was.
 	FLAG_TARGET = 8,
 	FLAG_COLLECTING_GARBAGE = 16,
+	// Taken from outside the thread, at the end. Its memory is for user space to read.
+	FLAG_STILL_BLOCKED = 32,
 };
 
 // Followed by the kernel frames, then the user frames, each leaf first. On a miss the
@@ -172,6 +175,9 @@ struct sample_header {
 	u64 executable_key;
 	u32 layout_id; // of the recipe that was used
 	u32 script_outcome;
+	u32 event;
+	u32 block_state;
+	u64 value; // ticks, nanoseconds or occurrences, with those that were skipped
 };
 
 #define PIECE_BYTES 2048
@@ -200,7 +206,9 @@ struct cgroup_path {
 	u8 names[CGROUP_PATH_BYTES + CGROUP_NAME_BYTES]; // innermost first, each ending in NUL
 };
 
-// Of `struct bucket`, each entry a process key or a cgroup key.
+// Of `struct bucket`, each entry a process key or a cgroup key. For one event alone, that key
+// plus this much for each event up to and including it.
+#define EVENT_KEY_STEP 0x100000002ULL
 #define EXCLUSION_BUCKETS 1024
 
 // ---- Settings, fixed before the programs are verified ----
@@ -208,6 +216,8 @@ struct cgroup_path {
 struct settings {
 	u64 wake_at_bytes;    // wake the reader when the ring is this full
 	u64 copy_limit_bytes; // copy no stacks while it is fuller than this
+	u64 thin_at_bytes;    // and take fewer samples of probes while it is fuller than this
+	u64 copy_burst_bytes; // how much of its budget for copies a CPU may save up
 	u64 min_process_age;  // in nanoseconds
 	u32 pid_namespace;    // its inode number
 	u32 launcher_pid;     // programs that this process starts become targets
@@ -215,11 +225,19 @@ struct settings {
 	u8 kernel_stacks;
 	u8 user_stacks;
 	u8 has_task_pt_regs;
-	u32 script_stacks;
+	u8 script_stacks;
+	u8 python_probes;
+	u8 wake_on_exec;
+	u8 off_cpu_event;
+	struct event_settings events[MAX_EVENTS];
 };
 
 struct counters {
 	u64 taken;
 	u64 ring_full;
 	u64 excluded;
+	u64 skipped_by_every;
+	u64 skipped_by_rate_limit;
+	u64 collisions;
+	u64 untracked_blocks;
 };

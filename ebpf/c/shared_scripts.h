@@ -13,6 +13,7 @@ enum script_outcome {
 	SCRIPT_WHOLE,
 	SCRIPT_TOO_DEEP,
 	SCRIPT_UNREADABLE,
+	SCRIPT_NO_ROOT, // probes have seen only the later calls
 };
 
 // A layout is offsets, sizes and masks from scripts/add-layout. What a release lacks is 0.
@@ -119,7 +120,7 @@ struct excerpt_header {
 // that names the code, as it was at that moment.
 struct description_header {
 	u16 kind;
-	u16 padding;
+	u16 is_from_probes; // then `code` and `owner` are the texts of its name and its file
 	u32 length;
 	u64 key;
 	u64 code;  // Python: the code object. Ruby: the iseq, or 0 for a C method

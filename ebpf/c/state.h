@@ -3,7 +3,16 @@
 #include "kernel.h"
 #include "x86_64.h"
 
+#ifdef HOST_SETTINGS
+static const struct settings settings = HOST_SETTINGS;
+#else
 const volatile struct settings settings;
+#endif
+
+#ifndef WITH_EVENTS
+#define WITH_EVENTS 0
+#endif
+#define SCRATCH_LEVELS (WITH_EVENTS ? MAX_NESTING : 1)
 
 #define MAX_FRAMES (MAX_KERNEL_FRAMES + MAX_USER_FRAMES)
 #define RECENT_PROCESSES 64
@@ -35,7 +44,7 @@ struct scratch {
 };
 
 struct {
-	ARRAY_FIELDS(MAP_PERCPU_ARRAY, struct scratch, 1, 0);
+	ARRAY_FIELDS(MAP_PERCPU_ARRAY, struct scratch, SCRATCH_LEVELS, 0);
 } scratch SECTION(".maps");
 
 struct {
@@ -47,9 +56,67 @@ struct {
 	MAP_NUMBER(max_entries, 1 << 20);
 } ring SECTION(".maps");
 
+// Programs interrupt each other, and each that does takes the next level of scratch space.
+struct claims {
+	u32 depth;
+	// Two that are preempted in turn would not end in order, so only one such may run.
+	u32 preemptible;
+};
+
+struct {
+	ARRAY_FIELDS(MAP_PERCPU_ARRAY, struct claims, 1, 0);
+} claims SECTION(".maps");
+
+INLINE u32 scratch_level(void)
+{
+	struct claims *own = WITH_EVENTS ? array_entry(&claims, 0) : 0;
+
+	return own ? READ_ONCE(own->depth) - 1 : 0;
+}
+
+INLINE void release_scratch(u32 is_preemptible)
+{
+	struct claims *own = WITH_EVENTS ? array_entry(&claims, 0) : 0;
+
+	if (own) {
+		__sync_fetch_and_add(&own->depth, -1);
+		__sync_fetch_and_add(&own->preemptible, -is_preemptible);
+	}
+}
+
+// Returns 0, and counts that, if there is none to be had.
+INLINE int claim_scratch(u32 is_preemptible)
+{
+	struct claims *own = WITH_EVENTS ? array_entry(&claims, 0) : 0;
+	int is_free = 1;
+
+	if (own && is_preemptible) {
+		__sync_fetch_and_add(&own->preemptible, 1);
+		if (!(is_free = READ_ONCE(own->preemptible) == 1))
+			__sync_fetch_and_add(&own->preemptible, -1);
+	}
+	if (own && is_free) {
+		__sync_fetch_and_add(&own->depth, 1);
+		if (!(is_free = READ_ONCE(own->depth) <= MAX_NESTING))
+			release_scratch(is_preemptible);
+	}
+
+	struct counters *counts = is_free ? 0 : array_entry(&counters, 0);
+
+	if (counts)
+		counts->collisions++;
+	return is_free;
+}
+
 INLINE struct scratch *this_cpu(void)
 {
-	return array_entry(&scratch, 0);
+	return array_entry(&scratch, scratch_level());
+}
+
+INLINE const volatile struct event_settings *event_settings(u64 index)
+{
+	OPAQUE(index);
+	return &settings.events[index % MAX_EVENTS];
 }
 
 // Spreads every bit of the input over the result.

@@ -74,6 +74,12 @@ INLINE u64 is_target(u32 pid)
 	return word ? (*word >> pid % 64) & 1 : 0;
 }
 
+// Whether events other than ticks are wanted of a process. The agent's own would feed back.
+INLINE int is_watched(u32 pid)
+{
+	return pid && pid != settings.launcher_pid && (!settings.targets_only || is_target(pid));
+}
+
 INLINE void set_target(u32 pid, u64 wanted)
 {
 	u64 *word = array_entry(&targets, pid / 64);
@@ -98,13 +104,20 @@ SECTION("raw_tracepoint/sched_process_fork") int on_fork(u64 *arguments)
 	return 0;
 }
 
-// Fires before the first instruction of a program that the agent has started.
+// Fires before the first instruction of a program.
 SECTION("raw_tracepoint/sched_process_exec") int on_exec(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[0];
 	struct task_struct *parent = KERNEL(task->real_parent);
+	u32 pid = visible_id(task);
 
 	if (visible_id(KERNEL(parent->group_leader)) == settings.launcher_pid)
-		set_target(visible_id(task), 1);
+		set_target(pid, 1);
+
+	// Its first probe may be a moment away, with no tick before it to have the agent prepare.
+	u64 record = RECORD_WAKE_UP;
+
+	if (settings.wake_on_exec && is_watched(pid))
+		ring_output(&ring, &record, sizeof record, RING_FORCE_WAKEUP);
 	return 0;
 }

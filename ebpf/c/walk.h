@@ -40,8 +40,12 @@ GLOBAL int walk_frame(void)
 	return step(0, &state->regs, &state->rule);
 }
 
-INLINE int walk_user_stack(struct scratch *state)
+GLOBAL int walk_user_stack(void)
 {
+	struct scratch *state = this_cpu();
+
+	if (!state)
+		return OUTCOME_MISS;
 	open_mapping_list(state);
 	for (int depth = 0; depth < MAX_USER_FRAMES; depth++) {
 		int outcome = walk_frame();

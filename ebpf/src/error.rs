@@ -29,6 +29,8 @@ pub enum Error {
         "the kernel would not load the eBPF sampler ({summary}): please report this, with the output of `stacktap doctor --verbose`"
     )]
     Rejected { summary: String, log: String },
+    #[error("cannot sample {event}: {reason}")]
+    Event { event: String, reason: String },
     #[error("cannot {action}: {source}")]
     Io { action: &'static str, source: io::Error },
 }

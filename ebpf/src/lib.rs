@@ -3,16 +3,20 @@
 mod chunk;
 mod clock;
 mod error;
+mod event;
 pub mod host;
+mod kernel_probes;
 mod key_set;
 mod loader;
 mod memory;
 mod perf;
+mod programs;
 mod replay;
 mod samples;
 mod scripts;
 mod sideband;
 mod store;
+mod user_probes;
 
 /// The types and constants of `c/shared.h`.
 pub mod shared {
@@ -23,11 +27,13 @@ pub mod shared {
 pub use chunk::{CHUNK_BYTES, Chunk, pack_chunk};
 pub use clock::Clock;
 pub use error::Error;
+pub use event::{EventOptions, EventSource, Nearest};
 pub use key_set::KeySet;
 pub use loader::{Control, Kernel, Options, Targets, load};
 pub use perf::CpuClocks;
 pub use replay::{StackCopy, frame_address};
 pub use samples::{RawSample, Record, SampleRing};
-pub use scripts::{Description, executable_key};
+pub use scripts::{Description, ScriptWalk, executable_key, walk_script};
 pub use sideband::{Change, Event, FileId, KernelSymbol, Mmap};
 pub use store::TableStore;
+pub use user_probes::{Handler, UserProbes};

@@ -1,33 +1,51 @@
 //! Sizes the maps for this host, loads the programs and starts sampling.
 
+use std::mem::offset_of;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use aya::maps::{Map, MapData, PerCpuArray};
-use aya::programs::{PerfEvent, ProgramError, ProgramType, RawTracePoint};
+use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use perf_event_open_sys::bindings::PERF_TYPE_HARDWARE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::memory::SharedMemory;
-use crate::shared::{Counters, EXCLUSION_BUCKETS, KNOWN_KEY_BUCKETS, MAX_PIDS, Settings};
+use crate::programs::{Attached, Programs};
+use crate::shared::{
+    self, Counters, EXCLUSION_BUCKETS, EventSettings, KNOWN_KEY_BUCKETS, MAX_PIDS, Settings, Switches,
+};
 use crate::store::SLAB_BYTES;
-use crate::{CpuClocks, Error, KeySet, SampleRing, TableStore, host};
+use crate::{
+    Clock, CpuClocks, Error, EventOptions, EventSource, KeySet, SampleRing, TableStore, UserProbes, host,
+};
 
 /// What a 32-bit position can address, less the position that means "none".
 const MAX_SLABS: usize = (1 << (32 - crate::shared::SLAB_SHIFT)) - 1;
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sampler.bpf.o"));
+const SECOND: u64 = 1_000_000_000;
+/// An event may run ahead of its rate limit by this much.
+const BURST_NANOS: u64 = 20 * SECOND;
+/// Blocks this long are always sampled, also at a frequency whose period is longer.
+const MAX_BLOCK_UNIT_NANOS: u64 = SECOND / 100;
+
+static FOR_TICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ticks.bpf.o"));
+static FOR_EVENTS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/events.bpf.o"));
 
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Samples per second on each CPU.
     pub frequency: u32,
+    /// At most `MAX_EVENTS`, each once.
+    pub events: Vec<EventOptions>,
     pub kernel_stacks: bool,
     pub user_stacks: bool,
     /// Whether to walk the stacks of the interpreters that have a recipe.
     pub script_stacks: bool,
+    /// Whether to load the programs that keep Python stacks from probes.
+    pub python_probes: bool,
     /// Without targets, every process in the agent's PID namespace is sampled.
     pub targets: Option<Targets>,
     /// Younger processes are left out, unless they are targets.
@@ -51,6 +69,43 @@ impl Options {
     pub fn period_nanos(&self) -> u64 {
         1_000_000_000 / u64::from(self.frequency.max(1))
     }
+
+    /// Whether a process may be sampled before it has run for long, and then in a burst.
+    pub(crate) fn needs_early_notice(&self) -> bool {
+        self.python_probes || self.events.iter().any(|event| event.source != EventSource::Cpu)
+    }
+
+    fn event_settings(&self, event: &EventOptions) -> EventSettings {
+        let every = event.every.unwrap_or(1);
+        let (kind, unit) = match event.source {
+            EventSource::Cpu => (shared::EVENT_TICK, every),
+            EventSource::OffCpu => {
+                (shared::EVENT_OFF_CPU, every * self.period_nanos().min(MAX_BLOCK_UNIT_NANOS))
+            }
+            // The hardware does the counting.
+            EventSource::Perf { kind: PERF_TYPE_HARDWARE, .. } => (shared::EVENT_COUNTER, 1),
+            EventSource::Perf { .. } => (shared::EVENT_COUNTER, every),
+            EventSource::Tracepoint { .. } | EventSource::Kprobe { .. } => {
+                (shared::EVENT_KERNEL_PROBE, every)
+            }
+            EventSource::Uprobe { .. } | EventSource::Usdt { .. } => (shared::EVENT_USER_PROBE, every),
+        };
+        let cost_nanos =
+            if kind == shared::EVENT_TICK { 0 } else { SECOND / u64::from(event.rate_limit.max(1)) };
+        EventSettings { unit, cost_nanos, burst_nanos: BURST_NANOS, kind: kind.into() }
+    }
+
+    /// Room for about a second of samples that each bring one piece of stack.
+    fn ring_bytes(&self) -> u32 {
+        let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as u64;
+        let others = self.events.iter().filter(|event| event.source != EventSource::Cpu);
+        let bursts = others
+            .map(|event| u64::from(event.rate_limit) * 2048)
+            .max()
+            .map_or(0, |bytes| bytes.clamp(8 << 20, 64 << 20));
+        (cpus * u64::from(self.frequency) * 2048).clamp(1 << 20, 16 << 20).max(bursts).next_power_of_two()
+            as u32
+    }
 }
 
 /// The running kernel side, in parts that can be borrowed one by one.
@@ -62,16 +117,20 @@ pub struct Kernel {
     pub exclusions: KeySet,
     /// The keys of the script code that the kernel side will not describe again.
     pub described: KeySet,
+    pub user_probes: UserProbes,
     pub control: Control,
 }
 
 /// Keeps the programs attached.
 pub struct Control {
     counters: PerCpuArray<MapData, Counters>,
-    _programs: Ebpf,
+    switches: SharedMemory,
+    /// A bit for each PID, if only those are sampled.
+    targets: Option<SharedMemory>,
+    attached: Attached,
 }
 
-// SAFETY: the struct is three integers with no padding.
+// SAFETY: the struct is integers with no padding.
 unsafe impl aya::Pod for Counters {}
 
 impl Control {
@@ -79,11 +138,23 @@ impl Control {
     pub fn counters(&self) -> Counters {
         let mut total = Counters::default();
         for counters in self.counters.get(&0, 0).iter().flat_map(|cpus| cpus.iter()) {
-            total.taken += counters.taken;
-            total.ring_full += counters.ring_full;
-            total.excluded += counters.excluded;
+            let sums = <[u64]>::mut_from_bytes(total.as_mut_bytes()).into_iter().flatten();
+            sums.zip(<[u64]>::ref_from_bytes(counters.as_bytes()).unwrap_or_default())
+                .for_each(|(sum, count)| *sum += count);
         }
         total
+    }
+
+    /// False for a process that is not sampled because others were named.
+    pub fn may_sample(&self, pid: u32) -> bool {
+        let is_set = |word: &AtomicU64| word.load(Ordering::Relaxed) >> (pid % 64) & 1 != 0;
+        self.targets.as_ref().is_none_or(|bits| bits.atomics().get(pid as usize / 64).is_some_and(is_set))
+    }
+
+    /// Ends the events other than the CPU clock, with a last sample of each thread that is off a CPU.
+    pub fn stop(&mut self) {
+        self.switches.atomics()[offset_of!(Switches, is_stopped) / 8].store(1, Ordering::SeqCst);
+        self.attached.sample_blocked_threads();
     }
 }
 
@@ -94,11 +165,20 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
     host::check_proc()?;
     lift_memlock_limit();
 
-    let ring_bytes = ring_bytes(options.frequency);
+    let ring_bytes = options.ring_bytes();
     let namespace =
         std::fs::metadata("/proc/self/ns/pid").map_err(Error::io("identify the PID namespace"))?;
     let has_task_pt_regs = is_helper_supported(ProgramType::PerfEvent, BpfHelper::BPF_FUNC_task_pt_regs);
+    let off_cpu = options.events.iter().position(|event| event.source == EventSource::OffCpu);
     let settings = Settings {
+        thin_at_bytes: u64::from(ring_bytes) / 16 * 15,
+        copy_burst_bytes: u64::from(ring_bytes).max(4 << 20),
+        python_probes: options.python_probes.into(),
+        wake_on_exec: options.needs_early_notice().into(),
+        off_cpu_event: off_cpu.unwrap_or(0) as u8,
+        events: std::array::from_fn(|index| {
+            options.events.get(index).map(|event| options.event_settings(event)).unwrap_or_default()
+        }),
         wake_at_bytes: u64::from(ring_bytes) / 4,
         copy_limit_bytes: u64::from(ring_bytes) / 8 * 7,
         pid_namespace: namespace.ino() as u32,
@@ -110,43 +190,37 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         has_task_pt_regs: has_task_pt_regs.unwrap_or(false).into(),
         script_stacks: options.script_stacks.into(),
     };
+    let has_only_ticks =
+        !options.needs_early_notice() && options.events.iter().all(|event| event.every.is_none());
     let mut ebpf = EbpfLoader::new()
         .override_global("settings", settings.as_bytes(), true)
         .map_max_entries("ring", ring_bytes)
         .map_max_entries("slabs", (options.table_bytes / SLAB_BYTES).clamp(1, MAX_SLABS) as u32)
         .map_max_entries("targets", if options.targets.is_some() { MAX_PIDS / 64 } else { 1 })
+        .map_max_entries("blocks", off_cpu.map_or(1, |_| shared::MAX_BLOCKED_THREADS))
+        .map_max_entries("probed_stacks", if options.python_probes { shared::MAX_PROBED_THREADS } else { 1 })
         .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
-        .load(OBJECT)
+        .load(if has_only_ticks { FOR_TICKS } else { FOR_EVENTS })
         .map_err(Error::aya("create the eBPF maps"))?;
 
-    let tick: &mut PerfEvent = program(&mut ebpf, "on_tick")?;
-    tick.load().map_err(Error::aya("load the eBPF sampler"))?;
-    let tick = tick.fd().map_err(Error::aya("load the eBPF sampler"))?;
-    let tick = tick.try_clone().map_err(Error::io("load the eBPF sampler"))?;
-    if let Some(targets) = &options.targets {
-        follow_targets(&mut ebpf, targets)?;
-    }
+    let targets = options.targets.as_ref().map(|targets| mark_targets(&ebpf, targets)).transpose()?;
+    let switches = SharedMemory::map(array(&ebpf, "switch_board").fd(), size_of::<Switches>())
+        .map_err(Error::io("map the switches"))?;
+    let blocks_since = &switches.atomics()[offset_of!(Switches, blocks_since) / 8];
+    let Programs { attached, tick, counters, mut user_probes } =
+        Programs::load(&mut ebpf, options, || blocks_since.store(Clock::default().now(), Ordering::SeqCst))?;
+    user_probes.python_sites =
+        options.python_probes.then(|| typed_map(&mut ebpf, "probe_sites")).transpose()?;
 
     let slabs = typed_map(&mut ebpf, "slabs")?;
     let tables = TableStore::new(array(&ebpf, "directory"), slabs)?;
     let exclusions = KeySet::new(array(&ebpf, "exclusions"), EXCLUSION_BUCKETS)?;
     let described = KeySet::new(array(&ebpf, "known_keys"), KNOWN_KEY_BUCKETS)?;
     let samples = SampleRing::new(typed_map(&mut ebpf, "ring")?);
-    let control = Control { counters: typed_map(&mut ebpf, "counters")?, _programs: ebpf };
-    Ok(Kernel {
-        samples,
-        clocks: CpuClocks::start(tick, options.period_nanos())?,
-        tables,
-        exclusions,
-        described,
-        control,
-    })
-}
-
-/// Room for about a second of samples that each bring one piece of stack.
-fn ring_bytes(frequency: u32) -> u32 {
-    let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as u64;
-    (cpus * u64::from(frequency) * 2048).next_power_of_two().clamp(1 << 20, 16 << 20) as u32
+    let targets = targets.filter(|_| settings.targets_only != 0);
+    let control = Control { counters: typed_map(&mut ebpf, "counters")?, switches, targets, attached };
+    let clocks = CpuClocks::start(tick, counters, options.period_nanos())?;
+    Ok(Kernel { samples, clocks, tables, exclusions, described, user_probes, control })
 }
 
 /// Linux 5.10 charges maps to this limit. Later kernels do not, so failure is no error.
@@ -158,7 +232,7 @@ fn lift_memlock_limit() {
     }
 }
 
-fn follow_targets(ebpf: &mut Ebpf, targets: &Targets) -> Result<(), Error> {
+fn mark_targets(ebpf: &Ebpf, targets: &Targets) -> Result<SharedMemory, Error> {
     let bits = SharedMemory::map(array(ebpf, "targets").fd(), MAX_PIDS as usize / 8)
         .map_err(Error::io("map the list of targets"))?;
     for &pid in &targets.pids {
@@ -166,20 +240,7 @@ fn follow_targets(ebpf: &mut Ebpf, targets: &Targets) -> Result<(), Error> {
             word.fetch_or(1 << (pid % 64), Ordering::Relaxed);
         }
     }
-    let exec = targets.own_children.then_some(("on_exec", "sched_process_exec"));
-    for (name, tracepoint) in [("on_fork", "sched_process_fork")].into_iter().chain(exec) {
-        let hook: &mut RawTracePoint = program(ebpf, name)?;
-        hook.load().and_then(|()| hook.attach(tracepoint)).map_err(Error::aya("follow new processes"))?;
-    }
-    Ok(())
-}
-
-fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P, Error>
-where
-    &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = ProgramError>,
-{
-    let program = ebpf.program_mut(name).expect("the embedded object has this program");
-    program.try_into().map_err(Error::aya("find an eBPF program"))
+    Ok(bits)
 }
 
 fn typed_map<M: TryFrom<Map, Error = aya::maps::MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<M, Error> {

@@ -17,13 +17,31 @@ const PAGE_BYTES: usize = 4096;
 const MAX_RECORD_BYTES: u64 = 4096 + 128;
 
 pub struct CpuClocks {
-    program: ProgramFd,
+    /// Without one, the clocks only count.
+    program: Option<ProgramFd>,
+    counters: Vec<Counter>,
     period_nanos: u64,
     clocks: BTreeMap<u32, CpuClock>,
 }
 
+/// A further perf event, which is opened on each CPU beside its clock.
+pub(crate) struct Counter {
+    pub event: String,
+    pub attributes: perf::perf_event_attr,
+    pub program: ProgramFd,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Scope {
+    Cpu(u32),
+    Process(u32),
+    /// For tracepoints and probes, whose programs run on every CPU whichever one is named.
+    Everywhere,
+}
+
 struct CpuClock {
     fd: OwnedFd,
+    counters: Vec<OwnedFd>,
     ring: SharedMemory,
     data_bytes: usize,
     /// The nanoseconds that it had counted when it was last checked.
@@ -31,8 +49,12 @@ struct CpuClock {
 }
 
 impl CpuClocks {
-    pub(crate) fn start(program: ProgramFd, period_nanos: u64) -> Result<Self, Error> {
-        let mut clocks = Self { program, period_nanos, clocks: BTreeMap::new() };
+    pub(crate) fn start(
+        program: Option<ProgramFd>,
+        counters: Vec<Counter>,
+        period_nanos: u64,
+    ) -> Result<Self, Error> {
+        let mut clocks = Self { program, counters, period_nanos, clocks: BTreeMap::new() };
         clocks.follow_hotplug()?;
         Ok(clocks)
     }
@@ -49,8 +71,16 @@ impl CpuClocks {
         let has_new = online.len() > self.clocks.len();
         for cpu in online {
             if !self.clocks.contains_key(&cpu) {
-                let clock = CpuClock::open(cpu, self.period_nanos, data_bytes, self.program.as_fd());
-                self.clocks.insert(cpu, clock.map_err(Error::io("open the CPU clock"))?);
+                let clock = CpuClock::open(
+                    cpu,
+                    self.period_nanos,
+                    data_bytes,
+                    self.program.as_ref().map(AsFd::as_fd),
+                );
+                let mut clock = clock.map_err(Error::io("open the CPU clock"))?;
+                clock.counters =
+                    self.counters.iter().map(|counter| counter.open(cpu)).collect::<Result<_, _>>()?;
+                self.clocks.insert(cpu, clock);
             }
         }
         Ok(has_new)
@@ -77,19 +107,37 @@ impl CpuClocks {
     }
 }
 
+impl Counter {
+    fn open(&self, cpu: u32) -> Result<OwnedFd, Error> {
+        open_with_program(self.attributes, Scope::Cpu(cpu), self.program.as_fd()).map_err(|error| {
+            let is_absent =
+                matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV));
+            let reason = if is_absent {
+                "this CPU or hypervisor has no such counter".into()
+            } else {
+                error.to_string()
+            };
+            Error::Event { event: self.event.clone(), reason }
+        })
+    }
+}
+
 impl CpuClock {
-    fn open(cpu: u32, period_nanos: u64, data_bytes: usize, program: BorrowedFd<'_>) -> io::Result<Self> {
+    fn open(
+        cpu: u32,
+        period_nanos: u64,
+        data_bytes: usize,
+        program: Option<BorrowedFd<'_>>,
+    ) -> io::Result<Self> {
         let mut attributes = perf::perf_event_attr {
             type_: perf::PERF_TYPE_SOFTWARE,
-            size: size_of::<perf::perf_event_attr>() as u32,
             config: perf::PERF_COUNT_SW_CPU_CLOCK.into(),
             sample_type: perf::PERF_SAMPLE_TIME.into(),
             clockid: libc::CLOCK_MONOTONIC,
             ..Default::default()
         };
-        attributes.__bindgen_anon_1.sample_period = period_nanos;
+        attributes.__bindgen_anon_1.sample_period = program.map_or(0, |_| period_nanos);
         attributes.__bindgen_anon_2.wakeup_watermark = data_bytes as u32 / 4;
-        attributes.set_disabled(1);
         attributes.set_exclude_idle(1);
         attributes.set_watermark(1);
         attributes.set_use_clockid(1);
@@ -101,19 +149,10 @@ impl CpuClock {
         attributes.set_task(1);
         attributes.set_ksymbol(1);
 
-        // SAFETY: the attributes are initialised, and their `size` is their size.
-        let fd = check(unsafe {
-            perf_event_open(&mut attributes, -1, cpu as i32, -1, perf::PERF_FLAG_FD_CLOEXEC.into())
-        })?;
-        // SAFETY: the call above has just returned this descriptor.
-        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+        let fd = open(attributes, Scope::Cpu(cpu))?;
         let ring = SharedMemory::map(&fd, PAGE_BYTES + data_bytes)?;
-        // SAFETY: both descriptors are open, and these ioctls take no pointer.
-        unsafe {
-            check(ioctls::SET_BPF(fd.as_raw_fd(), program.as_raw_fd() as u32))?;
-            check(ioctls::ENABLE(fd.as_raw_fd(), 0))?;
-        }
-        Ok(Self { fd, ring, data_bytes, count: None })
+        enable(&fd, program)?;
+        Ok(Self { fd, counters: Vec::new(), ring, data_bytes, count: None })
     }
 
     fn has_advanced(&mut self) -> bool {
@@ -153,6 +192,41 @@ impl CpuClock {
         if let Some(time) = last_time {
             consume(Event { time, pid: 0, change: Change::Lost { until: clock.now() } });
         }
+    }
+}
+
+pub(crate) fn open_with_program(
+    attributes: perf::perf_event_attr,
+    scope: Scope,
+    program: BorrowedFd<'_>,
+) -> io::Result<OwnedFd> {
+    let fd = open(attributes, scope)?;
+    enable(&fd, Some(program)).map(|()| fd)
+}
+
+fn open(mut attributes: perf::perf_event_attr, scope: Scope) -> io::Result<OwnedFd> {
+    attributes.size = size_of::<perf::perf_event_attr>() as u32;
+    attributes.set_disabled(1);
+    let (pid, cpu) = match scope {
+        Scope::Cpu(cpu) => (-1, cpu as i32),
+        Scope::Process(pid) => (pid as i32, -1),
+        Scope::Everywhere => (-1, rustix::thread::sched_getcpu() as i32),
+    };
+    // SAFETY: the attributes are initialised, their `size` is their size, and any text that they
+    // point to is the caller's.
+    let fd =
+        check(unsafe { perf_event_open(&mut attributes, pid, cpu, -1, perf::PERF_FLAG_FD_CLOEXEC.into()) })?;
+    // SAFETY: the call above has just returned this descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+fn enable(event: &OwnedFd, program: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    // SAFETY: both descriptors are open, and these ioctls take no pointer.
+    unsafe {
+        program
+            .map(|program| check(ioctls::SET_BPF(event.as_raw_fd(), program.as_raw_fd() as u32)))
+            .transpose()?;
+        check(ioctls::ENABLE(event.as_raw_fd(), 0)).map(drop)
     }
 }
 

@@ -9,7 +9,8 @@ use zerocopy::FromBytes;
 
 use crate::shared::{
     CgroupPath, RECORD_CGROUP_PATH, RECORD_DESCRIPTION, RECORD_SAMPLE, RECORD_SCRIPT_STACK,
-    RECORD_STACK_PIECE, Registers, SampleFlag, SampleHeader, ScriptFrame, ScriptHeader, StackPiece,
+    RECORD_STACK_PIECE, RECORD_WAKE_UP, Registers, SampleFlag, SampleHeader, ScriptFrame, ScriptHeader,
+    StackPiece,
 };
 use crate::{Description, StackCopy};
 
@@ -117,6 +118,7 @@ impl SampleRing {
                 }
                 RECORD_DESCRIPTION => Description::parse(&record).map(Record::Description),
                 RECORD_CGROUP_PATH => parse_cgroup_path(&record),
+                RECORD_WAKE_UP => None,
                 _ => parse(&record, &mut self.copies).map(Record::Sample),
             };
             parsed.map_or(ControlFlow::Continue(()), &mut consume)?;

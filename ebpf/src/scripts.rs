@@ -1,8 +1,12 @@
-//! What the kernel side sends about the code of interpreters.
+//! What a walk of an interpreter's stack yields, and that walk in user space.
+
+use std::ffi::{c_int, c_void};
 
 use zerocopy::FromBytes;
 
-use crate::shared::{DescriptionHeader, ExcerptHeader};
+use crate::shared::{
+    DescriptionHeader, ExcerptHeader, RECORD_DESCRIPTION, Recipe, SampleHeader, ScriptFrame, ScriptHeader,
+};
 
 /// The memory that names one piece of script code, as it was when the code was first sampled.
 pub struct Description {
@@ -40,4 +44,73 @@ pub fn executable_key(inode: u64, size: u64) -> u64 {
     let stir = |value: u64| (value ^ value >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
     let value = stir(stir(size << 32 ^ u64::from(inode as u32)));
     value ^ value >> 32 | 1
+}
+
+#[derive(Default)]
+pub struct ScriptWalk {
+    pub descriptions: Vec<Description>,
+    pub frames: Vec<ScriptFrame>,
+}
+
+struct Process<'a> {
+    read: &'a dyn Fn(u64, &mut [u8]) -> usize,
+    walk: ScriptWalk,
+}
+
+unsafe extern "C" {
+    fn stacktap_walk_script(
+        process: *mut c_void,
+        recipe: &Recipe,
+        header: &mut SampleHeader,
+        stack_pointer: u64,
+    );
+}
+
+/// Runs the kernel side's walk on a thread that is not running, and notes the outcome in `header`.
+/// `read` returns how many bytes, from the first, it could read.
+pub fn walk_script(
+    recipe: &Recipe,
+    header: &mut SampleHeader,
+    stack_pointer: u64,
+    read: &dyn Fn(u64, &mut [u8]) -> usize,
+) -> ScriptWalk {
+    let mut process = Process { read, walk: ScriptWalk::default() };
+    // SAFETY: the C code only hands the pointer back to the two functions below, during this call.
+    // It bounds every access to its own buffers, as the verifier checks of the same source.
+    unsafe { stacktap_walk_script((&raw mut process).cast(), recipe, header, stack_pointer) };
+    process.walk
+}
+
+/// # Safety
+/// `to` must be writable for `bytes` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn stacktap_read_process(
+    process: &mut Process<'_>,
+    to: *mut u8,
+    bytes: u64,
+    address: u64,
+) -> c_int {
+    // SAFETY: the walk passes one of its buffers and a size within it. Zeroing makes the bytes initialised.
+    let out = unsafe {
+        to.write_bytes(0, bytes as usize);
+        std::slice::from_raw_parts_mut(to, bytes as usize)
+    };
+    (process.read)(address, out) as c_int
+}
+
+/// # Safety
+/// `record` must be readable for `bytes` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn stacktap_take_record(process: &mut Process<'_>, record: *const u8, bytes: u64) {
+    // SAFETY: the walk passes part of its scratch space, all of which was zeroed at its start.
+    let record = unsafe { std::slice::from_raw_parts(record, bytes as usize) };
+    match ScriptHeader::read_from_prefix(record) {
+        Ok((header, _)) if u32::from(header.kind) == RECORD_DESCRIPTION => {
+            process.walk.descriptions.extend(Description::parse(record))
+        }
+        Ok((_, frames)) => {
+            process.walk.frames.extend_from_slice(<[ScriptFrame]>::ref_from_bytes(frames).unwrap_or_default())
+        }
+        Err(_) => {}
+    }
 }

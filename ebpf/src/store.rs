@@ -88,10 +88,14 @@ impl TableStore {
         }
     }
 
+    pub fn recipe(&self, key: u64) -> Option<Recipe> {
+        let (recipe, _) = Recipe::read_from_prefix(self.record(KEY_RECIPE | (key >> 1) as u32)?).ok()?;
+        (recipe.key == key).then_some(recipe)
+    }
+
     pub fn insert_recipe(&mut self, recipe: &Recipe) {
-        let key = KEY_RECIPE | (recipe.key >> 1) as u32;
-        if !self.record(key).is_some_and(|present| present.starts_with(recipe.as_bytes())) {
-            self.insert(key, &[recipe.as_bytes()]);
+        if self.recipe(recipe.key).as_ref() != Some(recipe) {
+            self.insert(KEY_RECIPE | (recipe.key >> 1) as u32, &[recipe.as_bytes()]);
         }
     }
 

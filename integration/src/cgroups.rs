@@ -19,10 +19,31 @@ impl Cgroups {
 
     /// `kind` is `cgroup2`, or `cgroup` for v1's `pids` hierarchy. `None` if the host has none.
     pub fn in_hierarchy(kind: &str) -> Option<Self> {
+        Self::with_controller(kind, "pids")
+    }
+
+    /// Its own folder has the quota.
+    pub fn with_a_fifth_of_a_cpu() -> Self {
+        let (own, file, quota) = match Self::with_controller("cgroup", "cpu") {
+            Some(own) => (own, "cpu.cfs_quota_us", "20000"),
+            None => (Self::new(), "cpu.max", "20000 100000"),
+        };
+        fs::create_dir_all(&own.0).unwrap();
+        fs::write(own.0.join(file), quota).expect("the cpu controller is enabled below the root cgroup");
+        own
+    }
+
+    pub fn folder(&self) -> &str {
+        self.0.to_str().unwrap()
+    }
+
+    fn with_controller(kind: &str, controller: &str) -> Option<Self> {
         let mounts = fs::read_to_string("/proc/mounts").unwrap();
         let mut mounts = mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>());
-        let mount =
-            mounts.find(|fields| fields[2] == kind && (kind == "cgroup2" || fields[3].contains("pids")))?;
+        let mount = mounts.find(|fields| {
+            fields[2] == kind
+                && (kind == "cgroup2" || fields[3].split(',').any(|option| option == controller))
+        })?;
         Some(Self(PathBuf::from(mount[1]).join(std::env::current_dir().unwrap().file_name().unwrap())))
     }
 

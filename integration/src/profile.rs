@@ -33,6 +33,9 @@ pub struct Sample {
     pub frames: Rc<[Rc<Frame>]>,
     pub unix_nanos: u64,
     pub period_nanos: u64,
+    /// The profile's period type: `cpu`, `off_cpu`, `perf_page_faults`.
+    pub event: Rc<str>,
+    pub value: u64,
 }
 
 #[derive(Clone, Default)]
@@ -116,8 +119,16 @@ impl Samples {
         self.filter(|sample| sample.frame(function).is_some())
     }
 
+    pub fn of_event(&self, prefix: &str) -> Self {
+        self.filter(|sample| sample.event.starts_with(prefix))
+    }
+
+    pub fn total(&self) -> u64 {
+        self.iter().map(|sample| sample.value).sum()
+    }
+
     pub fn seconds(&self) -> f64 {
-        self.iter().map(|sample| sample.period_nanos as f64 / 1e9).sum()
+        self.iter().map(|sample| (sample.period_nanos.max(1) * sample.value) as f64 / 1e9).sum()
     }
 
     pub fn share(&self, matches: impl Fn(&Sample) -> bool) -> f64 {
@@ -180,7 +191,16 @@ pub fn decode_request(bytes: &[u8]) -> Samples {
             let types = types.map(|kind| {
                 format!("{}/{}", tables.string(kind.type_strindex), tables.string(kind.unit_strindex))
             });
-            assert_eq!(types, ["samples/count", "cpu/nanoseconds"]);
+            // What Pyroscope takes: it names a profile after its period type, which needs a period.
+            let event: Rc<str> = types[1].split('/').next().unwrap().into();
+            match &*event {
+                "cpu" => assert_eq!(types, ["samples/count", "cpu/nanoseconds"]),
+                "off_cpu" => assert_eq!((&*types[0], profile.period), ("off_cpu/nanoseconds", 0)),
+                _ => assert!(
+                    profile.period >= 1
+                        && !event.contains(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')
+                ),
+            }
             for sample in &profile.samples {
                 let stack = tables.0.stack_table[sample.stack_index as usize].location_indices.iter().rev();
                 let frames: Rc<[_]> =
@@ -188,11 +208,13 @@ pub fn decode_request(bytes: &[u8]) -> Samples {
                 let attributes = Rc::new(
                     shared.clone().into_iter().chain(tables.attributes(&sample.attribute_indices)).collect(),
                 );
+                let (values, times) = (&sample.values, &sample.timestamps_unix_nano);
                 assert!(
-                    sample.values.is_empty() && !sample.timestamps_unix_nano.is_empty(),
-                    "timestamps only"
+                    !times.is_empty() && [0, times.len()].contains(&values.len()),
+                    "a time for each value"
                 );
-                for &unix_nanos in &sample.timestamps_unix_nano {
+                assert!(values.len() <= 1 || &*event == "off_cpu", "several values");
+                for (index, &unix_nanos) in times.iter().enumerate() {
                     assert!(
                         (profile.time_unix_nano..=profile.time_unix_nano + profile.duration_nano)
                             .contains(&unix_nanos)
@@ -202,6 +224,8 @@ pub fn decode_request(bytes: &[u8]) -> Samples {
                         attributes,
                         frames,
                         unix_nanos,
+                        event: Rc::clone(&event),
+                        value: values.get(index).map_or(1, |&value| value as u64),
                         period_nanos: profile.period as u64,
                     });
                 }

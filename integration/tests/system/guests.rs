@@ -15,12 +15,16 @@ export TERM=dumb
 /stacktap record -F 99 -o /module.folded -- sh -c 'insmod /brd.ko; timeout 3 sh -c \"while :; do /dd if=/dev/zero of=/dev/ram0 bs=1M count=8 oflag=direct; done\" 2>/dev/null'
 /stacktap record -F 99 -o /python.folded -- /usr/bin/python3 -S /app/guest.py
 /stacktap record -F 99 -o /ruby.folded -- /usr/bin/ruby --disable-gems -r /app/oracle.rb -e '[1].each { probe(3000) }'
+/stacktap record -o /events.folded -e off_cpu -e kprobe:__task_pid_nr_ns -e tracepoint:syscalls:sys_enter_getppid -e uprobe:/calls:counted -e usdt:/calls:shop:order -e perf:page-faults -- sh -c '/calls 200; sleep 1; true'
+/stacktap record -o /blocked.folded -e off_cpu -d 2 -- /usr/bin/ruby --disable-gems -e 'def rest; sleep; end; rest'
+/stacktap record -F 99 -o /probed.folded --python-probes /usr/bin/python3 -- /usr/bin/python3 -S /app/guest.py
+/stacktap record -e kprobe:vfs_raed -d 1
 mount -t cgroup2 none /sys/fs/cgroup; mkdir /sys/fs/cgroup/db.service
 /stacktap record -F 99 -o /unit.folded --target service.name=db & sleep 3
 echo 0 >/sys/devices/system/cpu/cpu1/online; echo 1 >/sys/devices/system/cpu/cpu1/online
 cp /recurse /in-unit; taskset 2 sh -c 'echo 0 >/sys/fs/cgroup/db.service/cgroup.procs; exec /in-unit 1 6000'; /recurse 1 500
 kill $!; wait
-sed 's/^/folded: /' /deep.folded /module.folded /unit.folded /python.folded /ruby.folded
+sed 's/^/folded: /' /deep.folded /module.folded /unit.folded /python.folded /ruby.folded /events.folded /blocked.folded /probed.folded
 echo guest finished
 poweroff -f
 ";
@@ -30,6 +34,7 @@ fn assert_unwinds_on(series: &str) {
     let (python, ruby) = (script("python/guest.py"), script("ruby/oracle.rb"));
     shell("mkdir -p guest/{bin,proc,sys,dev}");
     compile("recurse.c", "guest/recurse", &["-static"]);
+    compile("calls.c", "guest/calls", &["-static"]);
     fs::write("guest/init", INIT).unwrap();
     shell(&format!(
         "cd guest; chmod +x init; cp {stacktap} {kernel}/brd.ko /bin/dd .; cp /bin/busybox bin; \
@@ -71,6 +76,22 @@ fn assert_unwinds_on(series: &str) {
     );
     assert!(count(";<module>;Ledger.rank;") > 100 && count("python3;_start;") > 100);
     assert!(count(";<main>;Array#each;") > 100 && count(";block in <main>;Object#probe;Object#spin;") > 100);
+    for event in [
+        "kprobe:__task_pid_nr_ns",
+        "tracepoint:syscalls:sys_enter_getppid",
+        "uprobe:/calls:counted",
+        "usdt:/calls:shop:order",
+    ] {
+        assert_eq!(
+            count(&format!("calls;[{event}];_start;__libc_start_main;__libc_start_call_main;main;often;")),
+            120,
+            "{event}"
+        );
+    }
+    assert!(count("calls;[perf:page-faults];_start;") > 0 && count("sleep;[off_cpu];") > 900_000_000);
+    assert!(count(";<main>;Object#rest;Kernel#sleep;") > 100_000_000, "a thread that is still blocked");
+    assert!(count(";<module>;rank;") > 100, "Python's stack from its probes");
+    assert!(recording.log.contains("no such function: the nearest are vfs_read"));
     // A module that was loaded after the start, below user frames that were read from a system call.
     let in_module: Vec<_> = stacks.iter().filter(|line| line.contains(";brd_submit_bio")).collect();
     assert!(!in_module.is_empty());

@@ -3,6 +3,7 @@
 mod accuracy;
 mod commands;
 mod docker;
+mod events;
 mod export;
 mod files;
 mod guests;
@@ -10,7 +11,9 @@ mod interpreters;
 mod kubernetes;
 mod lifecycle;
 mod names;
+mod off_cpu;
 mod python;
+mod python_probes;
 mod real_programs;
 mod ruby;
 mod scale;

@@ -12,7 +12,7 @@ use crate::io::Region;
 const MAX_SEGMENTS: u16 = 256;
 const MAX_SECTION_NAME_BYTES: u64 = 1 << 20;
 /// Only sections with these prefixes are remembered, whatever else a file has.
-const WANTED_SECTIONS: [&str; 12] = [
+const WANTED_SECTIONS: [&str; 13] = [
     ".debug_",
     ".dyn",
     ".eh_frame",
@@ -22,6 +22,7 @@ const WANTED_SECTIONS: [&str; 12] = [
     ".note.",
     ".plt",
     ".rela.",
+    ".stapsdt.base",
     ".strtab",
     ".symtab",
     ".data.rel.ro",
@@ -55,6 +56,9 @@ pub(crate) struct Section {
 impl Elf {
     /// Reads the program headers, which are all that a program needs to run.
     pub fn parse(data: Region) -> Result<Self> {
+        if data.len() < size_of::<FileHeader64<LE>>() as u64 {
+            return Err(Error::NotElf);
+        }
         let header: FileHeader64<LE> = data.read(0)?;
         if header.e_ident.magic != elf::ELFMAG
             || header.e_ident.class != elf::ELFCLASS64

@@ -20,4 +20,6 @@ pub use error::{Error, Faults};
 pub use executable::Executable;
 pub use io::{OpenFile, Root, Stamp, within_deadline};
 pub use lookup::Symbol;
-pub use symbols::{DebuginfodOptions, Demangle, KernelSymbols, Symbolizer, SymbolizerOptions};
+pub use symbols::{
+    DebuginfodOptions, Demangle, FunctionEntry, KernelSymbols, StaticProbe, Symbolizer, SymbolizerOptions,
+};

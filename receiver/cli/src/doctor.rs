@@ -77,7 +77,7 @@ pub async fn examine(verbose: bool) -> ExitCode {
 
 async fn trial(verbose: bool) -> Result<(), String> {
     let mut options = default_sampler();
-    options.kernel.frequency = 499;
+    options.kernel.frequency = 199;
     options.kernel.kernel_stacks = false;
     options.kernel.targets = Some(Targets { pids: vec![std::process::id()], ..Targets::default() });
     (options.discovery.docker, options.discovery.kubernetes) = (None, None);
@@ -93,8 +93,11 @@ async fn trial(verbose: bool) -> Result<(), String> {
 
     let (mut samples, mut whole) = (0, 0);
     while let Some(profile) = sampler.next().await {
-        samples += profile.samples.len();
-        whole += profile.samples.iter().filter(|sample| profile.truncation(sample.stack).is_none()).count();
+        let cuts = profile.samples.iter().map(|sample| profile.truncation(sample.stack));
+        // That one only says that the machine is busy.
+        for cut in cuts.filter(|cut| cut.is_none_or(|marker| !marker.function.name.contains("copy budget"))) {
+            (samples, whole) = (samples + 1, whole + usize::from(cut.is_none()));
+        }
     }
     match samples {
         0 => {

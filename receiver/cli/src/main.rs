@@ -6,6 +6,7 @@ mod process;
 mod record;
 mod run;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -40,7 +41,12 @@ enum Command {
         allow_unsafe_kernel: bool,
     },
     /// Profile a command, some processes or everything, into a file
-    Record(record::Arguments),
+    Record(Box<record::Arguments>),
+    /// List the uprobe and usdt events that a file, or the files of a process, offer
+    Probes {
+        #[arg(value_name = "FILE|PID")]
+        target: PathBuf,
+    },
     /// Check a configuration file; needs no privileges
     Validate {
         #[arg(long, value_name = "FILE")]
@@ -72,7 +78,8 @@ fn main() -> ExitCode {
     });
     outcome.unwrap_or_else(|error| {
         process::say(format_args!("stacktap: {error:#}"));
-        ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+        let is_about_event = error.downcast_ref().is_some_and(stacktap_sampler::StartError::is_about_event);
+        ExitCode::from(if error.is::<UsageError>() || is_about_event { 2 } else { 1 })
     })
 }
 
@@ -83,7 +90,14 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             config.sampler.kernel.allow_unsafe_kernel |= allow_unsafe_kernel;
             run::run(config).await
         }
-        Command::Record(arguments) => record::record(arguments).await,
+        Command::Record(arguments) => record::record(*arguments).await,
+        Command::Probes { target } => {
+            let mut out = std::io::BufWriter::new(std::io::stdout().lock());
+            // A reader that has seen enough is no error.
+            stacktap_sampler::list_probes(&target, |event| drop(writeln!(out, "{event}")))
+                .map_err(UsageError)?;
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Validate { config } => {
             Config::from_file(&config)?;
             process::print(format_args!("{} is valid", config.display()));

@@ -19,11 +19,19 @@ pub struct Options {
     pub docker: Option<DockerOptions>,
     pub kubernetes: Option<KubernetesOptions>,
     pub targets: Targets,
+    /// By the index of an event: rules that narrow `targets` for it alone.
+    pub event_targets: Vec<Option<Targets>>,
     /// Globs for the environment variables to export.
     pub environment_variables: Vec<String>,
     pub command_line: bool,
     /// Added to every process's attributes, where their keys are free.
     pub host_attributes: Vec<Attribute>,
+}
+
+impl Options {
+    fn rule_keys(&self) -> Vec<&str> {
+        self.event_targets.iter().flatten().chain([&self.targets]).flat_map(Targets::keys).collect()
+    }
 }
 
 pub struct Description {
@@ -48,7 +56,7 @@ impl Discovery {
     pub fn start(options: Options, interval: Duration) -> Self {
         let version = Arc::default();
         let retention = 2 * interval + options.targets.metadata_wait + Duration::from_secs(5);
-        let keys = options.targets.keys();
+        let keys = options.rule_keys();
         let docker = options.docker.as_ref().map(|docker| {
             let labels =
                 Selection::new(prefix::CONTAINER_LABEL, &docker.labels, &docker::label::BUILT_IN, &keys);
@@ -89,7 +97,7 @@ impl Discovery {
     }
 
     pub fn wants_command_line(&self) -> bool {
-        self.options.command_line || self.options.targets.keys().contains(&"process.command_line")
+        self.options.command_line || self.options.rule_keys().contains(&"process.command_line")
     }
 
     /// Keeps the service's attributes and the variables that were asked for, from a block of `NAME=value\0`.
@@ -110,6 +118,26 @@ impl Discovery {
     /// The verdict on one process or, without a subject, on all that a cgroup could ever hold.
     pub fn judge(&self, membership: &Membership, subject: Option<&Subject>) -> Verdict {
         self.verdict(membership, subject, &self.answers(membership))
+    }
+
+    /// The same by an event's own rules, which hold for named processes too.
+    pub fn judge_for_event(
+        &self,
+        event: usize,
+        membership: &Membership,
+        subject: Option<&Subject>,
+    ) -> Verdict {
+        let Some(Some(targets)) = self.options.event_targets.get(event) else { return Verdict::Included };
+        if targets.containers_only && membership.container_id.is_none() {
+            return Verdict::Excluded;
+        }
+        let answers = self.answers(membership);
+        let attributes = self.attributes(membership, subject, &answers);
+        targets.judge(|key| attributes.lookup(key))
+    }
+
+    pub fn has_rules_for(&self, event: usize) -> bool {
+        matches!(self.options.event_targets.get(event), Some(Some(_)))
     }
 
     pub fn describe(&self, subject: &Subject) -> Description {

@@ -125,6 +125,13 @@ impl Condition {
     }
 }
 
+impl Verdict {
+    /// The verdict of two sets of rules that must both allow.
+    pub fn and(self, other: Self) -> Self {
+        if self == Self::Included || other == Self::Excluded { other } else { self }
+    }
+}
+
 impl Default for Targets {
     fn default() -> Self {
         Self {

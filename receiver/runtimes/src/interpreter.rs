@@ -24,6 +24,8 @@ const MAX_EVAL_PARTS: usize = 16;
 pub struct Options {
     pub python: bool,
     pub ruby: bool,
+    /// Whether probes may give frames for a Python that is switched off or unknown.
+    pub python_probes: bool,
     /// Else a script's file is its base name.
     pub full_paths: bool,
     /// Leaves out the native frames of the eval loop and of the machinery of calls.
@@ -32,7 +34,13 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { python: true, ruby: true, full_paths: true, hide_interpreter_frames: false }
+        Self {
+            python: true,
+            ruby: true,
+            python_probes: false,
+            full_paths: true,
+            hide_interpreter_frames: false,
+        }
     }
 }
 
@@ -82,6 +90,8 @@ impl Unsupported {
 
 enum Runtime {
     Python(Python),
+    /// One whose frames can only come from its probes.
+    ProbedPython,
     Ruby(Box<Ruby>),
 }
 
@@ -98,12 +108,17 @@ pub struct Interpreter {
 impl Interpreter {
     /// Goes by symbols, so the file's name does not matter.
     pub fn recognise(executable: &Arc<Executable>, options: &Options) -> Result<Option<Self>, Unsupported> {
-        if executable.is_go() || !(options.python || options.ruby) {
+        if executable.is_go() || !(options.python || options.ruby || options.python_probes) {
             return Ok(None);
         }
         let (runtime, eval) = match executable.symbols([python::EVAL_FUNCTION, ruby::GC_FUNCTION]) {
-            [Some(eval), _] if options.python => {
-                (Runtime::Python(Python::new(executable)?), Some(eval.address))
+            [Some(eval), _] if options.python || options.python_probes => {
+                let runtime = match options.python.then(|| Python::new(executable)) {
+                    Some(Ok(python)) => Runtime::Python(python),
+                    Some(Err(unsupported)) if !options.python_probes => return Err(unsupported),
+                    _ => Runtime::ProbedPython,
+                };
+                (runtime, Some(eval.address))
             }
             [_, Some(gc)] if options.ruby => {
                 (Runtime::Ruby(Box::new(Ruby::new(executable, gc.address)?)), None)
@@ -112,6 +127,7 @@ impl Interpreter {
         };
         let (language, layout) = match &runtime {
             Runtime::Python(python) => (LANGUAGE_PYTHON, python.layout.as_bytes()),
+            Runtime::ProbedPython => (LANGUAGE_PYTHON, &[][..]),
             Runtime::Ruby(ruby) => (LANGUAGE_RUBY, ruby.layout.as_bytes()),
         };
         let mut hasher = DefaultHasher::new();
@@ -127,7 +143,7 @@ impl Interpreter {
 
     pub fn language(&self) -> Language {
         match self.runtime {
-            Runtime::Python(_) => Language::Python,
+            Runtime::Python(_) | Runtime::ProbedPython => Language::Python,
             Runtime::Ruby(_) => Language::Ruby,
         }
     }
@@ -135,12 +151,17 @@ impl Interpreter {
     pub fn version(&self) -> &str {
         match &self.runtime {
             Runtime::Python(python) => &python.version,
+            Runtime::ProbedPython => "",
             Runtime::Ruby(ruby) => &ruby.version,
         }
     }
 
     pub fn executable(&self) -> &Arc<Executable> {
         &self.executable
+    }
+
+    pub fn has_layout(&self) -> bool {
+        !matches!(self.runtime, Runtime::ProbedPython)
     }
 
     /// What a sample has as its `layout_id` if it was walked as this interpreter's.
@@ -153,9 +174,27 @@ impl Interpreter {
     pub fn attach(&self, memory: LiveMemory, thread_pointer: u64) -> Option<Recipe> {
         let paths = find_paths(&memory, thread_pointer, |state| match &self.runtime {
             Runtime::Python(python) => python.is_thread_state(&memory, state, thread_pointer),
+            Runtime::ProbedPython => false,
             Runtime::Ruby(ruby) => ruby.is_thread(&memory, state),
         })?;
         Some(Recipe { paths, ..self.recipe })
+    }
+
+    /// Learns what naming will need, which takes longer than a short process may have left. False
+    /// if the interpreter has not got that far.
+    pub fn prepare(&self, memory: LiveMemory, bias: u64) -> bool {
+        match &self.runtime {
+            Runtime::Ruby(ruby) => ruby.prepare(memory, &self.executable, bias),
+            _ => true,
+        }
+    }
+
+    /// Whether this process has the method that was described: as its own, or as what a child inherited.
+    pub fn can_name_from(&self, description: &Description, memory: LiveMemory) -> bool {
+        match &self.runtime {
+            Runtime::Ruby(ruby) => ruby.has_method(description, memory),
+            _ => true,
+        }
     }
 
     /// Whether [`Self::name`] can get by without the live process, as a rule.
@@ -167,7 +206,9 @@ impl Interpreter {
     pub fn name(&self, description: &Description, live: Option<LiveMemory>, bias: u64) -> Option<Named> {
         let memory = Described { description, live };
         let mut named = match &self.runtime {
+            _ if description.header.is_from_probes != 0 => python::name_from_probes(&memory)?,
             Runtime::Python(python) => python.name(&memory)?,
+            Runtime::ProbedPython => return None,
             Runtime::Ruby(ruby) => {
                 // Ruby's instructions are the addresses of labels in its eval loop.
                 if let Some(label) = ruby.first_instruction(&memory).filter(|_| !self.knows_eval_loop()) {

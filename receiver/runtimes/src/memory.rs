@@ -62,6 +62,13 @@ pub struct LiveMemory {
     pub tid: u32,
 }
 
+impl LiveMemory {
+    /// Returns how many bytes, from the first, could be read.
+    pub fn copy(&self, address: u64, out: &mut [u8]) -> usize {
+        self.read(address, out)
+    }
+}
+
 impl Memory for LiveMemory {
     fn read(&self, address: u64, out: &mut [u8]) -> usize {
         let remote = [RemoteIoVec { base: address as usize, len: out.len() }];

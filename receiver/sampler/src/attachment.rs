@@ -33,6 +33,8 @@ pub struct Hosted {
     pub bias: u64,
     /// Whether the layout is known to fit this process.
     pub is_proven: bool,
+    /// The process that it was forked from, which may outlive it.
+    pub parent: Option<u32>,
     attempts: u32,
     next_attempt: u64,
 }
@@ -48,14 +50,21 @@ impl Hosted {
         });
         if is_news {
             let (interpreter, code) = (Arc::clone(interpreter), Rc::clone(code));
-            *known =
-                Some(Self { interpreter, code, bias: *bias, is_proven: false, attempts: 0, next_attempt: 0 });
+            *known = Some(Self {
+                interpreter,
+                code,
+                bias: *bias,
+                is_proven: false,
+                parent: None,
+                attempts: 0,
+                next_attempt: 0,
+            });
         }
         is_news
     }
 
-    pub fn for_child(&self) -> Self {
-        Self { attempts: 0, next_attempt: 0, ..self.clone() }
+    pub fn for_child(&self, parent: u32) -> Self {
+        Self { parent: Some(parent), attempts: 0, next_attempt: 0, ..self.clone() }
     }
 
     /// For Ruby, the run-time addresses of the code that calls what YJIT compiles.
@@ -68,7 +77,8 @@ impl Hosted {
 
     pub fn attach_ahead(&self, pid: u32, key: u64, tables: &mut TableStore) {
         let (interpreter, memory) = (Arc::clone(&self.interpreter), LiveMemory { pid, tid: pid });
-        Attempt { interpreter, memory, thread_pointer: None, key }.make(tables);
+        let attempt = Attempt { interpreter, memory, bias: self.bias, thread_pointer: None, key };
+        let _ = attempt.make(tables) && attempt.prepare();
     }
 }
 
@@ -76,13 +86,20 @@ impl Hosted {
 struct Attempt {
     interpreter: Arc<Interpreter>,
     memory: LiveMemory,
+    bias: u64,
     thread_pointer: Option<u64>,
     key: u64,
 }
 
 impl Attempt {
+    fn prepare(&self) -> bool {
+        let Self { interpreter, memory, bias, .. } = self.clone();
+        within_deadline(procfs::lane_of(memory.pid), move || Ok(interpreter.prepare(memory, bias)))
+            .unwrap_or(false)
+    }
+
     fn make(&self, tables: &mut TableStore) -> bool {
-        let Self { interpreter, memory, thread_pointer, key } = self.clone();
+        let Self { interpreter, memory, thread_pointer, key, .. } = self.clone();
         let attach = move || interpreter.attach(memory, thread_pointer.or_else(|| memory.thread_pointer())?);
         let recipe = within_deadline(procfs::lane_of(memory.pid), move || Ok(attach())).ok().flatten();
         recipe.inspect(|&recipe| tables.insert_recipe(&Recipe { key, ..recipe })).is_some()
@@ -105,7 +122,7 @@ impl Attacher {
         now: u64,
         tables: &mut TableStore,
     ) {
-        if header.time < hosted.next_attempt {
+        if header.time < hosted.next_attempt || !hosted.interpreter.has_layout() {
             return;
         }
         // A recipe that has worked fails for a moment while a page is copied, and as the VM is torn down.
@@ -122,7 +139,13 @@ impl Attacher {
         };
         let (interpreter, memory) =
             (Arc::clone(&hosted.interpreter), LiveMemory { pid: header.pid, tid: header.tid });
-        let attempt = Attempt { interpreter, memory, thread_pointer: Some(header.thread_pointer), key };
+        let attempt = Attempt {
+            interpreter,
+            memory,
+            bias: hosted.bias,
+            thread_pointer: Some(header.thread_pointer),
+            key,
+        };
         hosted.next_attempt = now + (FIRST_DELAY << hosted.attempts.min(32)).min(LAST_DELAY);
         hosted.attempts += 1;
         if attempt.make(tables) {
@@ -135,6 +158,23 @@ impl Attacher {
         {
             let (language, version) = (hosted.interpreter.language(), hosted.interpreter.version().into());
             warn_once(&Unsupported { language, version, problem: Unsupported::NOT_FOUND });
+        }
+    }
+
+    /// For a program that has just started, so that its first sample finds a recipe.
+    pub fn expect(&mut self, interpreter: Arc<Interpreter>, bias: u64, pid: u32, key: u64, now: u64) {
+        if interpreter.has_layout()
+            && self.eager.len() < MAX_EAGER
+            && self.eager.iter().all(|(attempt, ..)| attempt.key != key)
+        {
+            let attempt = Attempt {
+                interpreter,
+                memory: LiveMemory { pid, tid: pid },
+                bias,
+                thread_pointer: None,
+                key,
+            };
+            self.eager.push((attempt, now, FIRST_DELAY / 2));
         }
     }
 
@@ -154,7 +194,8 @@ impl Attacher {
             }
             *delay *= 2;
             *due = now + *delay;
-            !attempt.make(tables) && *delay <= LAST_EAGER_DELAY
+            let has_recipe = tables.recipe(attempt.key).is_some() || attempt.make(tables);
+            !(has_recipe && attempt.prepare()) && *delay <= LAST_EAGER_DELAY
         });
     }
 }

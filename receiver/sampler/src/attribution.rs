@@ -76,11 +76,22 @@ impl Attributor {
             (verdict, is_incomplete, resources.intern(self.resource(owner, description)))
         };
         let judged: Vec<_> = owners.iter().map(&mut judge).collect();
+        let mut event_verdicts = HashMap::new();
+        for sample in
+            profile.samples.iter().filter(|sample| self.discovery.has_rules_for(sample.event as usize))
+        {
+            let subject = &owners[sample.resource as usize].subject;
+            let judge =
+                || self.discovery.judge_for_event(sample.event as usize, &subject.membership, Some(subject));
+            event_verdicts.entry((sample.event, sample.resource)).or_insert_with(judge);
+        }
         self.discovery.sweep(Duration::from_nanos(unix_now.saturating_sub(span.end)));
 
         let (total, mut held, mut undecided) = (profile.samples.len(), Vec::new(), 0);
         profile.samples.retain(|sample| {
             let (verdict, is_incomplete, _) = judged[sample.resource as usize];
+            let verdict =
+                event_verdicts.get(&(sample.event, sample.resource)).map_or(verdict, |&own| verdict.and(own));
             let may_wait = is_incomplete && !is_last && held.len() < MAX_HELD_SAMPLES;
             match verdict {
                 Verdict::Excluded => counts.excluded += 1,

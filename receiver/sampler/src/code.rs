@@ -85,6 +85,7 @@ pub enum ScriptCut {
     TooDeep,
     UnreadableStack,
     UnreadableCode,
+    NoRoot,
 }
 
 impl Cut {
@@ -105,6 +106,7 @@ impl Cut {
             Self::Script(Language::Python, ScriptCut::TooDeep) => "python too deep",
             Self::Script(Language::Python, ScriptCut::UnreadableStack) => "python unreadable stack",
             Self::Script(Language::Python, ScriptCut::UnreadableCode) => "python unreadable code",
+            Self::Script(_, ScriptCut::NoRoot) => "python calls missed",
             Self::Script(Language::Ruby, ScriptCut::NotAttached) => "ruby not attached",
             Self::Script(Language::Ruby, ScriptCut::TooDeep) => "ruby too deep",
             Self::Script(Language::Ruby, ScriptCut::UnreadableStack) => "ruby unreadable stack",

@@ -9,10 +9,14 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use stacktap_binary::Faults;
 use stacktap_discovery::Discovery;
+use stacktap_ebpf::shared::FLAG_STILL_BLOCKED;
 use stacktap_ebpf::{Change, Clock, Control, Kernel, RawSample, Record, SampleRing, TableStore};
 
-use crate::gate::Gate;
+use crate::blocked::BlockedThread;
+use crate::early::Lookout;
+use crate::gate::{Admission, Gate};
 use crate::interval::{Batch, Interval};
+use crate::probes::FollowerHandle;
 use crate::processes::Processes;
 use crate::scripts::Scripts;
 use crate::timeline::Timeline;
@@ -23,26 +27,27 @@ use crate::{GroupBy, Options, SECOND, Statistics, mapping_lists, procfs};
 /// passed yet are held back this long.
 const WATERMARK_LAG: u64 = SECOND / 100;
 const SWEEP_PERIOD: u64 = 2 * SECOND;
-const MAX_SEARCHED_PROCESSES: usize = 4096;
-const MAX_PROGRAMS_AHEAD: usize = 16;
+const READING_BLOCKED_TIME: u64 = 5 * SECOND;
+const PUBLISH_AFTER_MISSES: usize = 16;
 const HOTPLUG_PERIOD: u64 = 2 * SECOND;
 
 pub struct Engine {
     ring: SampleRing,
     control: Control,
     state: State,
+    lookout: Lookout,
     interval_start: u64,
     next_sweep: u64,
     next_hotplug: u64,
 }
 
-struct State {
-    timeline: Timeline,
-    tables: TableStore,
-    processes: Processes,
+pub struct State {
+    pub timeline: Timeline,
+    pub tables: TableStore,
+    pub processes: Processes,
     gate: Gate,
-    unwinder: Unwinder,
-    scripts: Scripts,
+    pub unwinder: Unwinder,
+    pub scripts: Scripts,
     interval: Interval,
     with_threads: bool,
     has_been_throttled: bool,
@@ -53,12 +58,15 @@ struct State {
     stack: Stack,
     /// How far the replay has got.
     replayed_until: u64,
+    /// After this, the threads that were still blocked at the end get no user stacks.
+    last_read_by: u64,
 }
 
 impl Engine {
     pub fn new(
-        Kernel { samples, clocks, tables, exclusions, described, control }: Kernel,
+        Kernel { samples, clocks, tables, exclusions, described, control, .. }: Kernel,
         discovery: Arc<Discovery>,
+        follower: Option<FollowerHandle>,
         options: &Options,
         faults: Faults,
     ) -> Self {
@@ -79,6 +87,7 @@ impl Engine {
             gate: Gate::new(discovery, exclusions),
             stack: Stack::default(),
             replayed_until: 0,
+            last_read_by: 0,
         };
         // Named processes are read from /proc at once, while they are sure to be there.
         let targets = options.kernel.targets.as_ref();
@@ -94,6 +103,7 @@ impl Engine {
             ring: samples,
             control,
             state,
+            lookout: Lookout::new(follower, options.kernel.script_stacks),
             interval_start: now,
             next_sweep: now,
             next_hotplug: now + HOTPLUG_PERIOD,
@@ -106,7 +116,7 @@ impl Engine {
 
     /// Sleeps until a ring is filling or the time is up. Returns whether `stop` is readable.
     pub fn wait(&self, timeout: Duration, stop: BorrowedFd<'_>) -> io::Result<bool> {
-        let timeout = self.state.scripts.attacher.patience(self.clock().now()).min(timeout);
+        let timeout = self.lookout.patience(&self.state, self.clock().now()).min(timeout);
         let fds = [stop, self.ring.as_fd()].into_iter().chain(self.state.timeline.clocks.fds());
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         match poll(&mut fds, timeout.try_into().ok().as_ref()) {
@@ -119,6 +129,7 @@ impl Engine {
     pub fn drain(&mut self) {
         let (clock, state) = (self.clock(), &mut self.state);
         state.timeline.refill();
+        self.lookout.act(state, &self.control);
         let (now, unix_offset) = (clock.now(), clock.unix_offset());
         let flow = self.ring.drain(|record| {
             let mut is_caught_up = false;
@@ -141,7 +152,7 @@ impl Engine {
         }
         state.publish();
         state.processes.pin_newcomers();
-        state.scripts.attacher.retry(clock.now(), &mut state.tables);
+        self.lookout.act(state, &self.control);
 
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;
@@ -159,6 +170,8 @@ impl Engine {
     pub fn stop_sampling(&mut self) {
         self.next_hotplug = u64::MAX;
         self.state.timeline.clocks.stop();
+        self.control.stop();
+        self.state.last_read_by = self.clock().now() + READING_BLOCKED_TIME;
     }
 
     pub fn is_full(&self) -> bool {
@@ -176,6 +189,10 @@ impl Engine {
         statistics.excluded_in_kernel = counters.excluded;
         statistics.excluded += std::mem::take(&mut self.state.excluded_count);
         (statistics.taken, statistics.dropped_ring_full) = (counters.taken, counters.ring_full);
+        (statistics.skipped_by_every, statistics.skipped_by_rate_limit) =
+            (counters.skipped_by_every, counters.skipped_by_rate_limit);
+        (statistics.lost_to_collisions, statistics.untracked_blocks) =
+            (counters.collisions, counters.untracked_blocks);
         statistics.rescans = self.state.timeline.look_aheads;
         statistics.script_name_bytes = self.state.scripts.names.size_bytes() as u64;
         statistics.cut.clear();
@@ -188,28 +205,6 @@ impl Engine {
 }
 
 impl State {
-    /// Attaches to one process of each program without waiting for a sample. A server's master
-    /// may be idle, yet the workers that it forks are to have script frames from their first.
-    fn attach_ahead(&mut self, pids: impl Iterator<Item = u32>, now: u64) {
-        let mut programs = Vec::new();
-        for pid in pids.take(MAX_SEARCHED_PROCESSES) {
-            let Some(key) = procfs::executable_key(pid).filter(|key| !programs.contains(key)) else {
-                continue;
-            };
-            self.processes.learn(pid, now, &mut self.timeline, &mut self.tables);
-            let Some((process, roots)) = self.processes.get_mut(pid) else { continue };
-            let (timeline, tables) = (&mut self.timeline, &mut self.tables);
-            self.unwinder.seek_interpreter(&mut Walked { tid: pid, now, process, roots, timeline, tables });
-            if let Some(hosted) = &process.hosted {
-                hosted.attach_ahead(pid, key, &mut self.tables);
-            }
-            programs.push(key);
-            if programs.len() == MAX_PROGRAMS_AHEAD {
-                return;
-            }
-        }
-    }
-
     fn advance(&mut self, time: u64) {
         while let Some(event) = self.timeline.next_until(time) {
             match event.change {
@@ -237,12 +232,24 @@ impl State {
         let has_user_stack = sample.miss.is_some() || !sample.user_frames.is_empty();
         let (process, roots) =
             self.processes.sampled(header, has_user_stack, &mut self.timeline, &mut self.tables);
-        if !self.gate.admits(sample, &mut process.identity, &mut self.timeline) {
-            self.excluded_count += 1;
-            return self.tables.remove_mappings(header.pid);
+        match self.gate.admits(sample, &mut process.identity, &mut self.timeline) {
+            Admission::ThisEvent => {}
+            refusal => {
+                self.excluded_count += 1;
+                if matches!(refusal, Admission::NoEvent) {
+                    self.tables.remove_mappings(header.pid);
+                }
+                return;
+            }
         }
         let (timeline, tables) = (&mut self.timeline, &mut self.tables);
         let mut walked = Walked { tid: header.tid, now: header.time, process, roots, timeline, tables };
+        let is_readable = header.has(FLAG_STILL_BLOCKED) && walked.timeline.clock.now() < self.last_read_by;
+        let blocked = is_readable
+            .then(|| BlockedThread::read(sample, &mut walked, &mut self.unwinder, &mut self.scripts.names))
+            .flatten();
+        let completed = blocked.as_ref().map(|thread| thread.complete(sample));
+        let sample = completed.as_ref().unwrap_or(sample);
         self.unwinder.unwind(sample, &mut walked, &mut self.stack);
         self.scripts.merge(sample, &mut walked, &mut self.unwinder, &mut self.interval, &mut self.stack);
         self.unwinder.close(sample, &mut self.stack);
@@ -253,6 +260,10 @@ impl State {
         if sample.miss.is_some() {
             self.miss_count += 1;
             self.missed.push(header.pid);
+            // A burst of probes can keep a drain going, and stays on the miss path until this is done.
+            if self.missed.len() >= PUBLISH_AFTER_MISSES {
+                self.publish();
+            }
         }
     }
 

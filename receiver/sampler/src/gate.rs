@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use stacktap_discovery::{Discovery, Membership, Subject, Verdict};
-use stacktap_ebpf::shared::FLAG_HAS_PROGRAM;
+use stacktap_ebpf::shared::{EVENT_KEY_STEP, FLAG_HAS_PROGRAM, SampleHeader};
 use stacktap_ebpf::{Change, KeySet, RawSample};
 
 use crate::cgroups::Cgroups;
@@ -30,10 +30,19 @@ pub struct Gate {
     checked_version: u64,
 }
 
+/// What may be sampled of a process.
+pub enum Admission {
+    ThisEvent,
+    OtherEvents,
+    NoEvent,
+}
+
 struct Exclusion {
     membership: Arc<Membership>,
     /// `None` for a whole cgroup.
     subject: Option<Subject>,
+    /// `None` for all events.
+    event: Option<usize>,
     since: u64,
 }
 
@@ -57,7 +66,7 @@ impl Gate {
         sample: &RawSample<'_>,
         identity: &mut Rc<Identity>,
         timeline: &mut Timeline,
-    ) -> bool {
+    ) -> Admission {
         let header = sample.header;
         let cgroup = Rc::clone(self.cgroups.get(header.cgroup_key, header.time));
         Identity::place(identity, &cgroup, header);
@@ -76,25 +85,43 @@ impl Gate {
         if identity
             .verdict
             .get()
-            .is_some_and(|(as_of, verdict)| as_of == version && verdict != Verdict::Excluded)
+            .is_none_or(|(as_of, verdict)| as_of != version || verdict == Verdict::Excluded)
         {
-            return true;
-        }
-        let subject = identity.subject();
-        let verdict = self.discovery.judge(&subject.membership, Some(&subject));
-        identity.verdict.set(Some((version, verdict)));
-        if verdict == Verdict::Excluded {
-            let membership = Arc::clone(&subject.membership);
-            if self.discovery.judge(&membership, None) == Verdict::Excluded {
-                self.exclude(header.cgroup_key, Exclusion { membership, subject: None, since: header.time });
-            } else if header.has(FLAG_HAS_PROGRAM) || subject.is_kernel_thread {
-                self.exclude(
-                    header.process_key,
-                    Exclusion { membership, subject: Some(subject), since: header.time },
-                );
+            let verdict = self.decide(header, identity, None);
+            identity.verdict.set(Some((version, verdict)));
+            identity.admitted_events.set(0);
+            if verdict == Verdict::Excluded {
+                return Admission::NoEvent;
             }
         }
-        verdict != Verdict::Excluded
+        let (event, bit) = (header.event as usize, 1 << header.event);
+        if identity.admitted_events.get() & bit == 0 {
+            if self.discovery.has_rules_for(event)
+                && self.decide(header, identity, Some(event)) == Verdict::Excluded
+            {
+                return Admission::OtherEvents;
+            }
+            identity.admitted_events.update(|events| events | bit);
+        }
+        Admission::ThisEvent
+    }
+
+    /// By the rules for all events, or by those of one.
+    fn decide(&mut self, header: &SampleHeader, identity: &Identity, event: Option<usize>) -> Verdict {
+        let subject = identity.subject();
+        let membership = Arc::clone(&subject.membership);
+        let verdict = judge(&self.discovery, event, &membership, Some(&subject));
+        if verdict == Verdict::Excluded {
+            let offset = event.map_or(0, |event| (event as u64 + 1) * EVENT_KEY_STEP);
+            let mut exclusion = Exclusion { membership, subject: None, event, since: header.time };
+            if judge(&self.discovery, event, &exclusion.membership, None) == Verdict::Excluded {
+                self.exclude(header.cgroup_key.wrapping_add(offset), exclusion);
+            } else if header.has(FLAG_HAS_PROGRAM) || subject.is_kernel_thread {
+                exclusion.subject = Some(subject);
+                self.exclude(header.process_key.wrapping_add(offset), exclusion);
+            }
+        }
+        verdict
     }
 
     fn read_start_up(&self, sample: &RawSample<'_>, timeline: &mut Timeline) -> Option<StartUp> {
@@ -132,14 +159,27 @@ impl Gate {
         } else {
             EXCLUSION_LIFE
         };
-        self.excluded.retain(|&key, Exclusion { membership, subject, since }| {
+        self.excluded.retain(|&key, Exclusion { membership, subject, event, since }| {
             let holds = *since + life > now
-                && (!has_news || self.discovery.judge(membership, subject.as_ref()) == Verdict::Excluded);
+                && (!has_news
+                    || judge(&self.discovery, *event, membership, subject.as_ref()) == Verdict::Excluded);
             if !holds {
                 self.kernel.remove(key);
             }
             holds
         });
         self.cgroups.sweep(now);
+    }
+}
+
+fn judge(
+    discovery: &Discovery,
+    event: Option<usize>,
+    membership: &Membership,
+    subject: Option<&Subject>,
+) -> Verdict {
+    match event {
+        Some(event) => discovery.judge_for_event(event, membership, subject),
+        None => discovery.judge(membership, subject),
     }
 }

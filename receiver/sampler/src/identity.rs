@@ -25,6 +25,8 @@ pub struct Identity {
     placement: OnceCell<Placement>,
     /// With the version of discovery that it holds for.
     pub verdict: Cell<Option<(u64, Verdict)>>,
+    /// A bit for each event whose own rules did not exclude it, as of that version.
+    pub admitted_events: Cell<u32>,
 }
 
 /// What a program was started with.

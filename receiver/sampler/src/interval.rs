@@ -131,8 +131,8 @@ impl Interval {
             })
         });
         samples.push(Sample {
-            event: 0,
-            value: 1,
+            event: header.event,
+            value: header.value,
             resource: self.identities.index_of(identity),
             thread,
             stack,

@@ -6,9 +6,11 @@
 mod address_space;
 mod attachment;
 mod attribution;
+mod blocked;
 mod cgroups;
 mod chunks;
 mod code;
+mod early;
 mod engine;
 mod files;
 mod gate;
@@ -16,6 +18,7 @@ mod identity;
 mod interval;
 mod mapping_lists;
 mod naming;
+mod probes;
 mod processes;
 mod procfs;
 mod roots;
@@ -27,6 +30,7 @@ mod timeline;
 mod unwinder;
 
 pub use attribution::GroupBy;
+pub use probes::{ProbeOptions, list_probes};
 pub use sampler::{Options, Sampler, StartError};
 pub use statistics::Statistics;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use stacktap_binary::{KernelSymbols, Symbolizer};
-use stacktap_model::{Frame, FrameKind, Function, Line, Profile, Stacks};
+use stacktap_model::{Event, Frame, FrameKind, Function, Line, Measure, Profile, Stacks};
 use stacktap_runtimes::{Language, ScriptCode};
 
 use crate::attribution::Unattributed;
@@ -15,7 +15,7 @@ use crate::scripts::JIT_FRAME;
 pub struct Namer {
     pub symbolizer: Symbolizer,
     pub kernel: KernelSymbols,
-    pub period_nanos: u64,
+    pub events: Vec<Event>,
     pub hides_interpreter_frames: bool,
 }
 
@@ -36,12 +36,17 @@ impl Namer {
             batch.stacks =
                 without_machinery(&batch, |location| &frames[frame_of_location[location] as usize]);
         }
+        if self.events.iter().any(|event| !matches!(event.measure, Measure::Ticks { .. })) {
+            batch.stacks = without_tracing(&batch, &self.events, |location| {
+                &frames[frame_of_location[location] as usize]
+            });
+        }
         batch.stacks.renumber(|location| frame_of_location[location as usize]);
 
         let profile = Profile {
             start_unix_nanos: batch.unix_nanos.start,
             duration_nanos: batch.unix_nanos.end - batch.unix_nanos.start,
-            events: vec![stacktap_model::Event::cpu(self.period_nanos)],
+            events: self.events.clone(),
             resources: Vec::new(),
             threads: batch.threads,
             frames,
@@ -135,6 +140,30 @@ fn without_machinery<'a>(batch: &Batch, frame_at: impl Fn(usize) -> &'a Frame) -
         let has_scripts = stack.iter().any(is_script);
         stacks.push(
             stack.iter().copied().filter(|&location| !(has_scripts && is_machinery[location as usize])),
+        );
+    }
+    stacks
+}
+
+/// The kernel stack of a probe ends in the code that runs the probe, which says nothing. In CPU
+/// samples that code stays, since it is where the time went.
+fn without_tracing<'a>(batch: &Batch, events: &[Event], frame_at: impl Fn(usize) -> &'a Frame) -> Stacks {
+    const TRACING: [&str; 6] =
+        ["bpf_prog_", "bpf_trace_run", "bpf_get_stack", "__bpf_trace_", "__traceiter_", "perf_trace_"];
+    let mut is_probed = vec![false; batch.stacks.len()];
+    for sample in &batch.samples {
+        is_probed[sample.stack as usize] |=
+            !matches!(events[sample.event as usize].measure, Measure::Ticks { .. });
+    }
+    let is_tracing = |location: u32| {
+        let frame = frame_at(location as usize);
+        frame.kind == FrameKind::Kernel
+            && TRACING.iter().any(|prefix| frame.lines[0].function.name.starts_with(prefix))
+    };
+    let mut stacks = Stacks::default();
+    for (stack, is_probed) in batch.stacks.iter().zip(is_probed) {
+        stacks.push(
+            stack.iter().copied().filter(|&location| !(is_probed && stack.len() > 1 && is_tracing(location))),
         );
     }
     stacks

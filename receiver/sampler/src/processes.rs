@@ -233,7 +233,7 @@ impl Processes {
         parent.last_active = time;
         let identity = parent.identity.derive(pid, parent.identity.name.clone());
         let mut child = Process::new(identity, parent.space.clone(), parent.root.clone(), time);
-        child.hosted = parent.hosted.as_ref().map(Hosted::for_child);
+        child.hosted = parent.hosted.as_ref().map(|hosted| hosted.for_child(parent_pid));
         self.table.insert(pid, child);
     }
 

@@ -67,14 +67,17 @@ pub fn may_be_interpreter(path: &[u8]) -> bool {
     name.starts_with(b"python") || name.starts_with(b"ruby")
 }
 
-/// The processes whose programs have such a name.
-pub fn likely_interpreters() -> impl Iterator<Item = u32> {
-    let pids = fs::read_dir("/proc")
+pub fn all_pids() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc")
         .into_iter()
         .flatten()
         .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(|pid| {
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// The processes whose programs have such a name.
+pub fn likely_interpreters() -> impl Iterator<Item = u32> {
+    all_pids().filter(|pid| {
         fs::read_link(format!("/proc/{pid}/exe"))
             .is_ok_and(|path| may_be_interpreter(path.as_os_str().as_bytes()))
     })

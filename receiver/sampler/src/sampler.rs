@@ -9,13 +9,15 @@ use std::time::Duration;
 
 use stacktap_binary::{Faults, KernelSymbols, Symbolizer, SymbolizerOptions};
 use stacktap_discovery::Discovery;
-use stacktap_model::Profile;
+use stacktap_ebpf::EventSource;
+use stacktap_model::{Event, Measure, Profile};
 
 use crate::attribution::{Attributor, Counts};
 use crate::engine::Engine;
 use crate::interval::Batch;
 use crate::naming::Namer;
-use crate::{GroupBy, Statistics};
+use crate::probes::Follower;
+use crate::{GroupBy, ProbeOptions, Statistics};
 
 /// Batches that may wait to be named. Further ones are dropped and counted.
 const MAX_BACKLOG: usize = 4;
@@ -25,6 +27,7 @@ pub struct Options {
     pub kernel: stacktap_ebpf::Options,
     pub symbols: SymbolizerOptions,
     pub runtimes: stacktap_runtimes::Options,
+    pub probes: ProbeOptions,
     /// One profile is made in each.
     pub interval: Duration,
     /// How often the rings are drained when they are not filling.
@@ -41,10 +44,19 @@ pub enum StartError {
     Io(#[from] io::Error),
 }
 
+impl StartError {
+    /// Whether it is about an event that the user has named.
+    pub fn is_about_event(&self) -> bool {
+        matches!(self, Self::Kernel(stacktap_ebpf::Error::Event { .. }))
+    }
+}
+
 /// Samples until it is stopped or dropped.
 pub struct Sampler {
     /// Closing it stops the sampling thread.
     stop: Option<io::PipeWriter>,
+    /// Closed once the last sample has been read.
+    sampling: tokio::sync::mpsc::Sender<()>,
     profiles: tokio::sync::mpsc::Receiver<Profile>,
     statistics: SharedStatistics,
     faults: Faults,
@@ -63,21 +75,35 @@ impl Sampler {
     /// When this returns, every online CPU is being sampled. Must be called inside a tokio runtime,
     /// which then follows Docker and Kubernetes.
     pub fn start(mut options: Options) -> Result<Self, StartError> {
+        let runtimes = &mut options.runtimes;
+        runtimes.python_probes = !options.probes.python_files.is_empty();
+        options.kernel.python_probes = runtimes.python_probes;
         options.kernel.script_stacks &=
-            options.kernel.user_stacks && (options.runtimes.python || options.runtimes.ruby);
+            options.kernel.user_stacks && (runtimes.python || runtimes.ruby || runtimes.python_probes);
+        let events = options.kernel.events.iter().map(|event| Event {
+            name: event.source.to_string(),
+            measure: match event.source {
+                EventSource::Cpu => Measure::Ticks { period_nanos: options.kernel.period_nanos() },
+                EventSource::OffCpu => Measure::Blocked,
+                _ => Measure::Count,
+            },
+        });
         let namer = Namer {
             kernel: KernelSymbols::new(options.symbols.demangle),
             symbolizer: Symbolizer::new(options.symbols.clone())?,
-            period_nanos: options.kernel.period_nanos(),
+            events: events.collect(),
             hides_interpreter_frames: options.runtimes.hide_interpreter_frames,
         };
-        let kernel = stacktap_ebpf::load(&options.kernel)?;
+        let mut kernel = stacktap_ebpf::load(&options.kernel)?;
         let discovery = Arc::new(Discovery::start(options.discovery.clone(), options.interval));
+        let follower = Follower::start(&options, std::mem::take(&mut kernel.user_probes), &discovery)?;
         let attributor = Attributor::new(Arc::clone(&discovery), options.group_by);
         let (stopped, stop) = io::pipe()?;
         let (batch_sender, batches) = mpsc::sync_channel(MAX_BACKLOG);
         let (profile_sender, profiles) = tokio::sync::mpsc::channel(1);
+        let (sampling, is_sampling) = tokio::sync::mpsc::channel(1);
         let sampler = Self {
+            sampling,
             stop: Some(stop),
             profiles,
             statistics: SharedStatistics::default(),
@@ -87,9 +113,9 @@ impl Sampler {
         let (statistics, faults) = (sampler.statistics.clone(), sampler.faults.clone());
         let (is_ready, ready) = mpsc::channel::<()>();
         thread::Builder::new().name("stacktap-sample".into()).spawn(move || {
-            let engine = Engine::new(kernel, discovery, &options, faults);
+            let engine = Engine::new(kernel, discovery, follower, &options, faults);
             drop(is_ready);
-            sample(engine, &options, &stopped, &batch_sender, &statistics);
+            sample(engine, &options, &stopped, &batch_sender, &statistics, is_sampling);
         })?;
         let statistics = sampler.statistics.clone();
         // Demanglers recurse as deep as a symbol nests.
@@ -109,6 +135,11 @@ impl Sampler {
         self.stop = None;
     }
 
+    /// After [`Self::stop`], waits until the threads that are still blocked have been read.
+    pub async fn stopped(&self) {
+        self.sampling.closed().await;
+    }
+
     pub fn statistics(&self) -> Statistics {
         Statistics { unreadable_files: self.faults.count(), ..self.statistics.lock().clone() }
     }
@@ -120,6 +151,7 @@ fn sample(
     stopped: &io::PipeReader,
     batches: &SyncSender<Batch>,
     statistics: &SharedStatistics,
+    mut is_sampling: tokio::sync::mpsc::Receiver<()>,
 ) {
     let (clock, interval) = (engine.clock(), options.interval.as_nanos() as u64);
     let mut deadline = clock.now() + interval;
@@ -149,6 +181,8 @@ fn sample(
         engine.drain();
         engine.report(&mut statistics.lock());
         let is_last = !engine.is_full();
+        // Also if there is more, since whoever waits for this is not taking profiles.
+        is_sampling.close();
         if batches.send(Batch { is_last, ..engine.end_interval() }).is_err() || is_last {
             return;
         }

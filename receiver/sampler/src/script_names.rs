@@ -164,8 +164,14 @@ fn read(descriptions: Vec<Description>, hosted: &Hosted, live: LiveMemory) -> Ve
         descriptions.into_iter().enumerate().filter(|&(index, _)| names[index].is_none()).collect();
     if !lacking.is_empty() {
         let in_time = lacking.into_iter().take_while(move |_| Instant::now() < deadline);
-        let online = in_time
-            .map(move |(index, description)| (index, interpreter.name(&description, Some(live), bias)));
+        let parent = hosted.parent.map(|pid| LiveMemory { pid, tid: pid });
+        let online = in_time.map(move |(index, description)| {
+            let memory = [live]
+                .into_iter()
+                .chain(parent)
+                .find(|&memory| interpreter.can_name_from(&description, memory));
+            (index, interpreter.name(&description, memory, bias))
+        });
         let found = within_deadline(procfs::lane_of(live.pid), move || Ok(online.collect::<Vec<_>>()));
         found.into_iter().flatten().for_each(|(index, named)| names[index] = named);
     }

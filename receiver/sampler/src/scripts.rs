@@ -66,7 +66,9 @@ impl Scripts {
             unwinder.seek_interpreter(walked);
         }
         let Some(mut hosted) = walked.process.hosted.clone() else { return };
-        let is_walked = header.layout_id == hosted.interpreter.layout_id()
+        let is_probed =
+            header.layout_id == packed::PROBED_LAYOUT_ID && hosted.interpreter.language() == Language::Python;
+        let is_walked = (is_probed || header.layout_id == hosted.interpreter.layout_id())
             && header.script_outcome >= packed::SCRIPT_WHOLE;
         if is_walked {
             let live = LiveMemory { pid: header.pid, tid: header.tid };
@@ -181,6 +183,7 @@ impl Scripts {
         }
         match header.script_outcome {
             packed::SCRIPT_TOO_DEEP => Some(ScriptCut::TooDeep),
+            packed::SCRIPT_NO_ROOT => Some(ScriptCut::NoRoot),
             packed::SCRIPT_WHOLE => (!is_named).then_some(ScriptCut::UnreadableCode),
             _ => Some(ScriptCut::UnreadableStack),
         }

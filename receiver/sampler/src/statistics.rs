@@ -16,6 +16,12 @@ pub struct Statistics {
     pub dropped_ring_full: u64,
     /// Naming had fallen several intervals behind.
     pub dropped_backlog: u64,
+    /// Occurrences that became no sample. The values of those that did make up for them.
+    pub skipped_by_every: u64,
+    pub skipped_by_rate_limit: u64,
+    /// Occurrences that found all scratch space in use, and switches of threads beyond the limit.
+    pub lost_to_collisions: u64,
+    pub untracked_blocks: u64,
     /// Finished in user space, on the miss path.
     pub missed: u64,
     /// Times that a process was read from /proc.
@@ -47,6 +53,10 @@ impl fmt::Display for Statistics {
             ("dropped_undecided", self.dropped_undecided),
             ("dropped_ring_full", self.dropped_ring_full),
             ("dropped_backlog", self.dropped_backlog),
+            ("skipped_by_every", self.skipped_by_every),
+            ("skipped_by_rate_limit", self.skipped_by_rate_limit),
+            ("lost_to_collisions", self.lost_to_collisions),
+            ("untracked_blocks", self.untracked_blocks),
             ("missed", self.missed),
             ("rescans", self.rescans),
             ("unreadable_files", self.unreadable_files),

@@ -2,12 +2,24 @@
 
 use std::collections::VecDeque;
 
-use stacktap_ebpf::{Change, Clock, CpuClocks, Event};
+use stacktap_ebpf::{Change, Clock, CpuClocks, Event, Mmap};
+
+use crate::procfs;
+
+const MAX_NOTICES: usize = 4096;
+
+pub enum Notice {
+    Exec,
+    Fork,
+    LikelyInterpreter(Mmap),
+}
 
 pub struct Timeline {
     pub clocks: CpuClocks,
     pub clock: Clock,
     pending: VecDeque<Event>,
+    /// What cannot wait for its turn, as soon as it has been read.
+    pub notices: Vec<(u32, Notice)>,
     /// Every event before this time has been read.
     complete_until: u64,
     /// Calls of [`Self::future_of`]: one for each look at /proc.
@@ -16,12 +28,31 @@ pub struct Timeline {
 
 impl Timeline {
     pub fn new(clocks: CpuClocks) -> Self {
-        Self { clocks, clock: Clock::default(), pending: VecDeque::new(), complete_until: 0, look_aheads: 0 }
+        Self {
+            clocks,
+            clock: Clock::default(),
+            pending: VecDeque::new(),
+            notices: Vec::new(),
+            complete_until: 0,
+            look_aheads: 0,
+        }
     }
 
     pub fn refill(&mut self) {
         self.complete_until = self.clock.now();
-        self.clocks.drain(self.clock, |event| self.pending.push_back(event));
+        self.clocks.drain(self.clock, |event| {
+            let notice = match &event.change {
+                _ if self.notices.len() >= MAX_NOTICES => None,
+                Change::Exec { .. } => Some(Notice::Exec),
+                Change::Fork { .. } => Some(Notice::Fork),
+                Change::Mmap(mmap) if procfs::may_be_interpreter(&mmap.path) => {
+                    Some(Notice::LikelyInterpreter(mmap.clone()))
+                }
+                _ => None,
+            };
+            self.notices.extend(notice.map(|notice| (event.pid, notice)));
+            self.pending.push_back(event);
+        });
         self.pending.make_contiguous().sort_by_key(|event| event.time);
     }
 

@@ -1,15 +1,17 @@
 //! Places a sample's addresses in their files, and finishes its walk if the kernel could not.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use hashbrown::HashMap;
-use stacktap_binary::Faults;
 use stacktap_binary::unwind::Rule;
+use stacktap_binary::{Faults, Root};
 use stacktap_ebpf::shared::{self as packed, MAX_USER_FRAMES, Outcome, Registers};
-use stacktap_ebpf::{Clock, RawSample, StackCopy, TableStore, frame_address};
+use stacktap_ebpf::{Clock, Mmap, RawSample, StackCopy, TableStore, frame_address};
 use stacktap_model::FrameKind;
+use stacktap_runtimes::Interpreter;
 
-use crate::address_space::{Opened, Region};
+use crate::address_space::{MappedFile, Opened, Region};
 use crate::attachment::Hosted;
 use crate::chunks::{Chunks, end_rule, pack_rule};
 use crate::code::{Code, Cut, RawFrame, Source};
@@ -28,6 +30,8 @@ pub struct Unwinder {
     anonymous: Rc<Code>,
     /// These stand for a side that was switched off.
     omitted: [Rc<Code>; 2],
+    /// By `enum block_state`, from its second.
+    block_states: [Rc<Code>; 3],
     /// Each with the number of stacks that it has ended.
     cuts: HashMap<Cut, (Rc<Code>, u64)>,
 }
@@ -69,12 +73,18 @@ impl Unwinder {
             anonymous: Code::new(Source::Opaque("[anon]".into())),
             omitted: [(FrameKind::Kernel, "[kernel]"), (FrameKind::Native, "[user]")]
                 .map(|(kind, name)| Code::new(Source::Label(kind, name))),
+            block_states: ["[sleeping]", "[waiting for cpu]", "[throttled]"]
+                .map(|name| Code::new(Source::Label(FrameKind::Kernel, name))),
             cuts: HashMap::new(),
         }
     }
 
     pub fn unwind(&mut self, sample: &RawSample<'_>, walked: &mut Walked<'_>, stack: &mut Stack) {
         stack.user_addresses.clear();
+        let block_state = (sample.header.block_state as usize)
+            .checked_sub(1)
+            .and_then(|index| self.block_states.get(index));
+        stack.frames.extend(block_state.map(|label| (Rc::clone(label), 0)));
         // A return address may be the first byte of the next function.
         let kernel = sample
             .kernel_frames
@@ -110,6 +120,14 @@ impl Unwinder {
         let Source::Executable(executable) = &code.source else { return None };
         let function = executable.functions_at([address.wrapping_add(bias)]).pop()??;
         Some(function.start.wrapping_sub(bias)..function.end.wrapping_sub(bias))
+    }
+
+    /// The interpreter in a file that has just been mapped, and its bias, ahead of the timeline.
+    pub fn interpreter_in(&mut self, mmap: Mmap, pid: u32, now: u64) -> Option<(Arc<Interpreter>, u64)> {
+        let file = MappedFile { mmap, mapped_at: None, root: None, opened: Default::default() };
+        let root = &mut || Root::open(&format!("/proc/{pid}/root")).ok();
+        let opened = self.files.open(&file, Mapper { tid: pid, root }, &mut self.chunks, now);
+        Some((opened.code.interpreter.clone()?, opened.bias))
     }
 
     /// Opens the files whose names suggest an interpreter, before any sample has hit them.

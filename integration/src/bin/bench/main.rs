@@ -2,6 +2,7 @@
 //! `docs/performance.md` has the method.
 
 mod contender;
+mod events;
 mod metadata;
 mod mix;
 mod report;
@@ -38,7 +39,7 @@ struct Arguments {
     mixes: Vec<Mix>,
     #[arg(long, value_delimiter = ',', default_value = "19,997")]
     rates: Vec<u32>,
-    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn")]
+    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn,events")]
     parts: Vec<Part>,
 }
 
@@ -50,6 +51,8 @@ enum Part {
     Pods,
     /// Memory while 1,000 containers come and go
     Churn,
+    /// The cost of one event, and what `off_cpu` and Python's probes take from a workload
+    Events,
 }
 
 fn main() -> ExitCode {
@@ -68,6 +71,7 @@ fn main() -> ExitCode {
             Part::Cost => compare_costs(&arguments),
             Part::Pods => println!("\n{}", metadata::pods()),
             Part::Churn => println!("\n{}", metadata::churn()),
+            Part::Events => println!("\n{}", events::costs(arguments.runs)),
         }
     }
     ExitCode::SUCCESS

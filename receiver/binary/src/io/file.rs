@@ -26,7 +26,7 @@ pub struct Stamp {
     pub inode: u64,
     pub size: u64,
     pub modified_unix_nanos: i128,
-    changed_unix_nanos: i128,
+    pub changed_unix_nanos: i128,
 }
 
 /// A regular file, open for reading.
@@ -143,6 +143,11 @@ impl OpenFile {
 
     fn file(&self) -> &Arc<File> {
         self.file.as_ref().expect("the file is open until it is dropped")
+    }
+
+    /// Another descriptor of the same file.
+    pub fn duplicate(&self) -> io::Result<OwnedFd> {
+        self.file().try_clone().map(OwnedFd::from)
     }
 
     /// As it was when the file was opened.

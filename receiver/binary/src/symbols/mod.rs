@@ -6,10 +6,12 @@ mod demangle;
 mod dwarf;
 mod kernel;
 mod plt;
+mod probe_points;
 mod symbolizer;
 mod table;
 
 pub use debuginfod::DebuginfodOptions;
 pub use demangle::Demangle;
 pub use kernel::KernelSymbols;
+pub use probe_points::{FunctionEntry, StaticProbe};
 pub use symbolizer::{Symbolizer, SymbolizerOptions};

@@ -105,6 +105,28 @@ impl Targets {
     }
 }
 
+/// The rules of one event.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EventTargets {
+    include: Rules,
+    exclude: Rules,
+    containers_only: Option<Value<bool>>,
+}
+
+impl EventTargets {
+    /// After the sources have been settled.
+    pub fn into_targets(self, options: &Options) -> Result<stacktap_discovery::Targets, Mistake> {
+        let (include, exclude) = (rules(self.include, options)?, rules(self.exclude, options)?);
+        Ok(stacktap_discovery::Targets {
+            include,
+            exclude,
+            containers_only: or(self.containers_only, false),
+            ..Default::default()
+        })
+    }
+}
+
 fn rules(rules: Rules, options: &Options) -> Result<Vec<Rule>, Mistake> {
     let condition = |(key, glob): (String, Spanned<Value<String>>)| {
         let mistake = |message: String| Mistake::at(glob.referenced, message);

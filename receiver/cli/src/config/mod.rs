@@ -2,6 +2,7 @@
 
 mod discovery;
 mod environment;
+mod events;
 mod exporters;
 mod file;
 mod receiver;
@@ -13,10 +14,11 @@ mod value;
 use std::time::Duration;
 
 pub use environment::variable;
+pub use events::{Every, RateLimit, check_events};
 use stacktap_binary::{Demangle, SymbolizerOptions};
 use stacktap_export::ExporterOptions;
 use stacktap_sampler::GroupBy;
-pub use value::{Event, Frequency, FromText, parse_duration};
+pub use value::{Frequency, FromText, parse_duration};
 
 const MIB: u64 = 1 << 20;
 
@@ -30,6 +32,8 @@ pub fn default_sampler() -> stacktap_sampler::Options {
     stacktap_sampler::Options {
         kernel: stacktap_ebpf::Options {
             frequency: 19,
+            events: vec![stacktap_ebpf::EventOptions::of(stacktap_ebpf::EventSource::Cpu)],
+            python_probes: false,
             kernel_stacks: true,
             user_stacks: true,
             script_stacks: true,
@@ -45,6 +49,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
             debuginfod: None,
         },
         runtimes: stacktap_runtimes::Options::default(),
+        probes: stacktap_sampler::ProbeOptions::default(),
         interval: Duration::from_secs(10),
         // Soon enough to pin the files of a container that lives a second.
         poll_period: Duration::from_millis(250),

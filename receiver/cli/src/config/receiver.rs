@@ -9,8 +9,9 @@ use stacktap_binary::{DebuginfodOptions, Demangle};
 use stacktap_sampler::{GroupBy, Options};
 
 use super::discovery::{Docker, Kubernetes, Process, Targets};
+use super::events::{self, EventEntry};
 use super::file::Mistake;
-use super::value::{Event, Frequency, HttpUrl, Interval, Mebibytes, Value, or};
+use super::value::{Frequency, HttpUrl, Interval, Mebibytes, Value, or};
 use super::{MIB, default_sampler};
 
 #[derive(Default, Deserialize)]
@@ -18,7 +19,7 @@ use super::{MIB, default_sampler};
 pub struct Receiver {
     frequency: Option<Value<Frequency>>,
     collection_interval: Option<Value<Interval>>,
-    events: Option<Spanned<Vec<Value<Event>>>>,
+    events: Option<Spanned<Vec<EventEntry>>>,
     group_by: Option<Value<GroupBy>>,
     stacks: Option<Spanned<Stacks>>,
     symbols: Option<Symbols>,
@@ -61,12 +62,15 @@ struct Debuginfod {
 struct Runtimes {
     python: Option<Value<bool>>,
     ruby: Option<Value<bool>>,
+    python_probes: Option<Vec<Value<PathBuf>>>,
     full_paths: Option<Value<bool>>,
     hide_interpreter_frames: Option<Value<bool>>,
 }
 
 impl Runtimes {
-    fn apply(self, options: &mut stacktap_runtimes::Options) {
+    fn apply(self, options: &mut Options) {
+        options.probes.python_files = self.python_probes.into_iter().flatten().map(|file| file.0).collect();
+        let options = &mut options.runtimes;
         (options.python, options.ruby) = (or(self.python, options.python), or(self.ruby, options.ruby));
         options.full_paths = or(self.full_paths, options.full_paths);
         options.hide_interpreter_frames = or(self.hide_interpreter_frames, options.hide_interpreter_frames);
@@ -79,12 +83,6 @@ impl Receiver {
         let kernel = &mut options.kernel;
         kernel.frequency = or(self.frequency, Frequency(kernel.frequency)).0;
         kernel.allow_unsafe_kernel = or(self.allow_unsafe_kernel, false);
-        if let Some(events) = self.events.filter(|events| events.value.len() != 1) {
-            return Err(Mistake::at(
-                events.referenced,
-                "expected `[cpu]`: at least one event, and none twice",
-            ));
-        }
         if let Some(Spanned { value: stacks, referenced, .. }) = self.stacks {
             (kernel.kernel_stacks, kernel.user_stacks) = (or(stacks.kernel, true), or(stacks.user, true));
             kernel.table_bytes = or(stacks.table_size_mib, Mebibytes(kernel.table_bytes as u64)).0 as usize;
@@ -98,13 +96,14 @@ impl Receiver {
         options.interval = or(self.collection_interval, Interval(options.interval)).0;
         options.group_by = or(self.group_by, options.group_by);
 
-        self.runtimes.unwrap_or_default().apply(&mut options.runtimes);
+        self.runtimes.unwrap_or_default().apply(&mut options);
         self.docker.unwrap_or_default().apply(&mut options.discovery);
         self.kubernetes.unwrap_or_default().apply(&mut options.discovery);
         self.process.unwrap_or_default().apply(&mut options.discovery);
         let mut targets = self.targets.unwrap_or_default();
         options.kernel.min_process_age = targets.take_min_process_age();
         targets.apply(&mut options.discovery)?;
+        self.events.map(|entries| events::apply(entries, &mut options)).transpose()?;
 
         let (symbols, defaults) = (self.symbols.unwrap_or_default(), &mut options.symbols);
         defaults.demangle = or(symbols.demangle, defaults.demangle);

@@ -106,6 +106,15 @@ fn a_mistake_is_reported_with_its_line_and_what_was_expected() {
             "comes from Docker",
         ),
         ("    group_by: thread\n", "    events: [cpu]\n", 6, "duplicate"),
+        ("    events: [cpu]\n", "    events: [cpu, cpu]\n", 5, "twice"),
+        ("    events: [cpu]\n", "    events: ['uprobe:/bin/sh']\n", 5, "uprobe:FILE:SYMBOL"),
+        ("    events: [cpu]\n", "    events: [{ event: off_cpu, every: 0 }]\n", 5, "a whole number from 1"),
+        (
+            "    events: [cpu]\n",
+            "    events: [{ event: cpu, targets: { include: [{ name: a }] } }]\n",
+            5,
+            "unknown attribute",
+        ),
     ] {
         for text in
             [VALID.replace(from, to), format!("\u{feff}{}", VALID.replace(from, to).replace('\n', "\r\n"))]

@@ -76,12 +76,6 @@ macro_rules! choice {
     };
 }
 
-#[derive(Clone, Copy)]
-pub enum Event {
-    Cpu,
-}
-
-choice!(Event, "`cpu`, the only event so far", "cpu" => Self::Cpu);
 choice!(bool, "`true` or `false`", "true" | "True" | "TRUE" => true, "false" | "False" | "FALSE" => false);
 choice!(GroupBy, "`service`, `process` or `thread`", "service" => Self::Service, "process" => Self::Process, "thread" => Self::Thread);
 choice!(Demangle, "`full`, `simplified` or `off`", "full" => Self::Full, "simplified" => Self::Simplified, "off" => Self::Off);

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use stacktap_binary::Demangle;
-use stacktap_ebpf::Targets;
+use stacktap_ebpf::{EventOptions, EventSource, Targets};
 use stacktap_export::Summary;
 use stacktap_model::Profile;
 use stacktap_sampler::{GroupBy, Sampler};
@@ -23,7 +23,7 @@ use self::output::{Format, Output};
 use self::selection::Selection;
 use self::user::User;
 use crate::UsageError;
-use crate::config::{Event, Frequency, FromText, default_sampler, parse_duration};
+use crate::config::{Every, Frequency, FromText, RateLimit, check_events, default_sampler, parse_duration};
 use crate::process::{self, StopSignals};
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
@@ -33,9 +33,16 @@ pub struct Arguments {
     /// Samples per second on each CPU
     #[arg(short = 'F', long, value_name = "HZ", default_value = "499", value_parser = Frequency::parse)]
     frequency: Frequency,
-    /// What to sample [default: cpu]
-    #[arg(short, long = "event", value_name = "EVENT", value_parser = Event::parse)]
-    events: Vec<Event>,
+    /// What to sample; may be repeated: cpu, off_cpu, tracepoint:CATEGORY:NAME, kprobe:SYMBOL,
+    /// uprobe:FILE:SYMBOL, usdt:FILE:PROVIDER:NAME or perf:NAME
+    #[arg(short, long = "event", value_name = "EVENT", default_value = "cpu")]
+    events: Vec<EventSource>,
+    /// Sample one in N occurrences of each event but cpu, and scale its value
+    #[arg(long, value_name = "N", value_parser = Every::parse)]
+    every: Option<Every>,
+    /// The samples a second, on each CPU, above which an event is thinned
+    #[arg(long, value_name = "HZ", default_value = "32000", value_parser = RateLimit::parse)]
+    rate_limit: RateLimit,
     /// Stop after this long: 30s, 1m30s, or a number of seconds
     #[arg(short, long, value_parser = duration)]
     duration: Option<Duration>,
@@ -68,6 +75,9 @@ pub struct Arguments {
     /// Leave out Python frames
     #[arg(long)]
     no_python: bool,
+    /// Keep Python stacks from the function probes in this interpreter or library, whatever its version
+    #[arg(long, value_name = "FILE")]
+    python_probes: Vec<PathBuf>,
     /// Leave out Ruby frames
     #[arg(long)]
     no_ruby: bool,
@@ -97,6 +107,15 @@ impl Arguments {
         let kernel = &mut options.kernel;
         (kernel.frequency, kernel.allow_unsafe_kernel) = (self.frequency.0, self.allow_unsafe_kernel);
         (kernel.kernel_stacks, kernel.user_stacks) = (!self.no_kernel_stacks, !self.no_user_stacks);
+        let event = |source: &EventSource| EventOptions {
+            source: source.clone(),
+            every: self.every.filter(|_| *source != EventSource::Cpu).map(|every| every.0),
+            rate_limit: self.rate_limit.0,
+        };
+        kernel.events = self.events.iter().map(event).collect();
+        options.probes.python_files = self.python_probes.clone();
+        // Only a container that starts later can bring a file that is nowhere now.
+        options.probes.requires_files = self.selection.is_empty();
         let own_children = !self.command.is_empty();
         let (has_processes, among_others) = (own_children || !pids.is_empty(), !self.selection.is_empty());
         kernel.targets = has_processes.then(|| Targets { pids: pids.into(), own_children, among_others });
@@ -109,6 +128,7 @@ impl Arguments {
         options.runtimes = stacktap_runtimes::Options {
             python: !self.no_python,
             ruby: !self.no_ruby,
+            python_probes: false,
             full_paths: !self.base_names,
             hide_interpreter_frames: !self.interpreter_frames,
         };
@@ -119,6 +139,7 @@ impl Arguments {
 }
 
 pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    check_events(&arguments.events).map_err(|problem| usage(format!("--event: {problem}")))?;
     let user = User::choose(arguments.user.as_deref())?;
     let output = Output::prepare(arguments.output.as_deref(), arguments.format, user.as_ref())?;
     let mut subjects = Subjects::of(&arguments.pids)?;
@@ -148,6 +169,7 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
         }
     }
     sampler.stop();
+    sampler.stopped().await;
     subjects.terminate();
 
     loop {
@@ -173,6 +195,9 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
             "{} more samples were dropped, because stacktap fell behind: try a lower -F",
             statistics.dropped_behind()
         ));
+    }
+    if statistics.skipped_by_rate_limit > 0 {
+        process::say("events came faster than --rate-limit, so their values are estimates");
     }
     if statistics.dropped_undecided > 0 {
         process::say(format_args!(

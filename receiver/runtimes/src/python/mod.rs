@@ -108,6 +108,16 @@ impl Python {
     }
 }
 
+/// The probes give a function's own name, without its class, and not the line that it has come to.
+pub(crate) fn name_from_probes(memory: &Described<'_>) -> Option<Named> {
+    let header = &memory.description.header;
+    let text = |address| Some(clean_text(&memory.c_string(address, MAX_TEXT_BYTES as usize)?).into());
+    Some(Named {
+        code: ScriptCode { name: text(header.code)?, file: text(header.owner)?, ..ScriptCode::default() },
+        ..Named::default()
+    })
+}
+
 pub(crate) fn is_machinery(function: &str) -> bool {
     const PREFIXES: [&str; 22] = [
         "PyEval_",

@@ -9,6 +9,7 @@ mod symbols;
 use std::sync::OnceLock;
 
 use stacktap_binary::Executable;
+use stacktap_ebpf::Description;
 use stacktap_ebpf::shared::RubyLayout;
 
 use self::classes::Classes;
@@ -61,6 +62,22 @@ impl Ruby {
             Some(used <= words * 8 && used.is_multiple_of(layout.frame_bytes.into()))
         };
         check() == Some(true)
+    }
+
+    pub fn prepare(&self, live: LiveMemory, executable: &Executable, bias: u64) -> bool {
+        self.tables(live, executable, bias).is_some()
+    }
+
+    pub fn has_method(&self, description: &Description, live: LiveMemory) -> bool {
+        let (excerpts, layout) = (Described { description, live: None }, &self.layout);
+        let Some(definition) = excerpts.word(description.header.owner, layout.method_definition) else {
+            return true;
+        };
+        let fields = [layout.definition_function, layout.definition_id, layout.definition_serial];
+        fields
+            .into_iter()
+            .filter(|&field| field != 0)
+            .all(|field| live.word(definition, field) == excerpts.word(definition, field))
     }
 
     pub fn first_instruction(&self, memory: &Described<'_>) -> Option<u64> {

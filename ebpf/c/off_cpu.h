@@ -1,0 +1,182 @@
+// Time off a CPU. Leaving one only notes the time. A thread that is back knows how long it was
+// away, so it can decide whether that is worth a sample, and its stacks are as it left them.
+#pragma once
+#include "sample.h"
+
+#define TASK_DEAD 0x80
+
+struct block {
+	u64 since;     // 0 while the thread is on a CPU
+	u64 run_delay; // the scheduler's total of its waits for a CPU, at that time
+	u64 state;
+	struct strata strata;
+};
+
+// By the address of the task.
+struct {
+	HASH_FIELDS(u64, struct block, 1);
+} blocks SECTION(".maps");
+
+INLINE u32 task_state(struct task_struct *task)
+{
+	struct task_struct___before_5_14 *older = (void *)task;
+
+	return HAS_FIELD(task->__state) ? KERNEL(task->__state) : KERNEL(older->state);
+}
+
+INLINE u64 run_delay(struct task_struct *task)
+{
+	return HAS_FIELD(task->sched_info.run_delay) ? KERNEL(task->sched_info.run_delay) : 0;
+}
+
+INLINE int is_on_cpu(struct task_struct *task)
+{
+	// Only its low byte is read, whatever its size.
+	return HAS_FIELD(task->on_cpu) && KERNEL(task->on_cpu);
+}
+
+// Later kernels throttle each task, earlier ones the queue of its cgroup.
+INLINE int is_throttled(struct task_struct *task)
+{
+	if (HAS_FIELD(task->throttled))
+		return KERNEL(task->throttled);
+	if (!HAS_FIELD(task->se.cfs_rq) || !HAS_FIELD(((struct cfs_rq *)0)->throttle_count))
+		return 0;
+
+	struct cfs_rq *queue = KERNEL(task->se.cfs_rq);
+
+	return KERNEL(queue->throttle_count) > 0;
+}
+
+// The thread's record. A thread that has none has been off a CPU since the start, or since its birth.
+INLINE struct block *block_of(struct task_struct *task, struct switches *switches)
+{
+	struct block *block = map_lookup(&blocks, &task);
+
+	if (block || !is_watched(visible_id(KERNEL(task->group_leader))))
+		return block;
+
+	u64 birth = KERNEL(task->start_time), start = switches->blocks_since;
+	struct block first = { .since = start && birth > start ? birth : start, .run_delay = -1 };
+
+	first.state = birth > start ? BLOCK_WAITING : BLOCK_SLEEPING;
+	if (!map_update(&blocks, &task, &first, 0))
+		return map_lookup(&blocks, &task);
+
+	struct counters *counts = array_entry(&counters, 0);
+
+	switches->blocks_since = 0;
+	if (counts)
+		counts->untracked_blocks++;
+	return 0;
+}
+
+SECTION("raw_tracepoint/sched_switch") int on_switch_out(u64 *arguments)
+{
+	struct task_struct *task = (void *)arguments[1];
+	struct switches *switches = running_switches();
+	struct block *block = switches ? block_of(task, switches) : 0;
+
+	if (!block)
+		return 0;
+
+	u32 state = task_state(task);
+
+	if (state & TASK_DEAD) {
+		map_delete(&blocks, &task);
+		return 0;
+	}
+	block->since = monotonic_time();
+	if (state && !(u8)arguments[0]) {
+		block->state = BLOCK_SLEEPING;
+		block->run_delay = run_delay(task);
+	} else {
+		block->state = is_throttled(task) ? BLOCK_THROTTLED : BLOCK_WAITING;
+	}
+	return 0;
+}
+
+INLINE int on_switch_in(void *context)
+{
+	struct task_struct *task = current_task();
+	struct switches *switches = running_switches();
+	struct block *block = switches ? block_of(task, switches) : 0;
+
+	if (!block || !block->since)
+		return 0;
+
+	u64 away = monotonic_time() - block->since, waited = 0;
+	u32 event = settings.off_cpu_event;
+
+	// Other CPUs' clocks may be a little ahead.
+	block->since = 0;
+	if ((s64)away <= 0)
+		return 0;
+	// A sleep ends with a wait for a CPU.
+	if (block->state == BLOCK_SLEEPING && block->run_delay != -1)
+		waited = run_delay(task) - block->run_delay;
+	waited = waited < away ? waited : away;
+
+	u64 value = stratify(&block->strata, away - waited, event_settings(event)->unit);
+
+	if (value)
+		sample(context, event, value, block->state % HAS_REGISTERS);
+	value = stratify(&block->strata, waited, event_settings(event)->unit);
+	if (value)
+		sample(context, event, value, BLOCK_WAITING);
+	return 0;
+}
+
+// Its argument says whether the thread has been away at all.
+SECTION("raw_tracepoint/sched_exit_tp") int on_schedule_exit(u64 *arguments)
+{
+	return (u8)arguments[0] ? on_switch_in(arguments) : 0;
+}
+
+SECTION("kprobe/finish_task_switch") int on_finish_switch(void *context)
+{
+	return on_switch_in(context);
+}
+
+// Runs for each thread once sampling has stopped. Another task's memory cannot be read from here,
+// so the sample is a miss at its first frame, and user space fetches the stack.
+SECTION("iter/task") int on_each_thread(struct task_struct **context)
+{
+	struct task_struct *typed = context[1], *task = KERNEL(context[1]);
+	struct switches *switches = array_entry(&switch_board, 0);
+	struct counters *counts = array_entry(&counters, 0);
+
+	if (!typed || !switches || !counts)
+		return 0;
+
+	struct block *block = block_of(task, switches);
+
+	if (!block || !block->since || is_on_cpu(task) || !claim_scratch(1))
+		return 0;
+
+	struct scratch *state = this_cpu();
+	struct recent_process *recent = state ? admit(state, counts, task, settings.off_cpu_event) : 0;
+
+	if (recent) {
+		struct sample_header *header = &state->header;
+		long bytes = settings.kernel_stacks ? get_task_stack(typed, state->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0) : 0;
+
+		counts->taken++;
+		header->value = header->time - block->since;
+		header->block_state = block->state;
+		header->kernel_frames = bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
+		header->tid = visible_id(task);
+		read_kernel_string(header->thread_name, sizeof header->thread_name, task->comm);
+		state->saved.cs = 0;
+		header->flags |= FLAG_STILL_BLOCKED | enter_user_side(task, typed, &state->saved);
+		if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM &&
+		    (header->outcome = load_user_registers(state)) == OUTCOME_CONTINUE) {
+			*(struct registers *)next_frame(state) = state->regs;
+			header->outcome = OUTCOME_MISS;
+			note_program(state, task, recent);
+		}
+		send(state, counts, 0);
+	}
+	release_scratch(1);
+	return 0;
+}

@@ -1,0 +1,226 @@
+// Builds one sample, whatever the event.
+#pragma once
+#include "cgroups.h"
+#include "interpreters.h"
+#include "miss.h"
+#include "tasks.h"
+#include "thinning.h"
+#include "walk.h"
+
+// The tracing helpers are only open to GPL-compatible programs.
+char program_license[] SECTION("license") = "Dual MIT/GPL";
+
+struct {
+	ARRAY_FIELDS(MAP_ARRAY, struct switches, 1, MAP_MMAPABLE);
+} switch_board SECTION(".maps");
+
+// Null once sampling has stopped. Detaching a probe takes far longer than this does.
+INLINE struct switches *running_switches(void)
+{
+	struct switches *switches = array_entry(&switch_board, 0);
+
+	return switches && !READ_ONCE(switches->is_stopped) ? switches : 0;
+}
+
+// The registers that the task had when it last left user space. `typed` is the task as the
+// verifier knows it, or null for the current one.
+INLINE void read_user_registers(struct task_struct *task, struct task_struct *typed, struct saved_registers *saved)
+{
+	void *address = settings.has_task_pt_regs
+				? task_pt_regs(typed ?: current_task_btf())
+				: KERNEL(task->stack) + KERNEL_STACK_BYTES - sizeof *saved;
+
+	read_kernel(saved, sizeof *saved, address);
+}
+
+// Leaves the user registers in `saved`, if the task has any. Returns the sample's flags.
+INLINE u32 enter_user_side(struct task_struct *task, struct task_struct *typed, struct saved_registers *saved)
+{
+	if (IN_USER_MODE(saved))
+		return FLAG_USER_MODE | FLAG_HAS_PROGRAM;
+	if (KERNEL(task->flags) & PF_KTHREAD)
+		return FLAG_KERNEL_THREAD;
+
+	struct mm_struct *mm = KERNEL(task->mm);
+
+	// There is no program late in exit, nor while exec builds the new address space.
+	if (!mm || !KERNEL(mm->start_code))
+		return 0;
+	read_user_registers(task, typed, saved);
+	// At the end of exec the registers are still the old program's; the new one is known by its
+	// empty heap.
+	return IN_EXEC_CALL(saved) && KERNEL(mm->brk) == KERNEL(mm->start_brk) ? 0 : FLAG_HAS_PROGRAM;
+}
+
+// It names the process's service, and the process may be gone before /proc can be read.
+INLINE void copy_environment(struct scratch *state, struct mm_struct *mm, struct recent_process *recent)
+{
+	if (state->list_count || recent->has_sent_environment)
+		return;
+	recent->has_sent_environment = 1;
+	state->header.environment_start = KERNEL(mm->env_start);
+	state->header.environment_end = KERNEL(mm->env_end);
+	copy_range(state->header.environment_start, state->header.environment_end);
+}
+
+INLINE int load_user_registers(struct scratch *state)
+{
+	struct saved_registers *saved = &state->saved;
+
+	// The workers that io_uring and vhost add to a process have no user stack.
+	if (!saved->ip)
+		return OUTCOME_WHOLE;
+	if (!IN_USER_MODE(saved) || IS_32_BIT(saved))
+		return OUTCOME_UNSUPPORTED_ABI;
+	LOAD_REGISTERS(&state->regs, saved);
+	return OUTCOME_CONTINUE;
+}
+
+INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struct recent_process *recent)
+{
+	int outcome = load_user_registers(state);
+
+	if (outcome == OUTCOME_CONTINUE)
+		outcome = walk_user_stack();
+	if (outcome != OUTCOME_MISS)
+		return outcome;
+
+	// The C libraries put a thread's control block just above its stack. A child that a
+	// thread forks is a leader on such a stack.
+	u64 stack = state->regs.value[REG_STACK], top = KERNEL(task->thread.fsbase);
+	struct mm_struct *mm = KERNEL(task->mm);
+	u64 main_top = KERNEL(mm->start_stack) + sizeof(u64);
+
+	if (main_top - stack < top - stack ||
+	    (state->header.pid == state->header.tid && top - stack > MAX_COPY_BYTES))
+		top = main_top;
+	*(struct registers *)next_frame(state) = state->regs;
+	outcome = copy_stack(state, top) ? OUTCOME_MISS : OUTCOME_COPY_BUDGET;
+	copy_environment(state, mm, recent);
+	return outcome;
+}
+
+INLINE void send(struct scratch *state, struct counters *counts, int is_urgent)
+{
+	struct sample_header *header = &state->header;
+	u64 bytes = sizeof *header + ((u64)header->kernel_frames + header->user_frames) * sizeof(u64);
+	u64 limit = sizeof *header + sizeof state->frames;
+
+	if (header->outcome == OUTCOME_MISS || header->outcome == OUTCOME_COPY_BUDGET)
+		bytes += sizeof(struct registers);
+	OPAQUE(bytes);
+	if (bytes > limit)
+		return;
+
+	// The reader comes by on a timer, so little else than a filling ring is worth a wake-up.
+	is_urgent |= ring_query(&ring, RING_BYTES_UNREAD) >= settings.wake_at_bytes;
+
+	if (ring_output(&ring, header, bytes, is_urgent ? RING_FORCE_WAKEUP : RING_NO_WAKEUP))
+		counts->ring_full++;
+}
+
+INLINE int is_ruled_out(struct sample_header *header, int has_process_key, u64 key_offset)
+{
+	return is_excluded(header->cgroup_key + key_offset) || (has_process_key && is_excluded(header->process_key + key_offset));
+}
+
+// Begins a sample of this task, unless it is out of sight or excluded.
+INLINE struct recent_process *admit(struct scratch *state, struct counters *counts, struct task_struct *task, u32 event)
+{
+	struct task_struct *leader = KERNEL(task->group_leader);
+	u32 pid = visible_id(leader);
+	u64 was_named = is_target(pid);
+
+	if (!pid || (settings.targets_only && !was_named) ||
+	    (WITH_EVENTS && pid == settings.launcher_pid && event_settings(event)->kind != EVENT_TICK))
+		return 0;
+
+	struct sample_header *header = &state->header;
+
+	*header = (struct sample_header){
+		.kind = RECORD_SAMPLE,
+		// What precedes a sample is matched by this, and one program may interrupt another's.
+		.cpu = current_cpu() * SCRATCH_LEVELS + scratch_level(),
+		.pid = pid,
+		.tid = task == leader ? pid : 0,
+		.time = monotonic_time(),
+		.generation = { KERNEL(leader->start_time), KERNEL(task->self_exec_id) },
+		.outcome = OUTCOME_WHOLE,
+		.flags = was_named * FLAG_TARGET,
+		.event = event,
+	};
+
+	struct recent_process *recent = identify(state, leader);
+
+	if ((!was_named && (header->time - header->generation.start_time < settings.min_process_age ||
+			    is_ruled_out(header, !!recent, 0))) ||
+	    (WITH_EVENTS && is_ruled_out(header, !!recent, (event + 1) * EVENT_KEY_STEP))) {
+		counts->excluded++;
+		return 0;
+	}
+	if (!recent) {
+		counts->taken++;
+		counts->ring_full++;
+	}
+	return recent;
+}
+
+// In `detail`: the context starts with the registers. Any other value is an `enum block_state`.
+#define HAS_REGISTERS 0x100
+
+INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
+{
+	struct task_struct *task = current_task();
+	struct scratch *state = this_cpu();
+	struct counters *counts = array_entry(&counters, 0);
+	struct recent_process *recent = state && counts ? admit(state, counts, task, event) : 0;
+
+	if (!recent)
+		return;
+
+	struct sample_header *header = &state->header;
+	struct saved_registers *saved = &state->saved;
+	int is_urgent = 0;
+
+	header->value = value;
+	if (WITH_EVENTS && !thin(event))
+		return;
+	counts->taken++;
+	if (detail == HAS_REGISTERS) {
+#pragma unroll
+		for (u32 word = 0; word < sizeof *saved / sizeof(u64); word++)
+			((u64 *)saved)[word] = ((const volatile u64 *)context)[word];
+	} else {
+		saved->cs = 0;
+		header->block_state = detail;
+	}
+	if (settings.kernel_stacks && !IN_USER_MODE(saved)) {
+		long bytes = get_stack(context, state->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0);
+
+		header->kernel_frames = bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
+	}
+	header->tid = header->tid ?: visible_id(task);
+	current_comm(header->thread_name, sizeof header->thread_name);
+	header->flags |= enter_user_side(task, 0, saved);
+	if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM) {
+		header->outcome = add_user_stack(state, task, recent);
+		note_program(state, task, recent);
+		is_urgent = settings.script_stacks && add_script_stack(state);
+		// Events can come fast enough to use up the budget for copies before the next drain.
+		is_urgent |= WITH_EVENTS && header->outcome == OUTCOME_MISS && event_settings(event)->kind > EVENT_OFF_CPU;
+	}
+	send(state, counts, is_urgent);
+}
+
+// Returns 0, which keeps perf from writing a sample of its own.
+static __attribute__((noinline)) int sample(void *context, u32 event, u64 value, u32 detail)
+{
+	u32 is_preemptible = WITH_EVENTS && event_settings(event)->kind == EVENT_USER_PROBE;
+
+	OPAQUE(is_preemptible);
+	if ((!WITH_EVENTS || running_switches()) && claim_scratch(is_preemptible)) {
+		build_sample(context, event, value, detail);
+		release_scratch(is_preemptible);
+	}
+	return 0;
+}

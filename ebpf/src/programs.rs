@@ -1,0 +1,159 @@
+//! Loads the program of each event, and attaches those that belong to the kernel.
+
+use std::io::Read;
+use std::os::fd::{AsFd, OwnedFd};
+
+use aya::programs::raw_trace_point::RawTracePointLink;
+use aya::programs::{
+    Iter, KProbe, PerfEvent, Program, ProgramError, ProgramFd, RawTracePoint, TracePoint, UProbe,
+};
+use aya::{Btf, Ebpf};
+use perf_event_open_sys::bindings as perf;
+
+use crate::perf::Counter;
+use crate::{Error, EventSource, Handler, Options, UserProbes, kernel_probes};
+
+const LOAD: &str = "load the eBPF sampler";
+
+/// Dropping this detaches everything in it.
+#[derive(Default)]
+pub(crate) struct Attached {
+    probes: Vec<OwnedFd>,
+    hooks: Vec<RawTracePointLink>,
+    /// Samples the threads that are off a CPU, each time it is read.
+    blocked_threads: Option<std::fs::File>,
+}
+
+#[derive(Default)]
+pub(crate) struct Programs {
+    pub attached: Attached,
+    /// For the CPU clock.
+    pub tick: Option<ProgramFd>,
+    pub counters: Vec<Counter>,
+    pub user_probes: UserProbes,
+}
+
+/// Loads one of the object's programs, and gives a descriptor that outlasts the object.
+macro_rules! load {
+    ($ebpf:expr, $kind:ty, $name:expr) => {{
+        let program: &mut $kind = program($ebpf, $name)?;
+        program.load().map_err(Error::aya(LOAD))?;
+        program.fd().map_err(Error::aya(LOAD))?.try_clone().map_err(Error::io(LOAD))?
+    }};
+}
+
+impl Programs {
+    /// `on_recording_blocks` is called once every thread that leaves a CPU is on record.
+    pub fn load(ebpf: &mut Ebpf, options: &Options, on_recording_blocks: impl Fn()) -> Result<Self, Error> {
+        let mut programs = Self::default();
+        if options.targets.is_some() {
+            programs.attached.hook(ebpf, "on_fork", "sched_process_fork")?;
+        }
+        if options.targets.as_ref().is_some_and(|targets| targets.own_children)
+            || options.needs_early_notice()
+        {
+            programs.attached.hook(ebpf, "on_exec", "sched_process_exec")?;
+        }
+        if options.python_probes {
+            programs.attached.hook(ebpf, "on_thread_exit", "sched_process_exit")?;
+            let handlers = [
+                (Handler::PythonEntry, "on_python_entry"),
+                (Handler::PythonReturn, "on_python_return"),
+                (Handler::Nothing, "on_nothing"),
+            ];
+            for (handler, name) in handlers {
+                programs.user_probes.programs.push((handler, load!(ebpf, UProbe, name)));
+            }
+        }
+        for (index, event) in options.events.iter().enumerate() {
+            let refuse = |reason| Error::Event { event: event.source.to_string(), reason };
+            let [on_overflow, on_probe, on_tracepoint] =
+                ["overflow", "probe", "tracepoint"].map(|kind| format!("on_{kind}_{index}"));
+            match &event.source {
+                EventSource::Cpu => programs.tick = Some(load!(ebpf, PerfEvent, &on_overflow)),
+                EventSource::OffCpu => programs.attached.follow_blocks(ebpf, &on_recording_blocks)?,
+                EventSource::Tracepoint { category, name } => {
+                    let program = load!(ebpf, TracePoint, &on_tracepoint);
+                    programs
+                        .attached
+                        .probes
+                        .push(kernel_probes::tracepoint(category, name, program.as_fd()).map_err(refuse)?);
+                }
+                EventSource::Kprobe { symbol } => {
+                    let program = load!(ebpf, KProbe, &on_probe);
+                    programs
+                        .attached
+                        .probes
+                        .extend(kernel_probes::kprobe(symbol, program.as_fd()).map_err(refuse)?);
+                }
+                // The kernel has one type of program for kprobes and uprobes.
+                EventSource::Uprobe { .. } | EventSource::Usdt { .. } => {
+                    programs
+                        .user_probes
+                        .programs
+                        .push((Handler::Sample(index), load!(ebpf, KProbe, &on_probe)));
+                }
+                &EventSource::Perf { kind, number, .. } => {
+                    let mut attributes =
+                        perf::perf_event_attr { type_: kind, config: number.into(), ..Default::default() };
+                    let period = if kind == perf::PERF_TYPE_HARDWARE { event.every } else { Some(1) };
+                    attributes.__bindgen_anon_1.sample_period = period.unwrap_or(options.frequency.into());
+                    attributes.set_freq(period.is_none().into());
+                    let program = load!(ebpf, PerfEvent, &on_overflow);
+                    programs.counters.push(Counter { event: event.source.to_string(), attributes, program });
+                }
+            }
+        }
+        Ok(programs)
+    }
+}
+
+impl Attached {
+    fn hook(&mut self, ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<(), Error> {
+        let hook: &mut RawTracePoint = program(ebpf, name)?;
+        let link = hook.load().and_then(|()| hook.attach(tracepoint)).and_then(|link| hook.take_link(link));
+        self.hooks.push(link.map_err(Error::aya("follow processes and threads"))?);
+        Ok(())
+    }
+
+    fn follow_blocks(&mut self, ebpf: &mut Ebpf, on_recording: impl Fn()) -> Result<(), Error> {
+        let btf = Btf::from_sys_fs().map_err(Error::aya(LOAD))?;
+        let threads: &mut Iter = program(ebpf, "on_each_thread")?;
+        let link = threads
+            .load("task", &btf)
+            .and_then(|()| threads.attach())
+            .and_then(|link| threads.take_link(link));
+        self.blocked_threads = Some(link.map_err(Error::aya(LOAD))?.into_file().map_err(Error::aya(LOAD))?);
+
+        self.hook(ebpf, "on_switch_out", "sched_switch")?;
+        if btf.id_by_type_name_kind("btf_trace_sched_exit_tp", aya_obj::btf::BtfKind::Typedef).is_ok() {
+            self.hook(ebpf, "on_schedule_exit", "sched_exit_tp")?;
+        } else {
+            let program = load!(ebpf, KProbe, "on_finish_switch");
+            self.probes.extend(kernel_probes::kprobe("finish_task_switch", program.as_fd()).map_err(
+                |reason| Error::Event {
+                    event: EventSource::OffCpu.to_string(),
+                    reason: format!(
+                        "it needs the tracepoint sched_exit_tp, or a probe on finish_task_switch: {reason}"
+                    ),
+                },
+            )?);
+        }
+        on_recording();
+        Ok(())
+    }
+
+    pub fn sample_blocked_threads(&mut self) {
+        let Some(mut threads) = self.blocked_threads.take() else { return };
+        // The program writes nothing, so a read runs it for every thread, or says to go on.
+        while threads.read(&mut [0; 8]).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock) {}
+    }
+}
+
+fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P, Error>
+where
+    &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    let program = ebpf.program_mut(name).expect("the embedded object has this program");
+    program.try_into().map_err(Error::aya("find an eBPF program"))
+}

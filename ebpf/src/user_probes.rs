@@ -1,0 +1,118 @@
+//! Attaches programs to places in files, for every process that maps them or for one.
+
+use std::ffi::CString;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use aya::maps::{HashMap, MapData};
+use aya::programs::ProgramFd;
+use perf_event_open_sys::bindings as perf;
+
+use crate::kernel_probes::{explain, probe_type};
+use crate::perf::{Scope, open_with_program};
+use crate::shared::{ProbeArgument, ProbeSite};
+
+/// The kernel's `struct pt_regs`, in order.
+const REGISTERS: [&str; 20] = [
+    "r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi", "rdi",
+    "", "", "", "", "rsp",
+];
+
+// SAFETY: the struct is integers with no padding.
+unsafe impl aya::Pod for ProbeSite {}
+
+/// What runs at a probe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Handler {
+    /// Takes a sample of the event with this index.
+    Sample(usize),
+    PythonEntry,
+    PythonReturn,
+    /// For a probe that is only there for its semaphore.
+    Nothing,
+}
+
+/// The programs for probes in files. A probe lasts as long as its descriptor, so it ends with the agent.
+#[derive(Default)]
+pub struct UserProbes {
+    pub(crate) programs: Vec<(Handler, ProgramFd)>,
+    pub(crate) python_sites: Option<HashMap<MapData, u64, ProbeSite>>,
+}
+
+impl UserProbes {
+    /// Both places are offsets in the file. The kernel raises the semaphore, if there is one, in
+    /// each process for as long as the probe lasts.
+    pub fn attach(
+        &self,
+        handler: Handler,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        semaphore: u32,
+        pid: Option<u32>,
+    ) -> Result<OwnedFd, String> {
+        let (_, program) =
+            self.programs.iter().find(|(known, _)| *known == handler).expect("the program was loaded");
+        let type_ = probe_type("uprobe").ok_or("this kernel has no uprobes (CONFIG_UPROBE_EVENTS)")?;
+        let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).expect("it has no NUL");
+        let mut attributes =
+            perf::perf_event_attr { type_, config: u64::from(semaphore) << 32, ..Default::default() };
+        attributes.__bindgen_anon_3.uprobe_path = path.as_ptr() as u64;
+        attributes.__bindgen_anon_4.probe_offset = offset;
+        open_with_program(attributes, pid.map_or(Scope::Everywhere, Scope::Process), program.as_fd())
+            .map_err(explain)
+    }
+
+    /// Tells the Python handlers where a site has its arguments; until then they ignore it. `code`
+    /// is the word at `SITE_CODE_OFFSET` from it.
+    pub fn describe_python_site(
+        &mut self,
+        offset: u64,
+        code: u64,
+        arguments: &str,
+        now: u64,
+    ) -> Result<(), String> {
+        let mut parsed = arguments.split(' ').map(parse_argument);
+        let (Some(Some(file)), Some(Some(name))) = (parsed.next(), parsed.next()) else {
+            return Err(format!("a probe has its arguments in a form that is not supported: {arguments}"));
+        };
+        let sites = self.python_sites.as_mut().expect("the programs were loaded");
+        sites
+            .insert(code << 12 ^ (offset & 0xfff), ProbeSite { file, name, attached_at: now }, 0)
+            .map_err(|error| error.to_string())
+    }
+}
+
+/// `8@%rax` or `8@-16(%rbp)`.
+fn parse_argument(text: &str) -> Option<ProbeArgument> {
+    let place = text.strip_prefix("8@").or(text.strip_prefix("-8@"))?;
+    let (displacement, register) = match place.strip_suffix(')').and_then(|place| place.split_once('(')) {
+        Some((displacement, register)) => {
+            (Some(if displacement.is_empty() { 0 } else { displacement.parse().ok()? }), register)
+        }
+        None => (None, place),
+    };
+    let register = register.strip_prefix('%').filter(|name| !name.is_empty())?;
+    let register_offset = 8 * REGISTERS.iter().position(|name| *name == register)? as u16;
+    Some(ProbeArgument {
+        register_offset,
+        is_in_memory: displacement.is_some().into(),
+        displacement: displacement.unwrap_or(0),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arguments_are_in_registers_or_in_memory() {
+        let parse = |text| {
+            parse_argument(text)
+                .map(|argument| (argument.register_offset, argument.is_in_memory, argument.displacement))
+        };
+        assert_eq!(
+            [parse("8@%rbp"), parse("8@-16(%rsp)"), parse("8@(%rdi)")],
+            [Some((32, 0, 0)), Some((152, 1, -16)), Some((112, 1, 0))]
+        );
+        assert_eq!(["-4@%eax", "8@$5", "8@%", "8@name(%rip)", "8@8(%rax,%rbx,8)"].map(parse), [None; 5]);
+    }
+}

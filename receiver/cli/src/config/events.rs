@@ -1,0 +1,116 @@
+//! The `events` list.
+
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, StrDeserializer};
+use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde_saphyr::Spanned;
+use stacktap_ebpf::shared::MAX_EVENTS;
+use stacktap_ebpf::{EventOptions, EventSource};
+use stacktap_sampler::Options;
+
+use super::discovery::EventTargets;
+use super::file::Mistake;
+use super::value::{FromText, Value, or};
+
+/// An event alone, or a mapping with its settings.
+pub struct EventEntry(Settings);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    event: Value<EventSource>,
+    every: Option<Value<Every>>,
+    rate_limit: Option<Value<RateLimit>>,
+    targets: Option<EventTargets>,
+}
+
+impl<'de> Deserialize<'de> for EventEntry {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = Settings;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("an event, or a mapping with `event`")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Settings, E> {
+                Ok(Settings {
+                    event: Value::deserialize(StrDeserializer::new(text))?,
+                    every: None,
+                    rate_limit: None,
+                    targets: None,
+                })
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<Settings, M::Error> {
+                Settings::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+
+        deserializer.deserialize_any(Either).map(Self)
+    }
+}
+
+impl FromText for EventSource {
+    const EXPECTED: &str = "an event";
+
+    fn from_text(text: &str) -> Option<Self> {
+        text.parse().ok()
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Every(pub u64);
+
+impl FromText for Every {
+    const EXPECTED: &str = "a whole number from 1 to 1000000000";
+
+    fn from_text(text: &str) -> Option<Self> {
+        text.parse().ok().filter(|count| (1..=1_000_000_000).contains(count)).map(Self)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct RateLimit(pub u32);
+
+impl FromText for RateLimit {
+    const EXPECTED: &str = "samples per second, from 1 to 1000000";
+
+    fn from_text(text: &str) -> Option<Self> {
+        text.parse().ok().filter(|rate| (1..=1_000_000).contains(rate)).map(Self)
+    }
+}
+
+pub fn check_events(events: &[EventSource]) -> Result<(), String> {
+    if !(1..=MAX_EVENTS as usize).contains(&events.len()) {
+        return Err(format!("expected from 1 to {MAX_EVENTS} events, found {}", events.len()));
+    }
+    let repeated = events.iter().enumerate().find(|&(index, event)| events[..index].contains(event));
+    repeated.map_or(Ok(()), |(_, event)| Err(format!("expected each event once, found `{event}` twice")))
+}
+
+/// After the sources of metadata have been settled.
+pub fn apply(entries: Spanned<Vec<EventEntry>>, options: &mut Options) -> Result<(), Mistake> {
+    let sources: Vec<_> = entries.value.iter().map(|entry| entry.0.event.0.clone()).collect();
+    check_events(&sources).map_err(|problem| Mistake::at(entries.referenced, problem))?;
+    options.kernel.events.clear();
+    for EventEntry(entry) in entries.value {
+        let rate_limit = or(entry.rate_limit, RateLimit(EventOptions::DEFAULT_RATE_LIMIT)).0;
+        options.kernel.events.push(EventOptions {
+            source: entry.event.0,
+            every: entry.every.map(|every| every.0.0),
+            rate_limit,
+        });
+        let targets = entry.targets.map(|targets| targets.into_targets(&options.discovery)).transpose()?;
+        options.discovery.event_targets.push(targets);
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! Reads the stacks of a thread that is still off its CPU when sampling ends.
+
+use std::sync::Arc;
+
+use stacktap_binary::within_deadline;
+use stacktap_ebpf::shared::{PIECE_BYTES, Recipe, SampleHeader, ScriptFrame};
+use stacktap_ebpf::{RawSample, StackCopy, walk_script};
+use stacktap_runtimes::LiveMemory;
+
+use crate::procfs;
+use crate::script_names::ScriptNames;
+use crate::unwinder::{Unwinder, Walked};
+
+const LEAF_BYTES: u64 = 512 << 10;
+/// Ruby puts a whole VM stack between a thread's first frames and its others.
+const ROOT_BYTES: u64 = 32 << 10;
+const PIECE: u64 = PIECE_BYTES as u64;
+/// Its DWARF number.
+const STACK_POINTER: usize = 7;
+
+pub struct BlockedThread {
+    header: SampleHeader,
+    stack: StackCopy,
+    script_frames: Vec<ScriptFrame>,
+}
+
+impl BlockedThread {
+    pub fn read(
+        sample: &RawSample<'_>,
+        walked: &mut Walked<'_>,
+        unwinder: &mut Unwinder,
+        names: &mut ScriptNames,
+    ) -> Option<Self> {
+        let (mut header, stack_pointer) = (*sample.header, sample.miss?.0.value[STACK_POINTER]);
+        let memory = LiveMemory { pid: header.pid, tid: header.tid };
+        unwinder.seek_interpreter(walked);
+        let interpreter = walked.process.hosted.as_ref().map(|hosted| Arc::clone(&hosted.interpreter));
+        let known = walked.tables.recipe(header.lineage_key).or(walked.tables.recipe(header.executable_key));
+
+        let read = move || {
+            let stack = copy_stack(memory, stack_pointer, header.thread_pointer);
+            let attach = || {
+                Some(Recipe {
+                    key: header.executable_key,
+                    ..interpreter?.attach(memory, header.thread_pointer)?
+                })
+            };
+            let recipe = known.or_else(attach);
+            let walk = recipe.map(|recipe| {
+                walk_script(&recipe, &mut header, stack_pointer, &|address, out| memory.copy(address, out))
+            });
+            Ok((header, stack, recipe, walk.unwrap_or_default()))
+        };
+        let (header, stack, recipe, walk) = within_deadline(procfs::lane_of(memory.pid), read).ok()?;
+        recipe.inspect(|recipe| walked.tables.insert_recipe(recipe));
+        walk.descriptions.into_iter().for_each(|description| names.receive(description));
+        Some(Self { header, stack, script_frames: walk.frames })
+    }
+
+    /// The sample as it would have been if the thread had taken it.
+    pub fn complete<'a>(&'a self, sample: &RawSample<'a>) -> RawSample<'a> {
+        let miss = sample.miss.map(|(registers, _)| (registers, &self.stack));
+        RawSample { header: &self.header, script_frames: &self.script_frames, miss, ..*sample }
+    }
+}
+
+/// A thread's record lies above its stack. Reading the first thread's stops by itself at its end.
+fn copy_stack(memory: LiveMemory, stack_pointer: u64, thread_pointer: u64) -> StackCopy {
+    let top = if thread_pointer > stack_pointer { thread_pointer } else { u64::MAX };
+    let leaf_end = stack_pointer.saturating_add(LEAF_BYTES).min(top);
+    let mut stack = StackCopy::default();
+    for range in [stack_pointer..leaf_end, top.saturating_sub(ROOT_BYTES).max(leaf_end)..top] {
+        let start = range.start / PIECE * PIECE;
+        let mut pieces = vec![[0; PIECE as usize]; (range.end - start).div_ceil(PIECE) as usize];
+        let count = memory.copy(start, pieces.as_flattened_mut()) / PIECE as usize;
+        pieces[..count].iter().zip(0..).for_each(|(piece, index)| stack.add(start + index * PIECE, piece));
+    }
+    stack
+}

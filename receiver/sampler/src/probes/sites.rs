@@ -1,0 +1,190 @@
+//! From what an event names to places in a file.
+
+use std::path::{Path, PathBuf};
+
+use stacktap_binary::{Demangle, Executable, FunctionEntry, OpenFile, Root, StaticProbe};
+use stacktap_ebpf::shared::SITE_CODE_OFFSET;
+use stacktap_ebpf::{EventSource, Handler, Nearest};
+
+use crate::{Options, procfs};
+
+/// Where a FILE without a slash is sought, after the current folder.
+const FOLDERS: [&str; 10] = [
+    "/usr/local/bin",
+    "/usr/bin",
+    "/bin",
+    "/usr/sbin",
+    "/sbin",
+    "/usr/local/lib",
+    "/usr/lib/x86_64-linux-gnu",
+    "/lib/x86_64-linux-gnu",
+    "/usr/lib64",
+    "/usr/lib",
+];
+
+pub struct Wanted {
+    /// For messages.
+    pub name: String,
+    pub file: PathBuf,
+    what: What,
+}
+
+enum What {
+    Function { event: usize, symbol: String },
+    Static { event: usize, provider: String, name: String },
+    PythonCalls,
+}
+
+pub struct Site {
+    pub handler: Handler,
+    pub file_offset: u64,
+    pub semaphore: u32,
+    pub arguments: String,
+    pub code_after: u64,
+}
+
+impl Wanted {
+    pub fn all(options: &Options) -> Vec<Self> {
+        let events = options.kernel.events.iter().enumerate().filter_map(|(event, options)| {
+            let (file, what) = match options.source.clone() {
+                EventSource::Uprobe { file, symbol } => (file, What::Function { event, symbol }),
+                EventSource::Usdt { file, provider, name } => (file, What::Static { event, provider, name }),
+                _ => return None,
+            };
+            Some(Self { name: options.source.to_string(), file, what })
+        });
+        let python = |file: &PathBuf| Self {
+            name: format!("Python's calls in {}", file.display()),
+            file: file.clone(),
+            what: What::PythonCalls,
+        };
+        options.probes.python_files.iter().map(python).chain(events).collect()
+    }
+
+    pub fn event(&self) -> Option<usize> {
+        match self.what {
+            What::Function { event, .. } | What::Static { event, .. } => Some(event),
+            What::PythonCalls => None,
+        }
+    }
+
+    pub fn open_in(&self, root: &Root, pid: u32) -> Option<(PathBuf, OpenFile)> {
+        open_in(&self.file, root, pid)
+    }
+
+    /// Never empty.
+    pub fn sites(&self, executable: &Executable) -> Result<Vec<Site>, String> {
+        match &self.what {
+            What::Function { event, symbol } => {
+                let site = |file_offset| Site {
+                    handler: Handler::Sample(*event),
+                    file_offset,
+                    semaphore: 0,
+                    arguments: String::new(),
+                    code_after: 0,
+                };
+                Ok(function_offsets(executable, symbol)?.into_iter().map(site).collect())
+            }
+            What::Static { event, provider, name } => {
+                static_sites(executable, provider, name, Handler::Sample(*event))
+            }
+            What::PythonCalls => {
+                let mut sites = static_sites(executable, "python", "function__entry", Handler::PythonEntry)?;
+                sites.extend(static_sites(executable, "python", "function__return", Handler::PythonReturn)?);
+                sites.extend(line_semaphore(executable));
+                Ok(sites)
+            }
+        }
+    }
+}
+
+/// Python 3.11 reaches its entry probe only while the semaphore of its line probe is raised. A probe
+/// in a function that is hardly ever called raises it without a trap on every line.
+fn line_semaphore(executable: &Executable) -> Option<Site> {
+    executable.symbols(["Py_Version"])[0]?;
+    let line = static_sites(executable, "python", "line", Handler::Nothing).ok()?.pop()?;
+    Some(Site { file_offset: *function_offsets(executable, "Py_GetCopyright").ok()?.first()?, ..line })
+}
+
+pub fn open_in(file: &Path, root: &Root, pid: u32) -> Option<(PathBuf, OpenFile)> {
+    let is_bare = !file.as_os_str().as_encoded_bytes().contains(&b'/');
+    let usual = FOLDERS.iter().filter(|_| is_bare).map(|folder| Path::new(folder).join(file));
+    let mut paths = std::path::absolute(file).into_iter().chain(usual);
+    paths.find_map(|path| root.open_file(&path, procfs::lane_of(pid)).ok().map(|file| (path, file)))
+}
+
+/// A name without its parameters stands for every overload and instance.
+fn function_offsets(executable: &Executable, wanted: &str) -> Result<Vec<u64>, String> {
+    // Mangling keeps identifiers as they are, so most symbols need no demangling to be ruled out.
+    let before_parameters = wanted.split(['(', '<']).next().unwrap_or_default();
+    let word = before_parameters
+        .rsplit("::")
+        .next()
+        .filter(|word| !word.starts_with("operator"))
+        .unwrap_or_default()
+        .trim_start_matches('~');
+    let is_wanted = |entry: &FunctionEntry<'_>| {
+        let symbol = String::from_utf8_lossy(entry.symbol);
+        let is_copy = symbol
+            .strip_prefix(wanted)
+            .is_some_and(|rest| [".isra.", ".constprop."].iter().any(|kind| rest.starts_with(kind)));
+        symbol == wanted
+            || is_copy
+            || (symbol.contains(word)
+                && [Demangle::Full, Demangle::Simplified]
+                    .into_iter()
+                    .any(|form| *entry.name(form) == *wanted))
+    };
+    let (mut offsets, mut is_indirect) = (Vec::new(), false);
+    let failure = |error| format!("{}: {error}", executable.path());
+    let visit = |entry: FunctionEntry<'_>| match is_wanted(&entry) {
+        true if entry.is_indirect => is_indirect = true,
+        is_wanted => offsets.extend(is_wanted.then_some(entry.file_offset)),
+    };
+    executable.for_each_function(visit).map_err(failure)?;
+    if is_indirect {
+        return Err(
+            "it is an indirect function, whose code is chosen at run time: probe one of its implementations"
+                .into(),
+        );
+    }
+    if offsets.is_empty() {
+        let mut nearest = Nearest::to(wanted);
+        executable
+            .for_each_function(|entry| nearest.consider(&entry.name(Demangle::Simplified)))
+            .map_err(failure)?;
+        return Err(format!("{} has no such function: {nearest}", executable.path()));
+    }
+    offsets.sort_unstable();
+    offsets.dedup();
+    Ok(offsets)
+}
+
+fn static_sites(
+    executable: &Executable,
+    provider: &str,
+    name: &str,
+    handler: Handler,
+) -> Result<Vec<Site>, String> {
+    let probes = executable.static_probes().map_err(|error| format!("{}: {error}", executable.path()))?;
+    // DTrace writes `function-entry` for what the note has as `function__entry`.
+    let is_wanted = |probe: &StaticProbe| {
+        probe.provider == provider && (probe.name == name || probe.name == name.replace('-', "__"))
+    };
+    let (mut wanted, others): (Vec<_>, Vec<_>) = probes.into_iter().partition(is_wanted);
+    if wanted.is_empty() {
+        let full_name = format!("{provider}:{name}");
+        let mut nearest = Nearest::to(&full_name);
+        others.iter().for_each(|probe| nearest.consider(&format!("{}:{}", probe.provider, probe.name)));
+        return Err(format!("{} has no probe {full_name}: {nearest}", executable.path()));
+    }
+    wanted.sort_by_key(|probe| probe.file_offset);
+    wanted.dedup_by_key(|probe| probe.file_offset);
+    let site = |StaticProbe { address, file_offset, semaphore, arguments, .. }| {
+        let code = executable
+            .bytes_at(address + u64::from(SITE_CODE_OFFSET), 8)
+            .and_then(|bytes| bytes.try_into().ok());
+        Site { handler, file_offset, semaphore, arguments, code_after: code.map_or(0, u64::from_le_bytes) }
+    };
+    Ok(wanted.into_iter().map(site).collect())
+}
