@@ -74,7 +74,7 @@ fn assert_unwinds_on(series: &str) {
         count("in-unit;_start;") > 100
             && count("recurse;_start;__libc_start_main;__libc_start_call_main;main;descend;bottom") == 0
     );
-    assert!(count(";<module>;Ledger.rank;") > 100 && count("python3;_start;") > 100);
+    assert!(count(";<module>;Ledger.rank") > 100 && count("python3;_start;") > 100);
     assert!(count(";<main>;Array#each;") > 100 && count(";block in <main>;Object#probe;Object#spin;") > 100);
     for event in [
         "kprobe:__task_pid_nr_ns",
@@ -90,7 +90,7 @@ fn assert_unwinds_on(series: &str) {
     }
     assert!(count("calls;[perf:page-faults];_start;") > 0 && count("sleep;[off_cpu];") > 900_000_000);
     assert!(count(";<main>;Object#rest;Kernel#sleep;") > 100_000_000, "a thread that is still blocked");
-    assert!(count(";<module>;rank;") > 100, "Python's stack from its probes");
+    assert!(count(";<module>;rank") > 100, "Python's stack from its probes");
     assert!(recording.log.contains("no such function: the nearest are vfs_read"));
     // A module that was loaded after the start, below user frames that were read from a system call.
     let in_module: Vec<_> = stacks.iter().filter(|line| line.contains(";brd_submit_bio")).collect();

@@ -65,7 +65,7 @@ fn waiting_for_a_cpu_is_told_from_throttling() {
 fn threads_that_are_blocked_throughout_have_their_time_and_their_stacks() {
     isolated(|| {
         let python = "import threading, time\ndef rest(): print('ready', flush=True); time.sleep(600)\ndef guard(): thread.join()\nthread = threading.Thread(target=rest)\nthread.start()\nguard()";
-        let ruby = "def rest; puts 'ready'; $stdout.flush; sleep; end; def guard; Thread.new { rest }.join; end; guard";
+        let ruby = "def rest; puts 'ready'; $stdout.flush; sleep; end; def guard(thread); thread.join; end; guard(Thread.new { rest })";
         for words in [["/usr/bin/python3", "-c", python], ["/usr/bin/ruby", "-e", ruby]] {
             let process = Running::ready(&words);
             let samples = record_blocks(&["-p", &process.pid().to_string(), "-d", "1"])

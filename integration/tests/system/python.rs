@@ -107,7 +107,7 @@ fn with_musl() {
         let is_cut_in_libc =
             |sample: &Sample| sample.path().starts_with(";[truncated: no unwind information];");
         let mut samples = recording.samples.clone();
-        for sample in samples.0.iter_mut().filter(|sample| is_cut_in_libc(sample) && sample.has_scripts()) {
+        for sample in samples.0.iter_mut().filter(|sample| is_cut_in_libc(sample)) {
             sample.frames = sample.frames[1..].into();
         }
         assert!(samples.within("without_gil").len() >= 10);

@@ -70,7 +70,7 @@ Thread.new { cart.größe }.join
 sleepers.each(&:kill)
 
 # The first thread compresses without the VM's lock, while the second holds it.
-if defined?(Gem)
+unless $LOAD_PATH.empty?
   require "zlib"
   data = Random.new(1).bytes(1 << 20)
   [Thread.new { probe(300) { Zlib.deflate(data) } }, Thread.new { probe(300) }].each(&:join)

@@ -97,7 +97,11 @@ impl ScriptNames {
         }
         let new: Vec<_> = frames.iter().filter_map(|frame| self.take_waiting(frame.key)).collect();
         let keys: Vec<_> = new.iter().map(|description| description.header.key).collect();
-        for (key, named) in keys.into_iter().zip(read(new, hosted, live)) {
+        let deadline = Instant::now() + READING_TIME;
+        let names = read(new, hosted, live, deadline);
+        // What there was no time for gets no entry, and so is described again.
+        let was_in_time = Instant::now() < deadline;
+        for (key, named) in keys.into_iter().zip(names).filter(|(_, named)| was_in_time || named.is_some()) {
             let (base, c_function) = named.as_ref().map_or((0, None), |named| (named.base, named.c_function));
             let code = named.map(|named| self.share(named.code));
             let c_function = c_function.and_then(&mut function_at);
@@ -152,9 +156,13 @@ impl ScriptNames {
 }
 
 /// Goes to the live process, on a helper thread, only for what the descriptions lack.
-fn read(descriptions: Vec<Description>, hosted: &Hosted, live: LiveMemory) -> Vec<Option<Named>> {
-    let (interpreter, bias, deadline) =
-        (Arc::clone(&hosted.interpreter), hosted.bias, Instant::now() + READING_TIME);
+fn read(
+    descriptions: Vec<Description>,
+    hosted: &Hosted,
+    live: LiveMemory,
+    deadline: Instant,
+) -> Vec<Option<Named>> {
+    let (interpreter, bias) = (Arc::clone(&hosted.interpreter), hosted.bias);
     let offline = |description| {
         let is_worth_trying = interpreter.is_self_describing() && Instant::now() < deadline;
         is_worth_trying.then(|| interpreter.name(description, None, bias))?

@@ -90,7 +90,7 @@ impl Scripts {
         } else {
             self.attach(sample, &mut hosted, walked)
         };
-        stack.cut = stack.cut.or(script_cut.map(|cut| Cut::Script(language, cut)));
+        stack.cut = script_cut.map(|cut| Cut::Script(language, cut)).or(stack.cut);
         walked.process.hosted = Some(hosted);
     }
 
