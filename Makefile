@@ -38,7 +38,10 @@ lint: test-tools
 	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run
 	mypy --strict --cache-dir=target/mypy scripts/add-layout
 
-test: lint build rig $(RIG)/linux-5.10/vmlinuz $(SOME_INTERPRETERS:%=$(RIG)/%/.done)
+# Side by side, so that downloads and the linker's single thread leave no core idle.
+test: test-tools
+	$(MAKE) --jobs=3 --output-sync=target --no-print-directory build lint rig $(RIG)/linux-5.10/vmlinuz \
+		$(SOME_INTERPRETERS:%=$(RIG)/%/.done)
 	cargo test --workspace --locked --no-fail-fast -- $(ARGS)
 
 test-all: override ARGS += --include-ignored

@@ -186,6 +186,7 @@ struct task_struct {
 	struct css_set *cgroups;
 	u64 start_time;
 	u64 self_exec_id;
+	unsigned long nvcsw, nivcsw;
 	struct thread_struct thread;
 };
 

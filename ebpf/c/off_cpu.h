@@ -117,10 +117,13 @@ INLINE int on_switch_in(void *context)
 		waited = run_delay(task) - block->run_delay;
 	waited = waited < away ? waited : away;
 
+	struct counters *counts = array_entry(&counters, 0);
 	u64 value = stratify(&block->strata, away - waited, event_settings(event)->unit);
 
 	if (value)
 		sample(context, event, value, block->state % HAS_REGISTERS);
+	else if (counts)
+		counts->skipped_by_every++;
 	value = stratify(&block->strata, waited, event_settings(event)->unit);
 	if (value)
 		sample(context, event, value, BLOCK_WAITING);
@@ -146,7 +149,7 @@ SECTION("iter/task") int on_each_thread(struct task_struct **context)
 	struct switches *switches = array_entry(&switch_board, 0);
 	struct counters *counts = array_entry(&counters, 0);
 
-	if (!typed || !switches || !counts)
+	if (!typed || !switches || !counts || task_state(task) & TASK_DEAD)
 		return 0;
 
 	struct block *block = block_of(task, switches);
@@ -164,6 +167,7 @@ SECTION("iter/task") int on_each_thread(struct task_struct **context)
 		counts->taken++;
 		header->value = header->time - block->since;
 		header->block_state = block->state;
+		header->switch_count = KERNEL(task->nvcsw) + KERNEL(task->nivcsw);
 		header->kernel_frames = bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
 		header->tid = visible_id(task);
 		read_kernel_string(header->thread_name, sizeof header->thread_name, task->comm);

@@ -30,17 +30,10 @@ GLOBAL int examine_python_string(u64 string)
 	return examine(string + layout->string_wide_data, length * (state / (layout->string_width_unit ?: 1) & 7));
 }
 
-// Visits what names the code in `object`.
-GLOBAL int examine_python_code(void)
+// Starts the hash with the file of the code in `object`.
+INLINE void examine_python_file(struct script_scratch *script)
 {
-	struct script_scratch *script = this_script();
-
-	if (!script)
-		return 0;
-
-	struct python_layout *layout = PYTHON(script);
-	u64 file = COPIED(u64, script->object, layout->code_file);
-	u64 lines = COPIED(u64, script->object, layout->code_lines);
+	u64 file = COPIED(u64, script->object, PYTHON(script)->code_file);
 
 	if (script->is_describing) {
 		examine_python_string(file);
@@ -51,6 +44,19 @@ GLOBAL int examine_python_code(void)
 		script->last_file_hash = script->hash;
 	}
 	script->hash = script->last_file_hash;
+}
+
+// Visits the rest of what names that code.
+GLOBAL int examine_python_code(void)
+{
+	struct script_scratch *script = this_script();
+
+	if (!script)
+		return 0;
+
+	struct python_layout *layout = PYTHON(script);
+	u64 lines = COPIED(u64, script->object, layout->code_lines);
+
 	examine_python_string(COPIED(u64, script->object, layout->code_name));
 	excerpt(lines, layout->bytes_data);
 	return examine(lines + layout->bytes_data, user_word(lines + layout->bytes_length));
@@ -77,9 +83,14 @@ GLOBAL int load_python_code(u64 code)
 		return 0;
 	script->last_type = type;
 
-	// From 3.12 no two code objects of an interpreter have the same version, unless it is 0.
-	script->hash = layout->code_version ? COPIED(u32, script->object, layout->code_version) : 0;
-	if (!script->hash)
+	// From 3.12 no two code objects of an interpreter have the same version, unless it is 0. A
+	// process may run one interpreter after another, so the file still counts.
+	u32 version = layout->code_version ? COPIED(u32, script->object, layout->code_version) : 0;
+
+	examine_python_file(script);
+	if (version)
+		script->hash = combine(script->hash, version);
+	else
 		examine_python_code();
 
 	u64 identity = combine(script->hash, COPIED(u64, script->object, layout->code_name));
@@ -180,6 +191,7 @@ GLOBAL int add_python_frame(u64 frame, u64 code, u32 position, u32 flags)
 	if (begin_description(script, key, code, name_bytes > 0 ? class_name : 0)) {
 		excerpt(code, PYTHON(script)->code_bytes);
 		excerpt(class_name, name_bytes > 0 ? name_bytes : 0);
+		examine_python_file(script);
 		examine_python_code();
 		send_description();
 	}

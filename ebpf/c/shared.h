@@ -176,7 +176,8 @@ struct sample_header {
 	u32 layout_id; // of the recipe that was used
 	u32 script_outcome;
 	u32 event;
-	u32 block_state;
+	u16 block_state;
+	u16 switch_count; // of a thread that is still blocked; wraps
 	u64 value; // ticks, nanoseconds or occurrences, with those that were skipped
 };
 

@@ -13,6 +13,8 @@ use perf_event_open_sys::bindings as perf;
 use crate::perf::Counter;
 use crate::{Error, EventSource, Handler, Options, UserProbes, kernel_probes};
 
+/// A shorter one floods the host with interrupts, and makes the kernel lower its limit for everyone.
+const MIN_HARDWARE_PERIOD: u64 = 1_000_000;
 const LOAD: &str = "load the eBPF sampler";
 
 /// Dropping this detaches everything in it.
@@ -96,7 +98,11 @@ impl Programs {
                 &EventSource::Perf { kind, number, .. } => {
                     let mut attributes =
                         perf::perf_event_attr { type_: kind, config: number.into(), ..Default::default() };
-                    let period = if kind == perf::PERF_TYPE_HARDWARE { event.every } else { Some(1) };
+                    let period = if kind == perf::PERF_TYPE_HARDWARE {
+                        event.every.map(|every| every.max(MIN_HARDWARE_PERIOD))
+                    } else {
+                        Some(1)
+                    };
                     attributes.__bindgen_anon_1.sample_period = period.unwrap_or(options.frequency.into());
                     attributes.set_freq(period.is_none().into());
                     let program = load!(ebpf, PerfEvent, &on_overflow);

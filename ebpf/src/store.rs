@@ -19,6 +19,9 @@ const BPF_F_MMAPABLE: u32 = 1 << 10;
 const SLAB_VALUE_WORDS: usize = (SLAB_WORDS + SLAB_SLACK_WORDS) as usize;
 pub(crate) const SLAB_BYTES: usize = SLAB_WORDS as usize * 4;
 
+/// Through the reuse of one slab, of which they take a twelfth.
+const MAX_KEPT_RECIPES: usize = 128;
+
 type SlabMap = Array<MapData, [u32; SLAB_VALUE_WORDS]>;
 
 struct Slab {
@@ -169,6 +172,13 @@ impl TableStore {
     }
 
     fn recycle(&mut self, index: usize) -> Result<(), Error> {
+        // A sample without its recipe cannot be made good afterwards.
+        let recipe_keys = self
+            .live_records(&self.slabs[index])
+            .map(|(entry, _)| key_of(entry))
+            .filter(|&key| key >= KEY_RECIPE);
+        let read = |key| Some(Recipe::read_from_prefix(self.record(key)?).ok()?.0);
+        let recipes: Vec<_> = recipe_keys.filter_map(read).take(MAX_KEPT_RECIPES).collect();
         for (entry, _) in self.live_records(&self.slabs[index]) {
             entry.store(0, Ordering::Relaxed);
         }
@@ -178,6 +188,7 @@ impl TableStore {
         slab.used_words = 0;
         slab.records.clear();
         self.current = index;
+        recipes.iter().for_each(|recipe| self.insert_recipe(recipe));
         Ok(())
     }
 }

@@ -57,7 +57,7 @@ fn the_first_call_of_a_script_has_its_frames() {
     isolated(|| {
         let programs = [
             ["/usr/bin/python3", "-c", "import os\ndef first(): os.getppid()\nfirst()"],
-            ["/usr/bin/ruby", "-e", "def first; Process.ppid; end; first"],
+            ["/usr/bin/ruby", "-e", "def first; Process.ppid; end; first; sleep 0.3"],
         ];
         for words in programs {
             let samples =
@@ -145,6 +145,16 @@ fn probes_follow_containers_that_start_later_and_count_a_shared_file_once() {
             );
         }
         assert!(recording.log.contains("no target has the file /spin yet"));
+    });
+}
+
+#[test]
+fn a_file_whose_status_changes_is_still_probed_once() {
+    isolated(|| {
+        compile("calls.c", "calls", &[]);
+        let work = "for turn in 1 2 3; do chmod 755 calls; ln calls link$turn; sleep 0.2; ./calls 1000; done";
+        let samples = record_events(&events_in("./calls")[1..2], &["--", "sh", "-c", work]).finish().samples;
+        assert_eq!(samples.total(), 3000);
     });
 }
 

@@ -15,7 +15,7 @@ export TERM=dumb
 /stacktap record -F 99 -o /module.folded -- sh -c 'insmod /brd.ko; timeout 3 sh -c \"while :; do /dd if=/dev/zero of=/dev/ram0 bs=1M count=8 oflag=direct; done\" 2>/dev/null'
 /stacktap record -F 99 -o /python.folded -- /usr/bin/python3 -S /app/guest.py
 /stacktap record -F 99 -o /ruby.folded -- /usr/bin/ruby --disable-gems -r /app/oracle.rb -e '[1].each { probe(3000) }'
-/stacktap record -o /events.folded -e off_cpu -e kprobe:__task_pid_nr_ns -e tracepoint:syscalls:sys_enter_getppid -e uprobe:/calls:counted -e usdt:/calls:shop:order -e perf:page-faults -- sh -c '/calls 200; sleep 1; true'
+/stacktap record -o /events.folded -e off_cpu -e kprobe:__x64_sys_getppid -e tracepoint:syscalls:sys_enter_getppid -e uprobe:/calls:counted -e usdt:/calls:shop:order -e perf:page-faults -- sh -c '/calls 200; sleep 1; true'
 /stacktap record -o /blocked.folded -e off_cpu -d 2 -- /usr/bin/ruby --disable-gems -e 'def rest; sleep; end; rest'
 /stacktap record -F 99 -o /probed.folded --python-probes /usr/bin/python3 -- /usr/bin/python3 -S /app/guest.py
 /stacktap record -e kprobe:vfs_raed -d 1
@@ -77,7 +77,7 @@ fn assert_unwinds_on(series: &str) {
     assert!(count(";<module>;Ledger.rank") > 100 && count("python3;_start;") > 100);
     assert!(count(";<main>;Array#each;") > 100 && count(";block in <main>;Object#probe;Object#spin;") > 100);
     for event in [
-        "kprobe:__task_pid_nr_ns",
+        "kprobe:__x64_sys_getppid",
         "tracepoint:syscalls:sys_enter_getppid",
         "uprobe:/calls:counted",
         "usdt:/calls:shop:order",
@@ -93,7 +93,10 @@ fn assert_unwinds_on(series: &str) {
     assert!(count(";<module>;rank") > 100, "Python's stack from its probes");
     assert!(recording.log.contains("no such function: the nearest are vfs_read"));
     // A module that was loaded after the start, below user frames that were read from a system call.
-    let in_module: Vec<_> = stacks.iter().filter(|line| line.contains(";brd_submit_bio")).collect();
+    let in_module: Vec<_> = stacks
+        .iter()
+        .filter(|line| line.starts_with("folded: dd;") && line.contains(";brd_submit_bio"))
+        .collect();
     assert!(!in_module.is_empty());
     assert_eq!(
         in_module

@@ -77,6 +77,11 @@ fn threads_that_are_blocked_throughout_have_their_time_and_their_stacks() {
                 assert!((0.95..2.0).contains(&seconds), "{function} of {}: {seconds}", words[0]);
             }
         }
+        // A child that has ended and was never waited for is not blocked.
+        assert!(
+            record_blocks(&["-d", "1", "--", "sh", "-c", "/bin/true & exec sleep 600"]).of("true").seconds()
+                < 0.5
+        );
         // The command is ended only after it has been read.
         assert_seconds(
             &record_blocks(&["-d", "1", "--", "sleep", "600"]).within("__libc_start_main"),

@@ -5,7 +5,8 @@ import time
 
 class Ledger:
     def rank(self):
-        while time.thread_time() < 3:
+        end = time.thread_time() + 2.5
+        while time.thread_time() < end:
             sorted(range(500), key=lambda number: -number)
 
 

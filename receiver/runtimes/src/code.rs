@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+/// Beyond this many, code has no lines. It bounds a table at 512 KiB.
+const MAX_SPANS: usize = 1 << 16;
+
 /// The same for every process that runs this code.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct ScriptCode {
@@ -38,8 +41,8 @@ impl Lines {
                 runs.push((start, line));
             }
         };
-        for (span, line) in spans.into_iter().filter(|(span, _)| !span.is_empty()) {
-            add(span.start, line);
+        for (count, (span, line)) in spans.into_iter().filter(|(span, _)| !span.is_empty()).enumerate() {
+            add(span.start, if count < MAX_SPANS { line } else { 0 });
             end = span.end;
         }
         add(end, elsewhere);

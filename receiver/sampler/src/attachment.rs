@@ -35,6 +35,8 @@ pub struct Hosted {
     pub is_proven: bool,
     /// The process that it was forked from, which may outlive it.
     pub parent: Option<u32>,
+    /// A process whose code takes long to read has to wait before more of it is.
+    pub next_reading: u64,
     attempts: u32,
     next_attempt: u64,
 }
@@ -56,11 +58,16 @@ impl Hosted {
                 bias: *bias,
                 is_proven: false,
                 parent: None,
+                next_reading: 0,
                 attempts: 0,
                 next_attempt: 0,
             });
         }
         is_news
+    }
+
+    pub fn note_walk(&mut self) {
+        (self.is_proven, self.attempts, self.next_attempt) = (true, 0, 0);
     }
 
     pub fn for_child(&self, parent: u32) -> Self {

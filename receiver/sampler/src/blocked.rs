@@ -49,9 +49,9 @@ impl BlockedThread {
             let walk = recipe.map(|recipe| {
                 walk_script(&recipe, &mut header, stack_pointer, &|address, out| memory.copy(address, out))
             });
-            Ok((header, stack, recipe, walk.unwrap_or_default()))
+            Ok(has_not_run(&header).then(|| (header, stack, recipe, walk.unwrap_or_default())))
         };
-        let (header, stack, recipe, walk) = within_deadline(procfs::lane_of(memory.pid), read).ok()?;
+        let (header, stack, recipe, walk) = within_deadline(procfs::lane_of(memory.pid), read).ok()??;
         recipe.inspect(|recipe| walked.tables.insert_recipe(recipe));
         walk.descriptions.into_iter().for_each(|description| names.receive(description));
         Some(Self { header, stack, script_frames: walk.frames })
@@ -76,4 +76,17 @@ fn copy_stack(memory: LiveMemory, stack_pointer: u64, thread_pointer: u64) -> St
         pieces[..count].iter().zip(0..).for_each(|(piece, index)| stack.add(start + index * PIECE, piece));
     }
     stack
+}
+
+/// Otherwise its memory is no longer that of the block.
+fn has_not_run(header: &SampleHeader) -> bool {
+    let status =
+        std::fs::read(format!("/proc/{}/task/{}/status", header.pid, header.tid)).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let fields = || status.lines().filter_map(|line| line.split_once(":\t"));
+    let switches = fields()
+        .filter(|(name, _)| name.ends_with("_ctxt_switches"))
+        .filter_map(|(_, count)| count.parse::<u64>().ok());
+    switches.sum::<u64>() as u16 == header.switch_count
+        && fields().any(|(name, state)| name == "State" && !state.starts_with('R'))
 }

@@ -250,8 +250,10 @@ impl State {
             .flatten();
         let completed = blocked.as_ref().map(|thread| thread.complete(sample));
         let sample = completed.as_ref().unwrap_or(sample);
+        self.scripts.learn(sample, &mut walked, &mut self.unwinder);
         self.unwinder.unwind(sample, &mut walked, &mut self.stack);
-        self.scripts.merge(sample, &mut walked, &mut self.unwinder, &mut self.interval, &mut self.stack);
+        self.scripts.learn(sample, &mut walked, &mut self.unwinder);
+        self.scripts.merge(sample, &mut walked, &mut self.interval, &mut self.stack);
         self.unwinder.close(sample, &mut self.stack);
         let unix_nanos = header.time.wrapping_add(unix_offset);
         self.interval.add(header, unix_nanos, &process.identity, self.with_threads, &self.stack.frames);

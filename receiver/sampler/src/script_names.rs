@@ -80,6 +80,10 @@ impl ScriptNames {
         Some(entry)
     }
 
+    pub fn has_news(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     /// Reads the code that these frames are the first to run.
     pub fn learn(
         &mut self,
@@ -88,9 +92,6 @@ impl ScriptNames {
         live: LiveMemory,
         mut function_at: impl FnMut(u64) -> Option<Range<u64>>,
     ) {
-        if self.waiting.is_empty() {
-            return;
-        }
         if self.size_bytes() > 2 * COMFORTABLE_BYTES {
             self.entries.drain().for_each(|(key, _)| self.described.remove(key));
             self.free_unused_code();

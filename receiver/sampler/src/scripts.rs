@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use stacktap_ebpf::shared::{self as packed, ScriptFrame};
+use stacktap_ebpf::shared::{self as packed, SampleHeader, ScriptFrame};
 use stacktap_ebpf::{KeySet, RawSample};
 use stacktap_model::FrameKind;
 use stacktap_runtimes::{Language, LiveMemory, Role, ScriptCode, Slot, Step, interleave};
@@ -13,6 +13,8 @@ use crate::code::{Code, Cut, RawFrame, ScriptAddress, ScriptCut, Source};
 use crate::interval::Interval;
 use crate::script_names::ScriptNames;
 use crate::unwinder::{Stack, Unwinder, Walked};
+
+const SLOW_READING: u64 = crate::SECOND / 10;
 
 pub const JIT_FRAME: &str = "[jit]";
 const GC_FRAME: &str = "(garbage collection)";
@@ -53,33 +55,44 @@ impl Scripts {
         }
     }
 
+    /// Reads the code that is new in a sample, if its interpreter is known. The process may be about
+    /// to end, so this is worth trying before the native frames are placed, and again after.
+    pub fn learn(&mut self, sample: &RawSample<'_>, walked: &mut Walked<'_>, unwinder: &mut Unwinder) {
+        if sample.script_frames.is_empty() {
+            return;
+        }
+        unwinder.seek_interpreter(walked);
+        let header = sample.header;
+        let is_due = |hosted: &&Hosted| {
+            self.names.has_news() && is_walked(header, hosted) && header.time >= hosted.next_reading
+        };
+        let Some(hosted) = walked.process.hosted.as_ref().filter(is_due).cloned() else { return };
+        let (live, start) = (LiveMemory { pid: header.pid, tid: header.tid }, walked.timeline.clock.now());
+        self.names
+            .learn(sample.script_frames, &hosted, live, |address| unwinder.function_at(address, walked));
+        let spent = walked.timeline.clock.now() - start;
+        if let Some(hosted) = walked.process.hosted.as_mut().filter(|_| spent > SLOW_READING) {
+            hosted.next_reading = start + 10 * spent;
+        }
+    }
+
     pub fn merge(
         &mut self,
         sample: &RawSample<'_>,
         walked: &mut Walked<'_>,
-        unwinder: &mut Unwinder,
         interval: &mut Interval,
         stack: &mut Stack,
     ) {
-        let header = sample.header;
-        if !sample.script_frames.is_empty() {
-            unwinder.seek_interpreter(walked);
-        }
-        let Some(mut hosted) = walked.process.hosted.clone() else { return };
-        let is_probed =
-            header.layout_id == packed::PROBED_LAYOUT_ID && hosted.interpreter.language() == Language::Python;
-        let is_walked = (is_probed || header.layout_id == hosted.interpreter.layout_id())
-            && header.script_outcome >= packed::SCRIPT_WHOLE;
-        if is_walked {
-            let live = LiveMemory { pid: header.pid, tid: header.tid };
-            self.names
-                .learn(sample.script_frames, &hosted, live, |address| unwinder.function_at(address, walked));
-        }
+        let Some(mut hosted) = walked.process.hosted.take() else { return };
+        let is_walked = is_walked(sample.header, &hosted);
+        let is_probed = is_walked && sample.header.layout_id == packed::PROBED_LAYOUT_ID;
         self.find_roles(&hosted, stack);
 
         let language = hosted.interpreter.language();
-        let script_cut = if is_walked {
-            hosted.is_proven = true;
+        let script_cut = if is_probed && !self.may_trust_probes(sample, walked, stack) {
+            Some(ScriptCut::NoRoot)
+        } else if is_walked {
+            hosted.note_walk();
             // A fiber's first function has no caller.
             if language == Language::Ruby
                 && self.roles.first().is_some_and(|&(role, _)| role == Role::Interpreter)
@@ -92,6 +105,21 @@ impl Scripts {
         };
         stack.cut = script_cut.map(|cut| Cut::Script(language, cut)).or(stack.cut);
         walked.process.hosted = Some(hosted);
+    }
+
+    /// The probes see no switch of stacks, and no call that an exception in C code has skipped.
+    fn may_trust_probes(&self, sample: &RawSample<'_>, walked: &Walked<'_>, stack: &Stack) -> bool {
+        let segments =
+            sample.script_frames.iter().filter(|frame| frame.flags & packed::SCRIPT_ENTRY != 0).count();
+        let evals = self.roles.iter().filter(|(role, _)| *role == Role::Eval).count();
+        let least =
+            if sample.header.script_outcome == packed::SCRIPT_WHOLE { evals.saturating_sub(1) } else { 0 };
+        let mut paths =
+            walked.process.space.regions().iter().filter_map(|region| Some(&region.file.as_ref()?.mmap.path));
+        let has_greenlets = paths.any(|path| {
+            path.rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(b"_greenlet"))
+        });
+        !has_greenlets && (stack.cut.is_some() || (least..=evals).contains(&segments))
     }
 
     /// Also gives compiled Ruby one name, in place of its many addresses.
@@ -245,4 +273,12 @@ impl Scripts {
         }
         is_named
     }
+}
+
+/// Whether the kernel side has walked the sample's script stack as one of this interpreter.
+fn is_walked(header: &SampleHeader, hosted: &Hosted) -> bool {
+    let is_probed =
+        header.layout_id == packed::PROBED_LAYOUT_ID && hosted.interpreter.language() == Language::Python;
+    (is_probed || header.layout_id == hosted.interpreter.layout_id())
+        && header.script_outcome >= packed::SCRIPT_WHOLE
 }

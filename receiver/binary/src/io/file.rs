@@ -17,7 +17,8 @@ use crate::error::{Error, Result};
 const KERNEL_FILE_SYSTEMS: [i64; 4] = [0x9fa0, 0x6265_6572, 0x6462_6720, 0x7472_6163];
 
 /// overlayfs and btrfs: a file's status and its mappings may name different devices.
-const LAYERED_FILE_SYSTEMS: [i64; 2] = [0x794c_7630, 0x9123_683e];
+const LAYERED_FILE_SYSTEMS: [i64; 2] = [OVERLAYFS, 0x9123_683e];
+const OVERLAYFS: i64 = 0x794c_7630;
 
 /// Which file this is, and which version of its content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,7 +27,7 @@ pub struct Stamp {
     pub inode: u64,
     pub size: u64,
     pub modified_unix_nanos: i128,
-    pub changed_unix_nanos: i128,
+    changed_unix_nanos: i128,
 }
 
 /// A regular file, open for reading.
@@ -35,7 +36,7 @@ pub struct OpenFile {
     file: Option<Arc<File>>,
     stamp: Stamp,
     created_unix_nanos: i128,
-    is_layered: bool,
+    file_system: i64,
     /// A checksum of the first and the last page.
     ends: Option<u32>,
 }
@@ -136,7 +137,7 @@ impl OpenFile {
             file: Some(Arc::new(file)),
             stamp: (&status).into(),
             created_unix_nanos: nanos(status.stx_btime),
-            is_layered: LAYERED_FILE_SYSTEMS.contains(&file_system),
+            file_system,
             ends,
         })
     }
@@ -162,7 +163,16 @@ impl OpenFile {
 
     /// Whether the stamp's device may differ from the one that the file's mappings show.
     pub fn is_layered(&self) -> bool {
-        self.is_layered
+        LAYERED_FILE_SYSTEMS.contains(&self.file_system)
+    }
+
+    /// Stands for the inode that holds the content, which overlayfs shows under another device
+    /// number in each of its mounts.
+    pub fn content_identity(&self) -> (u64, i128) {
+        match self.file_system {
+            OVERLAYFS => (u64::from(self.stamp.inode as u32), -1 - self.created_unix_nanos),
+            _ => (self.stamp.inode, self.stamp.device.into()),
+        }
     }
 
     pub fn is_unchanged(&self) -> bool {

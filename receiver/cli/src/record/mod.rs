@@ -196,6 +196,10 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
             statistics.dropped_behind()
         ));
     }
+    let lost = statistics.lost_to_collisions + statistics.untracked_blocks;
+    if lost > 0 {
+        process::say(format_args!("{lost} events could not be sampled, and the totals lack them"));
+    }
     if statistics.skipped_by_rate_limit > 0 {
         process::say("events came faster than --rate-limit, so their values are estimates");
     }

@@ -36,14 +36,19 @@ pub struct ProbeOptions {
     pub requires_files: bool,
 }
 
-/// overlayfs gives a file another device number in each container.
-type FileKey = (u32, u64, i128);
+/// The files that a path has had before, which running processes may still map.
+const MAX_REPLACED_FILES: u32 = 4;
+
+type FileKey = (u64, i128);
 type RootKey = (u64, u64, u64);
 
 #[derive(Default)]
 struct Probed {
     sites: Vec<OwnedFd>,
-    roots: HashSet<RootKey>,
+    /// Its size and time of modification.
+    version: (u64, i128),
+    /// Each with the number of files that have taken its path there since.
+    roots: HashMap<RootKey, u32>,
 }
 
 pub struct Follower {
@@ -152,8 +157,11 @@ impl Follower {
     fn release_unused(&mut self) {
         let roots: HashSet<_> = procfs::all_pids().filter_map(|pid| Some(root_of(pid)?.identity())).collect();
         self.probed.retain(|&(_, _, pid), probed| {
-            probed.roots.retain(|root| roots.contains(root));
-            !probed.roots.is_empty() && pid.is_none_or(|pid| root_of(pid).is_some())
+            probed.roots.retain(|root, _| roots.contains(root));
+            // What could not be probed is tried again.
+            !probed.sites.is_empty()
+                && !probed.roots.is_empty()
+                && pid.is_none_or(|pid| root_of(pid).is_some())
         });
     }
 
@@ -180,25 +188,34 @@ impl Follower {
                 continue;
             }
             let Some((path, file)) = wanted.open_in(&root, pid) else { continue };
-            let stamp = file.stamp();
-            let key = (
-                index,
-                (stamp.inode as u32, stamp.size, stamp.changed_unix_nanos),
-                self.is_per_process.then_some(pid),
-            );
-            if !self.probed.contains_key(&key) {
+            let key = (index, file.content_identity(), self.is_per_process.then_some(pid));
+            let version = (file.stamp().size, file.stamp().modified_unix_nanos);
+            if self.probed.get(&key).is_none_or(|probed| probed.version != version) {
+                let roots = self.make_room_for(key, root.identity());
                 if self.probed.len() >= MAX_FILES {
                     problems.push((index, format!("{MAX_FILES} files are probed already")));
                     continue;
                 }
-                let sites = self
-                    .attach(index, file, &path, &root, key.2)
-                    .map_err(|problem| problems.push((index, problem)));
-                self.probed.insert(key, Probed { sites: sites.unwrap_or_default(), ..Probed::default() });
+                let sites =
+                    self.attach(index, file, &path, key.2).map_err(|problem| problems.push((index, problem)));
+                self.probed.insert(key, Probed { sites: sites.unwrap_or_default(), version, roots });
             }
-            self.probed.entry(key).or_default().roots.insert(root.identity());
+            self.probed.entry(key).or_default().roots.insert(root.identity(), 0);
         }
         problems
+    }
+
+    /// Lets go of what a new file outdates. Returns the roots that had it before it was rewritten.
+    fn make_room_for(&mut self, key: (usize, FileKey, Option<u32>), root: RootKey) -> HashMap<RootKey, u32> {
+        let roots = self.probed.remove(&key).map(|probed| probed.roots).unwrap_or_default();
+        self.probed.retain(|&(index, _, pid), probed| {
+            if let (true, Some(successors)) = ((index, pid) == (key.0, key.2), probed.roots.get_mut(&root)) {
+                *successors += 1;
+            }
+            probed.roots.retain(|_, successors| *successors <= MAX_REPLACED_FILES);
+            !probed.roots.is_empty() && pid.is_none_or(|pid| root_of(pid).is_some())
+        });
+        roots
     }
 
     fn attach(
@@ -206,9 +223,10 @@ impl Follower {
         index: usize,
         file: OpenFile,
         path: &std::path::Path,
-        root: &Root,
         pid: Option<u32>,
     ) -> Result<Vec<OwnedFd>, String> {
+        // A container's own debug file could put a trap anywhere in code that others share.
+        let root = &Root::open("/").map_err(|error| error.to_string())?;
         let handle = file.duplicate().map_err(|error| error.to_string())?;
         let executable = Executable::open(file, path, &[root], &Faults::default())
             .map_err(|error| format!("{}: {error}", path.display()))?;

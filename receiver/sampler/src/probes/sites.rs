@@ -116,7 +116,7 @@ pub fn open_in(file: &Path, root: &Root, pid: u32) -> Option<(PathBuf, OpenFile)
 /// A name without its parameters stands for every overload and instance.
 fn function_offsets(executable: &Executable, wanted: &str) -> Result<Vec<u64>, String> {
     // Mangling keeps identifiers as they are, so most symbols need no demangling to be ruled out.
-    let before_parameters = wanted.split(['(', '<']).next().unwrap_or_default();
+    let before_parameters = wanted.split(['(', '<', '[']).next().unwrap_or_default();
     let word = before_parameters
         .rsplit("::")
         .next()
