@@ -36,6 +36,7 @@ lint: test-tools
 	test -z "$$(gofmt -l $(WORKLOADS) | tee /dev/stderr)"
 	cd $(WORKLOADS)/gospin && go vet ./...
 	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run
+	tsc --project receiver/viewer/page
 	mypy --strict --cache-dir=target/mypy scripts/add-layout
 
 test: lint build rig $(RIG)/linux-5.10/vmlinuz $(SOME_INTERPRETERS:%=$(RIG)/%/.done)

@@ -2,9 +2,11 @@
 //! anything that goes wrong panics with its cause.
 
 mod agent;
+mod browser;
 mod cgroups;
 mod collector;
 mod docker;
+mod flame_graph;
 mod isolation;
 mod kubernetes;
 mod oracle;
@@ -16,9 +18,11 @@ pub mod workloads;
 use std::path::{Path, PathBuf};
 
 pub use agent::{Agent, Recorder, Recording, record, stacktap};
+pub use browser::Browser;
 pub use cgroups::{Cgroups, container_id};
 pub use collector::Collector;
 pub use docker::Docker;
+pub use flame_graph::DrawnFrame;
 pub use isolation::{enter_own_host, isolated};
 pub use kubernetes::Kubernetes;
 pub use oracle::assert_agrees_with_oracle;

@@ -48,7 +48,7 @@ fn folded_stacks_start_with_the_process_and_a_summary_follows() {
             "{summary}"
         );
 
-        run(&mut stacktap(&["record", "./spin", "50"]));
+        run(&mut stacktap(&["record", "--format=folded", "./spin", "50"]));
         assert!(fs::read_to_string("profile.folded").unwrap().contains(";main;a;b;c"));
     });
 }
@@ -80,14 +80,14 @@ fn pprof_opens_the_file() {
 fn record_exits_as_its_command_did() {
     isolated(|| {
         for (script, status) in [("exit 0", 0), ("exit 7", 7), ("kill -KILL $$", 137)] {
-            let _ = fs::remove_file("profile.folded");
+            let _ = fs::remove_file("profile.html");
             assert_eq!(outcome(&mut stacktap(&["record", "--", "sh", "-c", script])).0, status);
-            assert!(fs::exists("profile.folded").unwrap());
+            assert!(fs::exists("profile.html").unwrap());
         }
-        fs::write("profile.folded", "kept").unwrap();
+        fs::write("profile.html", "kept").unwrap();
         assert_refused(&mut stacktap(&["record", "./missing"]), 127, "cannot run ./missing");
-        assert_refused(&mut stacktap(&["record", "./profile.folded"]), 126, "cannot run");
-        assert_eq!(fs::read_to_string("profile.folded").unwrap(), "kept");
+        assert_refused(&mut stacktap(&["record", "./profile.html"]), 126, "cannot run");
+        assert_eq!(fs::read_to_string("profile.html").unwrap(), "kept");
     });
 }
 
@@ -123,7 +123,7 @@ fn under_sudo_the_caller_runs_the_command_and_owns_the_file() {
                 .args(["sh", "-c", "echo $(id -u) $(id -G)"])
                 .envs(sudo));
             assert_eq!(printed.trim(), format!("{} {}", ids.0, ids.1));
-            let file = fs::metadata("profile.folded").unwrap();
+            let file = fs::metadata("profile.html").unwrap();
             assert_eq!((file.uid(), file.gid()), ids);
         }
     });
@@ -152,7 +152,7 @@ fn bad_arguments_are_refused_before_anything_runs() {
             (["-o", "folder.folded"], "cannot write folder.folded"),
             (["-o", "readonly/out.otlp"], "read-only"),
             (["-o", "full/out.otlp"], "No space left"),
-            (["-o", "out.svg"], "end it in .folded, .pb.gz or .otlp"),
+            (["-o", "out.svg"], "end it in .html, .folded, .pb.gz or .otlp"),
             (["-p", "4000000"], "there is no process 4000000"),
             (["--user", "no-such-user"], "there is no user"),
         ] {

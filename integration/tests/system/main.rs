@@ -17,3 +17,5 @@ mod scale;
 mod services;
 mod targets;
 mod unwinding;
+mod viewer;
+mod viewer_server;

@@ -5,6 +5,7 @@ mod doctor;
 mod process;
 mod record;
 mod run;
+mod view;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -41,6 +42,10 @@ enum Command {
     },
     /// Profile a command, some processes or everything, into a file
     Record(record::Arguments),
+    /// Show a saved profile as a flame graph
+    View(view::ViewArguments),
+    /// Show what grew and what shrank between two saved profiles
+    Diff(view::DiffArguments),
     /// Check a configuration file; needs no privileges
     Validate {
         #[arg(long, value_name = "FILE")]
@@ -84,6 +89,8 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             run::run(config).await
         }
         Command::Record(arguments) => record::record(arguments).await,
+        Command::View(arguments) => view::view(arguments).await,
+        Command::Diff(arguments) => view::diff(arguments).await,
         Command::Validate { config } => {
             Config::from_file(&config)?;
             process::print(format_args!("{} is valid", config.display()));

@@ -7,6 +7,7 @@ mod mix;
 mod report;
 mod trial;
 mod usage;
+mod viewer;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -38,7 +39,7 @@ struct Arguments {
     mixes: Vec<Mix>,
     #[arg(long, value_delimiter = ',', default_value = "19,997")]
     rates: Vec<u32>,
-    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn")]
+    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn,viewer")]
     parts: Vec<Part>,
 }
 
@@ -50,6 +51,8 @@ enum Part {
     Pods,
     /// Memory while 1,000 containers come and go
     Churn,
+    /// The first draw and a zoom, for a profile of 100,000 distinct stacks
+    Viewer,
 }
 
 fn main() -> ExitCode {
@@ -68,6 +71,7 @@ fn main() -> ExitCode {
             Part::Cost => compare_costs(&arguments),
             Part::Pods => println!("\n{}", metadata::pods()),
             Part::Churn => println!("\n{}", metadata::churn()),
+            Part::Viewer => println!("\n{}", viewer::drawing(arguments.runs)),
         }
     }
     ExitCode::SUCCESS

@@ -9,6 +9,7 @@ mod substitution;
 #[cfg(test)]
 mod tests;
 mod value;
+mod viewer;
 
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use stacktap_binary::{Demangle, SymbolizerOptions};
 use stacktap_export::ExporterOptions;
 use stacktap_sampler::GroupBy;
 pub use value::{Event, Frequency, FromText, parse_duration};
+pub use viewer::ListenAddress;
 
 const MIB: u64 = 1 << 20;
 

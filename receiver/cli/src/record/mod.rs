@@ -1,7 +1,7 @@
 //! `stacktap record`: one profile, into a file.
 
 mod command;
-mod output;
+pub mod output;
 mod selection;
 mod user;
 
@@ -44,10 +44,10 @@ pub struct Arguments {
     pids: Vec<u32>,
     #[command(flatten)]
     selection: Selection,
-    /// The file to write, or - for standard output [default: profile.folded]
+    /// The file to write, or - for standard output [default: profile.html]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// [default: by FILE's ending: .folded, .pb.gz or .otlp]
+    /// [default: by FILE's ending: .html, .folded, .pb.gz or .otlp]
     #[arg(long)]
     format: Option<Format>,
     /// Who runs COMMAND and owns FILE [default: whoever called sudo]

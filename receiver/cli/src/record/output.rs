@@ -9,6 +9,7 @@ use anyhow::Context;
 use clap::ValueEnum;
 use stacktap_export::encode::{folded, otlp, pprof};
 use stacktap_model::Profile;
+use stacktap_viewer::Page;
 use tempfile::NamedTempFile;
 
 use super::usage;
@@ -17,6 +18,7 @@ use crate::process;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
+    Html,
     Folded,
     #[value(alias = "pb.gz")]
     Pprof,
@@ -24,17 +26,23 @@ pub enum Format {
 }
 
 impl Format {
+    pub fn of(path: &Path) -> Option<Self> {
+        Self::value_variants().iter().copied().find(|format| path.to_string_lossy().ends_with(format.ending()))
+    }
+
     fn ending(self) -> &'static str {
         match self {
+            Self::Html => ".html",
             Self::Folded => ".folded",
             Self::Pprof => ".pb.gz",
             Self::Otlp => ".otlp",
         }
     }
 
-    fn write(self, profile: &Profile, out: impl Write) -> io::Result<()> {
+    fn write(self, profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         let mut out = BufWriter::new(out);
         match self {
+            Self::Html => out.write_all(Page::of(profile).html().as_bytes()),
             Self::Folded => folded::write(profile, &mut out),
             Self::Pprof => pprof::write(profile, &mut out),
             Self::Otlp => out.write_all(&otlp::encode(profile)),
@@ -42,6 +50,9 @@ impl Format {
         out.flush()
     }
 }
+
+/// Writes the whole file. It is called again if the first place fails.
+type Content<'a> = &'a dyn Fn(&mut dyn Write) -> io::Result<()>;
 
 pub struct Output {
     path: PathBuf,
@@ -65,21 +76,17 @@ impl Output {
         format: Option<Format>,
         owner: Option<&User>,
     ) -> anyhow::Result<Self> {
-        let fallback = format.unwrap_or(Format::Folded);
-        let path = path.map_or_else(|| format!("profile{}", fallback.ending()).into(), Path::to_owned);
+        let default_path = || format!("profile{}", format.unwrap_or(Format::Html).ending()).into();
+        let path = path.map_or_else(default_path, Path::to_owned);
         let is_stdout = path == Path::new("-");
-        let by_ending = Format::value_variants()
-            .iter()
-            .copied()
-            .find(|format| path.to_string_lossy().ends_with(format.ending()));
-        let Some(format) = format.or(by_ending).or(is_stdout.then_some(fallback)) else {
+        let Some(format) = format.or(Format::of(&path)).or(is_stdout.then_some(Format::Folded)) else {
             return Err(usage(format!(
-                "cannot tell the format of {}: end it in .folded, .pb.gz or .otlp, or give --format",
+                "cannot tell the format of {}: end it in .html, .folded, .pb.gz or .otlp, or give --format",
                 path.display()
             )));
         };
         if is_stdout && format != Format::Folded && io::stdout().is_terminal() {
-            return Err(usage("this format is binary: redirect standard output, or give -o FILE".into()));
+            return Err(usage("this format is not for a terminal: redirect standard output, or give -o FILE".into()));
         }
 
         let owner = owner.map(|user| (user.uid.into(), user.gid.into()));
@@ -94,11 +101,16 @@ impl Output {
     }
 
     pub fn write(self, profile: &Profile) -> anyhow::Result<()> {
+        let format = self.format;
+        self.write_with(&|out| format.write(profile, out))
+    }
+
+    pub fn write_with(self, content: Content<'_>) -> anyhow::Result<()> {
         let written = match &self.destination {
-            Destination::Stdout => self.format.write(profile, io::stdout().lock()),
-            Destination::Stream(stream) => self.format.write(profile, stream),
+            Destination::Stdout => content(&mut io::stdout().lock()),
+            Destination::Stream(stream) => content(&mut &*stream),
             Destination::Regular(path) => self
-                .replace(path, profile)
+                .replace(path, content)
                 .inspect(|()| process::say(format_args!("wrote {}", self.path.display()))),
         };
         let Err(error) = written else { return Ok(()) };
@@ -109,7 +121,7 @@ impl Output {
         let rescue =
             tempfile::Builder::new().prefix("stacktap-").suffix(self.format.ending()).tempfile().and_then(
                 |file| {
-                    self.format.write(profile, &file)?;
+                    content(&mut &file)?;
                     give(&file, self.owner)?;
                     Ok(file.keep()?.1)
                 },
@@ -119,16 +131,16 @@ impl Output {
         Err(error).with_context(|| format!("cannot write {}{instead}", self.path.display()))
     }
 
-    fn replace(&self, path: &Path, profile: &Profile) -> io::Result<()> {
+    fn replace(&self, path: &Path, content: Content<'_>) -> io::Result<()> {
         let file = sibling_of(path, self.owner)?;
-        self.format.write(profile, &file)?;
+        content(&mut &file)?;
         if let Ok(old) = fs::metadata(path) {
             file.as_file().set_permissions(old.permissions())?;
         }
         match file.persist(path) {
             // A file that is mounted on its own, as in a container, cannot be renamed over.
             Err(failure) if failure.error.kind() == io::ErrorKind::ResourceBusy => {
-                self.format.write(profile, File::create(path)?)
+                content(&mut File::create(path)?)
             }
             outcome => outcome.map(drop).map_err(|failure| failure.error),
         }

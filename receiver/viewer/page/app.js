@@ -1,0 +1,169 @@
+// Joins the parts: a view and a dataset go in, and each part is redone only if what it shows has changed.
+
+/**
+ * Keeps a function's last result for as long as its arguments stay the same.
+ * @template {unknown[]} Arguments
+ * @template Result
+ * @param {(...values: Arguments) => Result} compute
+ * @returns {(...values: Arguments) => Result}
+ */
+function remembered(compute) {
+  /** @type {{values: Arguments, result: Result} | undefined} */
+  let last;
+  return (...values) => {
+    if (!last || last.values.some((value, index) => value !== values[index])) last = { values, result: compute(...values) };
+    return last.result;
+  };
+}
+
+class App {
+  view = viewFromUrl();
+  /**
+   * A new object whenever the profiles change.
+   * @type {{dataset: Dataset} | undefined}
+   */
+  #data;
+  #isLive = byId("stacktap-data").dataset.mode === "live";
+  #search = /** @type {HTMLInputElement} */ (byId("search"));
+  flame = new Flame((change) => this.choose(change));
+  #timeline = new Timeline((change) => this.choose(change));
+  #table = new FunctionTable((change) => this.choose(change));
+
+  #query = remembered((/** @type {{dataset: Dataset}} */ { dataset }, /** @type {string} */ choices) => {
+    /** @type {[string, Record<string, string>]} */
+    const [wanted, filters] = JSON.parse(choices), { types, packs } = dataset;
+    return { packs, type: types.includes(wanted) ? wanted : types[0] ?? "", filters, span: null };
+  });
+
+  #analysis = remembered((/** @type {Dataset} */ dataset, /** @type {Query} */ query, /** @type {string} */ spans) => {
+    /** @type {(Span | null)[]} */
+    const [range, baseline] = JSON.parse(spans);
+    const queries = dataset.isDiff
+      ? [1, 0].map((side) => ({ ...query, packs: [dataset.packs[side]] }))
+      : [range, ...(baseline ? [baseline] : [])].map((span) => ({ ...query, span }));
+    const whole = Graph.of(dataset, queries);
+    showHeading(dataset, whole, this.#isLive);
+    showFilters(dataset.types, baseline ? query : { ...query, span: range });
+    byId("download").onclick = () => downloadPprof(whole.sides[0], range ?? (dataset.isDiff ? dataset.packs[1] : dataset).span);
+    return { whole, totals: whole.byFunction() };
+  });
+
+  #matches = remembered((/** @type {Graph} */ whole, /** @type {string} */ text) => searchFor(whole.tree.functions, text));
+
+  #around = remembered((/** @type {Graph} */ whole, /** @type {number} */ func) => {
+    return func ? { callers: whole.around(func, "callers"), callees: whole.around(func, "callees") } : null;
+  });
+
+  #showFunctions = remembered(
+    /**
+     * @param {{whole: Graph, totals: Weights[]}} analysis
+     * @param {Search | null} search
+     * @param {string} sort
+     * @param {number} chosen
+     * @param {boolean} _isDark
+     */
+    ({ whole, totals }, search, sort, chosen, _isDark) => {
+      showLegend(whole, totals);
+      this.#table.show(whole, totals, search, sort, chosen);
+      this.#table.showNeighbours(this.#around(whole, chosen));
+    },
+  );
+
+  async start() {
+    followTheme(() => this.#render());
+    createFilters((change) => this.choose(change));
+    this.#listen();
+    /** @param {Dataset} dataset */
+    const show = (dataset) => {
+      this.#data = { dataset };
+      this.#render();
+    };
+    if (this.#isLive) await new LiveSource().follow(show);
+    else show(await embeddedDataset());
+  }
+
+  /** @param {Partial<View>} change @param {boolean} [isStep] Whether Back should undo it */
+  choose(change, isStep = true) {
+    this.view = { ...this.view, ...change };
+    viewToUrl(this.view, isStep);
+    this.#render();
+  }
+
+  #render() {
+    if (!this.#data) return;
+    const { view } = this, { dataset } = this.#data, { hasTimes } = dataset;
+    const query = this.#query(this.#data, JSON.stringify([view.type, view.filters]));
+    const analysis = this.#analysis(dataset, query, JSON.stringify(hasTimes ? [view.range, view.baseline] : [null, null]));
+    const { whole, totals } = analysis, search = this.#matches(whole, view.search);
+    if (this.#search.value !== view.search) this.#search.value = view.search;
+    showMatches(whole, search);
+    byId("reset").hidden = !location.hash;
+    byId("time").hidden = !hasTimes;
+    if (hasTimes) this.#timeline.show(query, dataset.span, view);
+    if (whole.sides.some((side) => !side.sum)) return explainEmptiness(dataset, view, this.#isLive);
+    showEmpty("", "");
+
+    const named = dataset.functionsByKey.get(view.function) ?? 0;
+    const chosen = totals.some(({ total }) => total[named]) ? named : 0;
+    this.#showFunctions(analysis, search, view.sort, chosen, isDark());
+    const around = this.#around(whole, chosen);
+    const graph = around && (view.graph === "callers" || view.graph === "callees") ? around[view.graph] : whole;
+    const top = graph === whole ? 0 : 1, found = graph.tree.find(view.zoom);
+    const zoom = found && graph.width[found] ? found : top;
+    for (const shape of ["all", "callers", "callees"]) {
+      const button = /** @type {HTMLButtonElement} */ (byId(`show-${shape}`));
+      setPressed(button.id, graph.shape === shape);
+      button.disabled = shape !== "all" && !chosen;
+      button.title = button.disabled ? "First choose a function: in the table, or with Shift and a click" : "";
+    }
+    byId("unzoom").hidden = zoom === top;
+    const shares = graph.sides.map((_, side) => formatShare(graph.share(side, zoom))).reverse().join(" → ");
+    byId("zoomed").textContent = zoom ? `${shares} in ${dataset.functions[graph.tree.func[zoom]].name}` : "";
+    this.flame.show({ graph, whole, zoom, search: search?.isValid ? search : null, chosen });
+  }
+
+  #listen() {
+    addEventListener("popstate", () => {
+      this.view = viewFromUrl();
+      this.#render();
+    });
+    addEventListener("keydown", (event) => this.#press(event));
+    // One step back undoes a whole search, not a letter of it.
+    this.#search.oninput = () => this.choose({ search: this.#search.value }, !this.view.search);
+    const unfiltered = { filters: {}, range: null, baseline: null };
+    /** @type {Record<string, Partial<View>>} */
+    const changes = {
+      "empty-reset": unfiltered,
+      reset: { ...unfiltered, type: "", search: "", function: "", graph: "", zoom: "", sort: "" },
+      unzoom: { zoom: "" },
+      "show-all": { graph: "", zoom: "" },
+      "show-callers": { graph: "callers", zoom: "" },
+      "show-callees": { graph: "callees", zoom: "" },
+    };
+    for (const [id, change] of Object.entries(changes)) byId(id).onclick = () => this.choose(change);
+    byId("help").onclick = () => /** @type {HTMLDialogElement} */ (byId("keys")).showModal();
+  }
+
+  /** @param {KeyboardEvent} event */
+  #press(event) {
+    if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
+    const { key, target } = event, { view } = this;
+    const button = new Map([["c", "compare"], ["d", "download"], ["p", "live"], ["t", "theme"], ["?", "help"]]).get(key);
+    if (target === this.#search && (key === "Escape" || key === "Enter")) {
+      if (key === "Escape") this.choose({ search: "" });
+      byId("scroller").focus();
+    } else if (key === "Escape") {
+      if (view.zoom) this.choose({ zoom: "" });
+      else if (view.function) this.choose({ function: "", graph: "" });
+      else this.choose(view.search ? { search: "" } : { range: null, baseline: null });
+    } else if (target === this.#search || target instanceof HTMLSelectElement) return;
+    else if (key === "/") this.#search.focus();
+    else if (key === "g") byId("scroller").focus();
+    else if (button) byId(button).click();
+    else return;
+    event.preventDefault();
+  }
+}
+
+const app = new App();
+app.start().catch((error) => showEmpty("This profile cannot be shown", error.message));

@@ -1,0 +1,141 @@
+// The table of functions, and the callers and callees of one of them.
+
+const ROWS_AT_A_TIME = 100;
+const NEIGHBOURS = 50;
+
+/**
+ * @typedef {{id: string, label: string, value: (func: number) => number, cell: (value: number) => (Node | string)[]}} Column
+ */
+
+/** @param {Graph} graph @param {Weights[]} totals @returns {Column[]} The first is the default order */
+function columnsOf({ sides, isComparison }, totals) {
+  /** @param {number} side @param {keyof Weights} measure */
+  const shareOf = (side, measure) => (/** @type {number} */ func) => totals[side][measure][func] / sides[side].sum;
+  return /** @type {const} */ ([["self", "Self"], ["total", "Total"]]).map(([id, label]) => {
+    if (!isComparison) {
+      /** @param {number} share */
+      const cell = (share) => [
+        element("span", "faint", formatValue(share * sides[0].sum, sides[0].unit)),
+        element("span", "share", formatShare(share)),
+      ];
+      return { id, label, value: shareOf(0, id), cell };
+    }
+    const [after, before] = [shareOf(0, id), shareOf(1, id)];
+    /** @param {number} change */
+    const cell = (change) => [element("span", "share", changeElement(change))];
+    return { id, label: `${label} change`, value: (func) => after(func) - before(func), cell };
+  });
+}
+
+class FunctionTable {
+  #limit = ROWS_AT_A_TIME;
+
+  /** @param {(change: Partial<View>) => void} choose */
+  constructor(choose) {
+    this.choose = choose;
+    byId("close-detail").onclick = () => this.#chooseFunction("");
+  }
+
+  /**
+   * A zoom into one function's callers or callees means nothing for another's.
+   * @param {string} key
+   */
+  #chooseFunction(key) {
+    this.choose({ function: key, ...(viewFromUrl().graph && { zoom: "" }), ...(!key && { graph: "" }) });
+  }
+
+  /**
+   * @param {Graph} graph
+   * @param {Weights[]} totals
+   * @param {Search | null} search
+   * @param {string} sort
+   * @param {number} chosen
+   */
+  show(graph, totals, search, sort, chosen) {
+    const { functions } = graph.tree, columns = columnsOf(graph, totals);
+    const isReversed = sort.startsWith("-"), id = sort.slice(+isReversed);
+    const column = id === "name" ? undefined : columns.find((column) => column.id === id) ?? columns[0];
+    const listed = [...functions.keys()].filter((func) => {
+      return functions[func].kind !== PROCESS && totals.some(({ total }) => total[func]) && (search?.matches[func] ?? true);
+    });
+    const keys = Float64Array.from(functions.keys(), column?.value ?? (() => 0));
+    listed.sort((a, b) => keys[b] - keys[a] || (column ? a - b : functions[a].name < functions[b].name ? -1 : 1));
+    if (isReversed) listed.reverse();
+
+    const headings = [{ id: "name", label: "Function" }, ...columns].map(({ id, label }) => {
+      const button = element("button", "", label), isSorted = id === (column?.id ?? "name");
+      button.id = `sort-${id}`;
+      button.onclick = () => this.choose({ sort: isSorted && !isReversed ? `-${id}` : id });
+      const heading = element("th", "", button);
+      if (isSorted) heading.setAttribute("aria-sort", isReversed === !column ? "descending" : "ascending");
+      return heading;
+    });
+    const rows = listed.slice(0, this.#limit).map((func) => {
+      const cells = columns.map(({ value, cell }) => element("td", "", ...cell(value(func))));
+      if (graph.isComparison) {
+        cells.forEach((cell, index) => {
+          const measure = index ? "total" : "self";
+          const [after, before] = totals.map((weights, side) => formatShare(weights[measure][func] / graph.sides[side].sum));
+          cell.prepend(element("span", "faint", after));
+          cell.title = `${before} before, ${after} after`;
+        });
+      }
+      const row = element("tr", "", nameElement("td", functions[func]), ...cells);
+      row.id = `function-${func}`;
+      row.setAttribute("aria-current", String(func === chosen));
+      return this.#link(row, func === chosen ? "" : functions[func].key);
+    });
+    const table = /** @type {HTMLTableElement} */ (byId("functions")), focused = document.activeElement?.id;
+    table.tHead?.replaceChildren(element("tr", "", ...headings));
+    table.tBodies[0].replaceChildren(...rows);
+    if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+
+    const more = byId("more");
+    more.hidden = listed.length <= this.#limit;
+    more.textContent = `Show more of ${formatCount(listed.length)} functions`;
+    more.onclick = () => {
+      this.#limit += ROWS_AT_A_TIME;
+      this.show(graph, totals, search, sort, chosen);
+    };
+  }
+
+  /** @param {{callers: Graph, callees: Graph} | null} around */
+  showNeighbours(around) {
+    byId("detail").hidden = !around;
+    if (!around) return;
+    const { functions, func } = around.callees.tree, chosen = functions[func[1]];
+    byId("detail-name").replaceChildren(nameElement("span", chosen));
+    byId("detail-place").textContent = [KINDS[chosen.kind].label, chosen.file || chosen.module].filter(Boolean).join(" · ");
+    for (const graph of [around.callers, around.callees]) {
+      const items = graph.children(1).slice(0, NEIGHBOURS).map((node) => {
+        const neighbour = functions[graph.tree.func[node]], value = graph.weights[0].total[node];
+        const figures = graph.isComparison
+          ? [element("span", "faint", formatShare(graph.share(0, node))), element("span", "share", changeElement(graph.change(node)))]
+          : [element("span", "faint", formatValue(value, graph.sides[0].unit)), element("span", "share", formatShare(graph.share(0, node)))];
+        return this.#link(element("li", "", nameElement("span", neighbour), ...figures), neighbour.key);
+      });
+      byId(graph.shape).replaceChildren(...(items.length ? items : [element("li", "faint", "None")]));
+    }
+  }
+
+  /** @param {HTMLElement} item @param {string} key */
+  #link(item, key) {
+    item.tabIndex = 0;
+    item.onclick = () => this.#chooseFunction(key);
+    item.onkeydown = (event) => {
+      const next = event.key === "ArrowDown" ? item.nextSibling : event.key === "ArrowUp" && item.previousSibling;
+      if (next instanceof HTMLElement) next.focus();
+      else if (event.key === "Enter") item.click();
+      else return;
+      event.preventDefault();
+    };
+    return item;
+  }
+}
+
+/** @param {"td" | "span"} tag @param {Func} func */
+function nameElement(tag, { name, kind, file }) {
+  const made = element(tag, "name", swatch(kindColour(kind)), name);
+  made.title = file ? `${name}\n${file}` : name;
+  return made;
+}

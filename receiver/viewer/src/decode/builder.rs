@@ -1,0 +1,209 @@
+//! The profile that a decoder fills. A small file can refer to a large entry many times, so all that
+//! is built is charged to one budget.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use stacktap_model::*;
+
+use super::{Decoded, Problem};
+
+pub const MAX_MEMORY: usize = 1 << 30;
+const MAX_EVENTS: usize = 256;
+/// About what an entry of a table takes beside its texts, with its place in an index.
+const ENTRY_BYTES: usize = 128;
+/// The first of these that a resource has names its process.
+const PROCESS_KEYS: [&str; 3] = ["process.executable.name", "comm", "service.name"];
+
+#[derive(Default)]
+pub struct Builder {
+    profile: Profile,
+    units: Vec<String>,
+    resources: HashMap<Resource, u32>,
+    threads: HashMap<Thread, u32>,
+    span: Option<(u64, u64)>,
+    memory: usize,
+}
+
+/// Whose a sample is: the indices of its resource and its thread.
+pub type Owner = (u32, Option<u32>);
+
+/// An event's index, and what its values are multiplied by.
+#[derive(Clone, Copy)]
+pub struct Column {
+    event: u32,
+    factor: u64,
+}
+
+impl Builder {
+    /// Accounts for one entry that holds this much.
+    pub fn charge(&mut self, bytes: usize) -> Decoded {
+        self.spend(ENTRY_BYTES + bytes)
+    }
+
+    fn spend(&mut self, bytes: usize) -> Decoded {
+        self.memory = self.memory.saturating_add(bytes);
+        if self.memory > MAX_MEMORY { Err(Problem::TooComplex) } else { Ok(()) }
+    }
+
+    pub fn text(&mut self, bytes: &[u8]) -> Decoded<String> {
+        self.charge(bytes.len())?;
+        Ok(clean_text(bytes))
+    }
+
+    /// `period` is the amount of `unit` that a value of 1 stands for.
+    pub fn column(&mut self, name: &str, unit: &str, period: u64) -> Decoded<Column> {
+        self.charge(name.len() + unit.len())?;
+        let (measure, unit, factor) = match nanos_in(unit) {
+            Some(nanos) if period > 1 => (Measure::Ticks { period_nanos: period.saturating_mul(nanos) }, "", 1),
+            Some(nanos) => (Measure::Blocked, "", nanos),
+            None => (Measure::Count, if unit.is_empty() { "count" } else { unit }, period.max(1)),
+        };
+        let event = Event { name: if name.is_empty() { super::UNNAMED_EVENT } else { name }.into(), measure };
+        let mut known = self.profile.events.iter().zip(&self.units);
+        let index = known.position(|known| known.0 == &event && known.1 == unit).unwrap_or_else(|| {
+            self.profile.events.push(event);
+            self.units.push(unit.into());
+            self.units.len() - 1
+        });
+        if index >= MAX_EVENTS {
+            return Err(format!("it has more than {MAX_EVENTS} profile types").into());
+        }
+        Ok(Column { event: index as u32, factor })
+    }
+
+    /// Of two attributes with one key, the first counts.
+    pub fn owner(&mut self, name: Option<&str>, attributes: impl IntoIterator<Item = Attribute>) -> Decoded<Owner> {
+        let (mut resource, mut thread) = (Resource::default(), None::<Thread>);
+        let unknown = || Thread { id: 0, name: String::new() };
+        let mut keys = hashbrown::HashSet::new();
+        let mut bytes = 0;
+        for Attribute { key, value } in attributes {
+            bytes += ENTRY_BYTES + key.len() + text_bytes(&value);
+            // The work counts too, though far less than what is kept.
+            self.spend((key.len() + text_bytes(&value)) / 16 + 1)?;
+            if bytes > MAX_MEMORY / 64 {
+                return Err(Problem::TooComplex);
+            }
+            match (&*key, value) {
+                ("thread.id", Value::Integer(id)) => thread.get_or_insert_with(unknown).id = id as u32,
+                ("thread.name", Value::Text(name)) => thread.get_or_insert_with(unknown).name = name,
+                (_, value) if keys.insert(key.clone()) => resource.attributes.push(Attribute { key, value }),
+                _ => {}
+            }
+        }
+        let text_of = |key: &&str| {
+            resource.attributes.iter().find_map(|attribute| match &attribute.value {
+                Value::Text(text) if attribute.key == *key => Some(&**text),
+                _ => None,
+            })
+        };
+        resource.name = name.or_else(|| PROCESS_KEYS.iter().find_map(text_of)).unwrap_or_default().into();
+
+        let known = (self.resources.len(), self.threads.len());
+        let thread_bytes = thread.as_ref().map_or(0, |thread| thread.name.len());
+        let owner = (
+            *self.resources.entry(resource).or_insert(known.0 as u32),
+            thread.map(|thread| *self.threads.entry(thread).or_insert(known.1 as u32)),
+        );
+        self.spend((self.resources.len() - known.0) * (ENTRY_BYTES + bytes))?;
+        self.spend((self.threads.len() - known.1) * (ENTRY_BYTES + thread_bytes))?;
+        Ok(owner)
+    }
+
+    pub fn function(&mut self, name: &str, system_name: &str, file: &str) -> Decoded<Arc<Function>> {
+        self.charge(name.len() + system_name.len() + file.len())?;
+        let (name, system_name) = if name.is_empty() { (system_name, "") } else { (name, system_name) };
+        Ok(Arc::new(Function { name: name.into(), system_name: system_name.into(), file: file.into() }))
+    }
+
+    /// Names a frame that has no name, and tells its kind from its files if the format does not.
+    pub fn frame(
+        &mut self,
+        kind: Option<FrameKind>,
+        mapping: Option<Arc<Mapping>>,
+        address: u64,
+        mut lines: Lines,
+    ) -> Decoded<u32> {
+        let module = mapping.as_ref().map_or("", |mapping| &mapping.file_name);
+        lines.retain(|line| !line.function.name.is_empty());
+        if lines.is_empty() {
+            let offset = mapping.as_ref().and_then(|map| address.checked_sub(map.start)?.checked_add(map.file_offset));
+            let file = module.rsplit('/').next().filter(|file| !file.is_empty()).unwrap_or("[unknown]");
+            lines = Line::only(Function::named(format!("{file}+{:#x}", offset.unwrap_or(address))));
+        }
+        let texts = lines.iter().map(|line| 16 + line.function.name.len() + line.function.file.len());
+        self.charge(module.len() + texts.sum::<usize>())?;
+        let kind = kind.unwrap_or_else(|| kind_of(&lines[lines.len() - 1].function, module));
+        self.profile.frames.push(Frame { kind, mapping, address, lines });
+        Ok(self.profile.frames.len() as u32 - 1)
+    }
+
+    /// Takes indices that [`Self::frame`] gave, leaf first.
+    pub fn stack(&mut self, frames: &[u32]) -> Decoded<u32> {
+        let lines: usize = frames.iter().map(|&frame| self.profile.frames[frame as usize].lines.len()).sum();
+        self.spend(32 + 8 * lines)?;
+        Ok(self.profile.stacks.push(frames.iter().copied()))
+    }
+
+    pub fn sample(&mut self, column: Column, owner: Owner, stack: u32, unix_nanos: u64, value: u64) -> Decoded {
+        if value > i64::MAX as u64 {
+            return Err("it has a negative value, as a difference does: give `stacktap diff` the two profiles".into());
+        }
+        // Each process gets its own copy of a stack on the page.
+        self.spend(size_of::<Sample>() + self.profile.stacks.get(stack).len() / 2)?;
+        let ((resource, thread), event) = (owner, column.event);
+        let (unix_nanos, value) = (unix_nanos.min(i64::MAX as u64), value.saturating_mul(column.factor));
+        self.profile.samples.extend((value > 0).then_some(Sample { event, resource, thread, stack, unix_nanos, value }));
+        Ok(())
+    }
+
+    /// Widens the time that the profile covers.
+    pub fn cover(&mut self, start: u64, duration: u64) {
+        let [start, end] = [start, start.saturating_add(duration)].map(|time| time.min(i64::MAX as u64));
+        self.span = Some(self.span.map_or((start, end), |known| (known.0.min(start), known.1.max(end))));
+    }
+
+    pub fn finish(self) -> (Profile, Vec<String>) {
+        let mut profile = Profile { resources: in_order(self.resources), threads: in_order(self.threads), ..self.profile };
+        let (start, end) = self.span.unwrap_or_default();
+        profile.set_span(start..end);
+        (profile, self.units)
+    }
+}
+
+fn in_order<T>(indices: HashMap<T, u32>) -> Vec<T> {
+    let by_index: std::collections::BTreeMap<_, _> = indices.into_iter().map(|(value, index)| (index, value)).collect();
+    by_index.into_values().collect()
+}
+
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::Text(text) => text.len(),
+        Value::Integer(_) => 0,
+        Value::List(texts) => texts.iter().map(|text| size_of::<String>() + text.len()).sum(),
+    }
+}
+
+pub fn nanos_in(unit: &str) -> Option<u64> {
+    match unit {
+        "nanoseconds" | "ns" => Some(1),
+        "microseconds" | "us" => Some(1_000),
+        "milliseconds" | "ms" => Some(1_000_000),
+        "seconds" | "s" => Some(1_000_000_000),
+        _ => None,
+    }
+}
+
+fn kind_of(function: &Function, module: &str) -> FrameKind {
+    match function.file.rsplit_once('.').map(|(_, ending)| ending) {
+        _ if function.name.starts_with("[truncated: ") => FrameKind::Truncated,
+        _ if module.starts_with("[kernel") || module.ends_with("vmlinux") => FrameKind::Kernel,
+        _ if function.file.starts_with("<frozen ") => FrameKind::Python,
+        Some("py") => FrameKind::Python,
+        Some("rb" | "ru" | "erb") => FrameKind::Ruby,
+        Some("go") => FrameKind::Go,
+        Some("rs") => FrameKind::Rust,
+        _ => FrameKind::Native,
+    }
+}

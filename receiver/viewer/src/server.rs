@@ -1,0 +1,188 @@
+//! A read-only HTTP server for one page, and for the window of a live one. Whatever clients do, it
+//! holds a bounded number of connections, each for a bounded time.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::response::Builder;
+use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::Full;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use crate::Page;
+use crate::access::{Access, parameter, random_token};
+use crate::window::Window;
+
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+const REQUEST_TIME: Duration = Duration::from_secs(10);
+const CONNECTION_TIME: Duration = Duration::from_secs(120);
+/// Each connection makes one request, so this bounds the CPU time that clients can take.
+const PAUSE_BETWEEN_CONNECTIONS: Duration = Duration::from_millis(5);
+
+#[derive(Clone)]
+pub struct ServerOptions {
+    /// `HOST:PORT`. Without one: loopback, on the usual port or, if that is taken, on any other.
+    pub endpoint: Option<String>,
+    /// Without one, it is random and is part of [`Server::url`].
+    pub token: Option<String>,
+    /// Names that clients may use, beside `localhost` and the endpoint's own.
+    pub allowed_hosts: Vec<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot listen on {0}: {1}")]
+    Listen(String, io::Error),
+    #[error("cannot make a token: {0}")]
+    Token(getrandom::Error),
+}
+
+/// Serves until it is dropped.
+pub struct Server {
+    url: String,
+    _task: Task,
+}
+
+struct Site {
+    access: Access,
+    page: Bytes,
+    window: Option<Arc<Mutex<Window>>>,
+}
+
+/// Ends when it is dropped.
+struct Task(JoinHandle<()>);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl Server {
+    pub const USUAL_PORT: u16 = 7117;
+
+    /// Must be called inside a tokio runtime.
+    pub fn start(options: &ServerOptions, page: &Page) -> Result<Self, StartError> {
+        Self::with_window(options, page, None)
+    }
+
+    pub(crate) fn with_window(
+        options: &ServerOptions,
+        page: &Page,
+        window: Option<Arc<Mutex<Window>>>,
+    ) -> Result<Self, StartError> {
+        let endpoint = options.endpoint.as_deref();
+        let (listener, mut address) =
+            listen(endpoint).map_err(|error| StartError::Listen(endpoint.unwrap_or("loopback").into(), error))?;
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        let token = options.token.clone().map_or_else(random_token, Ok).map_err(StartError::Token)?;
+        // A configured token is a secret, and stays out of the log.
+        let url = format!("http://{address}/?token={}", if options.token.is_some() { "TOKEN" } else { &token });
+        let own_name = endpoint.and_then(|endpoint| endpoint.rsplit_once(':')).map(|(host, _)| host.to_owned());
+        let access = Access::new(&token, options.allowed_hosts.iter().cloned().chain(own_name).collect());
+        let site = Arc::new(Site { access, page: page.html().into(), window });
+        Ok(Self { url, _task: Task(tokio::spawn(accept(listener, site))) })
+    }
+
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+}
+
+fn listen(endpoint: Option<&str>) -> io::Result<(TcpListener, SocketAddr)> {
+    let listener = match endpoint {
+        Some(endpoint) => std::net::TcpListener::bind(endpoint),
+        None => {
+            let addresses = [Server::USUAL_PORT, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+            std::net::TcpListener::bind(&addresses[..])
+        }
+    }?;
+    listener.set_nonblocking(true)?;
+    let address = listener.local_addr()?;
+    Ok((TcpListener::from_std(listener)?, address))
+}
+
+async fn accept(listener: TcpListener, site: Arc<Site>) {
+    let mut connections = VecDeque::<Task>::new();
+    loop {
+        // An error is the client's, or a lack of descriptors that will pass.
+        if let Ok((stream, _)) = listener.accept().await {
+            connections.retain(|connection| !connection.0.is_finished());
+            // The oldest gives way, so that idle connections cannot shut others out.
+            if connections.len() == MAX_CONNECTIONS {
+                connections.pop_front();
+            }
+            connections.push_back(Task(tokio::spawn(converse(stream, site.clone()))));
+        }
+        sleep(PAUSE_BETWEEN_CONNECTIONS).await;
+    }
+}
+
+async fn converse(stream: TcpStream, site: Arc<Site>) {
+    let Ok(local) = stream.local_addr() else { return };
+    let service = service_fn(|request| std::future::ready(Ok::<_, Infallible>(site.answer(&request, local.ip()))));
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(REQUEST_TIME)
+        .max_buf_size(MAX_REQUEST_BYTES)
+        .keep_alive(false)
+        .serve_connection(TokioIo::new(stream), service);
+    // A client that fails harms only itself, and must not be able to fill the log.
+    let _ = timeout(CONNECTION_TIME, connection).await;
+}
+
+impl Site {
+    fn answer<B>(&self, request: &Request<B>, local: IpAddr) -> Response<Full<Bytes>> {
+        let (response, body) = self.route(request, local);
+        response
+            .header(header::CACHE_CONTROL, "no-store")
+            .header(header::REFERRER_POLICY, "no-referrer")
+            .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
+            .header(header::X_FRAME_OPTIONS, "DENY")
+            .body(Full::new(body))
+            .expect("every header is a constant or a number")
+    }
+
+    fn route<B>(&self, request: &Request<B>, local: IpAddr) -> (Builder, Bytes) {
+        let of_type = |media_type| Response::builder().header(header::CONTENT_TYPE, media_type);
+        let refuse = |status, why: &str| {
+            let response = of_type("text/plain; charset=utf-8").status(status).header(header::ALLOW, "GET, HEAD");
+            (response.header(header::WWW_AUTHENTICATE, "Bearer"), format!("{why}\n").into())
+        };
+        if let Err((status, why)) = self.access.check(request, local) {
+            return refuse(status, why);
+        }
+        if ![Method::GET, Method::HEAD].contains(request.method()) {
+            return refuse(StatusCode::METHOD_NOT_ALLOWED, "This server is read-only.");
+        }
+        match (request.uri().path(), &self.window) {
+            ("/", _) => (of_type("text/html; charset=utf-8"), self.page.clone()),
+            ("/profiles", Some(window)) => {
+                let Ok(from) = parameter(request, "from").map_or(Ok(0), |from| from.parse()) else {
+                    return refuse(StatusCode::BAD_REQUEST, "`from` must be a whole number.");
+                };
+                let answer = window.lock().unwrap_or_else(PoisonError::into_inner).read(from, Instant::now());
+                let response = of_type("application/octet-stream")
+                    .header("stacktap-version", crate::pack::VERSION)
+                    .header("stacktap-oldest", answer.oldest)
+                    .header("stacktap-first", answer.first)
+                    .header("stacktap-end", answer.end);
+                (response, answer.body)
+            }
+            _ => refuse(StatusCode::NOT_FOUND, "There is no such page."),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The most recent profiles, packed, within a number of bytes and an age.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant, SystemTime};
+
+use bytes::Bytes;
+
+/// What an entry takes beside its bytes.
+const OVERHEAD: usize = 128;
+/// An answer holds no more than this, or one profile, so that slow clients hold little memory.
+const ANSWER_BYTES: usize = 256 << 10;
+
+pub struct Window {
+    /// Each is its length, in four little-endian bytes, and a packed profile.
+    entries: VecDeque<(Instant, Bytes)>,
+    /// The number of the oldest entry. The others count on from it.
+    oldest: u64,
+    bytes: usize,
+    max_bytes: usize,
+    max_age: Duration,
+}
+
+pub struct Answer {
+    pub oldest: u64,
+    /// The number of the first profile in `body`.
+    pub first: u64,
+    /// The number that the next profile to arrive will get.
+    pub end: u64,
+    pub body: Bytes,
+}
+
+impl Window {
+    pub fn new(max_bytes: usize, max_age: Duration) -> Self {
+        // Above every number of an earlier run, so that a page that stayed open carries on.
+        let oldest = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        Self { entries: VecDeque::new(), oldest, bytes: 0, max_bytes, max_age }
+    }
+
+    /// False if the profile alone is larger than the window.
+    pub fn push(&mut self, pack: &[u8], now: Instant) -> bool {
+        let size = 4 + pack.len() + OVERHEAD;
+        let length = u32::try_from(pack.len()).ok().filter(|_| size <= self.max_bytes);
+        let Some(length) = length else { return false };
+        self.bytes += size;
+        self.entries.push_back((now, [&length.to_le_bytes(), pack].concat().into()));
+        self.evict(now);
+        true
+    }
+
+    /// The first profiles whose number is `from` or more.
+    pub fn read(&mut self, from: u64, now: Instant) -> Answer {
+        self.evict(now);
+        let end = self.oldest + self.entries.len() as u64;
+        let first = if (self.oldest..=end).contains(&from) { from } else { self.oldest };
+        let (mut parts, mut size) = (Vec::new(), 0);
+        for (_, entry) in self.entries.range((first - self.oldest) as usize..) {
+            size += entry.len();
+            if size > ANSWER_BYTES && !parts.is_empty() {
+                break;
+            }
+            parts.push(entry.clone());
+        }
+        let body = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
+        Answer { oldest: self.oldest, first, end, body }
+    }
+
+    fn evict(&mut self, now: Instant) {
+        while let Some((arrival, entry)) = self.entries.front()
+            && (self.bytes > self.max_bytes || now.duration_since(*arrival) > self.max_age)
+        {
+            self.bytes -= entry.len() + OVERHEAD;
+            self.oldest += 1;
+            self.entries.pop_front();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    #[test]
+    fn old_profiles_leave() {
+        let (mut window, start) = (Window::new(1 << 20, HOUR), Instant::now());
+        window.push(b"old", start);
+        window.push(b"new", start + HOUR);
+        assert_eq!(window.read(0, start + HOUR).body, &b"\x03\0\0\0old\x03\0\0\0new"[..]);
+        assert_eq!(window.read(0, start + 2 * HOUR).body, &b"\x03\0\0\0new"[..]);
+        assert!(window.read(u64::MAX, start + 3 * HOUR).body.is_empty());
+    }
+
+    proptest! {
+        #![proptest_config(crate::decode::tests::seeded())]
+
+        #[test]
+        fn a_reader_gets_the_newest_profiles_that_fit(sizes in prop::collection::vec(0..600_000usize, 0..12)) {
+            const LIMIT: usize = 500_000;
+            let (mut window, now) = (Window::new(LIMIT, HOUR), Instant::now());
+            let kept: Vec<_> = sizes.into_iter().filter(|&size| window.push(&vec![0; size], now)).collect();
+            let mut room = Some(LIMIT);
+            let fits = |size: &&usize| {
+                room = room.and_then(|room| room.checked_sub(**size + 4 + OVERHEAD));
+                room.is_some()
+            };
+            let expected: Vec<_> = kept.iter().rev().take_while(fits).copied().collect();
+
+            let (mut read, mut from) = (Vec::new(), 0);
+            while let answer = window.read(from, now) && answer.first < answer.end {
+                let mut rest = &answer.body[..];
+                from = answer.first;
+                while let Some((length, tail)) = rest.split_first_chunk() {
+                    read.insert(0, u32::from_le_bytes(*length) as usize);
+                    (rest, from) = (&tail[read[0]..], from + 1);
+                }
+            }
+            prop_assert_eq!(read, expected);
+        }
+    }
+}
