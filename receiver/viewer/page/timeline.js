@@ -112,7 +112,9 @@ class Timeline {
 
   #paint() {
     if (!this.#scene) return;
-    const { span, range, baseline } = { ...this.#scene, ...(this.#drag && { [this.#drag.side]: this.#drag.span }) };
+    const scene = { ...this.#scene };
+    if (this.#drag) scene[this.#drag.side] = this.#drag.span;
+    const { span, range, baseline } = scene;
     const { clientWidth: width, clientHeight } = this.#canvas, height = clientHeight - AXIS_HEIGHT;
     const context = freshContext(this.#canvas, width, clientHeight, 11);
     const xOf = (/** @type {number} */ time) => ((time - span[0]) / (span[1] - span[0])) * width;
