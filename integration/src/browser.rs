@@ -36,18 +36,33 @@ impl Browser {
         let script = "exec chromium --headless --no-sandbox --disable-gpu --disable-background-networking \
                       --no-first-run --user-data-dir=chromium --remote-debugging-pipe 3<&0 4>&1 >chromium.log 2>&1";
         let mut shell = command(&["sh", "-c", script]);
-        shell.env("HOME", &folder).env("TMPDIR", &folder).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
+        shell
+            .env("HOME", &folder)
+            .env("TMPDIR", &folder)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut process = shell.spawn().unwrap();
         let (answers, (sender, messages)) = (BufReader::new(process.stdout.take().unwrap()), channel());
         std::thread::spawn(move || {
-            answers.split(0).map_while(|text| serde_json::from_slice(&text.ok()?).ok()).try_for_each(|message| sender.send(message))
+            answers
+                .split(0)
+                .map_while(|text| serde_json::from_slice(&text.ok()?).ok())
+                .try_for_each(|message| sender.send(message))
         });
 
-        let mut browser =
-            Self { process, messages, session: None, last_id: 0, requests: Vec::new(), tolerates_failed_requests: false };
+        let mut browser = Self {
+            process,
+            messages,
+            session: None,
+            last_id: 0,
+            requests: Vec::new(),
+            tolerates_failed_requests: false,
+        };
         browser.call("Browser.setDownloadBehavior", json!({ "behavior": "allow", "downloadPath": folder }));
         let target = browser.call("Target.createTarget", json!({ "url": "about:blank" }));
-        let attached = browser.call("Target.attachToTarget", json!({ "targetId": target["targetId"], "flatten": true }));
+        let attached =
+            browser.call("Target.attachToTarget", json!({ "targetId": target["targetId"], "flatten": true }));
         browser.session = attached["sessionId"].as_str().map(String::from);
         for domain in ["Runtime", "Log", "Network"] {
             browser.call(&format!("{domain}.enable"), json!({}));
@@ -60,7 +75,10 @@ impl Browser {
     /// A method of the DevTools protocol.
     pub fn call(&mut self, method: &str, parameters: Value) -> Value {
         let answer = self.try_call(method, parameters);
-        assert!(answer["error"].is_null() && answer["result"]["exceptionDetails"].is_null(), "{method}: {answer}");
+        assert!(
+            answer["error"].is_null() && answer["result"]["exceptionDetails"].is_null(),
+            "{method}: {answer}"
+        );
         answer["result"].clone()
     }
 
@@ -78,7 +96,9 @@ impl Browser {
             let (details, entry) = (&message["params"], &message["params"]["entry"]);
             match message["method"].as_str() {
                 None if message["id"] == self.last_id => return message,
-                Some("Network.requestWillBeSent") => self.requests.extend(details["request"]["url"].as_str().map(String::from)),
+                Some("Network.requestWillBeSent") => {
+                    self.requests.extend(details["request"]["url"].as_str().map(String::from))
+                }
                 Some("Log.entryAdded") if entry["source"] == "network" && self.tolerates_failed_requests => {}
                 Some("Log.entryAdded") => assert!(entry["level"] != "error", "the page logged {entry}"),
                 Some("Runtime.exceptionThrown") => panic!("the page threw {details}"),
@@ -90,7 +110,11 @@ impl Browser {
     /// Loads a URL afresh, or a file of the current folder, and waits until the page's script has run.
     pub fn open(&mut self, address: &str) {
         let folder = std::env::current_dir().unwrap();
-        let url = if address.contains("://") { address.into() } else { format!("file://{}/{address}", folder.display()) };
+        let url = if address.contains("://") {
+            address.into()
+        } else {
+            format!("file://{}/{address}", folder.display())
+        };
         self.call("Page.navigate", json!({ "url": "about:blank" }));
         self.wait_for("location.href == 'about:blank'");
         self.call("Page.navigate", json!({ "url": url }));
@@ -106,12 +130,17 @@ impl Browser {
     pub fn wait_for(&mut self, condition: &str) {
         // A page that is being replaced answers with an error.
         let parameters = json!({ "expression": format!("!!({condition})") });
-        wait_until(condition, || self.try_call("Runtime.evaluate", parameters.clone())["result"]["result"]["value"] == true);
+        wait_until(condition, || {
+            self.try_call("Runtime.evaluate", parameters.clone())["result"]["result"]["value"] == true
+        });
     }
 
     /// What the elements that are in sight say.
     pub fn texts(&mut self, selector: &str) -> Vec<String> {
-        let visible = format!("[...document.querySelectorAll({})].filter((found) => found.checkVisibility())", json!(selector));
+        let visible = format!(
+            "[...document.querySelectorAll({})].filter((found) => found.checkVisibility())",
+            json!(selector)
+        );
         serde_json::from_value(self.evaluate(&format!("{visible}.map((found) => found.innerText)"))).unwrap()
     }
 

@@ -32,13 +32,17 @@ impl Browser {
             })
         }";
         let frames: Vec<_> = serde_json::from_value(self.evaluate(script)).unwrap();
-        frames.into_iter().map(|(name, middle, width, colour)| DrawnFrame { name, middle, width, colour }).collect()
+        frames
+            .into_iter()
+            .map(|(name, middle, width, colour)| DrawnFrame { name, middle, width, colour })
+            .collect()
     }
 
     /// The widest of that name.
     pub fn frame(&mut self, name: &str) -> DrawnFrame {
         let frames = self.frames();
-        let widest = frames.iter().filter(|frame| frame.name == name).max_by(|a, b| a.width.total_cmp(&b.width));
+        let widest =
+            frames.iter().filter(|frame| frame.name == name).max_by(|a, b| a.width.total_cmp(&b.width));
         widest.unwrap_or_else(|| panic!("no frame {name} in {frames:?}")).clone()
     }
 

@@ -5,7 +5,8 @@ use std::fs;
 use stacktap_integration::workloads::{compile, spin_with_leaf};
 use stacktap_integration::*;
 
-const RANKING: &str = "import time\ndef rank():\n    while time.process_time() < 0.4: sum(range(1000))\nrank()\n";
+const RANKING: &str =
+    "import time\ndef rank():\n    while time.process_time() < 0.4: sum(range(1000))\nrank()\n";
 
 /// `early` runs for 0.3 s of CPU time, and then `late` for 0.9 s, each as a process of that name.
 fn record_two_phases(flags: &[&str]) {
@@ -62,17 +63,24 @@ fn a_recording_is_one_page_to_zoom_search_and_filter() {
         browser.type_text("EARLY_l");
         assert_near(matched(&mut browser), 100.0 * early.width, 0.2);
         assert_eq!(browser.texts("td.name"), ["early_leaf"]);
-        assert!(browser.frame("early_leaf").colour == early.colour && browser.frame("late_leaf").colour != late.colour);
+        assert!(
+            browser.frame("early_leaf").colour == early.colour
+                && browser.frame("late_leaf").colour != late.colour
+        );
         browser.press("Escape");
         browser.press("/");
         // A stack that holds several matches counts once.
         browser.type_text("/^(a|b|.*_leaf)$/");
-        assert!((95.0..=100.0).contains(&browser.text("#matched").trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()));
+        assert!((95.0..=100.0).contains(
+            &browser.text("#matched").trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()
+        ));
         browser.type_text("x");
         assert_eq!(matched(&mut browser), 0.0);
         browser.click("#reset");
 
-        for (filter, value) in [("#filter-process", "early"), ("#filter-thread", "early"), ("#filter-service", "first")] {
+        for (filter, value) in
+            [("#filter-process", "early"), ("#filter-thread", "early"), ("#filter-service", "first")]
+        {
             browser.select(filter, value);
             assert!(browser.frame("early_leaf").width > 0.9 && !browser.has_frame("late_leaf"), "{filter}");
             browser.select(filter, "");
@@ -82,7 +90,11 @@ fn a_recording_is_one_page_to_zoom_search_and_filter() {
         browser.click("#empty-reset");
         assert!(browser.has_frame("late_leaf"));
 
-        let foreign: Vec<_> = browser.requests.iter().filter(|url| !url.contains("/profile.html") && !url.starts_with("data:")).collect();
+        let foreign: Vec<_> = browser
+            .requests
+            .iter()
+            .filter(|url| !url.contains("/profile.html") && !url.starts_with("data:"))
+            .collect();
         assert!(foreign.is_empty(), "{foreign:?}");
     });
 }
@@ -95,11 +107,18 @@ fn ranges_of_the_timeline_are_chosen_compared_and_downloaded() {
         view(&mut browser, "phases.otlp");
         // Where the phases lie depends on what else the machine was doing.
         let samples = decode_request(&fs::read("phases.otlp").unwrap());
-        let [start, end]: [f64; 2] = serde_json::from_value(browser.evaluate("app.flame.scene.whole.sides[0].query.packs[0].span")).unwrap();
+        let [start, end]: [f64; 2] =
+            serde_json::from_value(browser.evaluate("app.flame.scene.whole.sides[0].query.packs[0].span"))
+                .unwrap();
         let [early, late] = ["early", "late"].map(|process| {
             let mut times: Vec<_> = samples.of(process).iter().map(|sample| sample.unix_nanos).collect();
             times.sort_unstable();
-            [1, 9].map(|tenth| browser.point("#timeline", (times[times.len() * tenth / 10] as f64 / 1e3 - start) / (end - start)))
+            [1, 9].map(|tenth| {
+                browser.point(
+                    "#timeline",
+                    (times[times.len() * tenth / 10] as f64 / 1e3 - start) / (end - start),
+                )
+            })
         });
 
         browser.drag(late[0], late[1], false);
@@ -136,7 +155,10 @@ fn languages_have_colours_and_functions_have_callers_and_callees() {
         run(&mut stacktap(&["record", "--", "sh", "-c", &script]));
         let mut browser = open("profile.html");
         let legend = browser.texts("#legend li");
-        assert!(["Python", "Go", "C and C++"].iter().all(|kind| legend.contains(&kind.to_string())), "{legend:?}");
+        assert!(
+            ["Python", "Go", "C and C++"].iter().all(|kind| legend.contains(&kind.to_string())),
+            "{legend:?}"
+        );
         let light = browser.frame("rank").colour;
         assert!(light != browser.frame("main.main").colour);
         assert!(browser.tooltip_of("rank").contains("ranking.py:3"));
@@ -148,7 +170,13 @@ fn languages_have_colours_and_functions_have_callers_and_callees() {
         assert!(names.len() > 10 && names.is_sorted(), "{names:?}");
         browser.click("#sort-total");
         let totals = browser.texts("td:last-child .share");
-        assert!(totals.iter().rev().map(|share| share.trim_matches(['<', '>', '%']).parse::<f64>().unwrap()).is_sorted());
+        assert!(
+            totals
+                .iter()
+                .rev()
+                .map(|share| share.trim_matches(['<', '>', '%']).parse::<f64>().unwrap())
+                .is_sorted()
+        );
 
         let frame = browser.frame("main.main");
         browser.drag(frame.middle, frame.middle, true);
@@ -163,7 +191,11 @@ fn languages_have_colours_and_functions_have_callers_and_callees() {
 #[test]
 fn figures_are_exact_under_recursion_and_the_keys_reach_every_frame() {
     isolated(|| {
-        fs::write("exact.folded", "\u{feff}main;walk;walk;leaf 50\r\n\r\nmain;walk 10\r\nmain;other;leaf 40\r\n").unwrap();
+        fs::write(
+            "exact.folded",
+            "\u{feff}main;walk;walk;leaf 50\r\n\r\nmain;walk 10\r\nmain;other;leaf 40\r\n",
+        )
+        .unwrap();
         let mut browser = Browser::start();
         view(&mut browser, "exact.folded");
         assert_eq!((browser.figures_of("walk"), browser.figures_of("leaf")), ([10.0, 60.0], [90.0, 90.0]));
@@ -180,13 +212,22 @@ fn figures_are_exact_under_recursion_and_the_keys_reach_every_frame() {
         browser.press("?");
         assert!(browser.text("dialog").contains("Search"));
 
-        fs::write("events.folded", "app;[cpu];compute 5\napp;[off_cpu];read;[sleeping] 2500000000\n").unwrap();
+        fs::write("events.folded", "app;[cpu];compute 5\napp;[off_cpu];read;[sleeping] 2500000000\n")
+            .unwrap();
         view(&mut browser, "events.folded");
         assert!(browser.has_frame("compute") && !browser.has_frame("read"));
         browser.select("#type", "off_cpu");
         assert!(browser.has_frame("[sleeping]") && browser.text("#summary") == "2.5 s off CPU");
 
-        run(&mut stacktap(&["record", "-F", "1", "--target", "process.executable.name=absent", "-d", "100ms"]));
+        run(&mut stacktap(&[
+            "record",
+            "-F",
+            "1",
+            "--target",
+            "process.executable.name=absent",
+            "-d",
+            "100ms",
+        ]));
         browser.open("profile.html");
         assert_eq!(browser.text("#empty-title"), "This recording has no samples");
     });
@@ -198,7 +239,13 @@ fn names_are_text_whatever_they_contain() {
         const NAME: &str = "</script><img src=x onerror=alert(1)><!--&amp;\"'";
         const PROCESS: &str = "<img src=x>&#=";
         compile("spin.c", "spin", &[]);
-        run(&mut command(&["objcopy", "--redefine-sym", &format!("c={}", NAME.replace('=', "~")), "spin", PROCESS]));
+        run(&mut command(&[
+            "objcopy",
+            "--redefine-sym",
+            &format!("c={}", NAME.replace('=', "~")),
+            "spin",
+            PROCESS,
+        ]));
         let mut record = stacktap(&["record", "--", "sh", "-c", "exec \"./$0\" 200", PROCESS]);
         run(record.env("OTEL_SERVICE_NAME", NAME));
         let (mut browser, function) = (open("profile.html"), NAME.replace('=', "~"));
@@ -212,7 +259,10 @@ fn names_are_text_whatever_they_contain() {
         browser.open(url.as_str().unwrap());
         assert_eq!(browser.text("#detail-name"), function);
         assert!(browser.tooltip_of(&function).starts_with(&function) && browser.has_frame(PROCESS));
-        assert_eq!(browser.evaluate("[document.images.length, document.scripts.length]"), serde_json::json!([0, 2]));
+        assert_eq!(
+            browser.evaluate("[document.images.length, document.scripts.length]"),
+            serde_json::json!([0, 2])
+        );
     });
 }
 
@@ -221,7 +271,17 @@ fn diff_compares_shares_across_lengths_and_formats() {
     isolated(|| {
         record_two_phases(&[]);
         for after in ["after.pb.gz", "after.folded"] {
-            run(&mut stacktap(&["record", "-F", "997", "-o", after, "--", "sh", "-c", "./early 300; ./late 100"]));
+            run(&mut stacktap(&[
+                "record",
+                "-F",
+                "997",
+                "-o",
+                after,
+                "--",
+                "sh",
+                "-c",
+                "./early 300; ./late 100",
+            ]));
             let table = run(&mut stacktap(&["diff", "--text", "profile.html", after]));
             let shrank = table.split("cpu: what shrank").nth(1).unwrap().lines().nth(2).unwrap();
             let cells: Vec<_> = shrank.split_whitespace().collect();
@@ -245,14 +305,25 @@ fn another_tools_profile_opens_with_its_own_types() {
         // A heap profile from the Go runtime, and what pprof makes of it.
         let mut etcd = Running::start(&mut command(&[&built("rig/etcd/usr/bin/etcd"), "--enable-pprof"]));
         etcd.wait_for_output("serving client traffic");
-        let pprof = |arguments: &[&str]| run(command(&[&built("rig/pprof")]).args(arguments).env("PPROF_TMPDIR", "."));
+        let pprof = |arguments: &[&str]| {
+            run(command(&[&built("rig/pprof")]).args(arguments).env("PPROF_TMPDIR", "."))
+        };
         shell("busybox wget -q -O heap http://127.0.0.1:2379/debug/pprof/heap?gc=1");
         let top = pprof(&["-top", "-sample_index=alloc_space", "-symbolize=none", "heap"]);
-        let row: Vec<_> = top.lines().skip_while(|line| !line.contains("flat%")).nth(1).unwrap().split_whitespace().collect();
+        let row: Vec<_> = top
+            .lines()
+            .skip_while(|line| !line.contains("flat%"))
+            .nth(1)
+            .unwrap()
+            .split_whitespace()
+            .collect();
 
         let mut browser = Browser::start();
         view(&mut browser, "heap");
-        assert!(browser.text("#summary").contains("iB inuse_space") && browser.texts("#legend li").contains(&"Go".into()));
+        assert!(
+            browser.text("#summary").contains("iB inuse_space")
+                && browser.texts("#legend li").contains(&"Go".into())
+        );
         browser.select("#type", "alloc_space");
         assert_near(browser.figures_of(row[5])[0], row[1].trim_end_matches('%').parse().unwrap(), 0.06);
     });
@@ -283,7 +354,10 @@ fn a_bad_file_gets_one_clear_line() {
         ] {
             let mut refused = Running::start(stacktap(&[]).args(arguments.split(' ')));
             let (status, error) = (refused.wait().code(), refused.output());
-            assert!(status == Some(2) && error.contains(message) && error.lines().count() == 1, "{arguments}: {error}");
+            assert!(
+                status == Some(2) && error.contains(message) && error.lines().count() == 1,
+                "{arguments}: {error}"
+            );
         }
     });
 }

@@ -48,14 +48,17 @@ fn start(viewer: &str) -> Agent {
 fn the_server_wants_its_token_and_its_own_name_and_only_reads() {
     isolated(|| {
         fs::write("secret.folded", "main;secret 1\n").unwrap();
-        fs::write("browser", "#!/bin/sh\nstat -c %a \"$1\" | cat - \"$1\" >part && mv part opened\n").unwrap();
+        fs::write("browser", "#!/bin/sh\nstat -c %a \"$1\" | cat - \"$1\" >part && mv part opened\n")
+            .unwrap();
         shell("chmod +x browser");
         let mut view = Running::start(stacktap(&["view", "secret.folded"]).env("BROWSER", "./browser"));
         let url = view.viewer_url();
         let (address, page) = parts_of(&url);
         assert_eq!(address, USUAL_ADDRESS);
         wait_until("the browser is started", || fs::exists("opened").unwrap());
-        assert!(fs::read_to_string("opened").is_ok_and(|file| file.starts_with("600\n") && file.contains(&url)));
+        assert!(
+            fs::read_to_string("opened").is_ok_and(|file| file.starts_with("600\n") && file.contains(&url))
+        );
 
         // More than the server keeps.
         let _idle: Vec<_> = (0..100).map(|_| TcpStream::connect(address).unwrap()).collect();
@@ -87,7 +90,8 @@ fn the_viewer_is_on_only_without_a_configuration_and_an_endpoint() {
     isolated(|| {
         let is_listening = || TcpStream::connect(USUAL_ADDRESS).is_ok();
         let collector = Collector::start();
-        let exporting = Agent::launch(stacktap(&["run"]).env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:4317"));
+        let exporting =
+            Agent::launch(stacktap(&["run"]).env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:4317"));
         let configured = Agent::start("");
         assert!(!is_listening());
         assert!(![exporting.stop(), configured.stop()].concat().contains("token="));
@@ -103,11 +107,18 @@ fn the_viewer_is_on_only_without_a_configuration_and_an_endpoint() {
         compile("spin.c", "spin", &["-DLEAF=hot_spot"]);
         shell("./spin 1000");
         browser.wait_for("document.querySelector('tbody').textContent.includes('hot_spot')");
-        assert!(browser.requests.iter().all(|request| request.starts_with("data:") || request.contains(parts_of(&url).0)));
+        assert!(
+            browser
+                .requests
+                .iter()
+                .all(|request| request.starts_with("data:") || request.contains(parts_of(&url).0))
+        );
 
         configure(&format!("endpoint: '{USUAL_ADDRESS}'"));
         let mut refused = Running::start(&mut stacktap(&["run", "--config", "stacktap.yaml"]));
-        assert!(refused.wait().code() == Some(1) && refused.output().contains("cannot listen on 127.0.0.1:7117"));
+        assert!(
+            refused.wait().code() == Some(1) && refused.output().contains("cannot listen on 127.0.0.1:7117")
+        );
     });
 }
 
@@ -116,7 +127,9 @@ fn the_live_page_follows_the_window_and_a_restart() {
     isolated(|| {
         spin_with_leaf("first_leaf", "first", &[]);
         spin_with_leaf("second_leaf", "second", &[]);
-        let settings = format!("endpoint: '127.0.0.1:8117', token: {TOKEN}, allowed_hosts: [node.example], retention: 3s");
+        let settings = format!(
+            "endpoint: '127.0.0.1:8117', token: {TOKEN}, allowed_hosts: [node.example], retention: 3s"
+        );
         let agent = start(&settings);
         let answer = |request: &str| ask("127.0.0.1:8117", request, "node.example");
         assert_eq!(status(&answer("GET /profiles")), "401");
@@ -130,12 +143,18 @@ fn the_live_page_follows_the_window_and_a_restart() {
         browser.wait_for(&lists("first_leaf"));
         drop(first);
         let _second = Running::start(&mut command(&["./second", "600000"]));
-        browser.wait_for(&format!("{} && document.querySelectorAll('td.name').length == 1", lists("second_leaf")));
+        browser.wait_for(&format!(
+            "{} && document.querySelectorAll('td.name').length == 1",
+            lists("second_leaf")
+        ));
 
         browser.tolerates_failed_requests = true;
         let recording = Recording { log: agent.stop(), samples: Samples(Vec::new()) };
         assert!(!recording.log.contains(TOKEN), "{}", recording.log);
-        assert_eq!((recording.figure("exported"), recording.figure("dropped")), (recording.figure("reported"), 0));
+        assert_eq!(
+            (recording.figure("exported"), recording.figure("dropped")),
+            (recording.figure("reported"), 0)
+        );
         browser.wait_for("document.querySelector('#live').textContent.includes('does not answer')");
 
         let _agent = start(&settings);
@@ -152,15 +171,25 @@ fn containers_and_versions_are_filters() {
         let docker = Docker::start();
         let mut agent = start("");
         for (name, version) in [("cart", "1"), ("search", "2")] {
-            docker.run(&format!("-d --name={name} -e OTEL_RESOURCE_ATTRIBUTES=service.version={version}"), "/spin 600000");
+            docker.run(
+                &format!("-d --name={name} -e OTEL_RESOURCE_ATTRIBUTES=service.version={version}"),
+                "/spin 600000",
+            );
         }
         let mut browser = Browser::start();
         browser.open(&agent.0.viewer_url());
-        browser.wait_for("['cart', 'search'].every((name) => document.querySelector(`#filter-container [value=${name}]`))");
+        browser.wait_for(
+            "['cart', 'search'].every((name) => document.querySelector(`#filter-container [value=${name}]`))",
+        );
         browser.select("#filter-container", "cart");
         assert!(browser.has_frame("inside"));
-        let versions = browser.evaluate("[...document.querySelector('#filter-version').options].map((option) => option.value)");
-        assert!(versions.as_array().is_some_and(|versions| versions.contains(&"1".into()) && !versions.contains(&"2".into())));
+        let versions = browser
+            .evaluate("[...document.querySelector('#filter-version').options].map((option) => option.value)");
+        assert!(
+            versions
+                .as_array()
+                .is_some_and(|versions| versions.contains(&"1".into()) && !versions.contains(&"2".into()))
+        );
     });
 }
 
@@ -177,7 +206,10 @@ fn a_bad_viewer_block_is_refused_without_its_secret() {
             configure(settings);
             let mut validate = Running::start(&mut stacktap(&["validate", "--config", "stacktap.yaml"]));
             let (status, error) = (validate.wait().code(), validate.output());
-            assert!(status == Some(2) && error.contains("stacktap.yaml:2:") && error.contains(message), "{error}");
+            assert!(
+                status == Some(2) && error.contains("stacktap.yaml:2:") && error.contains(message),
+                "{error}"
+            );
             assert!(!error.contains("hunter2"));
         }
     });

@@ -56,7 +56,8 @@ pub async fn diff(arguments: DiffArguments) -> anyhow::Result<ExitCode> {
     let output = arguments.showing.prepare()?;
     let (mut before, mut after) = (read(&arguments.before)?, read(&arguments.after)?);
     if before.title == after.title {
-        [before.title, after.title] = [&arguments.before, &arguments.after].map(|path| path.display().to_string());
+        [before.title, after.title] =
+            [&arguments.before, &arguments.after].map(|path| path.display().to_string());
     }
     let comparison = Comparison::new(before, after).map_err(|error| UsageError(error.to_string()))?;
     if output.as_ref().is_some_and(Output::is_stdout) {
@@ -94,7 +95,8 @@ impl Showing {
         }
         let mut signals = StopSignals::new()?.or_hang_up()?;
         let endpoint = self.listen.map(|address| address.0);
-        let server = Server::start(&ServerOptions { endpoint, token: None, allowed_hosts: Vec::new() }, &page)?;
+        let server =
+            Server::start(&ServerOptions { endpoint, token: None, allowed_hosts: Vec::new() }, &page)?;
         drop(page);
         process::release_free_memory();
         process::say(format_args!("the flame graph is at {} (Ctrl-C stops)", server.url()));
@@ -113,6 +115,11 @@ fn open_browser(url: &str) -> Option<NamedTempFile> {
     writeln!(file, r#"<!doctype html><meta http-equiv="refresh" content="0; url={url}">"#).ok()?;
     let mut command = tokio::process::Command::new(browser);
     // In a group of its own, it outlives our Ctrl-C.
-    command.arg(file.path()).process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+        .arg(file.path())
+        .process_group(0)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     command.spawn().ok().map(|_| file)
 }

@@ -23,6 +23,7 @@ const tooltip = {
     this.box.replaceChildren(
       element("b", "", swatch(kindColour(kind)), clipped),
       element("p", "faint", origin),
+      element("p", "faint", graph !== whole && lines.length ? "In all its calls:" : ""),
       ...lineElements,
       element("p", "faint", lines.length > TOOLTIP_LINES ? `and ${lines.length - TOOLTIP_LINES} more` : ""),
       element("dl", "", ...figuresOf(graph, node).flatMap(([term, ...text]) => [element("dt", "", term), element("dd", "", ...text)])),

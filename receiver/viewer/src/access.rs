@@ -34,15 +34,18 @@ impl Access {
 
     /// `local` is the address that the client connected to.
     pub fn check<B>(&self, request: &Request<B>, local: IpAddr) -> Result<(), Refusal> {
-        let mut hosts = request.headers().get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()));
-        let is_ours = matches!((hosts.next(), hosts.next()), (Some(Ok(host)), None) if self.is_ours(&host, local));
+        let mut hosts =
+            request.headers().get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()));
+        let is_ours =
+            matches!((hosts.next(), hosts.next()), (Some(Ok(host)), None) if self.is_ours(&host, local));
         if !is_ours || request.uri().authority().is_some_and(|host| !self.is_ours(host, local)) {
             return Err((
                 StatusCode::FORBIDDEN,
                 "This is not a name of this server. Use localhost, or add the name to allowed_hosts.",
             ));
         }
-        let bearer = || Some(request.headers().get(AUTHORIZATION)?.to_str().ok()?.strip_prefix("Bearer ")?.into());
+        let bearer =
+            || Some(request.headers().get(AUTHORIZATION)?.to_str().ok()?.strip_prefix("Bearer ")?.into());
         match parameter(request, "token").or_else(bearer) {
             Some(token) if Sha256::digest(&token)[..] == self.token_digest => Ok(()),
             _ => Err((
@@ -67,21 +70,31 @@ mod tests {
     use super::*;
 
     fn refusal(uri: &str, headers: &[(&str, &str)]) -> Option<u16> {
-        let request = headers.iter().fold(Request::get(uri), |request, (key, value)| request.header(*key, *value));
+        let request =
+            headers.iter().fold(Request::get(uri), |request, (key, value)| request.header(*key, *value));
         let access = Access::new("s3 cret", vec!["node.example".into()]);
-        access.check(&request.body(()).unwrap(), [192, 0, 2, 1].into()).err().map(|(status, _)| status.as_u16())
+        access
+            .check(&request.body(()).unwrap(), [192, 0, 2, 1].into())
+            .err()
+            .map(|(status, _)| status.as_u16())
     }
 
     #[test]
     fn only_the_servers_own_names_pass() {
-        for host in ["localhost", "LOCALHOST:9", "127.0.0.1:7117", "[::1]:1", "192.0.2.1", "Node.example:80"] {
+        for host in ["localhost", "LOCALHOST:9", "127.0.0.1:7117", "[::1]:1", "192.0.2.1", "Node.example:80"]
+        {
             assert_eq!(refusal("/?token=s3%20cret", &[("host", host)]), None, "{host}");
         }
-        for host in ["other.example", "localhost.example", "127.0.0.1.example", "192.0.2.2", "a@localhost", ""] {
+        for host in
+            ["other.example", "localhost.example", "127.0.0.1.example", "192.0.2.2", "a@localhost", ""]
+        {
             assert_eq!(refusal("/?token=s3%20cret", &[("host", host)]), Some(403), "{host}");
         }
         assert_eq!(refusal("/?token=s3%20cret", &[]), Some(403));
-        assert_eq!(refusal("/?token=s3%20cret", &[("host", "localhost"), ("host", "other.example")]), Some(403));
+        assert_eq!(
+            refusal("/?token=s3%20cret", &[("host", "localhost"), ("host", "other.example")]),
+            Some(403)
+        );
         assert_eq!(refusal("http://other.example/?token=s3%20cret", &[("host", "localhost")]), Some(403));
     }
 

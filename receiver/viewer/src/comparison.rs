@@ -77,8 +77,9 @@ impl fmt::Display for Comparison {
         for &(a, b) in &self.common {
             let (old, new) = (self_shares(&self.before.profile, a), self_shares(&self.after.profile, b));
             let names = old.keys().chain(new.keys().filter(|name| !old.contains_key(*name)));
-            let rows: Vec<_> =
-                names.map(|name| (*name, [&old, &new].map(|side| side.get(name).copied().unwrap_or(0.0)))).collect();
+            let rows: Vec<_> = names
+                .map(|name| (*name, [&old, &new].map(|side| side.get(name).copied().unwrap_or(0.0))))
+                .collect();
             for (verb, sign) in [("grew", 1.0), ("shrank", -1.0)] {
                 let size = |[old, new]: [f64; 2]| (new - old) * sign;
                 let mut rows: Vec<_> = rows.iter().filter(|row| size(row.1) >= LEAST_CHANGE).collect();

@@ -90,8 +90,12 @@ pub fn pack(profile: &Profile, title: &str, units: &[String]) -> Vec<u8> {
         .iter()
         .map(|sample| keys.index((places.of_resource[sample.resource as usize], sample.stack)))
         .collect();
-    let mut stacks: Vec<_> =
-        keys.entries.iter().zip(0..).map(|(&(process, stack), key)| (places.stack(process, stack), key)).collect();
+    let mut stacks: Vec<_> = keys
+        .entries
+        .iter()
+        .zip(0..)
+        .map(|(&(process, stack), key)| (places.stack(process, stack), key))
+        .collect();
     stacks.sort_unstable();
 
     let mut body = Vec::new();
@@ -104,7 +108,12 @@ pub fn pack(profile: &Profile, title: &str, units: &[String]) -> Vec<u8> {
         title: title.into(),
         start_micros: profile.start_unix_nanos / 1000,
         duration_micros: profile.duration_nanos.div_ceil(1000) + 1,
-        events: profile.events.iter().enumerate().map(|(index, event)| pack_event(event, units.get(index))).collect(),
+        events: profile
+            .events
+            .iter()
+            .enumerate()
+            .map(|(index, event)| pack_event(event, units.get(index)))
+            .collect(),
         resources: profile.resources.iter().map(pack_resource).collect(),
         threads: profile.threads.iter().map(|thread| (thread.id, Cow::from(&thread.name))).collect(),
         texts: places.texts.entries.into_iter().map(Cow::from).collect(),
@@ -152,7 +161,8 @@ fn put_samples(out: &mut Vec<u8>, profile: &Profile, stacks: impl Iterator<Item 
 }
 
 fn pack_event(event: &Event, unit: Option<&String>) -> PackedEvent {
-    let unit = if event.measure == Measure::Count { unit.map_or("count", |unit| unit) } else { "nanoseconds" };
+    let unit =
+        if event.measure == Measure::Count { unit.map_or("count", |unit| unit) } else { "nanoseconds" };
     PackedEvent { name: event.name.clone(), unit: unit.into(), scale: event.nanos(1).unwrap_or(1) }
 }
 
@@ -184,7 +194,9 @@ impl<'a> Places<'a> {
         let nothing = texts.index("");
         let names = profile.resources.iter().map(|resource| &*resource.name);
         let of_resource = names
-            .map(|name| (!name.is_empty()).then(|| table.index([PROCESS, texts.index(name), nothing, nothing, 0])))
+            .map(|name| {
+                (!name.is_empty()).then(|| table.index([PROCESS, texts.index(name), nothing, nothing, 0]))
+            })
             .collect();
         Self { profile, texts, table, of_resource, of_frame: vec![Vec::new(); profile.frames.len()] }
     }
@@ -197,9 +209,11 @@ impl<'a> Places<'a> {
             let (frame, known) = (&self.profile.frames[index as usize], &mut self.of_frame[index as usize]);
             if known.is_empty() {
                 let kind = kind_number(frame.kind);
-                let module = self.texts.index(frame.mapping.as_ref().map_or("", |mapping| &mapping.file_name));
+                let module =
+                    self.texts.index(frame.mapping.as_ref().map_or("", |mapping| &mapping.file_name));
                 known.extend(frame.lines.iter().rev().map(|line| {
-                    let [name, file] = [&line.function.name, &line.function.file].map(|text| self.texts.index(text));
+                    let [name, file] =
+                        [&line.function.name, &line.function.file].map(|text| self.texts.index(text));
                     self.table.index([kind, name, file, module, line.number])
                 }));
             }

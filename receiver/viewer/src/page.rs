@@ -51,7 +51,8 @@ impl Page {
     }
 
     pub(crate) fn of_recordings(mode: &'static str, recordings: &[&Recording]) -> Self {
-        let packs = recordings.iter().map(|recording| pack(&recording.profile, &recording.title, &recording.units));
+        let packs =
+            recordings.iter().map(|recording| pack(&recording.profile, &recording.title, &recording.units));
         Self { mode, packs: packs.collect() }
     }
 

@@ -83,15 +83,17 @@ impl Server {
         window: Option<Arc<Mutex<Window>>>,
     ) -> Result<Self, StartError> {
         let endpoint = options.endpoint.as_deref();
-        let (listener, mut address) =
-            listen(endpoint).map_err(|error| StartError::Listen(endpoint.unwrap_or("loopback").into(), error))?;
+        let (listener, mut address) = listen(endpoint)
+            .map_err(|error| StartError::Listen(endpoint.unwrap_or("loopback").into(), error))?;
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         let token = options.token.clone().map_or_else(random_token, Ok).map_err(StartError::Token)?;
         // A configured token is a secret, and stays out of the log.
-        let url = format!("http://{address}/?token={}", if options.token.is_some() { "TOKEN" } else { &token });
-        let own_name = endpoint.and_then(|endpoint| endpoint.rsplit_once(':')).map(|(host, _)| host.to_owned());
+        let url =
+            format!("http://{address}/?token={}", if options.token.is_some() { "TOKEN" } else { &token });
+        let own_name =
+            endpoint.and_then(|endpoint| endpoint.rsplit_once(':')).map(|(host, _)| host.to_owned());
         let access = Access::new(&token, options.allowed_hosts.iter().cloned().chain(own_name).collect());
         let site = Arc::new(Site { access, page: page.html().into(), window });
         Ok(Self { url, _task: Task(tokio::spawn(accept(listener, site))) })
@@ -133,7 +135,8 @@ async fn accept(listener: TcpListener, site: Arc<Site>) {
 
 async fn converse(stream: TcpStream, site: Arc<Site>) {
     let Ok(local) = stream.local_addr() else { return };
-    let service = service_fn(|request| std::future::ready(Ok::<_, Infallible>(site.answer(&request, local.ip()))));
+    let service =
+        service_fn(|request| std::future::ready(Ok::<_, Infallible>(site.answer(&request, local.ip()))));
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(REQUEST_TIME)
@@ -159,7 +162,8 @@ impl Site {
     fn route<B>(&self, request: &Request<B>, local: IpAddr) -> (Builder, Bytes) {
         let of_type = |media_type| Response::builder().header(header::CONTENT_TYPE, media_type);
         let refuse = |status, why: &str| {
-            let response = of_type("text/plain; charset=utf-8").status(status).header(header::ALLOW, "GET, HEAD");
+            let response =
+                of_type("text/plain; charset=utf-8").status(status).header(header::ALLOW, "GET, HEAD");
             (response.header(header::WWW_AUTHENTICATE, "Bearer"), format!("{why}\n").into())
         };
         if let Err((status, why)) = self.access.check(request, local) {

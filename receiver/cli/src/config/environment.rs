@@ -22,14 +22,16 @@ pub fn variable(name: &str) -> Option<String> {
 impl Config {
     pub fn from_environment() -> Result<Self, UsageError> {
         let mut sampler = default_sampler();
+        let mut viewers = Vec::new();
         let exporter = match grpc_options(&variable)? {
             Some(options) => ("otlp_grpc".into(), ExporterOptions::OtlpGrpc(options)),
             None => {
                 sampler.group_by = GroupBy::Thread;
+                viewers.push(("viewer".into(), Default::default()));
                 ("debug".into(), ExporterOptions::Debug)
             }
         };
-        Ok(Self { sampler, exporters: vec![exporter] })
+        Ok(Self { sampler, exporters: vec![exporter], viewers })
     }
 }
 

@@ -11,9 +11,13 @@ use stacktap_export::{Compression, ExporterOptions, GrpcOptions, SetupError, Tls
 
 use super::file::Mistake;
 use super::value::Value;
+use super::viewer::Viewer;
 
 #[derive(Default)]
-pub struct Exporters(Vec<(Spanned<String>, Option<OtlpGrpc>)>);
+pub struct Exporters(
+    Vec<(Spanned<String>, Option<OtlpGrpc>)>,
+    pub Vec<(String, stacktap_viewer::LiveOptions)>,
+);
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -104,7 +108,14 @@ impl<'de> Visitor<'de> for Exporters {
                 // The Collector still takes the older name too.
                 "otlp_grpc" | "otlp" => Some(map.next_value::<Option<OtlpGrpc>>()?.unwrap_or_default()),
                 "debug" => map.next_value::<Option<Debug>>().map(|_| None)?,
-                other => return Err(de::Error::unknown_field(other, &["otlp_grpc", "debug"])),
+                "viewer" => {
+                    self.1.push((
+                        id.value,
+                        map.next_value::<Option<Viewer>>()?.unwrap_or_default().into_options(),
+                    ));
+                    continue;
+                }
+                other => return Err(de::Error::unknown_field(other, &["otlp_grpc", "debug", "viewer"])),
             };
             self.0.push((id, settings));
         }

@@ -99,10 +99,14 @@ impl Config {
         })?;
 
         let sampler = file.receivers.stacktap.unwrap_or_default().into_options()?;
-        let mut exporters = file.exporters.into_options()?;
-        let used = file.service.exporter_ids(&exporters.iter().map(|(id, _)| &**id).collect::<Vec<_>>())?;
+        let mut blocks = file.exporters;
+        let mut viewers = std::mem::take(&mut blocks.1);
+        let mut exporters = blocks.into_options()?;
+        let ids = exporters.iter().map(|(id, _)| &**id).chain(viewers.iter().map(|(id, _)| &**id));
+        let used = file.service.exporter_ids(&ids.collect::<Vec<_>>())?;
+        viewers.retain(|(id, _)| used.contains(id));
         exporters.retain(|(id, _)| used.contains(id));
-        Ok(Self { sampler, exporters })
+        Ok(Self { sampler, exporters, viewers })
     }
 }
 

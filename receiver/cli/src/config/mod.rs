@@ -26,6 +26,7 @@ pub struct Config {
     pub sampler: stacktap_sampler::Options,
     /// Each with its id in the file.
     pub exporters: Vec<(String, ExporterOptions)>,
+    pub viewers: Vec<(String, stacktap_viewer::LiveOptions)>,
 }
 
 pub fn default_sampler() -> stacktap_sampler::Options {

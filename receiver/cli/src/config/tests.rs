@@ -41,7 +41,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let windows = format!("\u{feff}{}", VALID.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [VALID.as_bytes(), windows.as_bytes(), &utf16] {
-        let Config { sampler, exporters } = load(bytes).unwrap();
+        let Config { sampler, exporters, .. } = load(bytes).unwrap();
         assert_eq!(
             (sampler.kernel.frequency, sampler.interval, sampler.group_by),
             (97, Duration::from_secs(90), GroupBy::Thread)
@@ -82,7 +82,7 @@ fn a_mistake_is_reported_with_its_line_and_what_was_expected() {
         ("kernel: false", "kernel: false, user: false", 7, "at least one of"),
         ("{ kernel: false }", "yes", 7, "expected a mapping"),
         ("dwarf: true", "dwarf: maybe", 8, "expected `true` or `false`"),
-        ("  otlp_grpc/main:", "  kafka:", 10, "expected `otlp_grpc` or `debug`"),
+        ("  otlp_grpc/main:", "  kafka:", 10, "expected one of `otlp_grpc`, `debug`, `viewer`"),
         ("    endpoint: localhost:4317\n", "", 10, "expected an `endpoint`"),
         ("localhost:4317", "localhost", 11, "expected an endpoint such as"),
         ("localhost:4317", "localhost:99999", 11, "expected an endpoint such as"),

@@ -52,8 +52,10 @@ impl FromText for HostName {
     const EXPECTED: &str = "a host's name or address, without a port";
 
     fn from_text(text: &str) -> Option<Self> {
-        let is_name = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
-        (is_name || text.trim_matches(['[', ']']).parse::<std::net::Ipv6Addr>().is_ok()).then(|| Self(text.into()))
+        let is_name = !text.is_empty()
+            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
+        (is_name || text.trim_matches(['[', ']']).parse::<std::net::Ipv6Addr>().is_ok())
+            .then(|| Self(text.into()))
     }
 }
 

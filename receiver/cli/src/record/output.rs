@@ -27,7 +27,10 @@ pub enum Format {
 
 impl Format {
     pub fn of(path: &Path) -> Option<Self> {
-        Self::value_variants().iter().copied().find(|format| path.to_string_lossy().ends_with(format.ending()))
+        Self::value_variants()
+            .iter()
+            .copied()
+            .find(|format| path.to_string_lossy().ends_with(format.ending()))
     }
 
     fn ending(self) -> &'static str {
@@ -86,7 +89,9 @@ impl Output {
             )));
         };
         if is_stdout && format != Format::Folded && io::stdout().is_terminal() {
-            return Err(usage("this format is not for a terminal: redirect standard output, or give -o FILE".into()));
+            return Err(usage(
+                "this format is not for a terminal: redirect standard output, or give -o FILE".into(),
+            ));
         }
 
         let owner = owner.map(|user| (user.uid.into(), user.gid.into()));

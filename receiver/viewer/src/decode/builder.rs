@@ -55,7 +55,9 @@ impl Builder {
     pub fn column(&mut self, name: &str, unit: &str, period: u64) -> Decoded<Column> {
         self.charge(name.len() + unit.len())?;
         let (measure, unit, factor) = match nanos_in(unit) {
-            Some(nanos) if period > 1 => (Measure::Ticks { period_nanos: period.saturating_mul(nanos) }, "", 1),
+            Some(nanos) if period > 1 => {
+                (Measure::Ticks { period_nanos: period.saturating_mul(nanos) }, "", 1)
+            }
             Some(nanos) => (Measure::Blocked, "", nanos),
             None => (Measure::Count, if unit.is_empty() { "count" } else { unit }, period.max(1)),
         };
@@ -73,7 +75,11 @@ impl Builder {
     }
 
     /// Of two attributes with one key, the first counts.
-    pub fn owner(&mut self, name: Option<&str>, attributes: impl IntoIterator<Item = Attribute>) -> Decoded<Owner> {
+    pub fn owner(
+        &mut self,
+        name: Option<&str>,
+        attributes: impl IntoIterator<Item = Attribute>,
+    ) -> Decoded<Owner> {
         let (mut resource, mut thread) = (Resource::default(), None::<Thread>);
         let unknown = || Thread { id: 0, name: String::new() };
         let mut keys = hashbrown::HashSet::new();
@@ -128,7 +134,8 @@ impl Builder {
         let module = mapping.as_ref().map_or("", |mapping| &mapping.file_name);
         lines.retain(|line| !line.function.name.is_empty());
         if lines.is_empty() {
-            let offset = mapping.as_ref().and_then(|map| address.checked_sub(map.start)?.checked_add(map.file_offset));
+            let offset =
+                mapping.as_ref().and_then(|map| address.checked_sub(map.start)?.checked_add(map.file_offset));
             let file = module.rsplit('/').next().filter(|file| !file.is_empty()).unwrap_or("[unknown]");
             lines = Line::only(Function::named(format!("{file}+{:#x}", offset.unwrap_or(address))));
         }
@@ -146,15 +153,31 @@ impl Builder {
         Ok(self.profile.stacks.push(frames.iter().copied()))
     }
 
-    pub fn sample(&mut self, column: Column, owner: Owner, stack: u32, unix_nanos: u64, value: u64) -> Decoded {
+    pub fn sample(
+        &mut self,
+        column: Column,
+        owner: Owner,
+        stack: u32,
+        unix_nanos: u64,
+        value: u64,
+    ) -> Decoded {
         if value > i64::MAX as u64 {
-            return Err("it has a negative value, as a difference does: give `stacktap diff` the two profiles".into());
+            return Err(
+                "it has a negative value, as a difference does: give `stacktap diff` the two profiles".into(),
+            );
         }
         // Each process gets its own copy of a stack on the page.
         self.spend(size_of::<Sample>() + self.profile.stacks.get(stack).len() / 2)?;
         let ((resource, thread), event) = (owner, column.event);
         let (unix_nanos, value) = (unix_nanos.min(i64::MAX as u64), value.saturating_mul(column.factor));
-        self.profile.samples.extend((value > 0).then_some(Sample { event, resource, thread, stack, unix_nanos, value }));
+        self.profile.samples.extend((value > 0).then_some(Sample {
+            event,
+            resource,
+            thread,
+            stack,
+            unix_nanos,
+            value,
+        }));
         Ok(())
     }
 
@@ -165,7 +188,8 @@ impl Builder {
     }
 
     pub fn finish(self) -> (Profile, Vec<String>) {
-        let mut profile = Profile { resources: in_order(self.resources), threads: in_order(self.threads), ..self.profile };
+        let mut profile =
+            Profile { resources: in_order(self.resources), threads: in_order(self.threads), ..self.profile };
         let (start, end) = self.span.unwrap_or_default();
         profile.set_span(start..end);
         (profile, self.units)
@@ -173,7 +197,8 @@ impl Builder {
 }
 
 fn in_order<T>(indices: HashMap<T, u32>) -> Vec<T> {
-    let by_index: std::collections::BTreeMap<_, _> = indices.into_iter().map(|(value, index)| (index, value)).collect();
+    let by_index: std::collections::BTreeMap<_, _> =
+        indices.into_iter().map(|(value, index)| (index, value)).collect();
     by_index.into_values().collect()
 }
 

@@ -15,7 +15,9 @@ pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
     // Files that were joined have a byte order mark each.
     let lines = || {
         let lines = text.lines().flat_map(|line| line.split('\r')).zip(1..);
-        lines.map(|(line, number)| (line.trim_start_matches('\u{feff}').trim(), number)).filter(|line| !line.0.is_empty())
+        lines
+            .map(|(line, number)| (line.trim_start_matches('\u{feff}').trim(), number))
+            .filter(|line| !line.0.is_empty())
     };
     // Only our own files of several events are known to start with the process.
     let has_events = lines().all(|(line, _)| line.split(';').nth(1).and_then(event_in).is_some());
@@ -35,7 +37,8 @@ pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
             None => {
                 let (process, event) = head.unwrap_or(("", UNNAMED_EVENT));
                 let (process, event) = (builder.text(process.as_bytes())?, builder.text(event.as_bytes())?);
-                let column = builder.column(&event, if event == "off_cpu" { "nanoseconds" } else { "count" }, 1)?;
+                let column =
+                    builder.column(&event, if event == "off_cpu" { "nanoseconds" } else { "count" }, 1)?;
                 *heads.entry(head).or_insert((column, builder.owner(Some(&process), [])?))
             }
         };
@@ -73,8 +76,9 @@ fn count_in(text: &str) -> Option<u64> {
 fn event_in(frame: &str) -> Option<&str> {
     let name = frame.strip_prefix('[')?.strip_suffix(']')?;
     let source = name.split_once(':').map(|(source, _)| source);
-    (matches!(name, "cpu" | "off_cpu") || matches!(source, Some("tracepoint" | "kprobe" | "uprobe" | "usdt" | "perf")))
-        .then_some(name)
+    (matches!(name, "cpu" | "off_cpu")
+        || matches!(source, Some("tracepoint" | "kprobe" | "uprobe" | "usdt" | "perf")))
+    .then_some(name)
 }
 
 /// Understands perf's `name_[k]`, py-spy's `name (file.py:12)` and rbspy's `name - file.rb:12`.

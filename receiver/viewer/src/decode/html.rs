@@ -40,8 +40,14 @@ fn unpack(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
     // Three bytes of JSON can make an entry of 24.
     builder.charge(8 * header.len())?;
     let header: Header = serde_json::from_slice(header)?;
-    builder.cover(header.start_micros.saturating_mul(1000), header.duration_micros.saturating_sub(1).saturating_mul(1000));
-    let columns = header.events.iter().map(|event| builder.column(&clean(&event.name), &clean(&event.unit), event.scale));
+    builder.cover(
+        header.start_micros.saturating_mul(1000),
+        header.duration_micros.saturating_sub(1).saturating_mul(1000),
+    );
+    let columns = header
+        .events
+        .iter()
+        .map(|event| builder.column(&clean(&event.name), &clean(&event.unit), event.scale));
     let columns = columns.collect::<Decoded<Vec<_>>>()?;
     let stacks = stacks(&frames(rest, &header, builder)?, rest, builder)?;
 
@@ -71,8 +77,10 @@ fn frames(rest: &mut &[u8], header: &Header, builder: &mut Builder) -> Decoded<V
         let text = |index| entry(&header.texts, index, "a text").map(|text| clean(text));
         let line = Line { function: builder.function(&text(name)?, "", &text(file)?)?, number: line as u32 };
         let mapping = Arc::new(Mapping { file_name: text(module)?, ..Mapping::default() });
-        let kind = (kind != u64::from(PROCESS)).then(|| entry(&KINDS, kind - 1, "a kind of frame")).transpose()?;
-        frames.push(kind.map(|&kind| builder.frame(Some(kind), Some(mapping), 0, [line].into())).transpose()?);
+        let kind =
+            (kind != u64::from(PROCESS)).then(|| entry(&KINDS, kind - 1, "a kind of frame")).transpose()?;
+        frames
+            .push(kind.map(|&kind| builder.frame(Some(kind), Some(mapping), 0, [line].into())).transpose()?);
     }
     Ok(frames)
 }
@@ -101,7 +109,9 @@ fn owner(header: &Header, resource: u64, thread: u64, builder: &mut Builder) -> 
         Label::Integer(number) => Attribute::integer(clean(key), *number),
     });
     let thread = thread.checked_sub(1).map(|index| entry(&header.threads, index, "a thread")).transpose()?;
-    let thread = thread.map(|(id, name)| [Attribute::integer("thread.id", *id), Attribute::text("thread.name", clean(name))]);
+    let thread = thread.map(|(id, name)| {
+        [Attribute::integer("thread.id", *id), Attribute::text("thread.name", clean(name))]
+    });
     let name = builder.text(resource.name.as_bytes())?;
     builder.owner(Some(&name), attributes.chain(thread.into_iter().flatten()))
 }

@@ -43,7 +43,11 @@ pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
     let mut dictionaries = Vec::new();
     each(bytes, field::DICTIONARY, |dictionary| {
         dictionaries.push(dictionary.bytes);
-        if dictionaries.len() > 1 { Err("it has several dictionaries; expected one request".into()) } else { Ok(()) }
+        if dictionaries.len() > 1 {
+            Err("it has several dictionaries; expected one request".into())
+        } else {
+            Ok(())
+        }
     })?;
     let dictionary = Dictionary::read(dictionaries.first().ok_or("it has no dictionary")?, builder)?;
     each(bytes, field::RESOURCE_PROFILES, |group| {
@@ -56,7 +60,9 @@ pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
             Ok(())
         })?;
         each(group.bytes, field::SCOPE_PROFILES, |scope| {
-            each(scope.bytes, field::PROFILES, |profile| dictionary.profile(profile.bytes, &resource, builder))
+            each(scope.bytes, field::PROFILES, |profile| {
+                dictionary.profile(profile.bytes, &resource, builder)
+            })
         })
     })
 }
@@ -83,15 +89,21 @@ impl Dictionary {
     fn frames(&self, bytes: &[u8], builder: &mut Builder) -> Decoded<Vec<u32>> {
         let (mut mappings, mut functions, mut frames) = (Vec::new(), Vec::new(), Vec::new());
         each(bytes, field::MAPPINGS, |mapping| {
-            let proto::Mapping { memory_start: start, memory_limit: limit, file_offset, filename_strindex, .. } =
-                mapping.message()?;
+            let proto::Mapping {
+                memory_start: start,
+                memory_limit: limit,
+                file_offset,
+                filename_strindex,
+                ..
+            } = mapping.message()?;
             let file_name = builder.text(self.string(filename_strindex)?.as_bytes())?;
             mappings.push(Arc::new(Mapping { file_name, start, limit, file_offset, ..Mapping::default() }));
             Ok(())
         })?;
         each(bytes, field::FUNCTIONS, |function| {
             let function: proto::Function = function.message()?;
-            let (name, system_name) = (self.string(function.name_strindex)?, self.string(function.system_name_strindex)?);
+            let (name, system_name) =
+                (self.string(function.name_strindex)?, self.string(function.system_name_strindex)?);
             functions.push(builder.function(name, system_name, self.string(function.filename_strindex)?)?);
             Ok(())
         })?;
@@ -102,7 +114,8 @@ impl Dictionary {
                 Ok(Line { function, number: line.line.try_into().unwrap_or(0) })
             });
             let lines = lines.collect::<Decoded<Lines>>()?;
-            let mapping = (location.mapping_index != 0).then(|| entry(&mappings, location.mapping_index, "a mapping"));
+            let mapping =
+                (location.mapping_index != 0).then(|| entry(&mappings, location.mapping_index, "a mapping"));
             let kind = self.text_of("profile.frame.type", &location.attribute_indices)?.and_then(frame_kind);
             frames.push(builder.frame(kind, mapping.transpose()?.cloned(), location.address, lines)?);
             Ok(())
@@ -128,7 +141,9 @@ impl Dictionary {
             };
             let stack = *entry(&self.stacks, stack_index, "a stack")?;
             if !values.is_empty() && !times.is_empty() && values.len() != times.len() {
-                return Err(format!("a sample has {} values for {} timestamps", values.len(), times.len()).into());
+                return Err(
+                    format!("a sample has {} values for {} timestamps", values.len(), times.len()).into()
+                );
             }
             (0..values.len().max(times.len())).try_for_each(|index| {
                 let time = times.get(index).copied().unwrap_or(head.time_unix_nano);
@@ -143,8 +158,10 @@ impl Dictionary {
             Ok((self.string(kind.type_strindex)?, self.string(kind.unit_strindex)?))
         };
         let (sample_type, period_type) = (texts(head.sample_type)?, texts(head.period_type)?);
-        let counts_periods = sample_type == ("samples", "count") && head.period > 0 && !period_type.0.is_empty();
-        let ((name, unit), period) = if counts_periods { (period_type, head.period as u64) } else { (sample_type, 1) };
+        let counts_periods =
+            sample_type == ("samples", "count") && head.period > 0 && !period_type.0.is_empty();
+        let ((name, unit), period) =
+            if counts_periods { (period_type, head.period as u64) } else { (sample_type, 1) };
         builder.column(self.text_of("stacktap.event", &head.attribute_indices)?.unwrap_or(name), unit, period)
     }
 
@@ -154,7 +171,8 @@ impl Dictionary {
     }
 
     fn attributes(&self, indices: &[i32]) -> Decoded<Vec<&Attribute>> {
-        let found = indices.iter().map(|&index| entry(&self.attributes, index, "an attribute").map(Option::as_ref));
+        let found =
+            indices.iter().map(|&index| entry(&self.attributes, index, "an attribute").map(Option::as_ref));
         found.filter_map(Result::transpose).collect()
     }
 
@@ -166,12 +184,18 @@ impl Dictionary {
     }
 
     /// `None` for a kind of value that the model has no form for.
-    fn attribute(&self, key: &str, value: Option<AnyValue>, builder: &mut Builder) -> Decoded<Option<Attribute>> {
+    fn attribute(
+        &self,
+        key: &str,
+        value: Option<AnyValue>,
+        builder: &mut Builder,
+    ) -> Decoded<Option<Attribute>> {
         let key = builder.text(key.as_bytes())?;
         let value = match value.and_then(|value| value.value) {
             Some(any_value::Value::IntValue(number)) => Some(Value::Integer(number)),
             Some(any_value::Value::ArrayValue(list)) => {
-                let texts = list.values.into_iter().filter_map(|item| self.as_text(item.value, builder).transpose());
+                let texts =
+                    list.values.into_iter().filter_map(|item| self.as_text(item.value, builder).transpose());
                 Some(Value::List(texts.collect::<Decoded<_>>()?))
             }
             other => self.as_text(other, builder)?.map(Value::Text),

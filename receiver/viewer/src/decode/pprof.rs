@@ -92,9 +92,12 @@ pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
                 *owners.entry(sample.labels).or_insert(builder.owner(None, attributes)?)
             }
         };
-        let stack: Decoded<Vec<_>> = sample.locations.iter().map(|&id| by_id(&frames, id, "a location")).collect();
+        let stack: Decoded<Vec<_>> =
+            sample.locations.iter().map(|&id| by_id(&frames, id, "a location")).collect();
         let stack = builder.stack(&stack?)?;
-        columns.iter().try_for_each(|&(index, column)| builder.sample(column, owner, stack, time, sample.values[index]))
+        columns
+            .iter()
+            .try_for_each(|&(index, column)| builder.sample(column, owner, stack, time, sample.values[index]))
     })
 }
 
@@ -151,7 +154,8 @@ fn frames(bytes: &[u8], strings: &Strings, builder: &mut Builder) -> Decoded<Has
     })?;
     each(bytes, field::FUNCTION, |entry| {
         let [id, name, system_name, file] = numbers(entry.bytes)?;
-        functions.insert(id, builder.function(strings.get(name)?, strings.get(system_name)?, strings.get(file)?)?);
+        functions
+            .insert(id, builder.function(strings.get(name)?, strings.get(system_name)?, strings.get(file)?)?);
         Ok(())
     })?;
     each(bytes, field::LOCATION, |entry| {

@@ -23,8 +23,12 @@ fn profiles() -> impl Strategy<Value = Profile> {
         function: Arc::new(Function { name: name.into(), file: file.into(), ..Function::default() }),
         number,
     });
-    let frame = (select(crate::pack::KINDS.to_vec()), vec(line, 1..3))
-        .prop_map(|(kind, lines)| Frame { kind, mapping: None, address: 0, lines: lines.into() });
+    let frame = (select(crate::pack::KINDS.to_vec()), vec(line, 1..3)).prop_map(|(kind, lines)| Frame {
+        kind,
+        mapping: None,
+        address: 0,
+        lines: lines.into(),
+    });
     let sample = (0..2u32, prop::option::of(0..2u32), 0..6u32, 0..1000u64, 1..5u64);
     (vec(name(), 2), vec(frame, 8), vec(vec(0..8u32, 1..5), 6), vec(sample, 3..40)).prop_map(
         |(names, frames, stacks, samples)| {
@@ -35,13 +39,23 @@ fn profiles() -> impl Strategy<Value = Profile> {
                 Event { name: "tracepoint:a:b".into(), measure: Measure::Count },
             ];
             for (name, id) in names.into_iter().zip(1..) {
-                let attributes = vec![Attribute::text("process.executable.name", name), Attribute::integer("process.pid", id)];
+                let attributes = vec![
+                    Attribute::text("process.executable.name", name),
+                    Attribute::integer("process.pid", id),
+                ];
                 profile.resources.push(Resource { name: name.into(), attributes });
                 profile.threads.push(Thread { id, name: name.into() });
             }
             stacks.into_iter().for_each(|stack| _ = profile.stacks.push(stack));
             for ((resource, thread, stack, micros, value), event) in samples.into_iter().zip((0..3).cycle()) {
-                profile.samples.push(Sample { event, resource, thread, stack, unix_nanos: micros * 1000, value });
+                profile.samples.push(Sample {
+                    event,
+                    resource,
+                    thread,
+                    stack,
+                    unix_nanos: micros * 1000,
+                    value,
+                });
             }
             profile
         },
@@ -59,12 +73,14 @@ enum Detail {
 fn totals(profile: &Profile, detail: Detail) -> BTreeMap<String, u64> {
     let mut totals = BTreeMap::new();
     for sample in &profile.samples {
-        let (event, resource) = (&profile.events[sample.event as usize], &profile.resources[sample.resource as usize]);
+        let (event, resource) =
+            (&profile.events[sample.event as usize], &profile.resources[sample.resource as usize]);
         let lines = || profile.lines(sample.stack);
         let names: Vec<_> = lines().map(|(_, line)| &line.function.name).collect();
         let mut key = format!("{} {} {names:?}", event.type_name(), resource.name);
         if detail >= Detail::Labels {
-            let (thread, lines) = (sample.thread.map(|thread| &profile.threads[thread as usize]), lines().map(|pair| pair.1));
+            let (thread, lines) =
+                (sample.thread.map(|thread| &profile.threads[thread as usize]), lines().map(|pair| pair.1));
             key += &format!("{:?} {resource:?} {thread:?} {:?}", event.measure, lines.collect::<Vec<_>>());
         }
         if detail == Detail::All {
@@ -156,7 +172,8 @@ fn folded_files_read_the_same_however_they_were_saved() {
 fn other_tools_annotations_give_kinds_and_lines() {
     let text = b"rank (app/shop.py:12);total - cart.rb:7;f(int (*)(a::b));vfs_read_[k] 1";
     let profile = Recording::decode("p.folded", text).unwrap().profile;
-    let found: Vec<_> = profile.lines(0).map(|(frame, line)| (frame.kind, &*line.function.name, line.number)).collect();
+    let found: Vec<_> =
+        profile.lines(0).map(|(frame, line)| (frame.kind, &*line.function.name, line.number)).collect();
     let expected = [
         (FrameKind::Kernel, "vfs_read", 0),
         (FrameKind::Native, "f(int (*)(a::b))", 0),
@@ -168,11 +185,20 @@ fn other_tools_annotations_give_kinds_and_lines() {
 
 #[test]
 fn errors_name_their_cause() {
-    assert_eq!(error_of("p.folded", b"a 1\r\n\r\nb -2"), "it is not folded stacks: line 3 does not end in a space and a whole number");
+    assert_eq!(
+        error_of("p.folded", b"a 1\r\n\r\nb -2"),
+        "it is not folded stacks: line 3 does not end in a space and a whole number"
+    );
     assert_eq!(error_of("p.otlp", b""), "it is not valid OTLP profiles: it has no dictionary");
     assert!(error_of("p.pb", b"\x32\x7f").contains("ends in the middle"));
     assert!(error_of("p.pb", b"\x32\0\x12\x02\x08\x05").contains("refers to a location"));
-    assert!(error_of("p.pb", b"\x32\0\x0a\0\x12\x0b\x10\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01").contains("negative"));
+    assert!(
+        error_of("p.pb", b"\x32\0\x0a\0\x12\x0b\x10\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01")
+            .contains("negative")
+    );
     assert!(error_of("p.pb.gz", &gzip(b"\x32\0")[..12]).contains("compression is damaged"));
-    assert!(error_of("p.html", format!("{}2\"><", crate::page::DATA_ELEMENT).as_bytes()).contains("not of version 1"));
+    assert!(
+        error_of("p.html", format!("{}2\"><", crate::page::DATA_ELEMENT).as_bytes())
+            .contains("not of version 1")
+    );
 }

@@ -43,12 +43,16 @@ fn within<M: Message + Default>(limit: usize, bytes: &[u8]) -> Decoded<M> {
 
 /// Ends after the first error.
 pub fn fields(mut message: &[u8]) -> impl Iterator<Item = Decoded<Field<'_>>> {
-    std::iter::from_fn(move || (!message.is_empty()).then(|| next(&mut message).inspect_err(|_| message = &[])))
+    std::iter::from_fn(move || {
+        (!message.is_empty()).then(|| next(&mut message).inspect_err(|_| message = &[]))
+    })
 }
 
 /// Calls `visit` for each field of one number.
 pub fn each<'a>(message: &'a [u8], number: u32, mut visit: impl FnMut(Field<'a>) -> Decoded) -> Decoded {
-    fields(message).try_for_each(|field| field.and_then(|field| if field.number == number { visit(field) } else { Ok(()) }))
+    fields(message).try_for_each(|field| {
+        field.and_then(|field| if field.number == number { visit(field) } else { Ok(()) })
+    })
 }
 
 fn next<'a>(rest: &mut &'a [u8]) -> Decoded<Field<'a>> {
