@@ -156,7 +156,7 @@ fn languages_have_colours_and_functions_have_callers_and_callees() {
         let mut browser = open("profile.html");
         let legend = browser.texts("#legend li");
         assert!(
-            ["Python", "Go", "C and C++"].iter().all(|kind| legend.contains(&kind.to_string())),
+            ["Python", "Go", "Native"].iter().all(|kind| legend.contains(&kind.to_string())),
             "{legend:?}"
         );
         let light = browser.frame("rank").colour;

@@ -29,7 +29,9 @@ class Graph {
     this.isComparison = sides.length > 1;
     const [shown, baseline] = this.weights;
     /** In a comparison it adds both shares, so that what has vanished can be seen too. */
-    this.width = baseline ? shown.total.map((_, node) => this.share(0, node) + this.share(1, node)) : shown.total;
+    this.width = baseline
+      ? shown.total.map((_, node) => this.share(0, node) + this.share(1, node))
+      : shown.total;
   }
 
   /** @param {Dataset} dataset @param {Query[]} queries */
@@ -37,7 +39,9 @@ class Graph {
     const selves = queries.map(() => new Float64Array(tree.size));
     const sides = queries.map((query, index) => {
       const self = selves[index];
-      const unit = query.packs.flatMap((pack) => pack.events).find((event) => event.name === query.type)?.unit;
+      const unit = query.packs
+        .flatMap((pack) => pack.events)
+        .find((event) => event.name === query.type)?.unit;
       const side = { query, sum: 0, count: 0, unit: unit ?? "count" };
       eachSample(query, ({ sites, samples }) => (sample) => {
         self[sites.node[samples.site[sample]]] += samples.value[sample];
@@ -74,7 +78,8 @@ class Graph {
    * @param {number} [leastWidth]
    */
   children(node, leastWidth = 0) {
-    const { width, tree } = this, children = [];
+    const { width, tree } = this,
+      children = [];
     for (let child = tree.child[node]; child; child = tree.sibling[child]) {
       if (width[child] > leastWidth) children.push(child);
     }
@@ -88,7 +93,8 @@ class Graph {
   byFunction() {
     const { size, func, outermost, functions } = this.tree;
     return this.weights.map((weights) => {
-      const self = new Float64Array(functions.length), total = new Float64Array(functions.length);
+      const self = new Float64Array(functions.length),
+        total = new Float64Array(functions.length);
       for (let node = 1; node < size; node++) {
         self[func[node]] += weights.self[node];
         if (outermost[node]) total[func[node]] += weights.total[node];
@@ -104,7 +110,8 @@ class Graph {
   matchedShares({ text, matches }) {
     if (this.#search?.search !== text) {
       const { size, func, parent } = this.tree;
-      const isUnderMatch = new Uint8Array(size), covered = new Float64Array(this.sides.length);
+      const isUnderMatch = new Uint8Array(size),
+        covered = new Float64Array(this.sides.length);
       for (let node = 1; node < size; node++) {
         isUnderMatch[node] = isUnderMatch[parent[node]] | matches[func[node]];
         if (isUnderMatch[node] > isUnderMatch[parent[node]]) {
@@ -123,7 +130,9 @@ class Graph {
    */
   around(target, shape) {
     const { size, func, parent, outermost, functions } = this.tree;
-    const tree = new Tree(functions), top = tree.descend(0, target), copies = new Int32Array(size);
+    const tree = new Tree(functions),
+      top = tree.descend(0, target),
+      copies = new Int32Array(size);
     for (let node = 1; node < size; node++) {
       if (!this.width[node]) continue;
       if (func[node] === target && outermost[node]) {
@@ -135,7 +144,8 @@ class Graph {
       }
     }
     const selves = this.weights.map((weights) => {
-      const self = new Float64Array(tree.size), source = shape === "callees" ? weights.self : weights.total;
+      const self = new Float64Array(tree.size),
+        source = shape === "callees" ? weights.self : weights.total;
       for (let node = 1; node < size; node++) if (copies[node]) self[copies[node]] += source[node];
       return self;
     });
@@ -153,12 +163,15 @@ class Graph {
     for (const [{ sites, places }, totals] of (this.#siteTotals ??= this.#weighSites())) {
       for (let site = 1; site < totals.length; site++) {
         if (!totals[site] || !isWanted(sites.node[site])) continue;
-        const place = places[sites.place[site]], key = `${place.line}:${place.file}`;
+        const place = places[sites.place[site]],
+          key = `${place.line}:${place.file}`;
         lines.set(key, { place, share: (lines.get(key)?.share ?? 0) + totals[site] });
         sum += totals[site];
       }
     }
-    return [...lines.values()].map(({ place, share }) => ({ place, share: share / sum })).sort((a, b) => b.share - a.share);
+    return [...lines.values()]
+      .map(({ place, share }) => ({ place, share: share / sum }))
+      .sort((a, b) => b.share - a.share);
   }
 
   #weighSites() {
@@ -183,10 +196,18 @@ class Graph {
  */
 function searchFor(functions, text) {
   if (!text) return null;
-  const [, source, flags] = /^\/(.+)\/(i?)$/.exec(text) ?? ["", text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i"];
+  const [, source, flags] = /^\/(.+)\/(i?)$/.exec(text) ?? [
+    "",
+    text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"),
+    "i",
+  ];
   try {
     const pattern = new RegExp(source, flags);
-    return { text, isValid: true, matches: Uint8Array.from(functions, ({ name }, index) => +(index > 0 && pattern.test(name))) };
+    return {
+      text,
+      isValid: true,
+      matches: Uint8Array.from(functions, ({ name }, index) => +(index > 0 && pattern.test(name))),
+    };
   } catch {
     return { text, isValid: false, matches: new Uint8Array(functions.length) };
   }

@@ -11,7 +11,8 @@ function remembered(compute) {
   /** @type {{values: Arguments, result: Result} | undefined} */
   let last;
   return (...values) => {
-    if (!last || last.values.some((value, index) => value !== values[index])) last = { values, result: compute(...values) };
+    if (!last || last.values.some((value, index) => value !== values[index]))
+      last = { values, result: compute(...values) };
     return last.result;
   };
 }
@@ -31,24 +32,30 @@ class App {
 
   #query = remembered((/** @type {{dataset: Dataset}} */ { dataset }, /** @type {string} */ choices) => {
     /** @type {[string, Record<string, string>]} */
-    const [wanted, filters] = JSON.parse(choices), { types, packs } = dataset;
-    return { packs, type: types.includes(wanted) ? wanted : types[0] ?? "", filters, span: null };
+    const [wanted, filters] = JSON.parse(choices),
+      { types, packs } = dataset;
+    return { packs, type: types.includes(wanted) ? wanted : (types[0] ?? ""), filters, span: null };
   });
 
-  #analysis = remembered((/** @type {Dataset} */ dataset, /** @type {Query} */ query, /** @type {string} */ spans) => {
-    /** @type {(Span | null)[]} */
-    const [range, baseline] = JSON.parse(spans);
-    const queries = dataset.isDiff
-      ? [1, 0].map((side) => ({ ...query, packs: [dataset.packs[side]] }))
-      : [range, ...(baseline ? [baseline] : [])].map((span) => ({ ...query, span }));
-    const whole = Graph.of(dataset, queries);
-    showHeading(dataset, whole, this.#isLive);
-    showFilters(dataset.types, baseline ? query : { ...query, span: range });
-    byId("download").onclick = () => downloadPprof(whole.sides[0], range ?? (dataset.isDiff ? dataset.packs[1] : dataset).span);
-    return { whole, totals: whole.byFunction() };
-  });
+  #analysis = remembered(
+    (/** @type {Dataset} */ dataset, /** @type {Query} */ query, /** @type {string} */ spans) => {
+      /** @type {(Span | null)[]} */
+      const [range, baseline] = JSON.parse(spans);
+      const queries = dataset.isDiff
+        ? [1, 0].map((side) => ({ ...query, packs: [dataset.packs[side]] }))
+        : [range, ...(baseline ? [baseline] : [])].map((span) => ({ ...query, span }));
+      const whole = Graph.of(dataset, queries);
+      showHeading(dataset, whole, this.#isLive);
+      showFilters(dataset.types, baseline ? query : { ...query, span: range });
+      byId("download").onclick = () =>
+        downloadPprof(whole.sides[0], range ?? (dataset.isDiff ? dataset.packs[1] : dataset).span);
+      return { whole, totals: whole.byFunction() };
+    },
+  );
 
-  #matches = remembered((/** @type {Graph} */ whole, /** @type {string} */ text) => searchFor(whole.tree.functions, text));
+  #matches = remembered((/** @type {Graph} */ whole, /** @type {string} */ text) =>
+    searchFor(whole.tree.functions, text),
+  );
 
   #around = remembered((/** @type {Graph} */ whole, /** @type {number} */ func) => {
     return func ? { callers: whole.around(func, "callers"), callees: whole.around(func, "callees") } : null;
@@ -91,10 +98,17 @@ class App {
 
   #render() {
     if (!this.#data) return;
-    const { view } = this, { dataset } = this.#data, { hasTimes } = dataset;
+    const { view } = this,
+      { dataset } = this.#data,
+      { hasTimes } = dataset;
     const query = this.#query(this.#data, JSON.stringify([view.type, view.filters]));
-    const analysis = this.#analysis(dataset, query, JSON.stringify(hasTimes ? [view.range, view.baseline] : [null, null]));
-    const { whole, totals } = analysis, search = this.#matches(whole, view.search);
+    const analysis = this.#analysis(
+      dataset,
+      query,
+      JSON.stringify(hasTimes ? [view.range, view.baseline] : [null, null]),
+    );
+    const { whole, totals } = analysis,
+      search = this.#matches(whole, view.search);
     if (this.#search.value !== view.search) this.#search.value = view.search;
     showMatches(whole, search);
     byId("reset").hidden = !location.hash;
@@ -107,17 +121,24 @@ class App {
     const chosen = totals.some(({ total }) => total[named]) ? named : 0;
     this.#showFunctions(analysis, search, view.sort, chosen, isDark());
     const around = this.#around(whole, chosen);
-    const graph = around && (view.graph === "callers" || view.graph === "callees") ? around[view.graph] : whole;
-    const top = graph === whole ? 0 : 1, found = graph.tree.find(view.zoom);
+    const graph =
+      around && (view.graph === "callers" || view.graph === "callees") ? around[view.graph] : whole;
+    const top = graph === whole ? 0 : 1,
+      found = graph.tree.find(view.zoom);
     const zoom = found && graph.width[found] ? found : top;
     for (const shape of ["all", "callers", "callees"]) {
       const button = /** @type {HTMLButtonElement} */ (byId(`show-${shape}`));
       setPressed(button.id, graph.shape === shape);
       button.disabled = shape !== "all" && !chosen;
-      button.title = button.disabled ? "First choose a function: in the table, or with Shift and a click" : "";
+      button.title = button.disabled
+        ? "First choose a function: in the table, or with Shift and a click"
+        : "";
     }
     byId("unzoom").hidden = zoom === top;
-    const shares = graph.sides.map((_, side) => formatShare(graph.share(side, zoom))).reverse().join(" → ");
+    const shares = graph.sides
+      .map((_, side) => formatShare(graph.share(side, zoom)))
+      .reverse()
+      .join(" → ");
     byId("zoomed").textContent = zoom ? `${shares} in ${dataset.functions[graph.tree.func[zoom]].name}` : "";
     this.flame.show({ graph, whole, zoom, search: search?.isValid ? search : null, chosen });
   }
@@ -147,8 +168,15 @@ class App {
   /** @param {KeyboardEvent} event */
   #press(event) {
     if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
-    const { key, target } = event, { view } = this;
-    const button = new Map([["c", "compare"], ["d", "download"], ["p", "live"], ["t", "theme"], ["?", "help"]]).get(key);
+    const { key, target } = event,
+      { view } = this;
+    const button = new Map([
+      ["c", "compare"],
+      ["d", "download"],
+      ["p", "live"],
+      ["t", "theme"],
+      ["?", "help"],
+    ]).get(key);
     if (target === this.#search && (key === "Escape" || key === "Enter")) {
       if (key === "Escape") this.choose({ search: "" });
       byId("scroller").focus();

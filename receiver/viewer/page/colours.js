@@ -3,15 +3,19 @@
 /** In the order of `pack.rs`. A script's functions are told apart by their file too. */
 const KINDS = [
   { id: "process", label: "Process", hue: 220, saturation: 14, isScript: false },
-  { id: "native", label: "C and C++", hue: 40, saturation: 88, isScript: false },
+  { id: "native", label: "Native", hue: 40, saturation: 88, isScript: false },
   { id: "kernel", label: "Kernel", hue: 262, saturation: 62, isScript: false },
   { id: "go", label: "Go", hue: 172, saturation: 52, isScript: false },
   { id: "rust", label: "Rust", hue: 18, saturation: 82, isScript: false },
   { id: "python", label: "Python", hue: 211, saturation: 82, isScript: true },
   { id: "ruby", label: "Ruby", hue: 347, saturation: 78, isScript: true },
   { id: "truncated", label: "Cut short", hue: 75, saturation: 32, isScript: false },
+  { id: "other", label: "Other", hue: 29, saturation: 58, isScript: false },
 ];
 const PROCESS = 0;
+const NATIVE = 1;
+/** Not in a pack. Another tool's frame may be of any language, and only its file of code shows that it is native. */
+const OTHER = KINDS.length - 1;
 
 const isDark = () => document.documentElement.dataset.theme === "dark";
 
@@ -37,5 +41,7 @@ const mutedColour = () => tint(220, 14, 0.05);
 /** @param {number} change From -1 to 1, as a part of the largest */
 function changeColour(change) {
   const strength = Math.sqrt(Math.min(1, Math.abs(change)));
-  return strength < 0.1 ? tint(220, 10, 0.15) : tint(change > 0 ? 4 : 212, 25 + 65 * strength, 0.1 + strength);
+  return strength < 0.1
+    ? tint(220, 10, 0.15)
+    : tint(change > 0 ? 4 : 212, 25 + 65 * strength, 0.1 + strength);
 }

@@ -32,7 +32,8 @@ const FILTERS = [
     key: "container",
     label: "Container",
     values: (owner) => [
-      attributeOf(owner, "k8s.container.name", "container.name") || attributeOf(owner, "container.id").slice(0, 12),
+      attributeOf(owner, "k8s.container.name", "container.name") ||
+        attributeOf(owner, "container.id").slice(0, 12),
     ],
   },
   { key: "pod", label: "Pod", values: (owner) => [attributeOf(owner, "k8s.pod.name", "k8s.pod.uid")] },
@@ -41,11 +42,22 @@ const FILTERS = [
     label: "Process",
     values: (owner) => nameAndInstance(owner.resource.name, attributeOf(owner, "process.pid")),
   },
-  { key: "thread", label: "Thread", values: ({ thread }) => (thread ? nameAndInstance(thread[1], thread[0]) : []) },
+  {
+    key: "thread",
+    label: "Thread",
+    values: ({ thread }) => (thread ? nameAndInstance(thread[1], thread[0]) : []),
+  },
 ];
 
+/**
+ * For each filter.
+ * @param {Owner} owner
+ */
+const filterValuesOf = (owner) => (owner.values ??= FILTERS.map(({ values }) => values(owner)));
+
 /** @param {Place} place */
-const exactKey = ({ kind, name, file }) => `${KINDS[kind].id}:${name}${KINDS[kind].isScript ? `@${file}` : ""}`;
+const exactKey = ({ kind, name, file }) =>
+  `${KINDS[kind].id}:${name}${KINDS[kind].isScript ? `@${file}` : ""}`;
 
 /**
  * How to tell functions apart in two files, which may come from other folders and other formats.
@@ -53,7 +65,8 @@ const exactKey = ({ kind, name, file }) => `${KINDS[kind].id}:${name}${KINDS[kin
  * @returns {(place: Place) => string}
  */
 function keyAcrossFiles(packs) {
-  const allHave = (/** @type {(place: Place) => boolean} */ test) => packs.every((pack) => pack.places.some(test));
+  const allHave = (/** @type {(place: Place) => boolean} */ test) =>
+    packs.every((pack) => pack.places.some(test));
   const hasProcesses = allHave((place) => place.kind === PROCESS);
   const hasFiles = allHave((place) => KINDS[place.kind].isScript);
   return ({ kind, name, file }) => {
@@ -83,16 +96,19 @@ class Dataset {
 
   /** @param {Pack} pack */
   add(pack) {
-    const { tree } = this, { parent, place, node } = pack.sites;
-    const funcOfPlace = Int32Array.from(pack.places, (place) => this.#functionAt(place));
+    const { tree } = this,
+      { parent, place, node } = pack.sites;
+    const funcOfPlace = Int32Array.from(pack.places.map((place) => this.#functionAt(place)));
     tree.reserve(node.length);
-    for (let site = 1; site < node.length; site++) node[site] = tree.descend(node[parent[site]], funcOfPlace[place[site]]);
+    for (let site = 1; site < node.length; site++)
+      node[site] = tree.descend(node[parent[site]], funcOfPlace[place[site]]);
     this.packs.push(pack);
   }
 
   /** @param {Place} place */
   #functionAt(place) {
-    const key = this.#keyOf(place), { name, kind, file, module } = place;
+    const key = this.#keyOf(place),
+      { name, kind, file, module } = place;
     let index = this.functionsByKey.get(key);
     if (index === undefined) {
       this.functionsByKey.set(key, (index = this.functions.length));
@@ -104,7 +120,9 @@ class Dataset {
   /** The names of the profile types; in a diff, of those that both sides have. */
   get types() {
     const lists = this.packs.map((pack) => pack.events.map((event) => event.name));
-    return [...new Set(lists.flat())].filter((type) => !this.isDiff || lists.every((list) => list.includes(type)));
+    return [...new Set(lists.flat())].filter(
+      (type) => !this.isDiff || lists.every((list) => list.includes(type)),
+    );
   }
 
   /** @returns {Span} */
@@ -129,13 +147,17 @@ class Dataset {
  */
 function eachSample({ packs, type, filters, span }, visitorFor) {
   const [from, to] = span ?? [-Infinity, Infinity];
-  const chosen = FILTERS.filter(({ key }) => filters[key]);
+  const chosen = FILTERS.map(({ key }) => filters[key]);
   for (const pack of packs.filter((pack) => pack.span[0] < to && pack.span[1] >= from)) {
-    const { event, owner, time } = pack.samples, visit = visitorFor(pack);
+    const { event, owner, time } = pack.samples,
+      visit = visitorFor(pack);
     const isOfType = pack.events.map((event) => event.name === type);
-    const passes = pack.owners.map((owner) => chosen.every(({ key, values }) => values(owner).includes(filters[key])));
+    const passes = pack.owners.map((owner) =>
+      chosen.every((value, filter) => !value || filterValuesOf(owner)[filter].includes(value)),
+    );
     for (let sample = 0; sample < time.length; sample++) {
-      if (isOfType[event[sample]] && passes[owner[sample]] && time[sample] >= from && time[sample] < to) visit(sample);
+      if (isOfType[event[sample]] && passes[owner[sample]] && time[sample] >= from && time[sample] < to)
+        visit(sample);
     }
   }
 }

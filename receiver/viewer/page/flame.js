@@ -39,7 +39,9 @@ class Flame {
 
   /** @param {Scene} scene */
   show(scene) {
-    const old = this.scene, current = this.#current?.node, scroller = this.#scroller;
+    const old = this.scene,
+      current = this.#current?.node,
+      scroller = this.#scroller;
     const isSameTree = old?.graph.tree === scene.graph.tree;
     this.scene = scene;
     const zoomRow = this.#layOut(scene, scroller.clientWidth);
@@ -67,7 +69,8 @@ class Flame {
     for (let row = path.length; ; row++) {
       const boxes = [];
       for (const parent of this.rows[row - 1].filter((box) => box.node >= 0)) {
-        if (graph.isComparison) this.#largestChange = Math.max(this.#largestChange, Math.abs(graph.change(parent.node)));
+        if (graph.isComparison)
+          this.#largestChange = Math.max(this.#largestChange, Math.abs(graph.change(parent.node)));
         let x = parent.x;
         for (const node of graph.children(parent.node, NARROWEST_FRAME / scale)) {
           boxes.push({ node, x, width: graph.width[node] * scale, row });
@@ -92,15 +95,18 @@ class Flame {
   }
 
   #paint() {
-    const scene = this.scene, { clientWidth, clientHeight, scrollTop } = this.#scroller;
+    const scene = this.scene,
+      { clientWidth, clientHeight, scrollTop } = this.#scroller;
     if (!scene) return;
     this.#canvas.style.height = `${clientHeight}px`;
     const context = freshContext(this.#canvas, clientWidth, clientHeight, 12);
     const [text, faint, accent] = ["--text", "--faint", "--accent"].map(themeColour);
-    const { graph, zoom, search, chosen } = scene, { func, functions } = graph.tree;
+    const { graph, zoom, search, chosen } = scene,
+      { func, functions } = graph.tree;
     const first = Math.floor(scrollTop / ROW_HEIGHT);
     for (const box of this.rows.slice(first, first + clientHeight / ROW_HEIGHT + 2).flat()) {
-      const { node, x } = box, y = box.row * ROW_HEIGHT - scrollTop;
+      const { node, x } = box,
+        y = box.row * ROW_HEIGHT - scrollTop;
       const width = box.width > 3 ? box.width - 1 : box.width * 0.8;
       context.globalAlpha = node >= 0 && node < zoom ? 0.55 : 1;
       context.fillStyle = this.#colour(scene, node);
@@ -143,13 +149,18 @@ class Flame {
     if (!box || !this.scene) return;
     const { tree, shape } = this.scene.graph;
     if (!wantsFunction) this.choose({ zoom: box.row ? tree.idOf(box.node) : "" });
-    else this.choose({ function: tree.functions[tree.func[box.node]].key, ...(shape !== "all" && { zoom: "" }) });
+    else
+      this.choose({
+        function: tree.functions[tree.func[box.node]].key,
+        ...(shape !== "all" && { zoom: "" }),
+      });
   }
 
   /** @param {KeyboardEvent} event */
   #press(event) {
     if (!this.scene || event.ctrlKey || event.metaKey || event.altKey) return;
-    const { graph, zoom } = this.scene, { parent } = graph.tree;
+    const { graph, zoom } = this.scene,
+      { parent } = graph.tree;
     const from = this.#current ?? this.rows.flat().find((box) => box.node === zoom);
     if (!from) return;
     const frames = (/** @type {number} */ row) => (this.rows[row] ?? []).filter((box) => box.node >= 0);
@@ -168,7 +179,9 @@ class Flame {
 
   /** @param {Box} box */
   #reach(box) {
-    const scroller = this.#scroller, y = box.row * ROW_HEIGHT, { left, top } = scroller.getBoundingClientRect();
+    const scroller = this.#scroller,
+      y = box.row * ROW_HEIGHT,
+      { left, top } = scroller.getBoundingClientRect();
     scroller.scrollTop = Math.min(y, Math.max(scroller.scrollTop, y + ROW_HEIGHT - scroller.clientHeight));
     this.#point(box, left + box.x, top + y - scroller.scrollTop + ROW_HEIGHT / 2);
   }
@@ -182,8 +195,9 @@ class Flame {
  */
 function fitText(context, text, width) {
   // No letter is narrower than two pixels.
-  for (let length = Math.min(text.length, Math.floor(width / 2)); length > 0; ) {
-    const cut = length < text.length ? `${text.slice(0, length)}…` : text, measured = context.measureText(cut).width;
+  for (let length = Math.min(text.length, Math.floor(width / 2)); length > 0;) {
+    const cut = length < text.length ? `${text.slice(0, length)}…` : text,
+      measured = context.measureText(cut).width;
     if (measured <= width) return cut;
     length = Math.min(length - 1, Math.floor((length * width) / measured));
   }

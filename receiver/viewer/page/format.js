@@ -2,11 +2,34 @@
 
 /** @type {Map<string, [number, string][]>} */
 const MAGNITUDES = new Map([
-  ["nanoseconds", [[3600e9, " h"], [60e9, " min"], [1e9, " s"], [1e6, " ms"], [1e3, " µs"], [1, " ns"]]],
-  ["bytes", [[2 ** 40, " TiB"], [2 ** 30, " GiB"], [2 ** 20, " MiB"], [2 ** 10, " KiB"], [1, " B"]]],
+  [
+    "nanoseconds",
+    [
+      [3600e9, " h"],
+      [60e9, " min"],
+      [1e9, " s"],
+      [1e6, " ms"],
+      [1e3, " µs"],
+      [1, " ns"],
+    ],
+  ],
+  [
+    "bytes",
+    [
+      [2 ** 40, " TiB"],
+      [2 ** 30, " GiB"],
+      [2 ** 20, " MiB"],
+      [2 ** 10, " KiB"],
+      [1, " B"],
+    ],
+  ],
 ]);
 /** @type {[number, string][]} */
-const COUNT_MAGNITUDES = [[1e12, " T"], [1e9, " G"], [1e6, " M"]];
+const COUNT_MAGNITUDES = [
+  [1e12, " T"],
+  [1e9, " G"],
+  [1e6, " M"],
+];
 
 /** @param {number} count */
 const formatCount = (count) => String(Math.round(count)).replace(/\B(?=(\d{3})+$)/g, ",");
@@ -69,6 +92,7 @@ const baseName = (path) => path.slice(path.lastIndexOf("/") + 1);
  */
 function hashText(text) {
   let hash = 0x811c9dc5;
-  for (let index = 0; index < text.length; index++) hash = Math.imul(hash ^ text.charCodeAt(index), 0x01000193);
+  for (let index = 0; index < text.length; index++)
+    hash = Math.imul(hash ^ text.charCodeAt(index), 0x01000193);
   return hash | 0;
 }

@@ -10,8 +10,12 @@ const NEIGHBOURS = 50;
 /** @param {Graph} graph @param {Weights[]} totals @returns {Column[]} The first is the default order */
 function columnsOf({ sides, isComparison }, totals) {
   /** @param {number} side @param {keyof Weights} measure */
-  const shareOf = (side, measure) => (/** @type {number} */ func) => totals[side][measure][func] / sides[side].sum;
-  return /** @type {const} */ ([["self", "Self"], ["total", "Total"]]).map(([id, label]) => {
+  const shareOf = (side, measure) => (/** @type {number} */ func) =>
+    totals[side][measure][func] / sides[side].sum;
+  return /** @type {const} */ ([
+    ["self", "Self"],
+    ["total", "Total"],
+  ]).map(([id, label]) => {
     if (!isComparison) {
       /** @param {number} share */
       const cell = (share) => [
@@ -52,18 +56,27 @@ class FunctionTable {
    * @param {number} chosen
    */
   show(graph, totals, search, sort, chosen) {
-    const { functions } = graph.tree, columns = columnsOf(graph, totals);
-    const isReversed = sort.startsWith("-"), id = sort.slice(+isReversed);
-    const column = id === "name" ? undefined : columns.find((column) => column.id === id) ?? columns[0];
+    const { functions } = graph.tree,
+      columns = columnsOf(graph, totals);
+    const isReversed = sort.startsWith("-"),
+      id = sort.slice(+isReversed);
+    const column = id === "name" ? undefined : (columns.find((column) => column.id === id) ?? columns[0]);
     const listed = [...functions.keys()].filter((func) => {
-      return functions[func].kind !== PROCESS && totals.some(({ total }) => total[func]) && (search?.matches[func] ?? true);
+      return (
+        functions[func].kind !== PROCESS &&
+        totals.some(({ total }) => total[func]) &&
+        (search?.matches[func] ?? true)
+      );
     });
     const keys = Float64Array.from(functions.keys(), column?.value ?? (() => 0));
-    listed.sort((a, b) => keys[b] - keys[a] || (column ? a - b : functions[a].name < functions[b].name ? -1 : 1));
+    listed.sort(
+      (a, b) => keys[b] - keys[a] || (column ? a - b : functions[a].name < functions[b].name ? -1 : 1),
+    );
     if (isReversed) listed.reverse();
 
     const headings = [{ id: "name", label: "Function" }, ...columns].map(({ id, label }) => {
-      const button = element("button", "", label), isSorted = id === (column?.id ?? "name");
+      const button = element("button", "", label),
+        isSorted = id === (column?.id ?? "name");
       button.id = `sort-${id}`;
       button.onclick = () => this.choose({ sort: isSorted && !isReversed ? `-${id}` : id });
       const heading = element("th", "", button);
@@ -75,7 +88,9 @@ class FunctionTable {
       if (graph.isComparison) {
         cells.forEach((cell, index) => {
           const measure = index ? "total" : "self";
-          const [after, before] = totals.map((weights, side) => formatShare(weights[measure][func] / graph.sides[side].sum));
+          const [after, before] = totals.map((weights, side) =>
+            formatShare(weights[measure][func] / graph.sides[side].sum),
+          );
           cell.prepend(element("span", "faint", after));
           cell.title = `${before} before, ${after} after`;
         });
@@ -85,7 +100,8 @@ class FunctionTable {
       row.setAttribute("aria-current", String(func === chosen));
       return this.#link(row, func === chosen ? "" : functions[func].key);
     });
-    const table = /** @type {HTMLTableElement} */ (byId("functions")), focused = document.activeElement?.id;
+    const table = /** @type {HTMLTableElement} */ (byId("functions")),
+      focused = document.activeElement?.id;
     table.tHead?.replaceChildren(element("tr", "", ...headings));
     table.tBodies[0].replaceChildren(...rows);
     if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
@@ -103,17 +119,30 @@ class FunctionTable {
   showNeighbours(around) {
     byId("detail").hidden = !around;
     if (!around) return;
-    const { functions, func } = around.callees.tree, chosen = functions[func[1]];
+    const { functions, func } = around.callees.tree,
+      chosen = functions[func[1]];
     byId("detail-name").replaceChildren(nameElement("span", chosen));
-    byId("detail-place").textContent = [KINDS[chosen.kind].label, chosen.file || chosen.module].filter(Boolean).join(" · ");
+    byId("detail-place").textContent = [KINDS[chosen.kind].label, chosen.file || chosen.module]
+      .filter(Boolean)
+      .join(" · ");
     for (const graph of [around.callers, around.callees]) {
-      const items = graph.children(1).slice(0, NEIGHBOURS).map((node) => {
-        const neighbour = functions[graph.tree.func[node]], value = graph.weights[0].total[node];
-        const figures = graph.isComparison
-          ? [element("span", "faint", formatShare(graph.share(0, node))), element("span", "share", changeElement(graph.change(node)))]
-          : [element("span", "faint", formatValue(value, graph.sides[0].unit)), element("span", "share", formatShare(graph.share(0, node)))];
-        return this.#link(element("li", "", nameElement("span", neighbour), ...figures), neighbour.key);
-      });
+      const items = graph
+        .children(1)
+        .slice(0, NEIGHBOURS)
+        .map((node) => {
+          const neighbour = functions[graph.tree.func[node]],
+            value = graph.weights[0].total[node];
+          const figures = graph.isComparison
+            ? [
+                element("span", "faint", formatShare(graph.share(0, node))),
+                element("span", "share", changeElement(graph.change(node))),
+              ]
+            : [
+                element("span", "faint", formatValue(value, graph.sides[0].unit)),
+                element("span", "share", formatShare(graph.share(0, node))),
+              ];
+          return this.#link(element("li", "", nameElement("span", neighbour), ...figures), neighbour.key);
+        });
       byId(graph.shape).replaceChildren(...(items.length ? items : [element("li", "faint", "None")]));
     }
   }
@@ -123,7 +152,8 @@ class FunctionTable {
     item.tabIndex = 0;
     item.onclick = () => this.#chooseFunction(key);
     item.onkeydown = (event) => {
-      const next = event.key === "ArrowDown" ? item.nextSibling : event.key === "ArrowUp" && item.previousSibling;
+      const next =
+        event.key === "ArrowDown" ? item.nextSibling : event.key === "ArrowUp" && item.previousSibling;
       if (next instanceof HTMLElement) next.focus();
       else if (event.key === "Enter") item.click();
       else return;

@@ -7,7 +7,7 @@ class Protobuf {
   /** @param {number} value */
   #varint(value) {
     if (value < 0) return this.#bigVarint(BigInt.asUintN(64, BigInt(value)));
-    for (; value >= 0x80; value = Math.floor(value / 0x80)) this.bytes.push(value % 0x80 | 0x80);
+    for (; value >= 0x80; value = Math.floor(value / 0x80)) this.bytes.push((value % 0x80) | 0x80);
     this.bytes.push(value);
   }
 
@@ -30,7 +30,8 @@ class Protobuf {
     }
     const packed = new Protobuf();
     if (Array.isArray(value)) for (const number of value) packed.#varint(number);
-    const bytes = value instanceof Uint8Array ? value : value instanceof Protobuf ? value.bytes : packed.bytes;
+    const bytes =
+      value instanceof Uint8Array ? value : value instanceof Protobuf ? value.bytes : packed.bytes;
     this.#varint(field * 8 + 2);
     this.#varint(bytes.length);
     for (const byte of bytes) this.bytes.push(byte);
@@ -42,13 +43,24 @@ class Protobuf {
  * A message whose fields are numbered from 1.
  * @param {...(number | number[] | Protobuf)} values
  */
-const messageOf = (...values) => values.reduce((/** @type {Protobuf} */ out, value, index) => out.add(index + 1, value), new Protobuf());
+const messageOf = (...values) =>
+  values.reduce((/** @type {Protobuf} */ out, value, index) => out.add(index + 1, value), new Protobuf());
 
-const PPROF = { sampleType: 1, sample: 2, mapping: 3, location: 4, function: 5, string: 6, time: 9, duration: 10 };
+const PPROF = {
+  sampleType: 1,
+  sample: 2,
+  mapping: 3,
+  location: 4,
+  function: 5,
+  string: 6,
+  time: 9,
+  duration: 10,
+};
 
 /** @param {Side} side @param {Span} span */
 function encodePprof({ query, unit }, span) {
-  const profile = new Protobuf(), encoder = new TextEncoder();
+  const profile = new Protobuf(),
+    encoder = new TextEncoder();
   /**
    * A table that writes each entry when it is first asked for.
    * @param {number} field
@@ -67,7 +79,9 @@ function encodePprof({ query, unit }, span) {
     };
   };
   const strings = table(PPROF.string, 0);
-  const [mappings, functions, locations] = [PPROF.mapping, PPROF.function, PPROF.location].map((field) => table(field, 1));
+  const [mappings, functions, locations] = [PPROF.mapping, PPROF.function, PPROF.location].map((field) =>
+    table(field, 1),
+  );
   const string = (/** @type {string} */ text) => strings(text, () => encoder.encode(text));
   /** @param {Place} place */
   const locationOf = ({ name, file, module, line }) => {
@@ -78,8 +92,17 @@ function encodePprof({ query, unit }, span) {
   };
   /** @param {Owner} owner */
   const labelsOf = ({ resource, thread }) => {
-    const pairs = resource.attributes.concat(thread ? [["thread.id", thread[0]], ["thread.name", thread[1]]] : []);
-    return pairs.map(([key, value]) => (typeof value === "number" ? messageOf(string(key), 0, value) : messageOf(string(key), string(value))));
+    const pairs = resource.attributes.concat(
+      thread
+        ? [
+            ["thread.id", thread[0]],
+            ["thread.name", thread[1]],
+          ]
+        : [],
+    );
+    return pairs.map(([key, value]) =>
+      typeof value === "number" ? messageOf(string(key), 0, value) : messageOf(string(key), string(value)),
+    );
   };
 
   string("");
@@ -115,7 +138,9 @@ function encodePprof({ query, unit }, span) {
 /** @param {Side} side @param {Span} span */
 async function downloadPprof(side, span) {
   const link = element("a", "");
-  link.href = URL.createObjectURL(new Blob([await transformed(encodePprof(side, span), new CompressionStream("gzip"))]));
+  link.href = URL.createObjectURL(
+    new Blob([await transformed(encodePprof(side, span), new CompressionStream("gzip"))]),
+  );
   link.download = `${side.query.type.replace(/\W+/g, "_")}.pb.gz`;
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);

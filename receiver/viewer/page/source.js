@@ -4,11 +4,15 @@ const POLL_MILLIS = 1000;
 
 async function embeddedDataset() {
   const data = byId("stacktap-data");
-  const packs = (data.textContent ?? "").trim().split("\n").map((base64) => {
-    const letters = atob(base64), bytes = new Uint8Array(letters.length);
-    for (let index = 0; index < bytes.length; index++) bytes[index] = letters.charCodeAt(index);
-    return inflateAndUnpack(bytes);
-  });
+  const packs = (data.textContent ?? "")
+    .trim()
+    .split("\n")
+    .map((base64) => {
+      const letters = atob(base64),
+        bytes = new Uint8Array(letters.length);
+      for (let index = 0; index < bytes.length; index++) bytes[index] = letters.charCodeAt(index);
+      return inflateAndUnpack(bytes);
+    });
   return new Dataset(await Promise.all(packs), data.dataset.mode === "diff");
 }
 
@@ -53,12 +57,15 @@ class LiveSource {
   async #catchUp() {
     /** @type {Pack[]} */
     const arrived = [];
-    let next = this.#next, oldest = 0;
-    for (let end = Infinity; next < end; ) {
+    let next = this.#next,
+      oldest = 0;
+    for (let end = Infinity; next < end;) {
       const response = await fetchProfiles(next);
-      [oldest, next, end] = ["oldest", "first", "end"].map((name) => Number(response.headers.get(`stacktap-${name}`)));
+      [oldest, next, end] = ["oldest", "first", "end"].map((name) =>
+        Number(response.headers.get(`stacktap-${name}`)),
+      );
       const body = new DataView(await response.arrayBuffer());
-      for (let position = 0; position < body.byteLength; ) {
+      for (let position = 0; position < body.byteLength;) {
         const length = body.getUint32(position, true);
         const pack = await inflateAndUnpack(new Uint8Array(body.buffer, position + 4, length));
         this.#numbers.set(pack, next++);
@@ -89,6 +96,7 @@ async function fetchProfiles(from) {
   const response = await fetch(`profiles?from=${from}`, { headers });
   if (response.status === 401) throw new Refusal("The token has changed. Open the URL in the agent's log.");
   if (!response.ok) throw new Error(response.statusText);
-  if (response.headers.get("stacktap-version") !== PACK_VERSION) throw new Refusal("The agent was upgraded. Reload this page.");
+  if (response.headers.get("stacktap-version") !== PACK_VERSION)
+    throw new Refusal("The agent was upgraded. Reload this page.");
   return response;
 }

@@ -5,7 +5,9 @@ const BAR_PITCH = 6;
 /** Fewer samples than this in a bar would show the sampling rate, not the load. */
 const SAMPLES_PER_BAR = 8;
 const TICK_MILLIS = [1, 2, 5, 10, 20, 50, 100, 200, 500].concat(
-  [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400].map((seconds) => seconds * 1000),
+  [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400].map(
+    (seconds) => seconds * 1000,
+  ),
 );
 
 class Timeline {
@@ -54,7 +56,11 @@ class Timeline {
   /** Starts from the chosen range as the baseline, or else from the two halves. */
   toggleComparison() {
     if (!this.#scene) return;
-    const { span: [start, end], range, baseline } = this.#scene;
+    const {
+      span: [start, end],
+      range,
+      baseline,
+    } = this.#scene;
     if (baseline) return this.choose({ baseline: null, range: null });
     const [from, to] = range ?? [start, (start + end) / 2];
     const rest = end - to >= from - start ? wholeMillis(to, end) : wholeMillis(start, from);
@@ -71,7 +77,8 @@ class Timeline {
   /** @param {number} x */
   #dragTo(x) {
     if (!this.#drag || !this.#scene) return;
-    const [start, end] = this.#scene.span, width = this.#canvas.clientWidth;
+    const [start, end] = this.#scene.span,
+      width = this.#canvas.clientWidth;
     const [from, to] = [Math.min(x, this.#drag.x), Math.max(x, this.#drag.x)].map((edge) => {
       return start + ((end - start) * Math.max(0, Math.min(width, edge))) / width;
     });
@@ -91,21 +98,31 @@ class Timeline {
     const direction = ["ArrowLeft", "", "ArrowRight"].indexOf(event.key) - 1;
     if (!this.#scene || Math.abs(direction) !== 1 || event.altKey) return;
     event.preventDefault();
-    const [start, end] = this.#scene.span, step = (end - start) / 40, old = this.#scene[this.#side];
+    const [start, end] = this.#scene.span,
+      step = (end - start) / 40,
+      old = this.#scene[this.#side];
     const [from, to] = old ?? [start, start + 10 * step];
-    const shift = old ? Math.max(event.shiftKey ? from + step - to : start - from, Math.min(end - to, direction * step)) : 0;
+    const shift = old
+      ? Math.max(event.shiftKey ? from + step - to : start - from, Math.min(end - to, direction * step))
+      : 0;
     this.choose({ [this.#side]: wholeMillis(event.shiftKey ? from : from + shift, to + shift) });
   }
 
   #count() {
     if (!this.#scene) return;
-    const { query, span: [start, end] } = this.#scene;
+    const {
+      query,
+      span: [start, end],
+    } = this.#scene;
     let samples = 0;
     eachSample(query, () => () => samples++);
-    const count = Math.ceil(Math.min(this.#canvas.clientWidth / BAR_PITCH, Math.max(24, samples / SAMPLES_PER_BAR)));
+    const count = Math.ceil(
+      Math.min(this.#canvas.clientWidth / BAR_PITCH, Math.max(24, samples / SAMPLES_PER_BAR)),
+    );
     const bars = (this.#bars = new Float64Array(count));
     eachSample(query, ({ samples: { time, value } }) => (sample) => {
-      bars[Math.min(count - 1, Math.floor(((time[sample] - start) / (end - start)) * count))] += value[sample];
+      bars[Math.min(count - 1, Math.floor(((time[sample] - start) / (end - start)) * count))] +=
+        value[sample];
     });
     this.#paint();
   }
@@ -115,16 +132,22 @@ class Timeline {
     const scene = { ...this.#scene };
     if (this.#drag) scene[this.#drag.side] = this.#drag.span;
     const { span, range, baseline } = scene;
-    const { clientWidth: width, clientHeight } = this.#canvas, height = clientHeight - AXIS_HEIGHT;
+    const { clientWidth: width, clientHeight } = this.#canvas,
+      height = clientHeight - AXIS_HEIGHT;
     const context = freshContext(this.#canvas, width, clientHeight, 11);
     const xOf = (/** @type {number} */ time) => ((time - span[0]) / (span[1] - span[0])) * width;
-    const pitch = width / this.#bars.length, tallest = Math.max(...this.#bars), bars = new Path2D();
+    const pitch = width / this.#bars.length,
+      tallest = Math.max(...this.#bars),
+      bars = new Path2D();
     this.#bars.forEach((value, index) => {
       if (value) bars.rect(index * pitch, height, pitch - 1, -Math.max(1, (value / tallest) * (height - 3)));
     });
     context.fillStyle = themeColour("--bar");
     context.fill(bars);
-    for (const [chosen, colour] of /** @type {const} */ ([[baseline, "--baseline"], [range, "--accent"]])) {
+    for (const [chosen, colour] of /** @type {const} */ ([
+      [baseline, "--baseline"],
+      [range, "--accent"],
+    ])) {
       if (!chosen) continue;
       const [left, right] = chosen.map(xOf);
       context.fillStyle = themeColour(colour);
@@ -137,15 +160,23 @@ class Timeline {
     context.fillStyle = themeColour("--faint");
     const tick = 1000 * (TICK_MILLIS.find((millis) => xOf(span[0] + millis * 1000) > 110) ?? Infinity);
     const decimals = Math.max(0, Math.ceil(6 - Math.log10(tick)));
-    for (let time = Math.ceil(span[0] / tick) * tick; xOf(time) < width - 70 && time < 2 ** 53; time += tick) {
+    for (
+      let time = Math.ceil(span[0] / tick) * tick;
+      xOf(time) < width - 70 && time < 2 ** 53;
+      time += tick
+    ) {
       context.fillRect(xOf(time), height + 2, 1, 5);
       context.fillText(formatClock(time, decimals), xOf(time) + 4, height + AXIS_HEIGHT / 2 + 1);
     }
     const describe = (/** @type {Span | null} */ span) =>
-      span ? `${span.map((time) => formatClock(time, decimals + 1)).join(" – ")} (${formatLength(span)})` : "all";
+      span
+        ? `${span.map((time) => formatClock(time, decimals + 1)).join(" – ")} (${formatLength(span)})`
+        : "all";
     byId("range").textContent = baseline
       ? `Baseline: ${describe(baseline)}, compared with ${describe(range)}`
-      : range ? `${describe(range)}. Click to show all again.` : "Drag on the timeline to choose a range";
+      : range
+        ? `${describe(range)}. Click to show all again.`
+        : "Drag on the timeline to choose a range";
   }
 }
 

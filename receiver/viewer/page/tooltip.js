@@ -8,13 +8,18 @@ const tooltip = {
 
   /** @param {Graph} graph @param {number} node @param {Graph} whole */
   describe(graph, node, whole) {
-    const index = graph.tree.func[node], { name, kind, module } = graph.tree.functions[index];
+    const index = graph.tree.func[node],
+      { name, kind, module } = graph.tree.functions[index];
     const clipped = name.length > TOOLTIP_LETTERS ? `${name.slice(0, TOOLTIP_LETTERS)}…` : name;
     const origin = node ? [KINDS[kind].label, baseName(module)].filter(Boolean).join(" · ") : "";
     const { func, outermost } = whole.tree;
     // A node of the callers or the callees stands for many of the whole graph's.
     const lines = whole
-      .lines(graph === whole ? (other) => other === node : (other) => func[other] === index && outermost[other] > 0)
+      .lines(
+        graph === whole
+          ? (other) => other === node
+          : (other) => func[other] === index && outermost[other] > 0,
+      )
       .filter(({ place }) => place.file);
     const lineElements = lines.slice(0, TOOLTIP_LINES).map(({ place, share }) => {
       const part = element("span", "faint", share < 1 - 1e-9 ? ` · ${formatShare(share)}` : "");
@@ -26,7 +31,14 @@ const tooltip = {
       element("p", "faint", graph !== whole && lines.length ? "In all its calls:" : ""),
       ...lineElements,
       element("p", "faint", lines.length > TOOLTIP_LINES ? `and ${lines.length - TOOLTIP_LINES} more` : ""),
-      element("dl", "", ...figuresOf(graph, node).flatMap(([term, ...text]) => [element("dt", "", term), element("dd", "", ...text)])),
+      element(
+        "dl",
+        "",
+        ...figuresOf(graph, node).flatMap(([term, ...text]) => [
+          element("dt", "", term),
+          element("dd", "", ...text),
+        ]),
+      ),
     );
   },
 
@@ -52,12 +64,17 @@ const tooltip = {
 function figuresOf(graph, node) {
   /** @param {number} side @param {keyof Weights} measure */
   const figure = (side, measure) => {
-    const value = graph.weights[side][measure][node], { sum, unit } = graph.sides[side];
+    const value = graph.weights[side][measure][node],
+      { sum, unit } = graph.sides[side];
     return `${formatShare(value / sum)} · ${formatValue(value, unit)}`;
   };
   if (graph.isComparison) {
     const change = changeElement(graph.change(node));
-    return [["Before", figure(1, "total")], ["After", figure(0, "total")], ["Change", change, " points"]];
+    return [
+      ["Before", figure(1, "total")],
+      ["After", figure(0, "total")],
+      ["Change", change, " points"],
+    ];
   }
   return [["Total", figure(0, "total")], ...(graph.shape === "callers" ? [] : [["Self", figure(0, "self")]])];
 }

@@ -1,19 +1,25 @@
 // A tree of calls, in typed arrays: it may have millions of nodes.
 
+/** Up to this many children are searched one by one, which is far kinder to the cache than hashing. */
+const FEW_CHILDREN = 12;
+
 /** Node 0 is the root. A node comes after its parent, so one pass in either order serves most sums. */
 class Tree {
   size = 1;
   parent = new Int32Array(1);
   /** The node's function; 0 for the root. */
   func = new Int32Array(1);
-  /** Of the names on the node's path, so it is the same each time that the page is loaded. */
-  hash = new Int32Array(1);
   /** 0 for none, as is `sibling`. */
   child = new Int32Array(1);
   sibling = new Int32Array(1);
-  /** Nodes by their hash. */
-  #slots = new Int32Array(2);
+  /**
+   * For each node that has many children, those by their function.
+   * @type {Map<number, Map<number, number>>}
+   */
+  #indices = new Map();
   #outermost = new Uint8Array(0);
+  /** The last id that was made or sought. */
+  #known = { id: "", node: 0 };
 
   /** @param {Func[]} functions */
   constructor(functions) {
@@ -27,16 +33,10 @@ class Tree {
   reserve(count) {
     if (this.size + count <= this.parent.length) return;
     const capacity = Math.max(this.size + count, this.parent.length * 2);
-    for (const column of /** @type {const} */ (["parent", "func", "hash", "child", "sibling"])) {
+    for (const column of /** @type {const} */ (["parent", "func", "child", "sibling"])) {
       const grown = new Int32Array(capacity);
       grown.set(this[column]);
       this[column] = grown;
-    }
-    const slots = (this.#slots = new Int32Array(2 ** Math.ceil(Math.log2(capacity * 1.4))));
-    for (let node = 1; node < this.size; node++) {
-      let slot = this.hash[node] & (slots.length - 1);
-      while (slots[slot]) slot = (slot + 1) & (slots.length - 1);
-      slots[slot] = node;
     }
   }
 
@@ -46,21 +46,35 @@ class Tree {
    * @param {number} func
    */
   descend(parent, func) {
-    if (this.size === this.parent.length) this.reserve(1);
-    const slots = this.#slots;
-    let hash = Math.imul(this.hash[parent] + 0x7f4a7c15, 0x9e3779b1) ^ this.functions[func].hash;
-    hash ^= hash >>> 15;
-    let slot = hash & (slots.length - 1);
-    for (let node; (node = slots[slot]); slot = (slot + 1) & (slots.length - 1)) {
-      if (this.parent[node] === parent && this.func[node] === func) return node;
+    let child = this.child[parent];
+    for (let seen = 0; child && seen < FEW_CHILDREN; seen++, child = this.sibling[child]) {
+      if (this.func[child] === func) return child;
     }
-    const node = (slots[slot] = this.size++);
+    if (!child) return this.#add(parent, func);
+    const index = this.#indexOf(parent);
+    if (!index.has(func)) index.set(func, this.#add(parent, func));
+    return index.get(func) ?? 0;
+  }
+
+  /** @param {number} parent @param {number} func */
+  #add(parent, func) {
+    if (this.size === this.parent.length) this.reserve(1);
+    const node = this.size++;
     this.parent[node] = parent;
     this.func[node] = func;
-    this.hash[node] = hash;
     this.sibling[node] = this.child[parent];
-    this.child[parent] = node;
-    return node;
+    return (this.child[parent] = node);
+  }
+
+  /** @param {number} parent */
+  #indexOf(parent) {
+    let index = this.#indices.get(parent);
+    if (!index) {
+      this.#indices.set(parent, (index = new Map()));
+      for (let child = this.child[parent]; child; child = this.sibling[child])
+        index.set(this.func[child], child);
+    }
+    return index;
   }
 
   /**
@@ -73,12 +87,21 @@ class Tree {
     return path.reverse();
   }
 
+  /** @param {number} parentHash @param {number} node */
+  #hashOf(parentHash, node) {
+    const hash = Math.imul(parentHash + 0x7f4a7c15, 0x9e3779b1) ^ this.functions[this.func[node]].hash;
+    return (hash ^ (hash >>> 15)) >>> 0;
+  }
+
   /**
-   * A short name for the URL.
+   * A short name for the URL: the depth, and a hash of the names on the way. It outlives the node's number.
    * @param {number} node
    */
   idOf(node) {
-    return node ? `${this.path(node).length - 1}.${(this.hash[node] >>> 0).toString(36)}` : "";
+    const path = this.path(node).slice(1),
+      hash = path.reduce((hash, step) => this.#hashOf(hash, step), 0);
+    this.#known = { id: node ? `${path.length}.${hash.toString(36)}` : "", node };
+    return this.#known.id;
   }
 
   /**
@@ -86,18 +109,23 @@ class Tree {
    * @param {string} id
    */
   find(id) {
-    const hash = parseInt(id.split(".")[1], 36) | 0;
-    let node = id ? this.hash.indexOf(hash, 1) : -1;
-    while (node > 0 && node < this.size && this.idOf(node) !== id) node = this.hash.indexOf(hash, node + 1);
-    return node > 0 && node < this.size ? node : 0;
+    if (!id || id === this.#known.id) return id ? this.#known.node : 0;
+    const wanted = parseInt(id.split(".")[1], 36),
+      hashes = new Uint32Array(this.size);
+    for (let node = 1; node < this.size; node++) {
+      hashes[node] = this.#hashOf(hashes[this.parent[node]], node);
+      if (hashes[node] === wanted && this.idOf(node) === id) return node;
+    }
+    return 0;
   }
 
   /** 1 for each node whose function is not also among its ancestors. Recursion counts once by this. */
   get outermost() {
     if (this.#outermost.length === this.size) return this.#outermost;
     const { parent, func, child, sibling } = this;
-    const outermost = new Uint8Array(this.size), active = new Int32Array(this.functions.length);
-    for (let node = child[0]; node; ) {
+    const outermost = new Uint8Array(this.size),
+      active = new Int32Array(this.functions.length);
+    for (let node = child[0]; node;) {
       if (active[func[node]]++ === 0) outermost[node] = 1;
       let next = child[node];
       for (; !next && node; node = parent[node]) {

@@ -7,7 +7,7 @@ const PACK_VERSION = "1";
  * @typedef {{name: string, unit: string, scale: number}} EventType
  * @typedef {{name: string, attributes: [string, string | number][]}} Resource
  * @typedef {{kind: number, name: string, file: string, module: string, line: number}} Place
- * @typedef {{resource: Resource, thread: [number, string] | undefined}} Owner
+ * @typedef {{resource: Resource, thread: [number, string] | undefined, values?: string[][]}} Owner
  * @typedef {ReturnType<typeof unpack>} Pack
  */
 
@@ -52,12 +52,22 @@ function unpack(reader) {
    * @type {{title: string, startMicros: number, durationMicros: number, events: EventType[],
    *   resources: Resource[], threads: [number, string][], texts: string[]}}
    */
-  const header = JSON.parse(new TextDecoder().decode(reader.bytes.subarray(reader.position, reader.position + length)));
+  const header = JSON.parse(
+    new TextDecoder().decode(reader.bytes.subarray(reader.position, reader.position + length)),
+  );
   reader.position += length;
   const text = () => header.texts[reader.number()];
   /** @type {Place[]} */
   const places = Array.from({ length: reader.number() }, () => {
-    return { kind: reader.number(), name: text(), file: text(), module: text(), line: reader.number() };
+    const place = {
+      kind: reader.number(),
+      name: text(),
+      file: text(),
+      module: text(),
+      line: reader.number(),
+    };
+    if (place.kind === NATIVE && !place.module) place.kind = OTHER;
+    return place;
   });
   const { sites, leaves } = unpackStacks(reader);
   const { title, events, startMicros } = header;
@@ -74,7 +84,9 @@ function unpackStacks(reader) {
   const leaves = new Int32Array(reader.number());
   // Each site takes at least a byte.
   const room = reader.bytes.length - reader.position + 1;
-  const parent = new Int32Array(room), place = new Int32Array(room), path = [0];
+  const parent = new Int32Array(room),
+    place = new Int32Array(room),
+    path = [0];
   let count = 1;
   for (let stack = 0; stack < leaves.length; stack++) {
     let depth = reader.number();
@@ -108,7 +120,9 @@ function unpackSamples(reader, header, leaves) {
   /** @type {Map<number, number>} */
   const ownerIndices = new Map();
   for (let index = 0, clock = header.startMicros; index < count; index++) {
-    const event = reader.number(), resource = reader.number(), thread = reader.number();
+    const event = reader.number(),
+      resource = reader.number(),
+      thread = reader.number();
     const key = resource * (header.threads.length + 1) + thread;
     let owner = ownerIndices.get(key);
     if (owner === undefined) {

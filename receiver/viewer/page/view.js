@@ -7,7 +7,9 @@ function viewFromUrl() {
   const text = (/** @type {string} */ key) => parameters.get(key) ?? "";
   /** @param {string} key @returns {Span | null} */
   const span = (key) => {
-    const [from, to] = text(key).split("-").map((millis) => Number(millis) * 1000);
+    const [from, to] = text(key)
+      .split("-")
+      .map((millis) => Number(millis) * 1000);
     return from < to && to < 1e16 ? [from, to] : null;
   };
   return {
@@ -34,5 +36,6 @@ function viewToUrl({ filters, range, baseline, ...texts }, isStep) {
   const span = (/** @type {Span | null} */ span) => span?.map((micros) => micros / 1000).join("-") ?? "";
   const entries = Object.entries({ ...filters, range: span(range), baseline: span(baseline), ...texts });
   const fragment = new URLSearchParams(entries.filter(([, value]) => value)).toString();
-  if (fragment !== location.hash.slice(1)) history[isStep ? "pushState" : "replaceState"](null, "", `#${fragment}`);
+  if (fragment !== location.hash.slice(1))
+    history[isStep ? "pushState" : "replaceState"](null, "", `#${fragment}`);
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::time::Instant;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use stacktap_integration::{Browser, run, stacktap};
@@ -12,6 +13,8 @@ use crate::report::median;
 const STACKS: usize = 100_000;
 const FUNCTIONS: u64 = 20_000;
 const ZOOMS: usize = 10;
+/// Chromium goes on starting for a while after it answers, which is no cost of the page.
+const BROWSER_START: Duration = Duration::from_secs(3);
 
 /// Calls `done` with the page's clock once the frame that is being made has been painted.
 const AFTER_PAINT: &str =
@@ -48,6 +51,7 @@ pub fn drawing(runs: u32) -> String {
     for _ in 0..runs {
         // A new browser has none of the page's code compiled.
         let mut browser = Browser::start();
+        sleep(BROWSER_START);
         let watcher = format!(
             "{AFTER_PAINT}
              const drawn = new Promise((done) => new MutationObserver(() => {{
