@@ -31,6 +31,22 @@ impl Recording {
             .filter_map(|word| word.strip_prefix(name)?.strip_prefix('=')?.parse().ok());
         values.next_back().unwrap_or_else(|| panic!("no {name} in:\n{}", self.log))
     }
+
+    /// A figure from an exporter's last line, which leaves out the reasons that it had no drop for.
+    pub fn figure_of(&self, exporter: &str, name: &str) -> u64 {
+        let line = self.log.lines().rfind(|line| line.contains(&format!(" {exporter}: exported=")));
+        let line = line.unwrap_or_else(|| panic!("no figures of {exporter} in:\n{}", self.log));
+        line.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('=')?.parse().ok()).unwrap_or(0)
+    }
+
+    /// Every sample that the kernel took, or the disk held, is exported, dropped or queued.
+    #[track_caller]
+    pub fn assert_accounts_for_all(&self, exporter: &str) {
+        let [recovered, exported, dropped, queued] =
+            ["recovered", "exported", "dropped", "queued"].map(|name| self.figure_of(exporter, name));
+        let taken = self.figure("taken") - self.figure("dropped_overlap");
+        assert!(taken > 0 && taken + recovered == exported + dropped + queued, "{exporter}:\n{}", self.log);
+    }
 }
 
 pub struct Recorder(pub Running);
@@ -65,20 +81,36 @@ pub fn record(command: &[&str]) -> Recording {
 pub struct Agent(pub Running);
 
 impl Agent {
+    pub const TO_COLLECTOR: &str = "endpoint: '127.0.0.1:4317', tls: { insecure: true }";
+
     /// Writes `stacktap.yaml`, which exports to the [`Collector`]. `receiver` is the keys of the
     /// `stacktap` block, in YAML's flow style.
     pub fn configure(receiver: &str) {
+        Self::configure_with(receiver, &[("otlp_grpc", Self::TO_COLLECTOR)], "");
+    }
+
+    /// The same with one pipeline to these exporters, each an id and its keys. `service` has further keys.
+    pub fn configure_with(receiver: &str, exporters: &[(impl AsRef<str>, impl AsRef<str>)], service: &str) {
+        let ids: Vec<_> = exporters.iter().map(|(id, _)| id.as_ref()).collect();
+        let blocks: String = exporters
+            .iter()
+            .map(|(id, keys)| format!("  {}: {{ {} }}\n", id.as_ref(), keys.as_ref()))
+            .collect();
         let config = format!(
-            "receivers: {{ stacktap: {{ {receiver} }} }}\n\
-             exporters: {{ otlp_grpc: {{ endpoint: '{}', tls: {{ insecure: true }} }} }}\n\
-             service: {{ pipelines: {{ profiles: {{ receivers: [stacktap], exporters: [otlp_grpc] }} }} }}\n",
-            Collector::ENDPOINT
+            "receivers: {{ stacktap: {{ {receiver} }} }}\nexporters:\n{blocks}\
+             service: {{ pipelines: {{ profiles: {{ receivers: [stacktap], exporters: [{}] }} }}, {service} }}\n",
+            ids.join(", ")
         );
         fs::write("stacktap.yaml", config).unwrap();
     }
 
     pub fn start(receiver: &str) -> Self {
         Self::configure(receiver);
+        Self::from_file()
+    }
+
+    /// Runs `stacktap.yaml`.
+    pub fn from_file() -> Self {
         Self::launch(&mut stacktap(&["run", "--config", "stacktap.yaml"]))
     }
 
@@ -93,6 +125,19 @@ impl Agent {
     pub fn stop(self) -> String {
         self.0.signal(Signal::TERM);
         self.0.finish()
+    }
+
+    /// Sends SIGHUP, and waits for the line that `outcome` is in.
+    pub fn reload(&self, outcome: &str) {
+        let count = || self.0.output().matches(outcome).count();
+        let before = count();
+        self.0.signal(Signal::HUP);
+        crate::wait_until(outcome, || count() > before);
+    }
+
+    /// Stops it, and keeps only its log.
+    pub fn figures(self) -> Recording {
+        Recording { log: self.stop(), samples: Samples::default() }
     }
 
     /// Stops both, and checks that every sample has arrived, unless the target rules kept it back.

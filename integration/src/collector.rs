@@ -18,15 +18,23 @@ impl Collector {
         Self::start_with("", "profiles")
     }
 
-    /// `grpc` holds further keys of the receiver, each after a comma.
-    pub fn start_with(grpc: &str, pipeline: &str) -> Self {
+    /// `keys` holds further keys of both protocols, each after a comma.
+    pub fn start_with(keys: &str, pipeline: &str) -> Self {
+        let receivers = format!(
+            "otlp: {{ protocols: {{ grpc: {{ endpoint: '{}'{keys} }}, http: {{ endpoint: '127.0.0.1:4318'{keys} }} }} }}",
+            Self::ENDPOINT
+        );
+        Self::start_as(&receivers, &format!("{pipeline}: {{ receivers: [otlp], exporters: [file] }}"))
+    }
+
+    /// Both are in YAML's flow style. The exporter `file/json` writes `received.json`.
+    pub fn start_as(receivers: &str, pipelines: &str) -> Self {
         let _ = fs::remove_file(RECEIVED);
         let config = format!(
-            "receivers: {{ otlp: {{ protocols: {{ grpc: {{ endpoint: '{}'{grpc} }} }} }} }}\n\
-             exporters: {{ file: {{ path: {RECEIVED}, format: proto, flush_interval: 100ms }} }}\n\
-             service:\n  telemetry: {{ metrics: {{ level: none }} }}\n  \
-             pipelines: {{ {pipeline}: {{ receivers: [otlp], exporters: [file] }} }}\n",
-            Self::ENDPOINT
+            "receivers: {{ {receivers} }}\n\
+             exporters: {{ file: {{ path: {RECEIVED}, format: proto, flush_interval: 100ms }},\n  \
+             file/json: {{ path: received.json, flush_interval: 100ms }} }}\n\
+             service:\n  telemetry: {{ metrics: {{ level: none }} }}\n  pipelines: {{ {pipelines} }}\n",
         );
         Self(Self::launch(&crate::built("rig/otelcol"), "collector.yaml", &config))
     }
@@ -46,7 +54,12 @@ impl Collector {
 
     /// The samples of each request so far.
     pub fn requests(&self) -> Vec<Samples> {
-        let bytes = fs::read(RECEIVED).unwrap_or_default();
+        Self::requests_in(RECEIVED)
+    }
+
+    /// The same, of any file in the form that the Collector writes.
+    pub fn requests_in(path: &str) -> Vec<Samples> {
+        let bytes = fs::read(path).unwrap_or_default();
         let (mut rest, mut requests) = (&bytes[..], Vec::new());
         while let Some((length, tail)) = rest.split_first_chunk()
             && let Some((request, tail)) = tail.split_at_checked(u32::from_be_bytes(*length) as usize)
@@ -59,6 +72,12 @@ impl Collector {
 
     pub fn samples(&self) -> Samples {
         Samples(self.requests().into_iter().flat_map(|request| request.0).collect())
+    }
+
+    /// Ends it with SIGKILL, once `count` samples are in its file, and returns them.
+    pub fn kill(self, count: u64) -> Samples {
+        crate::wait_until("the Collector has written what it took", || self.samples().len() as u64 >= count);
+        self.samples()
     }
 
     /// Stops it, so that its file is complete.

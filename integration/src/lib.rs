@@ -7,9 +7,11 @@ mod collector;
 mod docker;
 mod isolation;
 mod kubernetes;
+pub mod mock;
 mod oracle;
 mod process;
 mod profile;
+pub mod telemetry;
 pub mod web_apps;
 pub mod workloads;
 

@@ -8,6 +8,21 @@ use rustix::process::Signal;
 use stacktap_integration::workloads::compile;
 use stacktap_integration::*;
 
+/// Writes `{prefix}cert.pem`, which signs itself, and `{prefix}key.pem`.
+pub fn make_certificate(prefix: &str) {
+    shell(&format!(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout {prefix}key.pem \
+         -out {prefix}cert.pem -subj /CN=test{prefix} -addext subjectAltName=IP:127.0.0.1,DNS:collector.test \
+         -addext basicConstraints=CA:FALSE"
+    ));
+}
+
+/// A process that keeps a CPU busy for as long as the test holds it.
+pub fn spinner() -> Running {
+    compile("spin.c", "spin", &[]);
+    Running::start(&mut command(&["./spin", "600000"]))
+}
+
 #[test]
 fn attributes_follow_group_by() {
     isolated(|| {
@@ -87,8 +102,7 @@ fn mappings_carry_build_ids_and_frames_their_types() {
 #[test]
 fn one_batch_leaves_in_each_interval() {
     isolated(|| {
-        compile("spin.c", "spin", &[]);
-        let _spin = Running::start(&mut command(&["./spin", "600000"]));
+        let _spin = spinner();
         let collector = Collector::start();
         let _agent = Agent::start("frequency: 100, collection_interval: 500ms");
         wait_until("six batches have arrived", || collector.requests().len() >= 6);
@@ -138,10 +152,7 @@ fn names_that_are_not_utf8_are_cleaned_and_accepted() {
 fn without_a_file_the_standard_variables_decide() {
     isolated(|| {
         compile("spin.c", "spin", &[]);
-        shell(
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout key.pem -out cert.pem -subj /CN=test \
-             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
-        );
+        make_certificate("");
         let mutual_tls = [
             ("ENDPOINT", "https://127.0.0.1:4317"),
             ("CERTIFICATE", "cert.pem"),
@@ -154,7 +165,14 @@ fn without_a_file_the_standard_variables_decide() {
             ("COMPRESSION", "none"),
             ("HEADERS", "x-tenant=a%20b"),
         ];
+        let http = [
+            ("ENDPOINT", "http://127.0.0.1:4318"),
+            ("PROTOCOL", "http/protobuf"),
+            ("COMPRESSION", "zstd"),
+            ("TIMEOUT", "20000"),
+        ];
         for (variables, server) in [
+            (http, ""),
             (plain, ""),
             (mutual_tls, ", tls: { cert_file: cert.pem, key_file: key.pem, client_ca_file: cert.pem }"),
         ] {
@@ -203,13 +221,15 @@ fn a_collector_without_a_profiles_pipeline_is_named_as_the_cause() {
     isolated(|| {
         compile("spin.c", "spin", &[]);
         let _collector = Collector::start_with("", "traces");
-        let agent = Agent::start("frequency: 199");
+        let exporters =
+            [("otlp_grpc", Agent::TO_COLLECTOR), ("otlp_http", "endpoint: 'http://127.0.0.1:4318'")];
+        Agent::configure_with("frequency: 199", &exporters, "");
+        let agent = Agent::from_file();
         shell("./spin 200");
-        let recording = Recording { log: agent.stop(), samples: Samples::default() };
-        assert!(recording.log.contains("profiles pipeline"), "{}", recording.log);
-        assert_eq!(
-            (recording.figure("exported"), recording.figure("dropped")),
-            (0, recording.figure("taken"))
-        );
+        let recording = agent.figures();
+        assert_eq!(recording.log.matches("profiles pipeline").count(), 2, "{}", recording.log);
+        for (id, _) in exporters {
+            assert_eq!(recording.figure_of(id, "dropped_rejected"), recording.figure("taken"));
+        }
     });
 }

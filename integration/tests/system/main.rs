@@ -2,14 +2,18 @@
 
 mod accuracy;
 mod commands;
+mod delivery;
 mod docker;
 mod export;
+mod exporters;
 mod files;
 mod guests;
+mod health;
 mod interpreters;
 mod kubernetes;
 mod lifecycle;
 mod names;
+mod pipelines;
 mod python;
 mod real_programs;
 mod ruby;

@@ -2,20 +2,21 @@
 
 mod config;
 mod doctor;
+mod health;
+mod logging;
+mod pipelines;
 mod process;
 mod record;
 mod run;
+mod sampling;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::SubscriberExt;
-use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::config::Config;
+use crate::config::{Config, LogEncoding};
 
 /// A continuous profiler for Linux
 #[derive(Parser)]
@@ -26,6 +27,9 @@ struct Arguments {
     /// error, warn, info or debug [default: OTEL_LOG_LEVEL, or info]
     #[arg(long, global = true, value_name = "LEVEL")]
     log_level: Option<LevelFilter>,
+    /// The form of the log [default: text]
+    #[arg(long, global = true, value_name = "FORMAT")]
+    log_format: Option<LogEncoding>,
 }
 
 #[derive(Subcommand)]
@@ -62,7 +66,7 @@ struct UsageError(String);
 fn main() -> ExitCode {
     process::tune_allocator();
     let arguments = Arguments::parse();
-    start_logging(arguments.log_level);
+    logging::start(arguments.log_level, arguments.log_format);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(arguments.command));
@@ -71,7 +75,7 @@ fn main() -> ExitCode {
         outcome
     });
     outcome.unwrap_or_else(|error| {
-        process::say(format_args!("stacktap: {error:#}"));
+        logging::report_fatal(&error);
         ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
     })
 }
@@ -79,9 +83,7 @@ fn main() -> ExitCode {
 async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run { config, allow_unsafe_kernel } => {
-            let mut config = config.as_deref().map_or_else(Config::from_environment, Config::from_file)?;
-            config.sampler.kernel.allow_unsafe_kernel |= allow_unsafe_kernel;
-            run::run(config).await
+            run::run(run::Source { path: config, allow_unsafe_kernel }).await
         }
         Command::Record(arguments) => record::record(arguments).await,
         Command::Validate { config } => {
@@ -91,14 +93,4 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         }
         Command::Doctor { verbose } => Ok(doctor::examine(verbose).await),
     }
-}
-
-fn start_logging(level: Option<LevelFilter>) {
-    let from_environment = || config::variable("OTEL_LOG_LEVEL")?.parse().ok();
-    let level = level.or_else(from_environment).unwrap_or(LevelFilter::INFO);
-    // Libraries log headers at their lower levels.
-    let filter = Targets::new().with_default(level.min(LevelFilter::ERROR)).with_target("stacktap", level);
-    let logger =
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    logger.with_max_level(level).finish().with(filter).init();
 }

@@ -1,59 +1,184 @@
 //! `stacktap run`: the agent.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
-use stacktap_export::Exporter;
-use stacktap_sampler::Sampler;
+use anyhow::bail;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use crate::config::Config;
+use crate::health::{self, Health, Question, Reloads};
+use crate::pipelines::Pipelines;
 use crate::process::{self, StopSignals};
+use crate::sampling::{Sampling, Started};
+use crate::{UsageError, logging};
 
-/// From the stop signal to the exit, at most. Kubernetes and systemd allow longer.
-const SHUTDOWN_TIME: Duration = Duration::from_secs(20);
+/// Naming may take long on a starved host, so only this much beyond three intervals counts as stuck.
+const STALL_MARGIN: Duration = Duration::from_secs(120);
 
-pub async fn run(config: Config) -> anyhow::Result<ExitCode> {
-    let mut signals = StopSignals::new()?;
-    let start = |(name, options): &(String, _)| Exporter::start(name, options).with_context(|| name.clone());
-    let mut exporters = config.exporters.iter().map(start).collect::<anyhow::Result<Vec<_>>>()?;
-    process::raise_descriptor_limit();
-    let mut sampler = Sampler::start(config.sampler.clone())?;
+/// Where the configuration comes from.
+#[derive(Clone)]
+pub struct Source {
+    pub path: Option<PathBuf>,
+    pub allow_unsafe_kernel: bool,
+}
+
+impl Source {
+    fn read(&self) -> Result<Config, UsageError> {
+        let mut config = self.path.as_deref().map_or_else(Config::from_environment, Config::from_file)?;
+        config.sampler.kernel.allow_unsafe_kernel |= self.allow_unsafe_kernel;
+        Ok(config)
+    }
+}
+
+/// A configuration that has been read again, with its sampler if it needs a new one.
+type Reread = anyhow::Result<(Config, Option<Started>)>;
+
+struct Agent {
+    sampling: Sampling,
+    pipelines: Pipelines,
+    health: Health,
+    reloads: Reloads,
+    shutdown_timeout: Duration,
+    last_profile: Instant,
+    /// Set by the stop signal.
+    deadline: Option<Instant>,
+}
+
+pub async fn run(source: Source) -> anyhow::Result<ExitCode> {
+    let (mut stop, mut hang_up) = (StopSignals::new()?, signal(SignalKind::hangup())?);
+    let mut agent = Agent::start(source.read()?).await?;
+    let mut rereading = JoinSet::new();
+    loop {
+        let is_running = agent.deadline.is_none();
+        let may_reload = is_running && rereading.is_empty() && !agent.sampling.is_handing_over();
+        tokio::select! {
+            profile = agent.sampling.next() => {
+                let Some(profile) = profile else { break };
+                agent.take(profile);
+            }
+            question = agent.health.next_question() => agent.answer(question),
+            _ = hang_up.recv(), if may_reload => {
+                rereading.spawn(reread(source.clone(), agent.sampling.same_options()));
+            }
+            Some(reread) = rereading.join_next(), if is_running => {
+                agent.reload(reread.unwrap_or_else(|error| Err(error.into())));
+            }
+            _ = stop.next(), if is_running => {
+                agent.sampling.stop();
+                agent.deadline = Some(Instant::now() + agent.shutdown_timeout);
+            }
+            () = sleep_until(agent.deadline.unwrap_or_else(Instant::now)), if !is_running => break,
+        }
+    }
+    agent.finish().await
+}
+
+/// Runs beside the agent, which goes on with the configuration that it has.
+async fn reread(source: Source, is_in_force: impl Fn(&stacktap_sampler::Options) -> bool) -> Reread {
+    let config = tokio::task::spawn_blocking(move || source.read()).await??;
+    let sampler =
+        if is_in_force(&config.sampler) { None } else { Some(Started::new(config.sampler.clone()).await?) };
+    Ok((config, sampler))
+}
+
+fn announce(config: &Config) {
     process::release_free_memory();
     tracing::info!(
         "sampling at {} Hz; a profile goes to {} every {:?}",
         config.sampler.kernel.frequency,
-        exporters.iter().map(Exporter::name).collect::<Vec<_>>().join(" and "),
+        config.exporters.iter().map(|(id, _)| &**id).collect::<Vec<_>>().join(" and "),
         config.sampler.interval,
     );
+}
 
-    let mut deadline = None;
-    loop {
-        tokio::select! {
-            profile = sampler.next() => {
-                let Some(profile) = profile else { break };
-                exporters.iter().for_each(|exporter| exporter.submit(&profile));
-                drop(profile);
-                tracing::debug!("{}", sampler.statistics());
-                process::release_free_memory();
+impl Agent {
+    async fn start(config: Config) -> anyhow::Result<Self> {
+        logging::configure(&config.telemetry);
+        process::raise_descriptor_limit();
+        let (mut pipelines, mut health) = (Pipelines::default(), Health::new());
+        let plan = pipelines.plan(&config)?;
+        let sampling = Sampling::new(Started::new(config.sampler.clone()).await?, config.sampler.interval);
+        health.configure(&config)?;
+        pipelines.apply(plan, &config);
+        announce(&config);
+        Ok(Self {
+            sampling,
+            pipelines,
+            health,
+            reloads: Reloads::default(),
+            shutdown_timeout: config.shutdown_timeout,
+            last_profile: Instant::now(),
+            deadline: None,
+        })
+    }
+
+    fn take(&mut self, profile: stacktap_model::Profile) {
+        self.last_profile = Instant::now();
+        if profile.duration_nanos > 0 {
+            self.pipelines.submit(&profile);
+        }
+        drop(profile);
+        tracing::debug!("{}", self.sampling.statistics());
+        process::release_free_memory();
+    }
+
+    fn reload(&mut self, reread: Reread) {
+        let reloaded = reread.and_then(|(config, sampler)| {
+            let plan = self.pipelines.plan(&config)?;
+            self.health.configure(&config)?;
+            logging::configure(&config.telemetry);
+            self.pipelines.apply(plan, &config);
+            self.shutdown_timeout = config.shutdown_timeout;
+            let sampler_is = if sampler.is_some() { "restarted" } else { "unchanged" };
+            if let Some(sampler) = sampler {
+                self.sampling.replace(sampler, config.sampler.interval);
+                self.last_profile = Instant::now();
             }
-            _ = signals.next(), if deadline.is_none() => {
-                sampler.stop();
-                deadline = Some(Instant::now() + SHUTDOWN_TIME);
+            tracing::info!("reloaded the configuration; the sampler is {sampler_is}");
+            announce(&config);
+            Ok(())
+        });
+        match reloaded {
+            Ok(()) => self.reloads.succeeded += 1,
+            Err(error) => {
+                self.reloads.failed += 1;
+                tracing::error!("cannot reload, so the running configuration stays in force: {error:#}");
             }
-            () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => break,
         }
     }
 
-    exporters.iter().for_each(Exporter::close);
-    tracing::info!("stopped sampling: {}", sampler.statistics());
-    for exporter in &mut exporters {
-        let delivery = exporter.finish(deadline.unwrap_or(Instant::now() + SHUTDOWN_TIME)).await;
-        tracing::info!("{}: exported={} dropped={}", exporter.name(), delivery.exported, delivery.dropped);
+    fn metrics(&self) -> Vec<stacktap_export::metrics::Metric> {
+        health::metrics(&self.sampling, &self.pipelines, self.reloads, self.health.counts_run_time())
     }
-    if deadline.is_none() {
-        bail!("the sampler stopped by itself");
+
+    fn answer(&self, question: Question) {
+        let is_alive = self.last_profile.elapsed() < 3 * self.sampling.interval + STALL_MARGIN;
+        match question {
+            Question::IsAlive(answer) => drop(answer.send(is_alive)),
+            Question::IsReady(answer) => drop(answer.send(is_alive && self.deadline.is_none())),
+            Question::Scrape(answer) => drop(answer.send(self.metrics())),
+            Question::Push => self.health.push(|| self.metrics()),
+        }
     }
-    Ok(ExitCode::SUCCESS)
+
+    async fn finish(mut self) -> anyhow::Result<ExitCode> {
+        let deadline = self.deadline.unwrap_or(Instant::now() + self.shutdown_timeout);
+        self.health.stop_answering();
+        tracing::info!(
+            "stopped sampling: {} dropped_overlap={}",
+            self.sampling.statistics(),
+            self.sampling.overlapping
+        );
+        self.pipelines.finish(deadline).await;
+        self.health.push(|| self.metrics());
+        self.health.finish(deadline).await;
+        if self.deadline.is_none() {
+            bail!("the sampler stopped by itself");
+        }
+        Ok(ExitCode::SUCCESS)
+    }
 }

@@ -1,169 +1,163 @@
 //! An exporter takes profiles without ever making its caller wait.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use stacktap_model::Profile;
-use tokio::sync::Notify;
+use stacktap_model::{Profile, Sample};
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
-use crate::encode::otlp;
-use crate::grpc::{Client, GrpcOptions, SetupError};
-use crate::summary::Summary;
+use crate::backend::Backend;
+use crate::delivery::{Delivery, DropReason};
+use crate::queue::{Queue, QueueOptions};
+use crate::retry::RetryOptions;
+use crate::sender::{Route, Sender};
+use crate::{SetupError, budget};
 
-/// gRPC servers commonly refuse more than 4 MiB.
-const MAX_REQUEST_BYTES: usize = 4_000_000;
-const MAX_QUEUE_BYTES: usize = 16 << 20;
-const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
-const LAST_RETRY_DELAY: Duration = Duration::from_secs(30);
+/// What the disk queue gets for its last writes and deletions, once sending has ended.
+const KEEPER_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub enum ExporterOptions {
-    /// Logs each profile's hottest functions.
-    Debug,
-    OtlpGrpc(GrpcOptions),
+pub struct ExporterOptions {
+    pub backend: Backend,
+    pub queue: QueueOptions,
+    pub retry: RetryOptions,
+    /// Before compression.
+    pub max_request_bytes: usize,
+    /// For each profile, before the transport's compression.
+    pub budget_bytes: Option<usize>,
+    /// Requests are held for a random part of this, drawn once, so that a fleet is not in step.
+    pub spread: Duration,
 }
 
-/// What became of the samples that an exporter was given.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Delivery {
-    pub exported: usize,
-    pub dropped: usize,
+impl ExporterOptions {
+    pub fn new(backend: Backend) -> Self {
+        Self {
+            backend,
+            queue: QueueOptions::default(),
+            retry: RetryOptions::default(),
+            // gRPC servers and Pyroscope commonly refuse more than 4 MiB.
+            max_request_bytes: 4_000_000,
+            budget_bytes: None,
+            spread: Duration::ZERO,
+        }
+    }
+}
+
+/// All of a start or a reload that can fail, done without touching what is running.
+pub struct Prepared {
+    options: ExporterOptions,
+    route: Route,
+    queue: Arc<Queue>,
 }
 
 pub struct Exporter {
-    name: String,
+    options: ExporterOptions,
+    /// From 0 to 1: where in the spread its requests leave.
+    phase: f64,
     queue: Arc<Queue>,
-    /// `None` for the debug exporter.
-    sender: Option<JoinHandle<()>>,
+    routes: mpsc::UnboundedSender<Route>,
+    deadline: watch::Sender<Option<Instant>>,
+    sender: JoinHandle<()>,
+    keeper: JoinHandle<()>,
 }
 
-#[derive(Default)]
-struct Queue {
-    state: Mutex<QueueState>,
-    has_news: Notify,
-    is_closing: Notify,
-}
-
-#[derive(Default)]
-struct QueueState {
-    /// Each request with the number of its samples.
-    waiting: VecDeque<(Bytes, usize)>,
-    accepted: usize,
-    exported: usize,
-    is_closed: bool,
-}
-
-impl Queue {
-    fn lock(&self) -> MutexGuard<'_, QueueState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+impl Prepared {
+    /// Takes over the queue of `running`, the exporter of the same name, if its requests still fit.
+    pub fn new(
+        name: &str,
+        options: &ExporterOptions,
+        running: Option<&Exporter>,
+    ) -> Result<Self, SetupError> {
+        let directory = |options: &ExporterOptions| Some(options.queue.storage.as_ref()?.directory.clone());
+        let fits = |running: &&Exporter| {
+            directory(&running.options) == directory(options)
+                && running.options.backend.encodes_as(&options.backend)
+        };
+        let route = Route { destination: options.backend.destination()?, retry: options.retry };
+        let queue = match running.filter(fits) {
+            Some(running) => Arc::clone(&running.queue),
+            None => Queue::open(name, &options.queue)?,
+        };
+        Ok(Self { options: options.clone(), route, queue })
     }
 
-    async fn next(&self) -> Option<(Bytes, usize)> {
-        loop {
-            match &mut *self.lock() {
-                state if state.is_closed || !state.waiting.is_empty() => return state.waiting.pop_front(),
-                _ => {}
-            }
-            self.has_news.notified().await;
-        }
+    pub fn continues(&self, running: &Exporter) -> bool {
+        Arc::ptr_eq(&self.queue, &running.queue)
     }
 }
 
 impl Exporter {
     /// Must be called inside a tokio runtime.
-    pub fn start(name: &str, options: &ExporterOptions) -> Result<Self, SetupError> {
-        let queue = Arc::<Queue>::default();
-        let sender = match options {
-            ExporterOptions::Debug => None,
-            ExporterOptions::OtlpGrpc(options) => {
-                Some(tokio::spawn(send(name.into(), Client::new(options)?, Arc::clone(&queue))))
-            }
+    pub fn start(Prepared { options, route, queue }: Prepared) -> Self {
+        let ((routes, new_routes), (deadline, watched)) = (mpsc::unbounded_channel(), watch::channel(None));
+        let sender = Sender { queue: Arc::clone(&queue), route, new_routes, deadline: watched, failures: 0 };
+        let (sender, keeper) = (tokio::spawn(sender.run()), tokio::spawn(Arc::clone(&queue).keep()));
+        Self { options, phase: fastrand::f64(), queue, routes, deadline, sender, keeper }
+    }
+
+    /// For what [`Prepared::continues`] this exporter. Waiting requests go to the new destination.
+    pub fn reconfigure(&mut self, Prepared { options, route, .. }: Prepared) {
+        self.queue.lock().options = options.queue.clone();
+        self.options = options;
+        let _ = self.routes.send(route);
+        self.queue.wakes_sender.notify_one();
+    }
+
+    /// `filtered` is the number of samples that the pipeline's processors took out of `profile`.
+    pub fn submit(&self, profile: &Profile, filtered: u64) {
+        let ExporterOptions { backend, max_request_bytes, budget_bytes, spread, .. } = &self.options;
+        let is_supported = |sample: &&Sample| backend.takes(&profile.events[sample.event as usize]);
+        let supported: Vec<_> = profile.samples.iter().filter(is_supported).copied().collect();
+        let encode = |samples: &[Sample]| backend.encode(profile, samples, *max_request_bytes);
+        let (requests, thinned) = match budget_bytes {
+            None => (encode(&supported), 0),
+            Some(budget) => budget::fit(&supported, *budget, &mut fastrand::Rng::new(), |samples| {
+                let requests = encode(samples);
+                let bytes = requests.iter().map(|request| request.body.len()).sum();
+                (requests, bytes)
+            }),
         };
-        Ok(Self { name: name.into(), queue, sender })
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    pub fn submit(&self, profile: &Profile) {
-        let mut queue = self.queue.lock();
-        queue.accepted += profile.samples.len();
-        if self.sender.is_none() {
-            queue.exported += profile.samples.len();
-            tracing::info!("{}", Summary::of(profile));
-        } else if !profile.samples.is_empty() {
-            let requests = otlp::encode_within(profile, MAX_REQUEST_BYTES);
-            queue.waiting.extend(requests.into_iter().map(|request| (request.body.into(), request.samples)));
-            let mut dropped = 0;
-            while queue.waiting.iter().map(|(body, _)| body.len()).sum::<usize>() > MAX_QUEUE_BYTES {
-                dropped += queue.waiting.pop_front().map_or(0, |(_, samples)| samples);
-            }
-            if dropped > 0 {
-                tracing::warn!(
-                    "{}: the queue is full, so its {dropped} oldest samples are dropped",
-                    self.name
-                );
-            }
-            self.queue.has_news.notify_one();
+        let encoded: usize = requests.iter().map(|request| request.samples as usize).sum();
+        let too_large = supported.len() - thinned - encoded;
+        if too_large > 0 {
+            tracing::warn!(
+                "{}: {too_large} samples are dropped: each exceeds `max_request_bytes`",
+                self.queue.name
+            );
         }
+
+        let not_before = Instant::now() + spread.mul_f64(self.phase);
+        let mut state = self.queue.lock();
+        state.delivery.received += profile.samples.len() as u64 + filtered;
+        state.delivery.count_drop(DropReason::Filtered, filtered);
+        state.delivery.count_drop(DropReason::Unsupported, (profile.samples.len() - supported.len()) as u64);
+        state.delivery.count_drop(DropReason::Thinned, thinned as u64);
+        state.delivery.count_drop(DropReason::TooLarge, too_large as u64);
+        let dropped = requests.into_iter().map(|request| state.push(request, not_before)).sum();
+        drop(state);
+        self.queue.warn_of_overflow(dropped);
+        self.queue.wakes_keeper.notify_one();
+        self.queue.wakes_sender.notify_one();
     }
 
-    /// Says that no more profiles will come, so that what is queued is tried once more, at once.
-    pub fn close(&self) {
-        self.queue.lock().is_closed = true;
-        self.queue.has_news.notify_one();
-        self.queue.is_closing.notify_one();
+    pub fn delivery(&self) -> Delivery {
+        self.queue.lock().delivery
     }
 
-    /// Waits, after [`Self::close`], for the queue to empty. What is left at `deadline` is dropped.
+    /// Tries what is queued once more, at once. What is left at `deadline` stays on disk, or is dropped.
+    /// Must be called only once.
     pub async fn finish(&mut self, deadline: Instant) -> Delivery {
-        if let Some(mut sender) = self.sender.take() {
-            let _ = tokio::time::timeout_at(deadline, &mut sender).await;
-            sender.abort();
-        }
-        let queue = self.queue.lock();
-        Delivery { exported: queue.exported, dropped: queue.accepted - queue.exported }
+        self.queue.lock().is_closed = true;
+        self.deadline.send_replace(Some(deadline));
+        self.queue.wakes_sender.notify_one();
+        let _ = timeout_at(deadline, &mut self.sender).await;
+        self.sender.abort();
+        self.queue.end_keeper();
+        let _ = timeout_at(deadline.max(Instant::now() + KEEPER_GRACE), &mut self.keeper).await;
+        self.keeper.abort();
+        self.queue.lock().abandon_memory();
+        self.delivery()
     }
-}
-
-async fn send(name: String, mut client: Client, queue: Arc<Queue>) {
-    while let Some((body, samples)) = queue.next().await {
-        let mut delay = FIRST_RETRY_DELAY;
-        loop {
-            let is_last_try = queue.lock().is_closed;
-            match client.export(body.clone()).await {
-                Ok(response) => {
-                    if let Some(partial) =
-                        response.partial_success.filter(|partial| *partial != Default::default())
-                    {
-                        let reason = stacktap_model::clean_text(partial.error_message.as_bytes());
-                        tracing::warn!(
-                            "{name}: the server rejected {} profiles: {reason:.500}",
-                            partial.rejected_profiles
-                        );
-                    }
-                    queue.lock().exported += samples;
-                }
-                Err(failure) if failure.may_retry && !is_last_try => {
-                    tracing::warn!("{name}: cannot export, and will try again: {}", failure.message);
-                    let _ = tokio::time::timeout(with_jitter(delay), queue.is_closing.notified()).await;
-                    delay = (delay * 2).min(LAST_RETRY_DELAY);
-                    continue;
-                }
-                Err(failure) => tracing::warn!("{name}: {samples} samples are dropped: {}", failure.message),
-            }
-            break;
-        }
-    }
-}
-
-/// Between half and one and a half times `delay`, so that a fleet does not retry in step.
-fn with_jitter(delay: Duration) -> Duration {
-    let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
-    delay.mul_f64(0.5 + random as f64 / u64::MAX as f64)
 }

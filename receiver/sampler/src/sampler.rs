@@ -170,6 +170,7 @@ fn name(
         totals.dropped_undecided += counts.dropped_undecided;
         totals.reported += profile.samples.len() as u64;
         totals.symbol_tables_built = namer.symbolizer.tables_built();
+        totals.symbol_table_hits = namer.symbolizer.table_hits();
         totals.symbol_table_bytes = namer.symbolizer.cached_bytes();
         drop(totals);
         if profiles.blocking_send(profile).is_err() {

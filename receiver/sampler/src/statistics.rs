@@ -22,6 +22,7 @@ pub struct Statistics {
     pub rescans: u64,
     pub unreadable_files: u64,
     pub symbol_tables_built: u64,
+    pub symbol_table_hits: u64,
     /// What is held now.
     pub symbol_table_bytes: u64,
     pub unwind_table_bytes: u64,

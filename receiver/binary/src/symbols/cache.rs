@@ -32,6 +32,7 @@ pub(super) struct Cache {
     entries: moka::sync::Cache<(Box<str>, Part), Entry>,
     budget_bytes: u64,
     pub tables_built: u64,
+    pub table_hits: u64,
 }
 
 impl Cache {
@@ -49,7 +50,7 @@ impl Cache {
             .eviction_policy(EvictionPolicy::lru())
             .time_to_idle(TIME_TO_IDLE)
             .build();
-        Self { entries, budget_bytes, tables_built: 0 }
+        Self { entries, budget_bytes, tables_built: 0, table_hits: 0 }
     }
 
     fn get(&self, executable: &Executable, part: Part) -> Option<Entry> {
@@ -69,6 +70,7 @@ impl Cache {
             && table.richness >= Richness::of(executable, debug)
             && table.is_unchanged()
         {
+            self.table_hits += 1;
             return Some(table);
         }
         let table = Arc::new(SymbolTable::build(executable, debug).ok()?);

@@ -103,6 +103,10 @@ impl Symbolizer {
         self.cache.size_bytes()
     }
 
+    pub fn table_hits(&self) -> u64 {
+        self.cache.table_hits
+    }
+
     pub fn tables_built(&self) -> u64 {
         self.cache.tables_built
     }

@@ -1,15 +1,14 @@
 //! OpenTelemetry's standard variables, and what the host says of itself.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use stacktap_discovery::{DockerOptions, KubernetesOptions, key_value_list};
-use stacktap_export::{Compression, ExporterOptions, GrpcOptions, TlsOptions};
+use stacktap_export::{Backend, ClientOptions, Compression, ExporterOptions, Pem, Protocol, TlsOptions};
 use stacktap_model::{Attribute, Resource, clean_text};
 use stacktap_sampler::GroupBy;
 
 use super::value::FromText;
-use super::{Config, default_sampler};
+use super::{Config, Direct, ExporterConfig, Pipeline, SHUTDOWN_TIMEOUT, Telemetry, default_sampler};
 use crate::UsageError;
 
 const PREFIX: &str = "OTEL_EXPORTER_OTLP_";
@@ -22,19 +21,33 @@ pub fn variable(name: &str) -> Option<String> {
 impl Config {
     pub fn from_environment() -> Result<Self, UsageError> {
         let mut sampler = default_sampler();
-        let exporter = match grpc_options(&variable)? {
-            Some(options) => ("otlp_grpc".into(), ExporterOptions::OtlpGrpc(options)),
+        let (id, exporter) = match client_options(&variable)? {
+            Some(client) => {
+                let id = if client.protocol == Protocol::Grpc { "otlp_grpc" } else { "otlp_http" };
+                let is_whole_url = variable(&format!("{PREFIX}PROFILES_ENDPOINT")).is_some();
+                let options = ExporterOptions::new(Backend::Otlp { client, is_whole_url });
+                (
+                    id,
+                    ExporterConfig::Queued(Box::new(ExporterOptions { spread: sampler.interval, ..options })),
+                )
+            }
             None => {
                 sampler.group_by = GroupBy::Thread;
-                ("debug".into(), ExporterOptions::Debug)
+                ("debug", ExporterConfig::Direct(Direct::Debug))
             }
         };
-        Ok(Self { sampler, exporters: vec![exporter] })
+        Ok(Self {
+            sampler,
+            exporters: vec![(id.into(), exporter)],
+            pipelines: vec![Pipeline { processors: Vec::new(), exporters: vec![id.into()] }],
+            telemetry: Telemetry::default(),
+            shutdown_timeout: SHUTDOWN_TIMEOUT,
+        })
     }
 }
 
 /// `None` if none of the variables is set.
-fn grpc_options(variable: &impl Fn(&str) -> Option<String>) -> Result<Option<GrpcOptions>, UsageError> {
+fn client_options(variable: &impl Fn(&str) -> Option<String>) -> Result<Option<ClientOptions>, UsageError> {
     let is_any_set = std::cell::Cell::new(false);
     // The variable for profiles wins over the one for all signals.
     let get = |key: &str| {
@@ -45,20 +58,25 @@ fn grpc_options(variable: &impl Fn(&str) -> Option<String>) -> Result<Option<Grp
         found
     };
     let text = |key| get(key).map(|(value, _)| value);
-    let path = |key| text(key).map(PathBuf::from);
+    let path = |key| text(key).map(|path| Pem::File(path.into()));
 
-    parse(get("PROTOCOL"), "`grpc`, the only protocol so far", |value| (value == "grpc").then_some(()))?;
+    let protocol = parse(get("PROTOCOL"), "`grpc` or `http/protobuf`", |value| match value {
+        "grpc" => Some(Protocol::Grpc),
+        "http/protobuf" => Some(Protocol::Http),
+        _ => None,
+    })?
+    .unwrap_or(Protocol::Grpc);
+    let port = if protocol == Protocol::Grpc { 4317 } else { 4318 };
     let milliseconds = |value: &str| {
         value.parse::<u32>().ok().filter(|&time| time > 0).map(|time| Duration::from_millis(time.into()))
     };
-    let options = GrpcOptions {
-        endpoint: text("ENDPOINT").unwrap_or("http://localhost:4317".into()),
+    let options = ClientOptions {
         tls: TlsOptions {
             insecure: text("INSECURE").is_some_and(|value| value.eq_ignore_ascii_case("true")),
-            ca_file: path("CERTIFICATE"),
-            cert_file: path("CLIENT_CERTIFICATE"),
-            key_file: path("CLIENT_KEY"),
-            server_name_override: None,
+            ca: path("CERTIFICATE"),
+            cert: path("CLIENT_CERTIFICATE"),
+            key: path("CLIENT_KEY"),
+            ..TlsOptions::default()
         },
         headers: parse(get("HEADERS"), "`name=value,name=value`", key_value_list)?.unwrap_or_default(),
         compression: parse(get("COMPRESSION"), Compression::EXPECTED, |value| {
@@ -67,6 +85,7 @@ fn grpc_options(variable: &impl Fn(&str) -> Option<String>) -> Result<Option<Grp
         .unwrap_or_default(),
         timeout: parse(get("TIMEOUT"), "a whole number of milliseconds, above zero", milliseconds)?
             .unwrap_or(Duration::from_secs(10)),
+        ..ClientOptions::new(protocol, text("ENDPOINT").unwrap_or(format!("http://localhost:{port}")))
     };
     options.check().map_err(|error| UsageError(format!("{PREFIX}*: {error}")))?;
     Ok(is_any_set.get().then_some(options))
@@ -142,8 +161,8 @@ fn host_attributes() -> Vec<Attribute> {
 mod tests {
     use super::*;
 
-    fn options(variables: &[(&str, &str)]) -> Result<Option<GrpcOptions>, UsageError> {
-        grpc_options(&|name| {
+    fn options(variables: &[(&str, &str)]) -> Result<Option<ClientOptions>, UsageError> {
+        client_options(&|name| {
             variables
                 .iter()
                 .find(|(key, _)| name == format!("{PREFIX}{key}"))
@@ -155,6 +174,8 @@ mod tests {
     fn the_variables_are_read_as_the_specification_says() {
         assert!(options(&[]).unwrap().is_none());
         assert_eq!(options(&[("PROTOCOL", "grpc")]).unwrap().unwrap().endpoint, "http://localhost:4317");
+        let http = options(&[("PROTOCOL", "http/protobuf")]).unwrap().unwrap();
+        assert_eq!((http.protocol, &*http.endpoint), (Protocol::Http, "http://localhost:4318"));
 
         let all = [
             ("ENDPOINT", "a:1"),
@@ -174,7 +195,7 @@ mod tests {
 
     #[test]
     fn a_bad_variable_is_named_but_not_quoted() {
-        for (key, value) in [("PROTOCOL", "http/protobuf"), ("TIMEOUT", "10s"), ("HEADERS", "hunter2")] {
+        for (key, value) in [("PROTOCOL", "http/json"), ("TIMEOUT", "10s"), ("HEADERS", "hunter2")] {
             let message = options(&[(key, value)]).err().unwrap().0;
             assert!(
                 message.starts_with(&format!("{PREFIX}{key}: expected")) && !message.contains(value),

@@ -1,16 +1,18 @@
 //! The configuration file as a whole.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::Read;
 use std::path::Path;
 
 use serde::Deserialize;
-use serde_saphyr::{Location, Spanned};
+use serde_saphyr::Location;
+use stacktap_export::Backend;
 
-use super::exporters::Exporters;
+use super::components::Components;
+use super::exporters::{Exporter, ExporterConfig};
+use super::processors::Processor;
 use super::receiver::Receiver;
-use super::value::Value;
+use super::service::Service;
 use super::{Config, MIB};
 use crate::UsageError;
 
@@ -20,7 +22,8 @@ const MAX_FILE_BYTES: u64 = MIB;
 #[serde(deny_unknown_fields)]
 struct File {
     receivers: Receivers,
-    exporters: Exporters,
+    processors: Option<Components<Processor>>,
+    exporters: Components<Exporter>,
     service: Service,
 }
 
@@ -30,19 +33,6 @@ struct Receivers {
     /// `stacktap:` with nothing under it takes every default, but the key must be there.
     #[serde(deserialize_with = "Option::deserialize")]
     stacktap: Option<Receiver>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Service {
-    pipelines: Spanned<BTreeMap<String, Spanned<Pipeline>>>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Pipeline {
-    receivers: Spanned<Vec<Value<String>>>,
-    exporters: Spanned<Vec<Spanned<Value<String>>>>,
 }
 
 /// What is wrong with a file, and where.
@@ -99,47 +89,24 @@ impl Config {
         })?;
 
         let sampler = file.receivers.stacktap.unwrap_or_default().into_options()?;
-        let mut exporters = file.exporters.into_options()?;
-        let used = file.service.exporter_ids(&exporters.iter().map(|(id, _)| &**id).collect::<Vec<_>>())?;
-        exporters.retain(|(id, _)| used.contains(id));
-        Ok(Self { sampler, exporters })
-    }
-}
-
-impl Service {
-    fn exporter_ids(self, defined: &[&str]) -> Result<Vec<String>, Mistake> {
-        if self.pipelines.value.is_empty() {
-            return Err(Mistake::at(self.pipelines.referenced, "expected a `profiles` pipeline"));
+        let mut processors = Vec::new();
+        for (id, processor) in file.processors.into_iter().flat_map(|block| block.0) {
+            processors.push((id.value, processor.build(id.referenced)?));
         }
-        let mut used = Vec::new();
-        for (id, Spanned { value: Pipeline { receivers, exporters }, referenced, .. }) in self.pipelines.value
-        {
-            if id.split('/').next() != Some("profiles") {
-                return Err(Mistake::at(
-                    referenced,
-                    format!("unknown pipeline `{id}`, expected `profiles` or `profiles/NAME`"),
-                ));
-            }
-            if !matches!(&receivers.value[..], [Value(only)] if only == "stacktap") {
-                return Err(Mistake::at(receivers.referenced, "expected `[stacktap]`, the only receiver"));
-            }
-            if exporters.value.is_empty() {
-                return Err(Mistake::at(exporters.referenced, "expected at least one exporter"));
-            }
-            for Spanned { value: Value(id), referenced, .. } in exporters.value {
-                if !defined.contains(&&*id) {
-                    return Err(Mistake::at(
-                        referenced,
-                        format!(
-                            "unknown exporter `{id}`, expected one under `exporters`: {}",
-                            defined.join(", ")
-                        ),
-                    ));
+        let (mut exporters, mut paths) = (Vec::new(), Vec::new());
+        for (id, exporter) in file.exporters.0 {
+            let exporter = exporter.into_config(id.referenced, sampler.interval)?;
+            if let ExporterConfig::Queued(options) = &exporter
+                && let Backend::File(file) = &options.backend
+            {
+                if paths.contains(&file.path) {
+                    return Err(Mistake::at(id.referenced, "expected a `path` that no other exporter has"));
                 }
-                used.push(id);
+                paths.push(file.path.clone());
             }
+            exporters.push((id.value, exporter));
         }
-        Ok(used)
+        file.service.into_config(sampler, &processors, exporters)
     }
 }
 

@@ -1,10 +1,15 @@
 //! What `run` does, from a file or from the environment.
 
+mod client;
+mod components;
 mod discovery;
 mod environment;
 mod exporters;
 mod file;
+mod processors;
+mod quantity;
 mod receiver;
+mod service;
 mod substitution;
 #[cfg(test)]
 mod tests;
@@ -13,17 +18,32 @@ mod value;
 use std::time::Duration;
 
 pub use environment::variable;
+pub use exporters::{Direct, ExporterConfig};
+pub use service::{LogEncoding, Telemetry};
 use stacktap_binary::{Demangle, SymbolizerOptions};
-use stacktap_export::ExporterOptions;
+use stacktap_export::Processor;
 use stacktap_sampler::GroupBy;
 pub use value::{Event, Frequency, FromText, parse_duration};
 
 const MIB: u64 = 1 << 20;
+/// Kubernetes and systemd allow longer.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Config {
     pub sampler: stacktap_sampler::Options,
-    /// Each with its id in the file.
-    pub exporters: Vec<(String, ExporterOptions)>,
+    /// Those that a pipeline uses, each with its id in the file.
+    pub exporters: Vec<(String, ExporterConfig)>,
+    pub pipelines: Vec<Pipeline>,
+    pub telemetry: Telemetry,
+    /// From the stop signal to the end of the last export, at most.
+    pub shutdown_timeout: Duration,
+}
+
+#[derive(Clone)]
+pub struct Pipeline {
+    pub processors: Vec<Processor>,
+    /// By id.
+    pub exporters: Vec<String>,
 }
 
 pub fn default_sampler() -> stacktap_sampler::Options {

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use stacktap_export::ExporterOptions;
+use stacktap_export::Backend;
 
 use super::*;
 
@@ -41,16 +41,17 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let windows = format!("\u{feff}{}", VALID.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [VALID.as_bytes(), windows.as_bytes(), &utf16] {
-        let Config { sampler, exporters } = load(bytes).unwrap();
+        let Config { sampler, exporters, .. } = load(bytes).unwrap();
         assert_eq!(
             (sampler.kernel.frequency, sampler.interval, sampler.group_by),
             (97, Duration::from_secs(90), GroupBy::Thread)
         );
         assert_eq!((sampler.kernel.kernel_stacks, sampler.kernel.user_stacks), (false, true));
         assert_eq!((sampler.symbols.demangle, sampler.symbols.dwarf), (Demangle::Off, true));
-        let [(_, ExporterOptions::OtlpGrpc(grpc))] = &exporters[..] else {
+        let [(_, ExporterConfig::Queued(options))] = &exporters[..] else {
             panic!("only the pipeline's exporter is used")
         };
+        let Backend::Otlp { client: grpc, .. } = &options.backend else { panic!("it is an OTLP exporter") };
         assert_eq!((&*grpc.endpoint, &*grpc.headers[0].1), ("localhost:4317", "007"));
     }
 }
@@ -82,10 +83,36 @@ fn a_mistake_is_reported_with_its_line_and_what_was_expected() {
         ("kernel: false", "kernel: false, user: false", 7, "at least one of"),
         ("{ kernel: false }", "yes", 7, "expected a mapping"),
         ("dwarf: true", "dwarf: maybe", 8, "expected `true` or `false`"),
-        ("  otlp_grpc/main:", "  kafka:", 10, "expected `otlp_grpc` or `debug`"),
+        ("  otlp_grpc/main:", "  kafka:", 10, "expected one of `otlp_grpc`, `otlp_http`"),
         ("    endpoint: localhost:4317\n", "", 10, "expected an `endpoint`"),
         ("localhost:4317", "localhost", 11, "expected an endpoint such as"),
         ("localhost:4317", "localhost:99999", 11, "expected an endpoint such as"),
+        ("localhost:4317", "'https://me:hunter2@host'", 11, "expected an endpoint such as"),
+        ("otlp_grpc/main:", "coroot:", 11, "`http://host:port`"),
+        ("    headers:", "    api_key: hunter2\n    headers:", 12, "only in `coroot`"),
+        ("    headers:", "    proxy_url: socks5://me:hunter2@host\n    headers:", 12, "expected a proxy"),
+        ("    headers:", "    sending_queue: { queue_size: 5000 }\n    headers:", 12, "`sizer: bytes`"),
+        ("    headers:", "    retry_on_failure: { multiplier: NaN }\n    headers:", 12, "from 1 to 10"),
+        ("    headers:", "    tls: { key_pem: hunter2 }\n    headers:", 10, "given together"),
+        ("  debug:", "  file: { path: out.txt }", 13, "expected a `format`"),
+        ("  debug:", "  file: { path: a.otlp }\n  file/b: { path: a.otlp }", 14, "no other exporter"),
+        ("service:", "processors: { batch: }\nservice:", 14, "`resource` or `filter`"),
+        ("service:", "processors: { filter: { include: [{}] } }\nservice:", 14, "`attribute: glob`"),
+        (
+            "service:",
+            "processors: { resource: { attributes: [{ key: a, action: insert }] } }\nservice:",
+            14,
+            "a `value`",
+        ),
+        ("service:", "service:\n  telemetry: { endpoint: 13190 }", 15, "expected an address"),
+        (
+            "service:",
+            "service:\n  telemetry: { metrics: { exporters: [debug] } }",
+            15,
+            "an `otlp_grpc` exporter",
+        ),
+        ("[stacktap],", "[stacktap], processors: [filter],", 16, "unknown processor `filter`"),
+        ("[otlp_grpc/main]", "[debug, debug]", 16, "only once"),
         ("x-tenant", "x tenant", 12, "the header `x tenant`"),
         ("[otlp_grpc/main]", "[otlp_grpc]", 16, "unknown exporter `otlp_grpc`"),
         ("[stacktap]", "[otlp]", 16, "expected `[stacktap]`"),

@@ -63,7 +63,7 @@ pub fn or<T>(value: Option<Value<T>>, default: T) -> T {
 /// Implements [`FromText`] for a choice of words.
 macro_rules! choice {
     ($type:ty, $expected:literal, $($word:pat => $value:expr),+) => {
-        impl FromText for $type {
+        impl $crate::config::FromText for $type {
             const EXPECTED: &str = $expected;
 
             fn from_text(text: &str) -> Option<Self> {
@@ -75,6 +75,7 @@ macro_rules! choice {
         }
     };
 }
+pub(super) use choice;
 
 #[derive(Clone, Copy)]
 pub enum Event {
@@ -85,7 +86,7 @@ choice!(Event, "`cpu`, the only event so far", "cpu" => Self::Cpu);
 choice!(bool, "`true` or `false`", "true" | "True" | "TRUE" => true, "false" | "False" | "FALSE" => false);
 choice!(GroupBy, "`service`, `process` or `thread`", "service" => Self::Service, "process" => Self::Process, "thread" => Self::Thread);
 choice!(Demangle, "`full`, `simplified` or `off`", "full" => Self::Full, "simplified" => Self::Simplified, "off" => Self::Off);
-choice!(Compression, "`gzip` or `none`", "gzip" => Self::Gzip, "none" | "" => Self::None);
+choice!(Compression, "`gzip`, `zstd` or `none`", "gzip" => Self::Gzip, "zstd" => Self::Zstd, "none" | "" => Self::None);
 
 impl FromText for String {
     const EXPECTED: &str = "text";

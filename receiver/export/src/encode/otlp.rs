@@ -35,33 +35,8 @@ pub fn encode(profile: &Profile) -> Vec<u8> {
     encode_samples(profile, &profile.samples)
 }
 
-/// One request, with a dictionary of its own, and the number of samples in it.
-pub struct Request {
-    pub body: Vec<u8>,
-    pub samples: usize,
-}
-
-/// The profile as requests of at most `limit_bytes`, unless one sample alone is larger.
-pub fn encode_within(profile: &Profile, limit_bytes: usize) -> Vec<Request> {
-    let body = encode(profile);
-    if body.len() <= limit_bytes {
-        return vec![Request { body, samples: profile.samples.len() }];
-    }
-    drop(body);
-    // Neighbours in this order share the most dictionary entries.
-    let samples = super::sorted_samples(profile);
-    let (mut requests, mut pending) = (Vec::new(), vec![&samples[..]]);
-    while let Some(part) = pending.pop() {
-        let body = (part.len() < samples.len() || part.len() <= 1).then(|| encode_samples(profile, part));
-        match body.filter(|body| body.len() <= limit_bytes || part.len() <= 1) {
-            Some(body) => requests.push(Request { body, samples: part.len() }),
-            None => pending.extend([&part[part.len() / 2..], &part[..part.len() / 2]]),
-        }
-    }
-    requests
-}
-
-fn encode_samples(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
+/// One request, with a dictionary of its own.
+pub(crate) fn encode_samples(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
     let type_names: Vec<_> = profile.events.iter().map(Event::type_name).collect();
     let mut dictionary = Dictionary::new(profile);
     // Entries of equal value are merged, so each sample is renumbered before it is grouped.

@@ -9,19 +9,11 @@ use stacktap_model::{Frame, Function, Mapping, Measure, Profile, Sample, Value};
 
 use super::interner::Interner;
 
-mod proto;
+pub(crate) mod proto;
 
 pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
     let type_names: Vec<_> = profile.events.iter().map(|event| event.type_name()).collect();
-    let mut builder = Builder {
-        profile,
-        out: proto::Profile::default(),
-        strings: Interner::default(),
-        mappings: Interner::default(),
-        functions: Interner::default(),
-        locations: Interner::default(),
-    };
-    builder.out.string_table.push(String::new());
+    let mut builder = Builder::new(profile);
     // pprof shows the last column unless it is asked for another.
     for (event, name) in profile.events.iter().zip(&type_names).rev() {
         let (unit, period) = match event.measure {
@@ -47,6 +39,35 @@ pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
     gzip.finish().map(drop)
 }
 
+/// One event as a backend wants it: a single column, of nanoseconds or of counts.
+pub(crate) struct Column<'a> {
+    pub name: &'a str,
+    pub time_nanos: u64,
+    /// The key of a label that holds each sample's process name.
+    pub process_label: Option<&'a str>,
+}
+
+/// Samples of one event, in order. Not gzipped.
+pub(crate) fn encode_column(profile: &Profile, samples: &[Sample], column: &Column<'_>) -> Vec<u8> {
+    let mut builder = Builder::new(profile);
+    let event = &profile.events[samples[0].event as usize];
+    let kind = builder
+        .value_type(column.name, if event.measure == Measure::Count { "count" } else { "nanoseconds" });
+    (builder.out.sample_type, builder.out.period_type) = (vec![kind], Some(kind));
+    builder.out.period = event.nanos(1).unwrap_or(1);
+    (builder.out.time_nanos, builder.out.duration_nanos) = (column.time_nanos, profile.duration_nanos);
+    for equal in samples.chunk_by(super::differ_only_in_time) {
+        let (total, process) = (super::total(equal), &profile.resources[equal[0].resource as usize].name);
+        let sample = proto::Sample {
+            location_id: builder.stack(equal[0].stack),
+            value: vec![event.nanos(total).unwrap_or(total)],
+            label: column.process_label.map(|key| builder.label(key, process, 0)).into_iter().collect(),
+        };
+        builder.out.sample.push(sample);
+    }
+    builder.out.encode_to_vec()
+}
+
 struct Builder<'a> {
     profile: &'a Profile,
     out: proto::Profile,
@@ -57,6 +78,27 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
+    fn new(profile: &'a Profile) -> Self {
+        Self {
+            profile,
+            out: proto::Profile { string_table: vec![String::new()], ..proto::Profile::default() },
+            strings: Interner::default(),
+            mappings: Interner::default(),
+            functions: Interner::default(),
+            locations: Interner::default(),
+        }
+    }
+
+    fn stack(&mut self, stack: u32) -> Vec<u32> {
+        let profile = self.profile;
+        profile
+            .stacks
+            .get(stack)
+            .iter()
+            .map(|&frame| self.location(&profile.frames[frame as usize]))
+            .collect()
+    }
+
     fn add_sample(&mut self, sample: &Sample, total: u64) {
         let profile = self.profile;
         let mut label = Vec::new();
@@ -75,12 +117,7 @@ impl<'a> Builder<'a> {
                 self.label("thread.name", &thread.name, 0),
             ]);
         }
-        let location_id = profile
-            .stacks
-            .get(sample.stack)
-            .iter()
-            .map(|&frame| self.location(&profile.frames[frame as usize]))
-            .collect();
+        let location_id = self.stack(sample.stack);
         let mut value = Vec::new();
         for (index, event) in profile.events.iter().enumerate().rev() {
             let own = if index == sample.event as usize { total } else { 0 };

@@ -69,10 +69,11 @@ proptest! {
     #[test]
     fn every_sample_arrives_however_the_profile_is_split(profile in testing::profiles(), limit in 500..4000usize) {
         let mut arrived = Vec::new();
-        for request in encode_within(&profile, limit) {
+        let client = crate::ClientOptions::new(crate::Protocol::Grpc, "");
+        for request in (crate::Backend::Otlp { client, is_whole_url: false }).encode(&profile, &profile.samples, limit) {
             let samples = decode(&request.body);
-            prop_assert_eq!(samples.len(), request.samples);
-            prop_assert!(request.body.len() <= limit || request.samples == 1);
+            prop_assert_eq!(samples.len(), request.samples as usize);
+            prop_assert!(request.body.len() <= limit);
             arrived.extend(samples);
         }
         arrived.sort();

@@ -1,0 +1,115 @@
+//! What the agent says of itself: probes and metrics. Nothing is measured until someone asks.
+
+mod kernel_objects;
+mod readings;
+mod server;
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::Context;
+pub use readings::{Reloads, metrics};
+use stacktap_export::metrics::{Metric, Pusher};
+use stacktap_model::Attribute;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior};
+
+use crate::config::Config;
+
+/// For the agent's main loop, so that an answer also shows that the loop turns.
+pub enum Question {
+    IsAlive(oneshot::Sender<bool>),
+    IsReady(oneshot::Sender<bool>),
+    Scrape(oneshot::Sender<Vec<Metric>>),
+    /// It is time to send the metrics.
+    Push,
+}
+
+pub struct Health {
+    ask: mpsc::Sender<Question>,
+    questions: mpsc::Receiver<Question>,
+    /// Dropping the task closes the socket.
+    server: Option<(SocketAddr, JoinSet<()>)>,
+    pushers: Vec<Pusher>,
+    timer: JoinSet<()>,
+    /// While it is open, the kernel times every eBPF program on the host.
+    run_time: Option<OwnedFd>,
+}
+
+impl Health {
+    pub fn new() -> Self {
+        let (ask, questions) = mpsc::channel(1);
+        Self { ask, questions, server: None, pushers: Vec::new(), timer: JoinSet::new(), run_time: None }
+    }
+
+    /// Changes nothing if it fails.
+    pub fn configure(&mut self, config: &Config) -> anyhow::Result<()> {
+        let telemetry = &config.telemetry;
+        let own = [
+            Attribute::text("service.name", "stacktap"),
+            Attribute::text("service.version", env!("CARGO_PKG_VERSION")),
+        ];
+        let attributes = [&config.sampler.discovery.host_attributes[..], &own].concat();
+        let start =
+            |(id, client): &(String, _)| Pusher::start(id, client, &attributes).with_context(|| id.clone());
+        let pushers: Vec<_> = telemetry.metric_servers.iter().map(start).collect::<Result<_, _>>()?;
+        let run_time = telemetry.ebpf_run_time.then(|| aya::sys::enable_stats(aya::sys::Stats::RunTime));
+        let run_time = run_time.transpose().context("`ebpf_run_time` needs CAP_SYS_ADMIN")?;
+
+        if telemetry.endpoint != self.server.as_ref().map(|(address, _)| *address) {
+            let listen = |address| {
+                let task = server::listen(address, self.ask.clone());
+                let task = task
+                    .with_context(|| format!("cannot serve /healthz, /readyz and /metrics on {address}"))?;
+                anyhow::Ok((address, JoinSet::from_iter([task])))
+            };
+            self.server = match telemetry.endpoint.map(listen).transpose() {
+                // A second agent on one host is no mistake.
+                Err(error) if !telemetry.is_endpoint_required => {
+                    tracing::warn!("{error:#}");
+                    None
+                }
+                server => server?,
+            };
+        }
+        let timer = (!pushers.is_empty()).then(|| tick(telemetry.metric_interval, self.ask.clone()));
+        (self.pushers, self.timer, self.run_time) = (pushers, timer.into_iter().collect(), run_time);
+        Ok(())
+    }
+
+    pub fn counts_run_time(&self) -> bool {
+        self.run_time.is_some()
+    }
+
+    pub async fn next_question(&mut self) -> Question {
+        // The channel never closes, since `self` holds a sender.
+        self.questions.recv().await.unwrap_or(Question::Push)
+    }
+
+    /// From now on the server says that the agent is alive and not ready.
+    pub fn stop_answering(&mut self) {
+        (self.ask, self.questions) = mpsc::channel(1);
+    }
+
+    pub fn push(&self, metrics: impl Fn() -> Vec<Metric>) {
+        self.pushers.iter().for_each(|pusher| pusher.push(metrics()));
+    }
+
+    pub async fn finish(self, deadline: Instant) {
+        for pusher in self.pushers {
+            let _ = tokio::time::timeout_at(deadline, pusher.finish()).await;
+        }
+    }
+}
+
+async fn tick(period: Duration, ask: mpsc::Sender<Question>) {
+    // A random start, so that a fleet is not in step.
+    let mut timer = tokio::time::interval_at(Instant::now() + period.mul_f64(fastrand::f64()), period);
+    timer.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    loop {
+        timer.tick().await;
+        let _ = ask.send(Question::Push).await;
+    }
+}

@@ -1,0 +1,117 @@
+//! One stream of profiles, across the samplers that reloads replace.
+
+use std::time::{Duration, SystemTime};
+
+use stacktap_model::Profile;
+use stacktap_sampler::{Options, Sampler, Statistics};
+use tokio::sync::oneshot;
+
+/// A sampler, with a thread of its own for the tasks that follow Docker and Kubernetes. They end with it.
+pub struct Started {
+    sampler: Sampler,
+    /// Options have no `PartialEq`, but their `Debug` shows every field.
+    options: String,
+    _keeps_thread: oneshot::Sender<()>,
+}
+
+impl Started {
+    pub async fn new(options: Options) -> anyhow::Result<Self> {
+        let ((started, start), (keeps_thread, dropped)) = (oneshot::channel(), oneshot::channel());
+        let described = format!("{options:?}");
+        std::thread::Builder::new().name("stacktap-watch".into()).spawn(move || {
+            match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => runtime.block_on(async {
+                    let _ = started.send(Sampler::start(options));
+                    let _ = dropped.await;
+                }),
+                Err(error) => drop(started.send(Err(error.into()))),
+            }
+        })?;
+        Ok(Self { sampler: start.await??, options: described, _keeps_thread: keeps_thread })
+    }
+}
+
+pub struct Sampling {
+    current: Started,
+    /// The one before, until it has given its last profile.
+    previous: Option<Started>,
+    /// Both sample for a moment. What is before this time is taken from the one, the rest from the other.
+    handover_unix_nanos: Option<u64>,
+    /// The totals of the samplers that have ended.
+    earlier: Statistics,
+    /// Samples that were left out because the other sampler covers their time.
+    pub overlapping: u64,
+    pub interval: Duration,
+}
+
+impl Sampling {
+    pub fn new(current: Started, interval: Duration) -> Self {
+        Self {
+            current,
+            previous: None,
+            handover_unix_nanos: None,
+            earlier: Statistics::default(),
+            overlapping: 0,
+            interval,
+        }
+    }
+
+    /// A test of whether other options are the ones in force.
+    pub fn same_options(&self) -> impl Fn(&Options) -> bool + use<> {
+        let current = self.current.options.clone();
+        move |options| format!("{options:?}") == current
+    }
+
+    pub fn is_handing_over(&self) -> bool {
+        self.previous.is_some()
+    }
+
+    pub fn replace(&mut self, next: Started, interval: Duration) {
+        self.handover_unix_nanos = SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_nanos() as u64);
+        self.stop();
+        (self.previous, self.interval) = (Some(std::mem::replace(&mut self.current, next)), interval);
+    }
+
+    pub fn stop(&mut self) {
+        self.current.sampler.stop();
+    }
+
+    /// An empty profile marks the end of a handover. `None` once the last sampler has ended.
+    pub async fn next(&mut self) -> Option<Profile> {
+        let (mut profile, handover) = match &mut self.previous {
+            Some(previous) => match previous.sampler.next().await {
+                Some(profile) => (profile, self.handover_unix_nanos),
+                None => {
+                    add_totals(&mut self.earlier, &previous.sampler.statistics());
+                    self.previous = None;
+                    return Some(Profile::default());
+                }
+            },
+            None => (self.current.sampler.next().await?, self.handover_unix_nanos.take()),
+        };
+        if let Some(handover) = handover {
+            let before = profile.samples.len();
+            profile.samples.retain(|sample| (sample.unix_nanos < handover) == self.previous.is_some());
+            self.overlapping += (before - profile.samples.len()) as u64;
+        }
+        Some(profile)
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let mut statistics = self.current.sampler.statistics();
+        add_totals(&mut statistics, &self.earlier);
+        self.previous.iter().for_each(|previous| add_totals(&mut statistics, &previous.sampler.statistics()));
+        statistics.reported -= self.overlapping;
+        statistics
+    }
+}
+
+/// Adds the counters, and not the sizes.
+fn add_totals(sum: &mut Statistics, other: &Statistics) {
+    macro_rules! add {
+        ($($field:ident)+) => { $(sum.$field += other.$field;)+ };
+    }
+    add!(taken reported excluded excluded_in_kernel dropped_undecided dropped_ring_full dropped_backlog);
+    add!(missed rescans unreadable_files symbol_tables_built symbol_table_hits);
+    other.cut.iter().for_each(|(reason, count)| *sum.cut.entry(reason).or_default() += count);
+}

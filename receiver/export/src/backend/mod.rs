@@ -1,0 +1,195 @@
+//! What each backend wants: how samples become requests, and where those go.
+
+mod coroot;
+mod pyroscope;
+#[cfg(test)]
+pub(crate) mod testing;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceResponse as Reply;
+use prost::Message;
+use stacktap_model::{Event, Measure, Profile, Resource, Sample, Value};
+
+use crate::encode::otlp;
+use crate::file::{FileOptions, RotatingFile};
+use crate::queue::{Request, blocking};
+use crate::retry::Failure;
+use crate::transport::{Client, ClientOptions, Protocol, SetupError};
+
+const GRPC_METHOD: &str = "/opentelemetry.proto.collector.profiles.v1development.ProfilesService/Export";
+
+#[derive(Clone)]
+pub enum Backend {
+    Otlp {
+        client: ClientOptions,
+        /// Over HTTP, the endpoint is the whole URL: no path is added.
+        is_whole_url: bool,
+    },
+    Pyroscope(ClientOptions),
+    Coroot(ClientOptions),
+    File(FileOptions),
+}
+
+impl Backend {
+    pub(crate) fn takes(&self, event: &Event) -> bool {
+        !matches!(self, Self::Coroot(_)) || matches!(event.measure, Measure::Ticks { .. })
+    }
+
+    /// Whether the one's requests are good for the other.
+    pub(crate) fn encodes_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File(own), Self::File(other)) => own.format == other.format,
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+        }
+    }
+
+    /// Leaves out a sample that alone exceeds `limit_bytes`.
+    pub(crate) fn encode(&self, profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<Request> {
+        match self {
+            _ if samples.is_empty() => Vec::new(),
+            Self::Otlp { .. } => {
+                let parts =
+                    split(samples, limit_bytes, usize::MAX, |part| otlp::encode_samples(profile, part));
+                parts.into_iter().map(|(body, samples)| request(String::new(), body, samples)).collect()
+            }
+            Self::Pyroscope(_) => pyroscope::encode(profile, samples, limit_bytes),
+            Self::Coroot(_) => coroot::encode(profile, samples, limit_bytes),
+            Self::File(file) => {
+                let body = file.format.encode(&profile.subset(samples).0);
+                vec![request(String::new(), body, samples.len() as u32)]
+            }
+        }
+    }
+
+    pub(crate) fn destination(&self) -> Result<Destination, SetupError> {
+        let (client, route, content_type) = match self {
+            Self::Otlp { client, is_whole_url } => {
+                let route = match (client.protocol, is_whole_url) {
+                    (Protocol::Grpc, _) => GRPC_METHOD,
+                    (Protocol::Http, true) => "",
+                    (Protocol::Http, false) => "/v1development/profiles",
+                };
+                return Ok(Destination::Otlp(Box::new(Client::new(client)?), route));
+            }
+            Self::Pyroscope(client) => (client, "/push.v1.PusherService/Push", "application/proto"),
+            Self::Coroot(client) => (client, "/v1/profiles", "application/octet-stream"),
+            Self::File(file) => return Ok(Destination::File(Arc::new(RotatingFile::new(file)?.into()))),
+        };
+        Ok(Destination::Upload { client: Box::new(Client::new(client)?), route, content_type })
+    }
+}
+
+fn request(route: String, mut body: Vec<u8>, samples: u32) -> Request {
+    // The queue counts its length, so it must hold no more.
+    body.shrink_to_fit();
+    Request { route, body: body.into(), samples }
+}
+
+/// Halves the samples until each part is within both limits. Gives each body with its number of samples.
+fn split(
+    samples: &[Sample],
+    limit_bytes: usize,
+    limit_samples: usize,
+    encode: impl Fn(&[Sample]) -> Vec<u8>,
+) -> Vec<(Vec<u8>, u32)> {
+    // Neighbours in this order share the most dictionary entries.
+    let mut sorted = samples.to_vec();
+    sorted.sort_unstable();
+    let (mut bodies, mut pending) = (Vec::new(), vec![&sorted[..]]);
+    while let Some(part) = pending.pop() {
+        match (part.len() <= limit_samples).then(|| encode(part)).filter(|body| body.len() <= limit_bytes) {
+            Some(body) => bodies.push((body, part.len() as u32)),
+            None if part.len() > 1 => pending.extend([&part[part.len() / 2..], &part[..part.len() / 2]]),
+            None => {}
+        }
+    }
+    bodies
+}
+
+type Labels = BTreeMap<String, String>;
+
+/// The samples of each event and set of labels.
+fn series(
+    profile: &Profile,
+    samples: &[Sample],
+    labels_of: impl Fn(&Resource) -> Labels,
+) -> Vec<(Labels, Vec<Sample>)> {
+    let labels: Vec<_> = profile.resources.iter().map(labels_of).collect();
+    let mut series = BTreeMap::<_, Vec<_>>::new();
+    for sample in samples {
+        series.entry((&labels[sample.resource as usize], sample.event)).or_default().push(*sample);
+    }
+    series.into_iter().map(|((labels, _), samples)| (labels.clone(), samples)).collect()
+}
+
+/// The attributes that have a value, as text.
+fn texts(resource: &Resource) -> impl Iterator<Item = (&str, String)> {
+    let texts = resource.attributes.iter().map(|attribute| match &attribute.value {
+        Value::Text(text) => (&*attribute.key, text.clone()),
+        Value::Integer(number) => (&*attribute.key, number.to_string()),
+        Value::List(texts) => (&*attribute.key, texts.join(",")),
+    });
+    texts.filter(|(key, text)| !key.is_empty() && !text.is_empty())
+}
+
+fn service_name(resource: &Resource) -> String {
+    let name = texts(resource).find(|(key, _)| *key == "service.name");
+    name.map_or_else(|| format!("unknown_service:{}", resource.name), |(_, name)| name)
+}
+
+pub(crate) enum Destination {
+    Otlp(Box<Client>, &'static str),
+    Upload { client: Box<Client>, route: &'static str, content_type: &'static str },
+    File(Arc<Mutex<RotatingFile>>),
+}
+
+pub(crate) enum Accepted {
+    Wholly,
+    WithWarning(String),
+    Partly { rejected_profiles: i64, reason: String },
+}
+
+impl Destination {
+    pub async fn send(&mut self, request: Request) -> Result<Accepted, Failure> {
+        match self {
+            Self::Otlp(client, route) => {
+                let reply =
+                    client.post(route, "application/x-protobuf", request.body).await.map_err(with_hint)?;
+                let partial =
+                    Reply::decode(reply).ok().and_then(|reply| reply.partial_success).unwrap_or_default();
+                let reason = client.fit_for_log(&partial.error_message);
+                Ok(match partial.rejected_profiles {
+                    ..=0 if reason.is_empty() => Accepted::Wholly,
+                    ..=0 => Accepted::WithWarning(reason),
+                    rejected_profiles => Accepted::Partly { rejected_profiles, reason },
+                })
+            }
+            Self::Upload { client, route, content_type } => {
+                let route = format!("{route}{}", request.route);
+                client.post(&route, content_type, request.body).await.map(|_| Accepted::Wholly)
+            }
+            Self::File(file) => {
+                let file = Arc::clone(file);
+                let write = move || file.lock().unwrap_or_else(PoisonError::into_inner).write(&request.body);
+                blocking(write).await.map(|()| Accepted::Wholly).map_err(|error| Failure::passing(&error))
+            }
+        }
+    }
+}
+
+/// Names the likely cause of an OTLP server's refusal.
+fn with_hint(mut failure: Failure) -> Failure {
+    let says = |words: &[&str]| words.iter().any(|word| failure.message.contains(word));
+    failure.message += if says(&["Unimplemented:", "HTTP 404"]) {
+        " (has the Collector a profiles pipeline, and --feature-gates=+service.profilesSupport?)"
+    } else if says(&["unmarshal", "wireType"]) {
+        " (the Collector must be v0.148 or later)"
+    } else if says(&["larger than max", "HTTP 413", "body too large"]) {
+        " (lower `max_request_bytes`)"
+    } else {
+        ""
+    };
+    failure
+}

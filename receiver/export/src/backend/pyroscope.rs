@@ -1,0 +1,142 @@
+//! Pyroscope's push API: a gzipped pprof with its labels. Unlike `/ingest`, it lets the sender name
+//! the profile type, and keeps labels apart from any syntax.
+
+use prost::Message;
+use stacktap_model::{Measure, Profile, Resource, Sample};
+
+use super::{Labels, request, series, service_name, split, texts};
+use crate::encode::pprof::{self, Column};
+use crate::queue::Request;
+use crate::transport::gzip;
+
+/// A series may have 30. `__name__`, the process name and Pyroscope's own take the rest.
+const MAX_LABELS: usize = 22;
+const MAX_NAME_BYTES: usize = 1024;
+const MAX_VALUE_BYTES: usize = 2048;
+const MAX_SAMPLES: usize = 16_000;
+const PROCESS_LABEL: &str = "process_name";
+
+#[derive(Message)]
+struct PushRequest {
+    #[prost(message, repeated, tag = "1")]
+    series: Vec<Series>,
+}
+
+#[derive(Message)]
+struct Series {
+    #[prost(message, repeated, tag = "1")]
+    labels: Vec<Label>,
+    #[prost(message, repeated, tag = "2")]
+    samples: Vec<RawSample>,
+}
+
+#[derive(Clone, Message)]
+struct Label {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(string, tag = "2")]
+    value: String,
+}
+
+#[derive(Message)]
+struct RawSample {
+    #[prost(bytes = "vec", tag = "1")]
+    raw_profile: Vec<u8>,
+}
+
+pub fn encode(profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<Request> {
+    let mut requests = Vec::new();
+    for (mut labels, samples) in series(profile, samples, labels_of) {
+        let event = &profile.events[samples[0].event as usize];
+        let (name, is_cpu) = (event.type_name(), matches!(event.measure, Measure::Ticks { .. }));
+        labels.insert("__name__".into(), if is_cpu { "process_cpu".into() } else { name.clone() });
+        let labels: Vec<_> = labels.into_iter().map(|(name, value)| Label { name, value }).collect();
+        let column =
+            Column { name: &name, time_nanos: profile.start_unix_nanos, process_label: Some(PROCESS_LABEL) };
+        let parts =
+            split(&samples, limit_bytes, MAX_SAMPLES, |part| pprof::encode_column(profile, part, &column));
+        requests.extend(parts.into_iter().filter_map(|(pprof, samples)| {
+            let series = Series {
+                labels: labels.clone(),
+                samples: vec![RawSample { raw_profile: gzip(&pprof).ok()? }],
+            };
+            Some(request(String::new(), PushRequest { series: vec![series] }.encode_to_vec(), samples))
+        }));
+    }
+    requests
+}
+
+fn labels_of(resource: &Resource) -> Labels {
+    let is_of_process = |key: &str| {
+        ["process.pid", "process.command_line"].contains(&key) || key.starts_with("process.executable.")
+    };
+    let mut attributes: Vec<_> = texts(resource).filter(|(key, _)| !is_of_process(key)).collect();
+    // Where there are too many, those that were copied by the glob are the first to go.
+    attributes.sort_by_key(|(key, _)| {
+        [".label.", ".annotation.", ".environment_variable."].iter().any(|part| key.contains(part))
+    });
+    let mut labels = Labels::new();
+    for (key, mut value) in [("service.name", service_name(resource))].into_iter().chain(attributes) {
+        let name = label_name(key);
+        if name == PROCESS_LABEL || labels.contains_key(&name) {
+            continue;
+        }
+        if labels.len() == MAX_LABELS {
+            tracing::warn!("Pyroscope takes only so many labels: `{name}` and those after it are left out");
+            break;
+        }
+        value.truncate(value.floor_char_boundary(MAX_VALUE_BYTES));
+        labels.insert(name, value);
+    }
+    labels
+}
+
+/// Letters, digits and underscores. Pyroscope keeps names that start with `__` for itself.
+fn label_name(key: &str) -> String {
+    let prefix = if key.starts_with(|first: char| first.is_ascii_alphabetic()) { "" } else { "key_" };
+    let letters = key.chars().map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' });
+    prefix.chars().chain(letters).take(MAX_NAME_BYTES).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use stacktap_model::Attribute;
+
+    use super::*;
+    use crate::backend::testing::{describe, profile_of};
+
+    #[test]
+    fn each_service_and_event_is_one_named_upload() {
+        let process = |pid| [("service.name", "a{b=c}"), ("k8s.pod.name", "p"), ("process.pid", pid)];
+        let profile = profile_of(&[&process("1"), &process("2")]);
+        let uploads = encode(&profile, &profile.samples, 1000).into_iter().map(|request| {
+            let series = PushRequest::decode(request.body).unwrap().series.remove(0);
+            let labels: Vec<_> =
+                series.labels.iter().map(|label| format!("{}={}", label.name, label.value)).collect();
+            assert_eq!(labels[1..], ["k8s_pod_name=p", "service_name=a{b=c}"]);
+            format!("{} {}", labels[0], describe(&series.samples[0].raw_profile))
+        });
+        let expected = [
+            "__name__=process_cpu cpu/nanoseconds 42 at 100",
+            "__name__=off_cpu off_cpu/nanoseconds 6 at 100",
+            "__name__=tracepoint_sched_wake_up tracepoint_sched_wake_up/count 6 at 100",
+        ];
+        assert_eq!(uploads.collect::<Vec<_>>(), expected);
+    }
+
+    proptest! {
+        #![proptest_config(crate::encode::testing::seeded())]
+
+        #[test]
+        fn any_attributes_give_labels_that_pyroscope_takes(pairs in prop::collection::vec(("[_a1.é]{0,4}", "é{0,1100}"), 0..60)) {
+            let attributes = pairs.into_iter().map(|(key, value)| Attribute::text(key, value)).collect();
+            let labels = labels_of(&Resource { name: "app".into(), attributes });
+            prop_assert!(labels.len() <= MAX_LABELS && labels["service_name"] == "unknown_service:app");
+            for (name, value) in labels {
+                prop_assert!(name.as_bytes()[0].is_ascii_alphabetic() && (1..=2048).contains(&value.len()));
+                prop_assert!(name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'));
+            }
+        }
+    }
+}

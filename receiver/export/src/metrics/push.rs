@@ -1,0 +1,140 @@
+//! Sends metrics through OpenTelemetry's SDK and opentelemetry-otlp. Those encode; our own transport
+//! carries, so that metrics have the protocols, TLS, proxies and sockets that profiles have.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
+
+use bytes::Bytes;
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::{AsyncInstrument, Meter, MeterProvider};
+use opentelemetry_http::{HttpClient, HttpError};
+use opentelemetry_otlp::{MetricExporter, WithExportConfig, WithHttpConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider};
+use stacktap_model::{Attribute, Value};
+use tokio::sync::oneshot;
+
+use super::{Kind, Metric, Point};
+use crate::transport::{Client, ClientOptions, Protocol, SetupError, gunzip};
+
+/// The SDK's own timer is not used: an export follows each [`Pusher::push`].
+const NEVER: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+type Latest = Arc<Mutex<HashMap<&'static str, Vec<Point>>>>;
+
+/// Has threads of its own, since the SDK blocks.
+pub struct Pusher {
+    readings: mpsc::SyncSender<Vec<Metric>>,
+    ended: oneshot::Receiver<()>,
+}
+
+impl Pusher {
+    /// Must be called inside a tokio runtime. `attributes` describe the agent.
+    pub fn start(name: &str, options: &ClientOptions, attributes: &[Attribute]) -> Result<Self, SetupError> {
+        let route = match options.protocol {
+            Protocol::Grpc => "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+            Protocol::Http => "/v1/metrics",
+        };
+        let (bodies, waiting) = tokio::sync::mpsc::channel(1);
+        tokio::spawn(carry(name.into(), Client::new(options)?, route, waiting));
+        // Both are named, or the OTEL_* variables that are meant for profiles would choose them.
+        let exporter = MetricExporter::builder()
+            .with_http()
+            .with_protocol(opentelemetry_otlp::Protocol::HttpBinary)
+            .with_compression(opentelemetry_otlp::Compression::Gzip)
+            .with_endpoint("http://localhost")
+            .with_http_client(Handover(bodies))
+            .build()
+            .map_err(|error| SetupError::Metrics(error.to_string()))?;
+        let texts = attributes.iter().filter_map(|Attribute { key, value }| match value {
+            Value::Text(text) => Some(KeyValue::new(key.clone(), text.clone())),
+            _ => None,
+        });
+        let resource = Resource::builder_empty().with_attributes(texts).build();
+
+        let ((readings, received), (end, ended)) = (mpsc::sync_channel(1), oneshot::channel());
+        let thread = std::thread::Builder::new().name("stacktap-metrics".into()).spawn(move || {
+            record(exporter, resource, &received);
+            let _ = end.send(());
+        });
+        thread.map_err(|error| SetupError::Metrics(error.to_string()))?;
+        Ok(Self { readings, ended })
+    }
+
+    /// Skipped while the server is behind: the next reading holds the same totals.
+    pub fn push(&self, metrics: Vec<Metric>) {
+        let _ = self.readings.try_send(metrics);
+    }
+
+    /// Waits until all that was pushed has had its attempt.
+    pub async fn finish(self) {
+        drop(self.readings);
+        let _ = self.ended.await;
+    }
+}
+
+fn record(exporter: MetricExporter, resource: Resource, readings: &mpsc::Receiver<Vec<Metric>>) {
+    let reader = PeriodicReader::builder(exporter).with_interval(NEVER).build();
+    let provider = SdkMeterProvider::builder().with_resource(resource).with_reader(reader).build();
+    let (meter, latest) = (provider.meter("stacktap"), Latest::default());
+    let lock = || latest.lock().unwrap_or_else(PoisonError::into_inner);
+    for metrics in readings {
+        for metric in metrics {
+            if lock().insert(metric.name, metric.points.clone()).is_none() {
+                register(&meter, &metric, Arc::clone(&latest));
+            }
+        }
+        let _ = provider.force_flush();
+        // Or the provider's shutdown would send this reading again.
+        lock().values_mut().for_each(Vec::clear);
+    }
+}
+
+fn register(meter: &Meter, &Metric { name, help, kind, .. }: &Metric, latest: Latest) {
+    let observe = move |instrument: &dyn AsyncInstrument<f64>| {
+        for Point { labels, value } in &latest.lock().unwrap_or_else(PoisonError::into_inner)[name] {
+            let labels: Vec<_> =
+                labels.iter().map(|(key, value)| KeyValue::new(*key, value.clone())).collect();
+            instrument.observe(*value, &labels);
+        }
+    };
+    match kind {
+        Kind::Counter => {
+            drop(meter.f64_observable_counter(name).with_description(help).with_callback(observe).build())
+        }
+        Kind::Gauge => {
+            drop(meter.f64_observable_gauge(name).with_description(help).with_callback(observe).build())
+        }
+    }
+}
+
+/// An encoded request, and whom to tell once it has had its attempt.
+type Parcel = (Bytes, oneshot::Sender<()>);
+
+async fn carry(
+    name: String,
+    mut client: Client,
+    route: &str,
+    mut waiting: tokio::sync::mpsc::Receiver<Parcel>,
+) {
+    while let Some((body, _done)) = waiting.recv().await {
+        if let Err(failure) = client.post(route, "application/x-protobuf", body).await {
+            tracing::warn!("{name}: cannot export the agent's metrics: {}", failure.message);
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Handover(tokio::sync::mpsc::Sender<Parcel>);
+
+#[async_trait::async_trait]
+impl HttpClient for Handover {
+    /// Reports no failure: [`carry`] has logged it, and totals need no retry.
+    async fn send_bytes(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>, HttpError> {
+        let (done, is_done) = oneshot::channel();
+        let _ = self.0.send((gunzip(request.body())?.into(), done)).await;
+        let _ = is_done.await;
+        Ok(http::Response::new(Bytes::new()))
+    }
+}

@@ -1,0 +1,256 @@
+//! The queue's bookkeeping. It does no I/O, so its lock is never held for long.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::time::Instant;
+
+use super::disk::{self, Found, Name};
+use super::{QueueOptions, Request};
+use crate::delivery::{Delivery, DropReason};
+
+/// What an entry takes in memory beside its request.
+const ENTRY_BYTES: usize = 256;
+
+struct Entry {
+    samples: u32,
+    /// `None` once it is on disk.
+    request: Option<Request>,
+    /// Where it is now.
+    bytes: u64,
+    not_before: Instant,
+    failures: u32,
+    first_attempt: Option<Instant>,
+}
+
+pub struct Attempt {
+    pub name: Name,
+    /// `None` if it must be read from disk.
+    pub request: Option<Request>,
+    pub first_attempt: Instant,
+}
+
+pub enum Next {
+    Send(Attempt),
+    WaitUntil(Instant),
+    Nothing,
+}
+
+pub struct State {
+    pub delivery: Delivery,
+    pub options: QueueOptions,
+    /// No more will come, so nothing waits for its time, and each request has one more attempt.
+    pub is_closed: bool,
+    /// Files whose requests are settled.
+    pub garbage: Vec<Name>,
+    entries: BTreeMap<u64, Entry>,
+    in_memory: BTreeSet<u64>,
+    /// Failures and ids. The least tried go first, so that a request that keeps failing holds up no other.
+    turns: BTreeSet<(u32, u64)>,
+    /// Its fate is the server's to decide, so it is never dropped to make room.
+    in_flight: Option<u64>,
+    next_id: u64,
+}
+
+impl State {
+    pub fn new(options: QueueOptions, found: Found) -> Self {
+        let mut state = Self {
+            delivery: Delivery::default(),
+            options,
+            is_closed: false,
+            garbage: Vec::new(),
+            entries: BTreeMap::new(),
+            in_memory: BTreeSet::new(),
+            turns: BTreeSet::new(),
+            in_flight: None,
+            next_id: found.next_id,
+        };
+        for (name, bytes) in found.records {
+            if !state.entries.contains_key(&name.id) {
+                state.delivery.recovered += u64::from(name.samples);
+                state.delivery.disk_bytes += bytes;
+                state.insert(name, None, bytes, Instant::now());
+            }
+        }
+        state
+    }
+
+    fn insert(&mut self, name: Name, request: Option<Request>, bytes: u64, not_before: Instant) {
+        let entry =
+            Entry { samples: name.samples, request, bytes, not_before, failures: 0, first_attempt: None };
+        self.entries.insert(name.id, entry);
+        self.turns.insert((0, name.id));
+        self.delivery.queued += u64::from(name.samples);
+        self.delivery.queued_requests += 1;
+    }
+
+    /// Returns how many samples were dropped to make room.
+    pub fn push(&mut self, request: Request, not_before: Instant) -> u64 {
+        let name = Name { id: self.next_id, samples: request.samples };
+        let bytes = (ENTRY_BYTES + request.route.len() + request.body.len()) as u64;
+        self.next_id += 1;
+        self.delivery.memory_bytes += bytes;
+        self.in_memory.insert(name.id);
+        self.insert(name, Some(request), bytes, not_before);
+        if bytes > self.options.memory_bytes {
+            return self.settle(name.id, Err(DropReason::QueueFull));
+        }
+        let mut dropped = 0;
+        while self.delivery.memory_bytes > self.options.memory_bytes
+            && let Some(&oldest) = self.in_memory.iter().find(|&&id| Some(id) != self.in_flight)
+        {
+            dropped += self.settle(oldest, Err(DropReason::QueueFull));
+        }
+        dropped
+    }
+
+    /// Takes a request out, as exported or dropped. Returns the number of its samples.
+    pub fn settle(&mut self, id: u64, outcome: Result<(), DropReason>) -> u64 {
+        let Some(entry) = self.entries.remove(&id) else { return 0 };
+        self.in_flight.take_if(|in_flight| *in_flight == id);
+        self.turns.remove(&(entry.failures, id));
+        if self.in_memory.remove(&id) {
+            self.delivery.memory_bytes -= entry.bytes;
+        } else {
+            self.delivery.disk_bytes -= entry.bytes;
+            self.garbage.push(Name { id, samples: entry.samples });
+        }
+        let samples = entry.samples.into();
+        self.delivery.queued -= samples;
+        self.delivery.queued_requests -= 1;
+        match outcome {
+            Ok(()) => self.delivery.exported += samples,
+            Err(reason) => self.delivery.count_drop(reason, samples),
+        }
+        samples
+    }
+
+    pub fn take_turn(&mut self, now: Instant) -> Next {
+        let time_of = |turn: &(u32, u64)| self.entries[&turn.1].not_before;
+        let Some(&turn) = self.turns.iter().find(|turn| self.is_closed || time_of(turn) <= now) else {
+            return self.turns.iter().map(time_of).min().map_or(Next::Nothing, Next::WaitUntil);
+        };
+        self.turns.remove(&turn);
+        self.in_flight = Some(turn.1);
+        self.entries.get_mut(&turn.1).map_or(Next::Nothing, |entry| {
+            Next::Send(Attempt {
+                name: Name { id: turn.1, samples: entry.samples },
+                request: entry.request.clone(),
+                first_attempt: *entry.first_attempt.get_or_insert(now),
+            })
+        })
+    }
+
+    /// Ends the attempt in flight, and keeps its request.
+    pub fn put_back(&mut self, gets_another_turn: bool) {
+        if let Some(id) = self.in_flight.take()
+            && let Some(entry) = self.entries.get_mut(&id)
+        {
+            entry.failures = entry.failures.saturating_add(1);
+            self.turns.extend(gets_another_turn.then_some((entry.failures, id)));
+        }
+    }
+
+    /// The oldest request that is only in memory, and would fit the disk queue.
+    pub fn next_to_store(&self) -> Option<(Name, Request)> {
+        let limit = self.options.storage.as_ref()?.size_bytes;
+        self.in_memory.iter().find_map(|&id| {
+            let request =
+                self.entries[&id].request.as_ref().filter(|request| disk::size_of(request) <= limit)?;
+            Some((Name { id, samples: request.samples }, request.clone()))
+        })
+    }
+
+    /// Notes that a request is on disk. Returns how many samples were dropped to make room.
+    pub fn stored(&mut self, name: Name) -> u64 {
+        let Some(entry) = self.entries.get_mut(&name.id) else {
+            self.garbage.push(name);
+            return 0;
+        };
+        self.in_memory.remove(&name.id);
+        self.delivery.memory_bytes -= entry.bytes;
+        entry.bytes = entry.request.take().as_ref().map_or(0, disk::size_of);
+        self.delivery.disk_bytes += entry.bytes;
+
+        let mut dropped = 0;
+        while self
+            .options
+            .storage
+            .as_ref()
+            .is_some_and(|storage| self.delivery.disk_bytes > storage.size_bytes)
+            && let Some(&oldest) =
+                self.entries.keys().find(|&&id| Some(id) != self.in_flight && !self.in_memory.contains(&id))
+        {
+            dropped += self.settle(oldest, Err(DropReason::QueueFull));
+        }
+        dropped
+    }
+
+    /// Drops what will not outlive the process.
+    pub fn abandon_memory(&mut self) {
+        while let Some(&id) = self.in_memory.first() {
+            self.settle(id, Err(DropReason::Shutdown));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::queue::StorageOptions;
+
+    fn state() -> State {
+        let storage = Some(StorageOptions { directory: "unused".into(), size_bytes: 3 * 4096 });
+        State::new(QueueOptions { memory_bytes: 3000, storage }, Found::default())
+    }
+
+    fn push(state: &mut State, bytes: usize, samples: u32) -> u64 {
+        state.delivery.received += u64::from(samples);
+        state.push(Request { route: String::new(), body: vec![0; bytes].into(), samples }, Instant::now())
+    }
+
+    fn take(state: &mut State) -> Option<u64> {
+        let Next::Send(attempt) = state.take_turn(Instant::now()) else { return None };
+        Some(attempt.name.id)
+    }
+
+    #[test]
+    fn the_oldest_make_room_unless_in_flight_and_a_failing_request_yields() {
+        let mut state = state();
+        assert_eq!([1, 2, 4].map(|samples| push(&mut state, 700, samples)), [0; 3]);
+        assert_eq!(take(&mut state), Some(0));
+        assert_eq!([push(&mut state, 700, 8), push(&mut state, 9000, 16)], [2, 16]);
+        state.put_back(true);
+        assert_eq!([(); 4].map(|()| take(&mut state)), [Some(2), Some(3), Some(0), None]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::encode::testing::seeded())]
+
+        #[test]
+        fn every_sample_is_accounted_for_within_the_bounds(steps in vec((0..6u8, 0..3200usize, 1..50u32), 0..200)) {
+            let (mut state, mut writing, mut files) = (state(), None, BTreeSet::new());
+            for (step, bytes, samples) in steps {
+                match (step, state.in_flight) {
+                    (0 | 1, _) => drop(push(&mut state, bytes, samples)),
+                    (2 | 3, None) => drop(take(&mut state)),
+                    (2, Some(id)) => drop(state.settle(id, Ok(()))),
+                    (3, Some(_)) => state.put_back(true),
+                    _ => match writing.take() {
+                        Some(name) => drop((files.insert(name), state.stored(name))),
+                        None => writing = state.next_to_store().map(|(name, _)| name),
+                    },
+                }
+                prop_assert!(state.garbage.drain(..).all(|name| files.remove(&name)));
+                let delivery = state.delivery;
+                prop_assert_eq!(delivery.received, delivery.exported + delivery.dropped() + delivery.queued);
+                prop_assert!(delivery.memory_bytes <= 3000 && files.len() <= 3);
+                prop_assert_eq!(delivery.disk_bytes, files.len() as u64 * 4096);
+            }
+            state.abandon_memory();
+            prop_assert_eq!(state.delivery.queued, files.iter().map(|name| u64::from(name.samples)).sum::<u64>());
+        }
+    }
+}
