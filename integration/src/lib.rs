@@ -9,9 +9,11 @@ mod docker;
 mod flame_graph;
 mod isolation;
 mod kubernetes;
+pub mod mock;
 mod oracle;
 mod process;
 mod profile;
+pub mod telemetry;
 pub mod web_apps;
 pub mod workloads;
 

@@ -166,6 +166,30 @@ fn the_live_page_follows_the_window_and_a_restart() {
 }
 
 #[test]
+fn a_reload_changes_the_token_and_keeps_the_port_and_the_profiles() {
+    isolated(|| {
+        compile("spin.c", "spin", &["-DLEAF=before_reload"]);
+        let mut agent = start("");
+        let url = agent.0.viewer_url();
+        shell("./spin 300");
+        let mut reload = |settings: &str, count: usize| {
+            configure(settings);
+            agent.0.signal(Signal::HUP);
+            wait_until("it has reloaded", || {
+                agent.0.is_alive() && agent.0.output().matches("reloaded the").count() == count
+            });
+            ask(USUAL_ADDRESS, &format!("GET {}", parts_of(&url).1), "localhost")
+        };
+        assert_eq!(status(&reload("window_mib: 1", 1)), "200");
+        assert_eq!(status(&reload(&format!("token: {TOKEN}"), 2)), "401");
+
+        let mut browser = Browser::start();
+        browser.open(&format!("http://{USUAL_ADDRESS}/?token={TOKEN}"));
+        browser.wait_for("document.querySelector('tbody').textContent.includes('before_reload')");
+    });
+}
+
+#[test]
 fn containers_and_versions_are_filters() {
     isolated(|| {
         let docker = Docker::start();

@@ -95,8 +95,7 @@ impl Showing {
         }
         let mut signals = StopSignals::new()?.or_hang_up()?;
         let endpoint = self.listen.map(|address| address.0);
-        let server =
-            Server::start(&ServerOptions { endpoint, token: None, allowed_hosts: Vec::new() }, &page)?;
+        let server = Server::start(&ServerOptions { endpoint, ..ServerOptions::default() }, &page)?;
         drop(page);
         process::release_free_memory();
         process::say(format_args!("the flame graph is at {} (Ctrl-C stops)", server.url()));

@@ -1,16 +1,15 @@
 //! The `viewer` exporter: the page, served from a window of recent profiles.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use stacktap_model::Profile;
 
 use crate::pack::pack;
-use crate::window::Window;
+use crate::window::{SharedWindow, Window};
 use crate::{Page, Server, ServerOptions, StartError};
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct LiveOptions {
     pub server: ServerOptions,
     pub window_bytes: usize,
@@ -19,53 +18,47 @@ pub struct LiveOptions {
 
 impl Default for LiveOptions {
     fn default() -> Self {
-        Self {
-            server: ServerOptions { endpoint: None, token: None, allowed_hosts: Vec::new() },
-            window_bytes: 8 << 20,
-            retention: Duration::from_secs(3600),
-        }
+        Self { server: ServerOptions::default(), window_bytes: 8 << 20, retention: Duration::from_secs(3600) }
     }
 }
 
+/// Serves until it is dropped.
 pub struct LiveViewer {
     server: Server,
-    window: Arc<Mutex<Window>>,
-    exported: AtomicU64,
-    dropped: AtomicU64,
+    window: SharedWindow,
+    has_warned: Cell<bool>,
 }
 
 impl LiveViewer {
     /// Must be called inside a tokio runtime.
     pub fn start(options: &LiveOptions) -> Result<Self, StartError> {
-        let window = Arc::new(Mutex::new(Window::new(options.window_bytes, options.retention)));
-        let server = Server::with_window(&options.server, &Page::live(), Some(window.clone()))?;
-        Ok(Self { server, window, exported: 0.into(), dropped: 0.into() })
+        Self::serve(options, Window::new(options.window_bytes, options.retention), None)
+    }
+
+    /// One to replace this one. It has the same profiles, and the same port and random token unless
+    /// `options` say otherwise.
+    pub fn successor(&self, options: &LiveOptions) -> Result<Self, StartError> {
+        let window = self.window.lock().with_limits(options.window_bytes, options.retention);
+        Self::serve(options, window, Some(&self.server))
+    }
+
+    fn serve(options: &LiveOptions, window: Window, previous: Option<&Server>) -> Result<Self, StartError> {
+        let window = SharedWindow::from(window);
+        let server = Server::serve(&options.server, &Page::live(), Some(window.clone()), previous)?;
+        Ok(Self { server, window, has_warned: false.into() })
     }
 
     pub fn url(&self) -> &str {
         self.server.url()
     }
 
-    /// Packs the profile into the window. It waits for no client.
-    pub fn submit(&self, profile: &Profile) {
-        let (pack, samples) = (pack(profile, "", &[]), profile.samples.len() as u64);
-        if self.window.lock().unwrap_or_else(PoisonError::into_inner).push(&pack, Instant::now()) {
-            self.exported.fetch_add(samples, Relaxed);
-        } else if self.dropped.fetch_add(samples, Relaxed) == 0 {
-            tracing::warn!(
-                "the viewer leaves out a profile of {} bytes, which is more than its window: raise `window_mib`",
-                pack.len()
-            );
+    /// Packs the profile into the window, and waits for no client. False if it is larger than the window.
+    pub fn submit(&self, profile: &Profile) -> bool {
+        let pack = pack(profile, "", &[]);
+        let fits = self.window.lock().push(&pack, Instant::now());
+        if !fits && !self.has_warned.replace(true) {
+            tracing::warn!("the viewer drops a profile of {} bytes: raise its `window_mib`", pack.len());
         }
-    }
-
-    /// The samples that have entered the window.
-    pub fn exported(&self) -> u64 {
-        self.exported.load(Relaxed)
-    }
-
-    /// The samples of profiles that were too large for it.
-    pub fn dropped(&self) -> u64 {
-        self.dropped.load(Relaxed)
+        fits
     }
 }

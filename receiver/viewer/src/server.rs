@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -21,8 +21,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::Page;
 use crate::access::{Access, parameter, random_token};
-use crate::window::Window;
+use crate::window::SharedWindow;
 
+const USUAL_PORT: u16 = 7117;
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const REQUEST_TIME: Duration = Duration::from_secs(10);
@@ -30,7 +31,7 @@ const CONNECTION_TIME: Duration = Duration::from_secs(120);
 /// Each connection makes one request, so this bounds the CPU time that clients can take.
 const PAUSE_BETWEEN_CONNECTIONS: Duration = Duration::from_millis(5);
 
-#[derive(Clone)]
+#[derive(Clone, Default, PartialEq)]
 pub struct ServerOptions {
     /// `HOST:PORT`. Without one: loopback, on the usual port or, if that is taken, on any other.
     pub endpoint: Option<String>,
@@ -50,6 +51,9 @@ pub enum StartError {
 
 /// Serves until it is dropped.
 pub struct Server {
+    endpoint: Option<String>,
+    listener: Arc<TcpListener>,
+    random_token: Option<String>,
     url: String,
     _task: Task,
 }
@@ -57,7 +61,7 @@ pub struct Server {
 struct Site {
     access: Access,
     page: Bytes,
-    window: Option<Arc<Mutex<Window>>>,
+    window: Option<SharedWindow>,
 }
 
 /// Ends when it is dropped.
@@ -70,33 +74,42 @@ impl Drop for Task {
 }
 
 impl Server {
-    pub const USUAL_PORT: u16 = 7117;
-
     /// Must be called inside a tokio runtime.
     pub fn start(options: &ServerOptions, page: &Page) -> Result<Self, StartError> {
-        Self::with_window(options, page, None)
+        Self::serve(options, page, None, None)
     }
 
-    pub(crate) fn with_window(
+    /// Takes over the socket and the random token of `previous`, if they are still what is asked for.
+    pub(crate) fn serve(
         options: &ServerOptions,
         page: &Page,
-        window: Option<Arc<Mutex<Window>>>,
+        window: Option<SharedWindow>,
+        previous: Option<&Self>,
     ) -> Result<Self, StartError> {
         let endpoint = options.endpoint.as_deref();
-        let (listener, mut address) = listen(endpoint)
-            .map_err(|error| StartError::Listen(endpoint.unwrap_or("loopback").into(), error))?;
+        let cannot_listen = |error| StartError::Listen(endpoint.unwrap_or("loopback").into(), error);
+        let listener = match previous.filter(|previous| previous.endpoint == options.endpoint) {
+            Some(previous) => previous.listener.clone(),
+            None => Arc::new(listen(endpoint).map_err(cannot_listen)?),
+        };
+        let mut address = listener.local_addr().map_err(cannot_listen)?;
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        let token = options.token.clone().map_or_else(random_token, Ok).map_err(StartError::Token)?;
+        let random_token = match (&options.token, previous.and_then(|previous| previous.random_token.clone()))
+        {
+            (Some(_), _) => None,
+            (None, kept) => Some(kept.map_or_else(random_token, Ok).map_err(StartError::Token)?),
+        };
         // A configured token is a secret, and stays out of the log.
-        let url =
-            format!("http://{address}/?token={}", if options.token.is_some() { "TOKEN" } else { &token });
+        let url = format!("http://{address}/?token={}", random_token.as_deref().unwrap_or("TOKEN"));
+        let token = options.token.as_ref().or(random_token.as_ref()).expect("there is one or the other");
         let own_name =
             endpoint.and_then(|endpoint| endpoint.rsplit_once(':')).map(|(host, _)| host.to_owned());
-        let access = Access::new(&token, options.allowed_hosts.iter().cloned().chain(own_name).collect());
+        let access = Access::new(token, options.allowed_hosts.iter().cloned().chain(own_name).collect());
         let site = Arc::new(Site { access, page: page.html().into(), window });
-        Ok(Self { url, _task: Task(tokio::spawn(accept(listener, site))) })
+        let task = Task(tokio::spawn(accept(listener.clone(), site)));
+        Ok(Self { endpoint: options.endpoint.clone(), listener, random_token, url, _task: task })
     }
 
     pub fn url(&self) -> &str {
@@ -104,20 +117,19 @@ impl Server {
     }
 }
 
-fn listen(endpoint: Option<&str>) -> io::Result<(TcpListener, SocketAddr)> {
+fn listen(endpoint: Option<&str>) -> io::Result<TcpListener> {
     let listener = match endpoint {
         Some(endpoint) => std::net::TcpListener::bind(endpoint),
         None => {
-            let addresses = [Server::USUAL_PORT, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+            let addresses = [USUAL_PORT, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
             std::net::TcpListener::bind(&addresses[..])
         }
     }?;
     listener.set_nonblocking(true)?;
-    let address = listener.local_addr()?;
-    Ok((TcpListener::from_std(listener)?, address))
+    TcpListener::from_std(listener)
 }
 
-async fn accept(listener: TcpListener, site: Arc<Site>) {
+async fn accept(listener: Arc<TcpListener>, site: Arc<Site>) {
     let mut connections = VecDeque::<Task>::new();
     loop {
         // An error is the client's, or a lack of descriptors that will pass.
@@ -178,7 +190,7 @@ impl Site {
                 let Ok(from) = parameter(request, "from").map_or(Ok(0), |from| from.parse()) else {
                     return refuse(StatusCode::BAD_REQUEST, "`from` must be a whole number.");
                 };
-                let answer = window.lock().unwrap_or_else(PoisonError::into_inner).read(from, Instant::now());
+                let answer = window.lock().read(from, Instant::now());
                 let response = of_type("application/octet-stream")
                     .header("stacktap-version", crate::pack::VERSION)
                     .header("stacktap-oldest", answer.oldest)

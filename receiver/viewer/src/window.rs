@@ -1,6 +1,7 @@
 //! The most recent profiles, packed, within a number of bytes and an age.
 
 use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
@@ -20,6 +21,21 @@ pub struct Window {
     max_age: Duration,
 }
 
+#[derive(Clone)]
+pub struct SharedWindow(Arc<Mutex<Window>>);
+
+impl From<Window> for SharedWindow {
+    fn from(window: Window) -> Self {
+        Self(Arc::new(Mutex::new(window)))
+    }
+}
+
+impl SharedWindow {
+    pub fn lock(&self) -> MutexGuard<'_, Window> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 pub struct Answer {
     pub oldest: u64,
     /// The number of the first profile in `body`.
@@ -34,6 +50,11 @@ impl Window {
         // Above every number of an earlier run, so that a page that stayed open carries on.
         let oldest = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         Self { entries: VecDeque::new(), oldest, bytes: 0, max_bytes, max_age }
+    }
+
+    /// A copy, which shares the profiles' bytes.
+    pub fn with_limits(&self, max_bytes: usize, max_age: Duration) -> Self {
+        Self { entries: self.entries.clone(), max_bytes, max_age, ..*self }
     }
 
     /// False if the profile alone is larger than the window.
