@@ -1,10 +1,12 @@
 # otelcol --feature-gates=+service.profilesSupport --config otel-config/collector.yaml
-# Takes profiles from stacktap and logs their counts. Replace `debug` with your backend's exporter.
+# Takes profiles and metrics from stacktap and logs their counts. Replace `debug` with your backend's exporter.
 receivers:
   otlp:
     protocols:
       grpc:
         endpoint: localhost:4317
+      http:
+        endpoint: localhost:4318
 
 exporters:
   debug:
@@ -12,5 +14,8 @@ exporters:
 service:
   pipelines:
     profiles:
+      receivers: [otlp]
+      exporters: [debug]
+    metrics:
       receivers: [otlp]
       exporters: [debug]

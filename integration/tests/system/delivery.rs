@@ -1,6 +1,6 @@
 //! Outages and faults: what arrives, and that the rest is counted.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::time::{Duration, Instant};
 
@@ -317,9 +317,30 @@ fn an_interval_above_four_mebibytes_is_split_and_arrives_whole() {
         inflate(500_000);
         let (collector, agent) = (Collector::start(), Agent::from_file());
         shell("for _ in $(seq 12); do ./spin 40; done");
-        agent.finish(collector);
-        assert!(fs::metadata("received.bin").unwrap().len() > 4 << 20);
+        let samples = agent.finish(collector).samples;
+        let ballast: BTreeMap<_, _> = samples
+            .iter()
+            .map(|sample| (sample.attribute("process.pid"), sample.attribute("ballast").len()))
+            .collect();
+        assert!(ballast.into_values().sum::<usize>() > 4 << 20);
         assert!(Collector::requests_in("received.bin").len() > 1);
+    });
+}
+
+#[test]
+fn a_backlog_leaves_several_requests_at_a_time() {
+    isolated(|| {
+        let _spin = spinner();
+        let hanging = Reply { delay: Duration::from_secs(3600), ..Reply::default() };
+        let replies = [Reply::status(503, &[("retry-after", "2")]), Reply::default()];
+        let mock = Mock::start(false, move |index, _| replies.get(index).unwrap_or(&hanging).clone());
+        let keys =
+            format!("endpoint: '{}', timeout: 1h, sending_queue: {{ num_consumers: 3 }}", mock.endpoint);
+        Agent::configure_with(BRISK, &[("otlp_http", keys)], "shutdown_timeout: 1s");
+        let agent = Agent::from_file();
+        wait_until("three requests hang", || mock.received().len() >= 5);
+        agent.figures().assert_accounts_for_all("otlp_http");
+        assert_eq!(mock.received().len(), 5);
     });
 }
 

@@ -21,7 +21,7 @@ fn start_direct(config: &Direct) -> anyhow::Result<Submit> {
 }
 
 enum Output {
-    Queued(Exporter),
+    Queued(Box<Exporter>),
     Direct(Direct, Submit, Delivery),
 }
 
@@ -78,7 +78,7 @@ impl Pipelines {
                     }
                     old.remove(&id)
                 }
-                Change::Start(prepared) => Some(Output::Queued(Exporter::start(prepared))),
+                Change::Start(prepared) => Some(Output::Queued(Exporter::start(prepared).into())),
                 Change::StartDirect(config, submit) => {
                     Some(Output::Direct(config, submit, Delivery::default()))
                 }

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use crate::config::Config;
-use crate::health::{self, Health, Question, Reloads};
+use crate::health::{Health, Question};
 use crate::pipelines::Pipelines;
 use crate::process::{self, StopSignals};
 use crate::sampling::{Sampling, Started};
@@ -41,7 +41,6 @@ struct Agent {
     sampling: Sampling,
     pipelines: Pipelines,
     health: Health,
-    reloads: Reloads,
     shutdown_timeout: Duration,
     last_profile: Instant,
     /// Set by the stop signal.
@@ -68,6 +67,7 @@ pub async fn run(source: Source) -> anyhow::Result<ExitCode> {
                 agent.reload(reread.unwrap_or_else(|error| Err(error.into())));
             }
             _ = stop.next(), if is_running => {
+                agent.health.note_run_time();
                 agent.sampling.stop();
                 agent.deadline = Some(Instant::now() + agent.shutdown_timeout);
             }
@@ -109,7 +109,6 @@ impl Agent {
             sampling,
             pipelines,
             health,
-            reloads: Reloads::default(),
             shutdown_timeout: config.shutdown_timeout,
             last_profile: Instant::now(),
             deadline: None,
@@ -135,6 +134,7 @@ impl Agent {
             self.shutdown_timeout = config.shutdown_timeout;
             let sampler_is = if sampler.is_some() { "restarted" } else { "unchanged" };
             if let Some(sampler) = sampler {
+                self.health.note_run_time();
                 self.sampling.replace(sampler, config.sampler.interval);
                 self.last_profile = Instant::now();
             }
@@ -143,25 +143,23 @@ impl Agent {
             Ok(())
         });
         match reloaded {
-            Ok(()) => self.reloads.succeeded += 1,
+            Ok(()) => self.health.reloads.succeeded += 1,
             Err(error) => {
-                self.reloads.failed += 1;
+                self.health.reloads.failed += 1;
                 tracing::error!("cannot reload, so the running configuration stays in force: {error:#}");
             }
         }
     }
 
-    fn metrics(&self) -> Vec<stacktap_export::metrics::Metric> {
-        health::metrics(&self.sampling, &self.pipelines, self.reloads, self.health.counts_run_time())
-    }
-
-    fn answer(&self, question: Question) {
+    fn answer(&mut self, question: Question) {
         let is_alive = self.last_profile.elapsed() < 3 * self.sampling.interval + STALL_MARGIN;
         match question {
             Question::IsAlive(answer) => drop(answer.send(is_alive)),
             Question::IsReady(answer) => drop(answer.send(is_alive && self.deadline.is_none())),
-            Question::Scrape(answer) => drop(answer.send(self.metrics())),
-            Question::Push => self.health.push(|| self.metrics()),
+            Question::Scrape(answer) => {
+                drop(answer.send(self.health.metrics(&self.sampling, &self.pipelines)))
+            }
+            Question::Push => self.health.push(&self.sampling, &self.pipelines),
         }
     }
 
@@ -174,7 +172,7 @@ impl Agent {
             self.sampling.overlapping
         );
         self.pipelines.finish(deadline).await;
-        self.health.push(|| self.metrics());
+        self.health.push(&self.sampling, &self.pipelines);
         self.health.finish(deadline).await;
         if self.deadline.is_none() {
             bail!("the sampler stopped by itself");

@@ -23,6 +23,8 @@ pub struct ExporterOptions {
     pub backend: Backend,
     pub queue: QueueOptions,
     pub retry: RetryOptions,
+    /// Requests in flight, at most.
+    pub consumers: usize,
     /// Before compression.
     pub max_request_bytes: usize,
     /// For each profile, before the transport's compression.
@@ -34,6 +36,8 @@ pub struct ExporterOptions {
 impl ExporterOptions {
     pub fn new(backend: Backend) -> Self {
         Self {
+            // These take a request for each service, so one at a time would fall behind a distant server.
+            consumers: if matches!(backend, Backend::Pyroscope(_) | Backend::Coroot(_)) { 8 } else { 1 },
             backend,
             queue: QueueOptions::default(),
             retry: RetryOptions::default(),
@@ -75,7 +79,10 @@ impl Prepared {
             directory(&running.options) == directory(options)
                 && running.options.backend.encodes_as(&options.backend)
         };
-        let route = Route { destination: options.backend.destination()?, retry: options.retry };
+        let route = Route {
+            destinations: vec![options.backend.destination()?; options.consumers],
+            retry: options.retry,
+        };
         let queue = match running.filter(fits) {
             Some(running) => Arc::clone(&running.queue),
             None => Queue::open(name, &options.queue)?,

@@ -11,7 +11,7 @@ use stacktap_export::{Pem, QueueOptions, RetryOptions, StorageOptions, TlsOption
 
 use super::MIB;
 use super::file::Mistake;
-use super::quantity::{Bytes, Fraction, Limit, Multiplier};
+use super::quantity::{Bytes, Consumers, Fraction, Limit, Multiplier};
 use super::value::{Mebibytes, Value, choice, or};
 
 choice!(TlsVersion, "`1.2` or `1.3`", "1.2" => Self::V1_2, "1.3" => Self::V1_3);
@@ -94,6 +94,7 @@ choice!(Sizer, "`bytes`, the only measure of the queue", "bytes" => Self);
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SendingQueue {
+    pub num_consumers: Option<Value<Consumers>>,
     sizer: Option<Value<Sizer>>,
     queue_size: Option<Spanned<Value<Bytes>>>,
     storage: Option<Storage>,

@@ -14,7 +14,7 @@ use super::MIB;
 use super::client::{Headers, RetryOnFailure, SendingQueue, Tls};
 use super::components::{Component, keys};
 use super::file::Mistake;
-use super::quantity::{Bytes, Count, RequestBytes};
+use super::quantity::{Bytes, Consumers, Count, RequestBytes};
 use super::value::{Mebibytes, Value, choice, or};
 
 #[derive(Clone)]
@@ -170,7 +170,9 @@ impl Server {
             Kind::Coroot => Backend::Coroot(client),
         });
         options.retry = self.retry_on_failure.unwrap_or_default().into_options();
-        options.queue = self.sending_queue.unwrap_or_default().into_options()?;
+        let mut queue = self.sending_queue.unwrap_or_default();
+        options.consumers = or(queue.num_consumers.take(), Consumers(options.consumers)).0;
+        options.queue = queue.into_options()?;
         // A request must leave the queue room for another, or a large batch would be dropped whole.
         let limit = or(self.max_request_bytes, RequestBytes(options.max_request_bytes)).0;
         options.max_request_bytes = limit.min(options.queue.memory_bytes as usize / 2);

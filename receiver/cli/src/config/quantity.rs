@@ -23,6 +23,7 @@ macro_rules! ranged {
 ranged!(Bytes(u64), 1024..=16 << 30, "a whole number of bytes, from 1024 to 17179869184");
 ranged!(RequestBytes(usize), 1024..=64 << 20, "a whole number of bytes, from 1024 to 67108864");
 ranged!(Count(u32), 1..=100_000, "a whole number from 1 to 100000");
+ranged!(Consumers(usize), 1..=64, "a whole number from 1 to 64");
 ranged!(Multiplier(f64), 1.0..=10.0, "a number from 1 to 10");
 ranged!(Fraction(f64), 0.0..=1.0, "a number from 0 to 1");
 

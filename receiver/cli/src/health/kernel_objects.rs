@@ -10,28 +10,29 @@ pub struct Usage {
     pub runs: u64,
 }
 
-pub fn usage() -> Usage {
-    // Most descriptors are of sampled files. An object may have several, so each is counted by its id.
-    let is_ebpf = |entry: &fs::DirEntry| {
-        fs::read_link(entry.path())
-            .is_ok_and(|target| target.to_string_lossy().starts_with("anon_inode:bpf-"))
-    };
-    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().filter(is_ebpf);
-    let read = |entry: fs::DirEntry| {
-        fs::read_to_string(format!("/proc/self/fdinfo/{}", entry.file_name().display()))
-    };
-    let infos: Vec<_> = descriptors.flat_map(read).collect();
-    let sum = |id, name| {
-        let values = infos.iter().filter_map(|info| field(info, id).zip(field(info, name)));
-        values.collect::<BTreeMap<_, _>>().into_values().sum()
-    };
-    Usage {
-        map_bytes: sum("map_id:", "memlock:"),
-        run_nanos: sum("prog_id:", "run_time_ns:"),
-        runs: sum("prog_id:", "run_cnt:"),
-    }
-}
+/// Remembers each program's time and runs by its id, so that totals do not fall when one is unloaded.
+#[derive(Default)]
+pub struct KernelObjects(BTreeMap<u64, (u64, u64)>);
 
-fn field(info: &str, name: &str) -> Option<u64> {
-    info.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+impl KernelObjects {
+    pub fn usage(&mut self) -> Usage {
+        // Most descriptors are of sampled files. An object may have several.
+        let is_ebpf = |entry: &fs::DirEntry| {
+            fs::read_link(entry.path()).is_ok_and(|to| to.to_string_lossy().starts_with("anon_inode:bpf-"))
+        };
+        let mut maps = BTreeMap::new();
+        for entry in fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().filter(is_ebpf) {
+            let path = format!("/proc/self/fdinfo/{}", entry.file_name().display());
+            let info = fs::read_to_string(path).unwrap_or_default();
+            let field =
+                |name| info.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok());
+            maps.extend(field("map_id:").zip(field("memlock:")));
+            self.0.extend(field("prog_id:").zip(field("run_time_ns:").zip(field("run_cnt:"))));
+        }
+        Usage {
+            map_bytes: maps.into_values().sum(),
+            run_nanos: self.0.values().map(|(nanos, _)| nanos).sum(),
+            runs: self.0.values().map(|(_, runs)| runs).sum(),
+        }
+    }
 }

@@ -9,14 +9,17 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::Context;
-pub use readings::{Reloads, metrics};
 use stacktap_export::metrics::{Metric, Pusher};
 use stacktap_model::Attribute;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use self::kernel_objects::KernelObjects;
+use self::readings::Reloads;
 use crate::config::Config;
+use crate::pipelines::Pipelines;
+use crate::sampling::Sampling;
 
 /// For the agent's main loop, so that an answer also shows that the loop turns.
 pub enum Question {
@@ -36,12 +39,23 @@ pub struct Health {
     timer: JoinSet<()>,
     /// While it is open, the kernel times every eBPF program on the host.
     run_time: Option<OwnedFd>,
+    kernel_objects: KernelObjects,
+    pub reloads: Reloads,
 }
 
 impl Health {
     pub fn new() -> Self {
         let (ask, questions) = mpsc::channel(1);
-        Self { ask, questions, server: None, pushers: Vec::new(), timer: JoinSet::new(), run_time: None }
+        Self {
+            ask,
+            questions,
+            server: None,
+            pushers: Vec::new(),
+            timer: JoinSet::new(),
+            run_time: None,
+            kernel_objects: KernelObjects::default(),
+            reloads: Reloads::default(),
+        }
     }
 
     /// Changes nothing if it fails.
@@ -79,8 +93,21 @@ impl Health {
         Ok(())
     }
 
-    pub fn counts_run_time(&self) -> bool {
-        self.run_time.is_some()
+    pub fn metrics(&mut self, sampling: &Sampling, pipelines: &Pipelines) -> Vec<Metric> {
+        readings::metrics(
+            sampling,
+            pipelines,
+            self.reloads,
+            &self.kernel_objects.usage(),
+            self.run_time.is_some(),
+        )
+    }
+
+    /// Call it before a sampler stops, which takes the run time of its programs with it.
+    pub fn note_run_time(&mut self) {
+        if self.run_time.is_some() {
+            self.kernel_objects.usage();
+        }
     }
 
     pub async fn next_question(&mut self) -> Question {
@@ -93,8 +120,11 @@ impl Health {
         (self.ask, self.questions) = mpsc::channel(1);
     }
 
-    pub fn push(&self, metrics: impl Fn() -> Vec<Metric>) {
-        self.pushers.iter().for_each(|pusher| pusher.push(metrics()));
+    pub fn push(&mut self, sampling: &Sampling, pipelines: &Pipelines) {
+        if !self.pushers.is_empty() {
+            let metrics = self.metrics(sampling, pipelines);
+            self.pushers.iter().for_each(|pusher| pusher.push(metrics.clone()));
+        }
     }
 
     pub async fn finish(self, deadline: Instant) {

@@ -5,7 +5,7 @@ use stacktap_export::Delivery;
 use stacktap_export::metrics::Kind::{Counter, Gauge};
 use stacktap_export::metrics::{Kind, Metric, Point};
 
-use super::kernel_objects;
+use super::kernel_objects::Usage;
 use crate::pipelines::Pipelines;
 use crate::sampling::Sampling;
 
@@ -39,10 +39,14 @@ pub fn metrics(
     sampling: &Sampling,
     pipelines: &Pipelines,
     reloads: Reloads,
+    ebpf: &Usage,
     counts_run_time: bool,
 ) -> Vec<Metric> {
-    let parts =
-        [of_sampler(sampling), of_exporters(&pipelines.deliveries()), of_agent(reloads, counts_run_time)];
+    let parts = [
+        of_sampler(sampling),
+        of_exporters(&pipelines.deliveries()),
+        of_agent(reloads, ebpf, counts_run_time),
+    ];
     parts.into_iter().flatten().collect()
 }
 
@@ -133,8 +137,8 @@ fn of_exporters(deliveries: &[(&str, Delivery)]) -> Vec<Metric> {
     ]
 }
 
-fn of_agent(reloads: Reloads, counts_run_time: bool) -> Vec<Metric> {
-    let (ebpf, cpu) = (kernel_objects::usage(), clock_gettime(ClockId::ProcessCPUTime));
+fn of_agent(reloads: Reloads, ebpf: &Usage, counts_run_time: bool) -> Vec<Metric> {
+    let cpu = clock_gettime(ClockId::ProcessCPUTime);
     let cpu_nanos = (cpu.tv_sec * 1_000_000_000 + cpu.tv_nsec) as u64;
     let pages = std::fs::read_to_string("/proc/self/statm")
         .ok()

@@ -47,19 +47,16 @@ impl Backend {
 
     /// Leaves out a sample that alone exceeds `limit_bytes`.
     pub(crate) fn encode(&self, profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<Request> {
+        let plain = |encode: &dyn Fn(&[Sample]) -> Vec<u8>| {
+            let parts = split(samples, limit_bytes, usize::MAX, encode);
+            parts.into_iter().map(|(body, samples)| request(String::new(), body, samples)).collect()
+        };
         match self {
             _ if samples.is_empty() => Vec::new(),
-            Self::Otlp { .. } => {
-                let parts =
-                    split(samples, limit_bytes, usize::MAX, |part| otlp::encode_samples(profile, part));
-                parts.into_iter().map(|(body, samples)| request(String::new(), body, samples)).collect()
-            }
+            Self::Otlp { .. } => plain(&|part| otlp::encode_samples(profile, part)),
             Self::Pyroscope(_) => pyroscope::encode(profile, samples, limit_bytes),
             Self::Coroot(_) => coroot::encode(profile, samples, limit_bytes),
-            Self::File(file) => {
-                let body = file.format.encode(&profile.subset(samples).0);
-                vec![request(String::new(), body, samples.len() as u32)]
-            }
+            Self::File(file) => plain(&|part| file.format.encode(&profile.subset(part).0)),
         }
     }
 
@@ -71,13 +68,13 @@ impl Backend {
                     (Protocol::Http, true) => "",
                     (Protocol::Http, false) => "/v1development/profiles",
                 };
-                return Ok(Destination::Otlp(Box::new(Client::new(client)?), route));
+                return Ok(Destination::Otlp(Client::new(client)?, route));
             }
             Self::Pyroscope(client) => (client, "/push.v1.PusherService/Push", "application/proto"),
             Self::Coroot(client) => (client, "/v1/profiles", "application/octet-stream"),
             Self::File(file) => return Ok(Destination::File(Arc::new(RotatingFile::new(file)?.into()))),
         };
-        Ok(Destination::Upload { client: Box::new(Client::new(client)?), route, content_type })
+        Ok(Destination::Upload { client: Client::new(client)?, route, content_type })
     }
 }
 
@@ -139,9 +136,11 @@ fn service_name(resource: &Resource) -> String {
     name.map_or_else(|| format!("unknown_service:{}", resource.name), |(_, name)| name)
 }
 
+/// A clone has a connection of its own.
+#[derive(Clone)]
 pub(crate) enum Destination {
-    Otlp(Box<Client>, &'static str),
-    Upload { client: Box<Client>, route: &'static str, content_type: &'static str },
+    Otlp(Client, &'static str),
+    Upload { client: Client, route: &'static str, content_type: &'static str },
     File(Arc<Mutex<RotatingFile>>),
 }
 

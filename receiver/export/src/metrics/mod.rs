@@ -6,6 +6,7 @@ use std::fmt::Write;
 
 pub use push::Pusher;
 
+#[derive(Clone)]
 pub struct Metric {
     /// Without the `_total` that Prometheus adds to a counter.
     pub name: &'static str,

@@ -25,7 +25,8 @@ type Latest = Arc<Mutex<HashMap<&'static str, Vec<Point>>>>;
 
 /// Has threads of its own, since the SDK blocks.
 pub struct Pusher {
-    readings: mpsc::SyncSender<Vec<Metric>>,
+    waiting: Arc<Mutex<Option<Vec<Metric>>>>,
+    news: mpsc::SyncSender<()>,
     ended: oneshot::Receiver<()>,
 }
 
@@ -36,8 +37,8 @@ impl Pusher {
             Protocol::Grpc => "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
             Protocol::Http => "/v1/metrics",
         };
-        let (bodies, waiting) = tokio::sync::mpsc::channel(1);
-        tokio::spawn(carry(name.into(), Client::new(options)?, route, waiting));
+        let (bodies, parcels) = tokio::sync::mpsc::channel(1);
+        tokio::spawn(carry(name.into(), Client::new(options)?, route, parcels));
         // Both are named, or the OTEL_* variables that are meant for profiles would choose them.
         let exporter = MetricExporter::builder()
             .with_http()
@@ -53,28 +54,32 @@ impl Pusher {
         });
         let resource = Resource::builder_empty().with_attributes(texts).build();
 
-        let ((readings, received), (end, ended)) = (mpsc::sync_channel(1), oneshot::channel());
+        let waiting = Arc::<Mutex<Option<_>>>::default();
+        let slot = Arc::clone(&waiting);
+        let ((news, received), (end, ended)) = (mpsc::sync_channel(1), oneshot::channel());
         let thread = std::thread::Builder::new().name("stacktap-metrics".into()).spawn(move || {
-            record(exporter, resource, &received);
+            let take = |()| slot.lock().unwrap_or_else(PoisonError::into_inner).take();
+            record(exporter, resource, received.into_iter().filter_map(take));
             let _ = end.send(());
         });
         thread.map_err(|error| SetupError::Metrics(error.to_string()))?;
-        Ok(Self { readings, ended })
+        Ok(Self { waiting, news, ended })
     }
 
-    /// Skipped while the server is behind: the next reading holds the same totals.
+    /// Replaces a reading that is still waiting, since this one holds the same totals and more.
     pub fn push(&self, metrics: Vec<Metric>) {
-        let _ = self.readings.try_send(metrics);
+        *self.waiting.lock().unwrap_or_else(PoisonError::into_inner) = Some(metrics);
+        let _ = self.news.try_send(());
     }
 
     /// Waits until all that was pushed has had its attempt.
     pub async fn finish(self) {
-        drop(self.readings);
+        drop(self.news);
         let _ = self.ended.await;
     }
 }
 
-fn record(exporter: MetricExporter, resource: Resource, readings: &mpsc::Receiver<Vec<Metric>>) {
+fn record(exporter: MetricExporter, resource: Resource, readings: impl Iterator<Item = Vec<Metric>>) {
     let reader = PeriodicReader::builder(exporter).with_interval(NEVER).build();
     let provider = SdkMeterProvider::builder().with_resource(resource).with_reader(reader).build();
     let (meter, latest) = (provider.meter("stacktap"), Latest::default());
@@ -101,10 +106,10 @@ fn register(meter: &Meter, &Metric { name, help, kind, .. }: &Metric, latest: La
     };
     match kind {
         Kind::Counter => {
-            drop(meter.f64_observable_counter(name).with_description(help).with_callback(observe).build())
+            _ = meter.f64_observable_counter(name).with_description(help).with_callback(observe).build();
         }
         Kind::Gauge => {
-            drop(meter.f64_observable_gauge(name).with_description(help).with_callback(observe).build())
+            _ = meter.f64_observable_gauge(name).with_description(help).with_callback(observe).build();
         }
     }
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-pub(crate) use state::{Attempt, Next};
+pub(crate) use state::Attempt;
 use tokio::sync::Notify;
 
 use self::disk::{Disk, Found};

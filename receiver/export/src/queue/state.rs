@@ -29,12 +29,6 @@ pub struct Attempt {
     pub first_attempt: Instant,
 }
 
-pub enum Next {
-    Send(Attempt),
-    WaitUntil(Instant),
-    Nothing,
-}
-
 pub struct State {
     pub delivery: Delivery,
     pub options: QueueOptions,
@@ -46,8 +40,8 @@ pub struct State {
     in_memory: BTreeSet<u64>,
     /// Failures and ids. The least tried go first, so that a request that keeps failing holds up no other.
     turns: BTreeSet<(u32, u64)>,
-    /// Its fate is the server's to decide, so it is never dropped to make room.
-    in_flight: Option<u64>,
+    /// Their fate is the server's to decide, so they are never dropped to make room.
+    in_flight: BTreeSet<u64>,
     next_id: u64,
 }
 
@@ -61,7 +55,7 @@ impl State {
             entries: BTreeMap::new(),
             in_memory: BTreeSet::new(),
             turns: BTreeSet::new(),
-            in_flight: None,
+            in_flight: BTreeSet::new(),
             next_id: found.next_id,
         };
         for (name, bytes) in found.records {
@@ -96,7 +90,7 @@ impl State {
         }
         let mut dropped = 0;
         while self.delivery.memory_bytes > self.options.memory_bytes
-            && let Some(&oldest) = self.in_memory.iter().find(|&&id| Some(id) != self.in_flight)
+            && let Some(&oldest) = self.in_memory.iter().find(|&&id| !self.in_flight.contains(&id))
         {
             dropped += self.settle(oldest, Err(DropReason::QueueFull));
         }
@@ -106,7 +100,7 @@ impl State {
     /// Takes a request out, as exported or dropped. Returns the number of its samples.
     pub fn settle(&mut self, id: u64, outcome: Result<(), DropReason>) -> u64 {
         let Some(entry) = self.entries.remove(&id) else { return 0 };
-        self.in_flight.take_if(|in_flight| *in_flight == id);
+        self.in_flight.remove(&id);
         self.turns.remove(&(entry.failures, id));
         if self.in_memory.remove(&id) {
             self.delivery.memory_bytes -= entry.bytes;
@@ -124,25 +118,25 @@ impl State {
         samples
     }
 
-    pub fn take_turn(&mut self, now: Instant) -> Next {
-        let time_of = |turn: &(u32, u64)| self.entries[&turn.1].not_before;
-        let Some(&turn) = self.turns.iter().find(|turn| self.is_closed || time_of(turn) <= now) else {
-            return self.turns.iter().map(time_of).min().map_or(Next::Nothing, Next::WaitUntil);
-        };
+    /// Begins an attempt, if a request's time has come.
+    pub fn take_turn(&mut self, now: Instant) -> Option<Attempt> {
+        let turn = *self.turns.iter().find(|(_, id)| self.is_closed || self.entries[id].not_before <= now)?;
         self.turns.remove(&turn);
-        self.in_flight = Some(turn.1);
-        self.entries.get_mut(&turn.1).map_or(Next::Nothing, |entry| {
-            Next::Send(Attempt {
-                name: Name { id: turn.1, samples: entry.samples },
-                request: entry.request.clone(),
-                first_attempt: *entry.first_attempt.get_or_insert(now),
-            })
+        self.in_flight.insert(turn.1);
+        self.entries.get_mut(&turn.1).map(|entry| Attempt {
+            name: Name { id: turn.1, samples: entry.samples },
+            request: entry.request.clone(),
+            first_attempt: *entry.first_attempt.get_or_insert(now),
         })
     }
 
-    /// Ends the attempt in flight, and keeps its request.
-    pub fn put_back(&mut self, gets_another_turn: bool) {
-        if let Some(id) = self.in_flight.take()
+    pub fn next_turn(&self) -> Option<Instant> {
+        self.turns.iter().map(|(_, id)| self.entries[id].not_before).min()
+    }
+
+    /// Ends an attempt, and keeps its request.
+    pub fn put_back(&mut self, id: u64, gets_another_turn: bool) {
+        if self.in_flight.remove(&id)
             && let Some(entry) = self.entries.get_mut(&id)
         {
             entry.failures = entry.failures.saturating_add(1);
@@ -177,8 +171,10 @@ impl State {
             .storage
             .as_ref()
             .is_some_and(|storage| self.delivery.disk_bytes > storage.size_bytes)
-            && let Some(&oldest) =
-                self.entries.keys().find(|&&id| Some(id) != self.in_flight && !self.in_memory.contains(&id))
+            && let Some(&oldest) = self
+                .entries
+                .keys()
+                .find(|&&id| !self.in_flight.contains(&id) && !self.in_memory.contains(&id))
         {
             dropped += self.settle(oldest, Err(DropReason::QueueFull));
         }
@@ -212,8 +208,7 @@ mod tests {
     }
 
     fn take(state: &mut State) -> Option<u64> {
-        let Next::Send(attempt) = state.take_turn(Instant::now()) else { return None };
-        Some(attempt.name.id)
+        Some(state.take_turn(Instant::now())?.name.id)
     }
 
     #[test]
@@ -222,7 +217,7 @@ mod tests {
         assert_eq!([1, 2, 4].map(|samples| push(&mut state, 700, samples)), [0; 3]);
         assert_eq!(take(&mut state), Some(0));
         assert_eq!([push(&mut state, 700, 8), push(&mut state, 9000, 16)], [2, 16]);
-        state.put_back(true);
+        state.put_back(0, true);
         assert_eq!([(); 4].map(|()| take(&mut state)), [Some(2), Some(3), Some(0), None]);
     }
 
@@ -233,11 +228,11 @@ mod tests {
         fn every_sample_is_accounted_for_within_the_bounds(steps in vec((0..6u8, 0..3200usize, 1..50u32), 0..200)) {
             let (mut state, mut writing, mut files) = (state(), None, BTreeSet::new());
             for (step, bytes, samples) in steps {
-                match (step, state.in_flight) {
+                match (step, state.in_flight.first().copied()) {
                     (0 | 1, _) => drop(push(&mut state, bytes, samples)),
                     (2 | 3, None) => drop(take(&mut state)),
                     (2, Some(id)) => drop(state.settle(id, Ok(()))),
-                    (3, Some(_)) => state.put_back(true),
+                    (3, Some(id)) => state.put_back(id, true),
                     _ => match writing.take() {
                         Some(name) => drop((files.insert(name), state.stored(name))),
                         None => writing = state.next_to_store().map(|(name, _)| name),

@@ -15,6 +15,7 @@ use super::connector::Connector;
 use super::{ClientOptions, Compression, MAX_REPLY_BYTES, RpcStatus, SetupError, USER_AGENT};
 use crate::retry::{Failure, Retry, root_cause};
 
+#[derive(Clone)]
 pub struct Client {
     endpoint: Endpoint,
     connector: Connector,

@@ -30,6 +30,13 @@ struct Connection {
     _task: JoinSet<hyper::Result<()>>,
 }
 
+impl Clone for Client {
+    fn clone(&self) -> Self {
+        let (connector, base, headers) = (self.connector.clone(), self.base.clone(), self.headers.clone());
+        Self { connector, base, headers, compression: self.compression, connection: None }
+    }
+}
+
 impl Client {
     pub fn new(options: &ClientOptions, uri: Uri, mut headers: HeaderMap, connector: Connector) -> Self {
         let encoding = match options.compression {

@@ -145,6 +145,7 @@ impl ClientOptions {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Client {
     wire: Wire,
     timeout: Duration,
@@ -152,9 +153,10 @@ pub(crate) struct Client {
     secrets: Vec<String>,
 }
 
+#[derive(Clone)]
 enum Wire {
-    Grpc(grpc::Client),
-    Http(http::Client),
+    Grpc(Box<grpc::Client>),
+    Http(Box<http::Client>),
 }
 
 impl Client {
@@ -173,8 +175,8 @@ impl Client {
 
         let connector = connector::Connector::new(options, uri.clone())?;
         let wire = match options.protocol {
-            Protocol::Grpc => Wire::Grpc(grpc::Client::new(options, uri, headers, connector)?),
-            Protocol::Http => Wire::Http(http::Client::new(options, uri, headers, connector)),
+            Protocol::Grpc => Wire::Grpc(grpc::Client::new(options, uri, headers, connector)?.into()),
+            Protocol::Http => Wire::Http(http::Client::new(options, uri, headers, connector).into()),
         };
         Ok(Self { wire, timeout: options.timeout, secrets })
     }
