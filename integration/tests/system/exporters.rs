@@ -183,8 +183,8 @@ fn files_in_each_format_hold_every_sample_across_rotations_and_a_full_disk() {
         let _spin = spinner();
         shell("mkdir out && mount -t tmpfs -o size=4m none out && fallocate -l 4M out/ballast");
         let exporters = [
-            ("file/otlp", "path: out/p.otlp, rotation: { max_age: 300ms }"),
-            ("file/pprof", "path: out/p.pb.gz"),
+            ("file/otlp", "path: out/p.otlp, rotation: { max_age: 300ms, max_backups: 9999 }"),
+            ("file/pprof", "path: out/p.pb.gz, rotation: { max_backups: 9999 }"),
             ("file/folded", "path: out/p.txt, format: folded"),
         ];
         Agent::configure_with(BRISK, &exporters, "");

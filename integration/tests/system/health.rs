@@ -66,6 +66,7 @@ fn the_same_metrics_reach_the_collector_over_both_protocols() {
             wait_until("metrics have arrived", || {
                 fs::read_to_string("received.json").unwrap().contains('\n')
             });
+            agent.reload("reloaded");
             let scraped = Metrics::scrape();
             let recording = agent.finish(collector);
 
@@ -81,6 +82,11 @@ fn the_same_metrics_reach_the_collector_over_both_protocols() {
             let total = |name| find(name)["sum"]["dataPoints"][0]["asDouble"].as_f64().unwrap();
             assert_eq!(total("stacktap_exporter_samples_exported"), recording.figure("taken") as f64);
             assert!(total("stacktap_ebpf_run_seconds") > 0.0 && text.contains(r#""stringValue":"stacktap""#));
+            let start = &find("stacktap_samples_taken")["sum"]["dataPoints"][0]["startTimeUnixNano"];
+            assert!(
+                text.lines().next().unwrap().contains(start.as_str().unwrap()),
+                "a reload keeps the start"
+            );
             for series in scraped.0.lines().filter(|line| !line.starts_with('#')) {
                 find(series.split(['{', ' ']).next().unwrap().trim_end_matches("_total"));
             }

@@ -4,12 +4,13 @@ mod kernel_objects;
 mod readings;
 mod server;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::Context;
-use stacktap_export::metrics::{Metric, Pusher};
+use stacktap_export::metrics::{Metric, Pusher, Server};
 use stacktap_model::Attribute;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
@@ -35,7 +36,8 @@ pub struct Health {
     questions: mpsc::Receiver<Question>,
     /// Dropping the task closes the socket.
     server: Option<(SocketAddr, JoinSet<()>)>,
-    pushers: Vec<Pusher>,
+    /// By the id of their exporter.
+    pushers: BTreeMap<String, Pusher>,
     timer: JoinSet<()>,
     /// While it is open, the kernel times every eBPF program on the host.
     run_time: Option<OwnedFd>,
@@ -50,7 +52,7 @@ impl Health {
             ask,
             questions,
             server: None,
-            pushers: Vec::new(),
+            pushers: BTreeMap::new(),
             timer: JoinSet::new(),
             run_time: None,
             kernel_objects: KernelObjects::default(),
@@ -66,9 +68,15 @@ impl Health {
             Attribute::text("service.version", env!("CARGO_PKG_VERSION")),
         ];
         let attributes = [&config.sampler.discovery.host_attributes[..], &own].concat();
-        let start =
-            |(id, client): &(String, _)| Pusher::start(id, client, &attributes).with_context(|| id.clone());
-        let pushers: Vec<_> = telemetry.metric_servers.iter().map(start).collect::<Result<_, _>>()?;
+        let (mut pushers, mut kept) = (BTreeMap::new(), Vec::new());
+        for (id, client) in &telemetry.metric_servers {
+            let server = Server::new(id, client).with_context(|| id.clone())?;
+            if self.pushers.contains_key(id) {
+                kept.push((id, server));
+            } else {
+                pushers.insert(id.clone(), Pusher::start(server, &attributes)?);
+            }
+        }
         let run_time = telemetry.ebpf_run_time.then(|| aya::sys::enable_stats(aya::sys::Stats::RunTime));
         let run_time = run_time.transpose().context("`ebpf_run_time` needs CAP_SYS_ADMIN")?;
 
@@ -87,6 +95,9 @@ impl Health {
                 }
                 server => server?,
             };
+        }
+        for (id, server) in kept {
+            pushers.extend(self.pushers.remove_entry(id).inspect(|(_, pusher)| pusher.redirect(server)));
         }
         let timer = (!pushers.is_empty()).then(|| tick(telemetry.metric_interval, self.ask.clone()));
         (self.pushers, self.timer, self.run_time) = (pushers, timer.into_iter().collect(), run_time);
@@ -123,12 +134,12 @@ impl Health {
     pub fn push(&mut self, sampling: &Sampling, pipelines: &Pipelines) {
         if !self.pushers.is_empty() {
             let metrics = self.metrics(sampling, pipelines);
-            self.pushers.iter().for_each(|pusher| pusher.push(metrics.clone()));
+            self.pushers.values().for_each(|pusher| pusher.push(metrics.clone()));
         }
     }
 
     pub async fn finish(self, deadline: Instant) {
-        for pusher in self.pushers {
+        for pusher in self.pushers.into_values() {
             let _ = tokio::time::timeout_at(deadline, pusher.finish()).await;
         }
     }

@@ -4,7 +4,7 @@ mod push;
 
 use std::fmt::Write;
 
-pub use push::Pusher;
+pub use push::{Pusher, Server};
 
 #[derive(Clone)]
 pub struct Metric {

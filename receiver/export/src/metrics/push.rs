@@ -13,7 +13,7 @@ use opentelemetry_otlp::{MetricExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider};
 use stacktap_model::{Attribute, Value};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::{Kind, Metric, Point};
 use crate::transport::{Client, ClientOptions, Protocol, SetupError, gunzip};
@@ -23,8 +23,27 @@ const NEVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 type Latest = Arc<Mutex<HashMap<&'static str, Vec<Point>>>>;
 
+/// Where metrics go.
+#[derive(Clone)]
+pub struct Server {
+    name: String,
+    client: Client,
+    route: &'static str,
+}
+
+impl Server {
+    pub fn new(name: &str, options: &ClientOptions) -> Result<Self, SetupError> {
+        let route = match options.protocol {
+            Protocol::Grpc => "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+            Protocol::Http => "/v1/metrics",
+        };
+        Ok(Self { name: name.into(), client: Client::new(options)?, route })
+    }
+}
+
 /// Has threads of its own, since the SDK blocks.
 pub struct Pusher {
+    server: watch::Sender<Server>,
     waiting: Arc<Mutex<Option<Vec<Metric>>>>,
     news: mpsc::SyncSender<()>,
     ended: oneshot::Receiver<()>,
@@ -32,13 +51,9 @@ pub struct Pusher {
 
 impl Pusher {
     /// Must be called inside a tokio runtime. `attributes` describe the agent.
-    pub fn start(name: &str, options: &ClientOptions, attributes: &[Attribute]) -> Result<Self, SetupError> {
-        let route = match options.protocol {
-            Protocol::Grpc => "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
-            Protocol::Http => "/v1/metrics",
-        };
-        let (bodies, parcels) = tokio::sync::mpsc::channel(1);
-        tokio::spawn(carry(name.into(), Client::new(options)?, route, parcels));
+    pub fn start(server: Server, attributes: &[Attribute]) -> Result<Self, SetupError> {
+        let ((bodies, parcels), (server, servers)) = (tokio::sync::mpsc::channel(1), watch::channel(server));
+        tokio::spawn(carry(servers, parcels));
         // Both are named, or the OTEL_* variables that are meant for profiles would choose them.
         let exporter = MetricExporter::builder()
             .with_http()
@@ -63,7 +78,12 @@ impl Pusher {
             let _ = end.send(());
         });
         thread.map_err(|error| SetupError::Metrics(error.to_string()))?;
-        Ok(Self { waiting, news, ended })
+        Ok(Self { server, waiting, news, ended })
+    }
+
+    /// Unlike a new pusher, it keeps the start time of its sums, so no backend counts them twice.
+    pub fn redirect(&self, server: Server) {
+        self.server.send_replace(server);
     }
 
     /// Replaces a reading that is still waiting, since this one holds the same totals and more.
@@ -117,15 +137,14 @@ fn register(meter: &Meter, &Metric { name, help, kind, .. }: &Metric, latest: La
 /// An encoded request, and whom to tell once it has had its attempt.
 type Parcel = (Bytes, oneshot::Sender<()>);
 
-async fn carry(
-    name: String,
-    mut client: Client,
-    route: &str,
-    mut waiting: tokio::sync::mpsc::Receiver<Parcel>,
-) {
-    while let Some((body, _done)) = waiting.recv().await {
-        if let Err(failure) = client.post(route, "application/x-protobuf", body).await {
-            tracing::warn!("{name}: cannot export the agent's metrics: {}", failure.message);
+async fn carry(mut servers: watch::Receiver<Server>, mut parcels: tokio::sync::mpsc::Receiver<Parcel>) {
+    let mut server = servers.borrow_and_update().clone();
+    while let Some((body, _done)) = parcels.recv().await {
+        if servers.has_changed().unwrap_or(false) {
+            server = servers.borrow_and_update().clone();
+        }
+        if let Err(failure) = server.client.post(server.route, "application/x-protobuf", body).await {
+            tracing::warn!("{}: cannot export the agent's metrics: {}", server.name, failure.message);
         }
     }
 }

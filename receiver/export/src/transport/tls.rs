@@ -1,9 +1,11 @@
 //! The Collector's `tls` keys, as a rustls configuration.
 
 use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use rustix::fs::OFlags;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
@@ -47,7 +49,11 @@ impl Pem {
         let mut bytes = Vec::new();
         let origin = match self {
             Self::File(path) => {
-                std::fs::File::open(path)
+                // A pipe in its place must not stop a running agent.
+                std::fs::File::options()
+                    .read(true)
+                    .custom_flags(OFlags::NONBLOCK.bits() as i32)
+                    .open(path)
                     .and_then(|file| file.take(MAX_PEM_BYTES).read_to_end(&mut bytes))
                     .map_err(|source| SetupError::File { path: path.clone(), source })?;
                 path.display().to_string()
