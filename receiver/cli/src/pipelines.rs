@@ -13,7 +13,7 @@ use crate::config::{Config, Direct, ExporterConfig, Pipeline};
 use crate::direct::DirectExporter;
 
 enum Output {
-    Queued(Exporter),
+    Queued(Box<Exporter>),
     Direct(Direct, DirectExporter, Delivery),
 }
 
@@ -75,7 +75,7 @@ impl Pipelines {
                     }
                     old.remove(&id)
                 }
-                Change::Start(prepared) => Some(Output::Queued(Exporter::start(prepared))),
+                Change::Start(prepared) => Some(Output::Queued(Exporter::start(prepared).into())),
                 Change::StartDirect(config, exporter) => {
                     exporter.announce(&id);
                     Some(Output::Direct(config, exporter, Delivery::default()))

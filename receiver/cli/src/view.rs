@@ -108,7 +108,9 @@ impl Showing {
 /// Every user can read a command's arguments, so the browser gets the token from a private file.
 /// Where there is no browser, the printed URL is enough.
 fn open_browser(url: &str) -> Option<NamedTempFile> {
-    let has_desktop = variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some();
+    // Under sudo the desktop is someone else's, and no browser should run as root.
+    let has_desktop =
+        variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some() && variable("SUDO_UID").is_none();
     let browser = variable("BROWSER").or(has_desktop.then(|| "xdg-open".into()))?;
     let mut file = tempfile::Builder::new().prefix("stacktap-").suffix(".html").tempfile().ok()?;
     writeln!(file, r#"<!doctype html><meta http-equiv="refresh" content="0; url={url}">"#).ok()?;

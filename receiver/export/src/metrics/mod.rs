@@ -4,8 +4,9 @@ mod push;
 
 use std::fmt::Write;
 
-pub use push::Pusher;
+pub use push::{Pusher, Server};
 
+#[derive(Clone)]
 pub struct Metric {
     /// Without the `_total` that Prometheus adds to a counter.
     pub name: &'static str,

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use stacktap_model::*;
 
 use super::{Decoded, Problem};
@@ -21,6 +21,7 @@ pub struct Builder {
     units: Vec<String>,
     resources: HashMap<Resource, u32>,
     threads: HashMap<Thread, u32>,
+    owned_stacks: HashSet<(u32, u32)>,
     span: Option<(u64, u64)>,
     memory: usize,
 }
@@ -82,7 +83,7 @@ impl Builder {
     ) -> Decoded<Owner> {
         let (mut resource, mut thread) = (Resource::default(), None::<Thread>);
         let unknown = || Thread { id: 0, name: String::new() };
-        let mut keys = hashbrown::HashSet::new();
+        let mut keys = HashSet::new();
         let mut bytes = 0;
         for Attribute { key, value } in attributes {
             bytes += ENTRY_BYTES + key.len() + text_bytes(&value);
@@ -148,8 +149,7 @@ impl Builder {
 
     /// Takes indices that [`Self::frame`] gave, leaf first.
     pub fn stack(&mut self, frames: &[u32]) -> Decoded<u32> {
-        let lines: usize = frames.iter().map(|&frame| self.profile.frames[frame as usize].lines.len()).sum();
-        self.spend(32 + 8 * lines)?;
+        self.spend(8 + size_of_val(frames))?;
         Ok(self.profile.stacks.push(frames.iter().copied()))
     }
 
@@ -166,8 +166,11 @@ impl Builder {
                 "it has a negative value, as a difference does: give `stacktap diff` the two profiles".into(),
             );
         }
-        // Each process gets its own copy of a stack on the page.
-        self.spend(size_of::<Sample>() + self.profile.stacks.get(stack).len() / 2)?;
+        self.spend(size_of::<Sample>())?;
+        // The page spells a stack out, with its inlined frames, for each process that has it.
+        if self.owned_stacks.insert((owner.0, stack)) {
+            self.spend(64 + 4 * self.profile.lines(stack).count())?;
+        }
         let ((resource, thread), event) = (owner, column.event);
         let (unix_nanos, value) = (unix_nanos.min(i64::MAX as u64), value.saturating_mul(column.factor));
         self.profile.samples.extend((value > 0).then_some(Sample {
