@@ -13,6 +13,8 @@ SUITE_OF_LINUX_6.12 := trixie
 SOME_INTERPRETERS := python-3.8 python-3.15 python-3.14t ruby-2.6 ruby-4.0
 OTHER_INTERPRETERS := $(addprefix python-3.,9 10 11 12 13 13t 14) $(addprefix ruby-,2.7 3.1 3.2 3.3 3.4) \
 	musl-python static-ruby
+# It has a count of jobs of its own.
+CARGO := MAKEFLAGS= cargo
 CONDA := micromamba create -q -y --override-channels -c conda-forge -p
 export PATH := $(RIG)/go/bin:$(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 export CARGO_TARGET_DIR := $(CURDIR)/target
@@ -23,7 +25,7 @@ SHELL := /usr/bin/env bash
 .DELETE_ON_ERROR:
 
 build: tools
-	cargo build --release --locked -p stacktap
+	$(CARGO) build --release --locked -p stacktap
 
 # make run ARGS="--config otel-config/stacktap.yaml". sudo would drop the OTEL_* variables.
 run: build
@@ -31,11 +33,12 @@ run: build
 
 lint: test-tools
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
 	rustfmt --check $(WORKLOADS)/names.rs
 	test -z "$$(gofmt -l $(WORKLOADS) | tee /dev/stderr)"
 	cd $(WORKLOADS)/gospin && go vet ./...
 	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run
+	tsc --project receiver/viewer/page
 	mypy --strict --cache-dir=target/mypy scripts/add-layout
 
 # Side by side, so that downloads and the linker's single thread leave no core idle.

@@ -2,23 +2,29 @@
 //! anything that goes wrong panics with its cause.
 
 mod agent;
+mod browser;
 mod cgroups;
 mod collector;
 mod docker;
+mod flame_graph;
 mod isolation;
 mod kubernetes;
+pub mod mock;
 mod oracle;
 mod process;
 mod profile;
+pub mod telemetry;
 pub mod web_apps;
 pub mod workloads;
 
 use std::path::{Path, PathBuf};
 
 pub use agent::{Agent, Recorder, Recording, record, stacktap};
+pub use browser::Browser;
 pub use cgroups::{Cgroups, container_id};
 pub use collector::Collector;
 pub use docker::Docker;
+pub use flame_graph::DrawnFrame;
 pub use isolation::{enter_own_host, isolated};
 pub use kubernetes::Kubernetes;
 pub use oracle::assert_agrees_with_oracle;

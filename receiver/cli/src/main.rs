@@ -1,10 +1,16 @@
 //! The `stacktap` command.
 
 mod config;
+mod direct;
 mod doctor;
+mod health;
+mod logging;
+mod pipelines;
 mod process;
 mod record;
 mod run;
+mod sampling;
+mod view;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -12,11 +18,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::SubscriberExt;
-use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::config::Config;
+use crate::config::{Config, LogEncoding};
 
 /// A continuous profiler for Linux
 #[derive(Parser)]
@@ -27,6 +30,9 @@ struct Arguments {
     /// error, warn, info or debug [default: OTEL_LOG_LEVEL, or info]
     #[arg(long, global = true, value_name = "LEVEL")]
     log_level: Option<LevelFilter>,
+    /// The form of the log [default: text]
+    #[arg(long, global = true, value_name = "FORMAT")]
+    log_format: Option<LogEncoding>,
 }
 
 #[derive(Subcommand)]
@@ -47,6 +53,10 @@ enum Command {
         #[arg(value_name = "FILE|PID")]
         target: PathBuf,
     },
+    /// Show a saved profile as a flame graph
+    View(view::ViewArguments),
+    /// Show what grew and what shrank between two saved profiles
+    Diff(view::DiffArguments),
     /// Check a configuration file; needs no privileges
     Validate {
         #[arg(long, value_name = "FILE")]
@@ -68,7 +78,7 @@ struct UsageError(String);
 fn main() -> ExitCode {
     process::tune_allocator();
     let arguments = Arguments::parse();
-    start_logging(arguments.log_level);
+    logging::start(arguments.log_level, arguments.log_format);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(arguments.command));
@@ -77,7 +87,7 @@ fn main() -> ExitCode {
         outcome
     });
     outcome.unwrap_or_else(|error| {
-        process::say(format_args!("stacktap: {error:#}"));
+        logging::report_fatal(&error);
         let is_about_event = error.downcast_ref().is_some_and(stacktap_sampler::StartError::is_about_event);
         ExitCode::from(if error.is::<UsageError>() || is_about_event { 2 } else { 1 })
     })
@@ -86,9 +96,7 @@ fn main() -> ExitCode {
 async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run { config, allow_unsafe_kernel } => {
-            let mut config = config.as_deref().map_or_else(Config::from_environment, Config::from_file)?;
-            config.sampler.kernel.allow_unsafe_kernel |= allow_unsafe_kernel;
-            run::run(config).await
+            run::run(run::Source { path: config, allow_unsafe_kernel }).await
         }
         Command::Record(arguments) => record::record(*arguments).await,
         Command::Probes { target } => {
@@ -98,6 +106,8 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
                 .map_err(UsageError)?;
             Ok(ExitCode::SUCCESS)
         }
+        Command::View(arguments) => view::view(arguments).await,
+        Command::Diff(arguments) => view::diff(arguments).await,
         Command::Validate { config } => {
             Config::from_file(&config)?;
             process::print(format_args!("{} is valid", config.display()));
@@ -105,14 +115,4 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         }
         Command::Doctor { verbose } => Ok(doctor::examine(verbose).await),
     }
-}
-
-fn start_logging(level: Option<LevelFilter>) {
-    let from_environment = || config::variable("OTEL_LOG_LEVEL")?.parse().ok();
-    let level = level.or_else(from_environment).unwrap_or(LevelFilter::INFO);
-    // Libraries log headers at their lower levels.
-    let filter = Targets::new().with_default(level.min(LevelFilter::ERROR)).with_target("stacktap", level);
-    let logger =
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    logger.with_max_level(level).finish().with(filter).init();
 }

@@ -8,6 +8,7 @@ mod mix;
 mod report;
 mod trial;
 mod usage;
+mod viewer;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -39,7 +40,7 @@ struct Arguments {
     mixes: Vec<Mix>,
     #[arg(long, value_delimiter = ',', default_value = "19,997")]
     rates: Vec<u32>,
-    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn,events")]
+    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn,events,viewer")]
     parts: Vec<Part>,
 }
 
@@ -53,6 +54,8 @@ enum Part {
     Churn,
     /// The cost of one event, and what `off_cpu` and Python's probes take from a workload
     Events,
+    /// The first draw and a zoom, for a profile of 100,000 distinct stacks
+    Viewer,
 }
 
 fn main() -> ExitCode {
@@ -72,6 +75,7 @@ fn main() -> ExitCode {
             Part::Pods => println!("\n{}", metadata::pods()),
             Part::Churn => println!("\n{}", metadata::churn()),
             Part::Events => println!("\n{}", events::costs(arguments.runs)),
+            Part::Viewer => println!("\n{}", viewer::drawing(arguments.runs)),
         }
     }
     ExitCode::SUCCESS
