@@ -9,7 +9,7 @@ use crate::config::Direct;
 /// Dropping it ends the exporter.
 pub enum DirectExporter {
     Debug,
-    Viewer(LiveViewer),
+    Viewer(Box<LiveViewer>),
 }
 
 impl DirectExporter {
@@ -18,9 +18,9 @@ impl DirectExporter {
         Ok(match (config, running) {
             (Direct::Debug, _) => Self::Debug,
             (Direct::Viewer(options), Some(Self::Viewer(running))) => {
-                Self::Viewer(running.successor(options)?)
+                Self::Viewer(running.successor(options)?.into())
             }
-            (Direct::Viewer(options), _) => Self::Viewer(LiveViewer::start(options)?),
+            (Direct::Viewer(options), _) => Self::Viewer(LiveViewer::start(options)?.into()),
         })
     }
 

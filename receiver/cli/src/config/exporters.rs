@@ -29,7 +29,7 @@ pub enum ExporterConfig {
 pub enum Direct {
     /// Logs each profile's hottest functions.
     Debug,
-    Viewer(stacktap_viewer::LiveOptions),
+    Viewer(Box<stacktap_viewer::LiveOptions>),
 }
 
 pub enum Exporter {
@@ -57,7 +57,7 @@ impl Component for Exporter {
             "coroot" => Self::Server(Kind::Coroot, keys(map)?),
             "file" => Self::File(keys(map)?),
             "debug" => keys(map).map(|NoKeys {}| Self::Direct(Direct::Debug))?,
-            "viewer" => Self::Direct(Direct::Viewer(Viewer::into_options(keys(map)?))),
+            "viewer" => Self::Direct(Direct::Viewer(Viewer::into_options(keys(map)?).into())),
             other => return Err(de::Error::unknown_field(other, KINDS)),
         })
     }
