@@ -118,7 +118,7 @@ impl Browser {
         self.call("Page.navigate", json!({ "url": "about:blank" }));
         self.wait_for("location.href == 'about:blank'");
         self.call("Page.navigate", json!({ "url": url }));
-        self.wait_for("typeof app == 'object' && !document.querySelector('#empty-title').textContent.startsWith('Reading')");
+        self.wait_for("typeof app == 'object' && !document.body.ariaBusy");
     }
 
     /// The value of a JavaScript expression, awaited.

@@ -49,9 +49,11 @@ class App {
       showFilters(dataset.types, baseline ? query : { ...query, span: range });
       byId("download").onclick = () =>
         downloadPprof(whole.sides[0], range ?? (dataset.isDiff ? dataset.packs[1] : dataset).span);
-      return { whole, totals: whole.byFunction() };
+      return whole;
     },
   );
+
+  #totals = remembered((/** @type {Graph} */ whole) => whole.byFunction());
 
   #matches = remembered((/** @type {Graph} */ whole, /** @type {string} */ text) =>
     searchFor(whole.tree.functions, text),
@@ -63,13 +65,14 @@ class App {
 
   #showFunctions = remembered(
     /**
-     * @param {{whole: Graph, totals: Weights[]}} analysis
+     * @param {Graph} whole
      * @param {Search | null} search
      * @param {string} sort
      * @param {number} chosen
      * @param {boolean} _isDark
      */
-    ({ whole, totals }, search, sort, chosen, _isDark) => {
+    (whole, search, sort, chosen, _isDark) => {
+      const totals = this.#totals(whole);
       showLegend(whole, totals);
       this.#table.show(whole, totals, search, sort, chosen);
       this.#table.showNeighbours(this.#around(whole, chosen));
@@ -85,8 +88,13 @@ class App {
       this.#data = { dataset };
       this.#render();
     };
-    if (this.#isLive) await new LiveSource().follow(show);
-    else show(await embeddedDataset());
+    if (this.#isLive) return new LiveSource().follow(show);
+    // The graph of a large profile is on the screen before the table's sums are begun.
+    document.body.ariaBusy = "true";
+    show(await embeddedDataset());
+    await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
+    document.body.ariaBusy = null;
+    this.#render();
   }
 
   /** @param {Partial<View>} change @param {boolean} [isStep] Whether Back should undo it */
@@ -102,13 +110,12 @@ class App {
       { dataset } = this.#data,
       { hasTimes } = dataset;
     const query = this.#query(this.#data, JSON.stringify([view.type, view.filters]));
-    const analysis = this.#analysis(
+    const whole = this.#analysis(
       dataset,
       query,
       JSON.stringify(hasTimes ? [view.range, view.baseline] : [null, null]),
     );
-    const { whole, totals } = analysis,
-      search = this.#matches(whole, view.search);
+    const search = this.#matches(whole, view.search);
     if (this.#search.value !== view.search) this.#search.value = view.search;
     showMatches(whole, search);
     byId("reset").hidden = !location.hash;
@@ -118,8 +125,8 @@ class App {
     showEmpty("", "");
 
     const named = dataset.functionsByKey.get(view.function) ?? 0;
-    const chosen = totals.some(({ total }) => total[named]) ? named : 0;
-    this.#showFunctions(analysis, search, view.sort, chosen, isDark());
+    const chosen = named && this.#totals(whole).some(({ total }) => total[named]) ? named : 0;
+    if (!document.body.ariaBusy) this.#showFunctions(whole, search, view.sort, chosen, isDark());
     const around = this.#around(whole, chosen);
     const graph =
       around && (view.graph === "callers" || view.graph === "callees") ? around[view.graph] : whole;

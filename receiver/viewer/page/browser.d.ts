@@ -4,3 +4,7 @@ declare var DecompressionStream: new (format: "gzip") => GenericTransformStream;
 interface CanvasPath {
   roundRect(x: number, y: number, width: number, height: number, radius: number): void;
 }
+// Only browsers since 2025 have this.
+interface Uint8ArrayConstructor {
+  fromBase64?(text: string): Uint8Array;
+}

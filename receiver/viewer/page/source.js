@@ -2,17 +2,18 @@
 
 const POLL_MILLIS = 1000;
 
+/** @param {string} base64 */
+function bytesOf(base64) {
+  if (Uint8Array.fromBase64) return Uint8Array.fromBase64(base64);
+  const letters = atob(base64),
+    bytes = new Uint8Array(letters.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = letters.charCodeAt(index);
+  return bytes;
+}
+
 async function embeddedDataset() {
   const data = byId("stacktap-data");
-  const packs = (data.textContent ?? "")
-    .trim()
-    .split("\n")
-    .map((base64) => {
-      const letters = atob(base64),
-        bytes = new Uint8Array(letters.length);
-      for (let index = 0; index < bytes.length; index++) bytes[index] = letters.charCodeAt(index);
-      return inflateAndUnpack(bytes);
-    });
+  const packs = (data.textContent ?? "").trim().split("\n").map(bytesOf).map(inflateAndUnpack);
   return new Dataset(await Promise.all(packs), data.dataset.mode === "diff");
 }
 

@@ -16,9 +16,11 @@ const ZOOMS: usize = 10;
 /// Chromium goes on starting for a while after it answers, which is no cost of the page.
 const BROWSER_START: Duration = Duration::from_secs(3);
 
-/// Calls `done` with the page's clock once the frame that is being made has been painted.
-const AFTER_PAINT: &str =
-    "const afterPaint = (done) => requestAnimationFrame(() => setTimeout(() => done(performance.now())));";
+/// Calls `done` with the page's clock once the frame that is being made has been painted, ahead of
+/// any work that the page has put off until then.
+const AFTER_PAINT: &str = "const afterPaint = (done) => requestAnimationFrame(() => {
+    scheduler.postTask(() => done(performance.now()), { priority: 'user-blocking' });
+});";
 
 /// Stacks of 12 to 48 frames. Each function has eight callees, of which some are far likelier.
 fn distinct_stacks() -> String {
@@ -47,7 +49,7 @@ pub fn drawing(runs: u32) -> String {
     run(&mut stacktap(&["view", "large.folded", "-o", "large.html"]));
     let (conversion, size) = (start.elapsed(), fs::metadata("large.html").unwrap().len());
 
-    let (mut draws, mut zooms, mut nodes) = (Vec::new(), Vec::new(), 0);
+    let (mut draws, mut tables, mut zooms, mut nodes) = (Vec::new(), Vec::new(), Vec::new(), 0);
     for _ in 0..runs {
         // A new browser has none of the page's code compiled.
         let mut browser = Browser::start();
@@ -57,6 +59,9 @@ pub fn drawing(runs: u32) -> String {
              const drawn = new Promise((done) => new MutationObserver(() => {{
                  if (document.querySelector('main')?.hidden === false) afterPaint(done);
              }}).observe(document, {{ subtree: true, attributeFilter: ['hidden'] }}));
+             const listed = new Promise((done) => new MutationObserver(() => {{
+                 if (document.querySelector('tbody tr')) afterPaint(done);
+             }}).observe(document, {{ subtree: true, attributeFilter: ['aria-busy'] }}));
              let zoomed;
              addEventListener('click', (event) => {{
                  zoomed = new Promise((done) => afterPaint((now) => done(now - event.timeStamp)));
@@ -66,6 +71,7 @@ pub fn drawing(runs: u32) -> String {
         browser.call("Page.addScriptToEvaluateOnNewDocument", json!({ "source": watcher }));
         browser.open("large.html");
         draws.push(browser.evaluate("drawn").as_f64().unwrap());
+        tables.push(browser.evaluate("listed").as_f64().unwrap());
         nodes = browser.evaluate("app.flame.scene.graph.tree.size").as_u64().unwrap();
         for zoom in 0..ZOOMS {
             let frames = browser.frames();
@@ -83,10 +89,11 @@ pub fn drawing(runs: u32) -> String {
         format!("{:.0} ms (slowest {:.0})", median(times.clone()), times.iter().copied().fold(0.0, f64::max))
     };
     format!(
-        "| Distinct stacks | Frames in the tree | Page | `view -o` | First draw | Zoom |\n|---|---|---|---|---|---|\n\
-         | {STACKS} | {nodes} | {:.1} MiB | {conversion:.1?} | {} | {} |",
+        "| Distinct stacks | Frames in the tree | Page | `view -o` | First draw | With the table | Zoom |\n|---|---|---|---|---|---|---|\n\
+         | {STACKS} | {nodes} | {:.1} MiB | {conversion:.1?} | {} | {} | {} |",
         size as f64 / f64::from(1 << 20),
         summary(draws),
+        summary(tables),
         summary(zooms),
     )
 }
