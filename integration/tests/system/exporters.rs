@@ -200,6 +200,9 @@ fn files_in_each_format_hold_every_sample_across_rotations_and_a_full_disk() {
             shell("pprof -top -sample_index=samples out/*.pb.gz | sed -n 's/.* of \\([0-9]*\\) total/\\1/p'");
         assert_eq!(requests.iter().map(|samples| samples.len() as u64).sum::<u64>(), taken);
         assert_eq!([folded, pprof].map(|sum| sum.trim().parse::<u64>().unwrap()), [taken; 2]);
+
+        shell("cat out/*.otlp >all.otlp");
+        run(&mut stacktap(&["view", "all.otlp", "-o", "all.html"]));
     });
 }
 

@@ -78,7 +78,11 @@ impl Pipelines {
                 Change::Start(prepared) => Some(Output::Queued(Exporter::start(prepared).into())),
                 Change::StartDirect(config, exporter) => {
                     exporter.announce(&id);
-                    Some(Output::Direct(config, exporter, Delivery::default()))
+                    let kept = match old.get(&id) {
+                        Some(&Output::Direct(.., delivery)) => old.remove(&id).map(|_| delivery),
+                        _ => None,
+                    };
+                    Some(Output::Direct(config, exporter, kept.unwrap_or_default()))
                 }
             };
             self.outputs.extend(output.map(|output| (id, output)));

@@ -71,7 +71,14 @@ pub async fn run(source: Source) -> anyhow::Result<ExitCode> {
                 agent.sampling.stop();
                 agent.deadline = Some(Instant::now() + agent.shutdown_timeout);
             }
-            () = sleep_until(agent.deadline.unwrap_or_else(Instant::now)), if !is_running => break,
+            // The exporters keep a quarter of the time, however long the last batch takes to name.
+            () = sleep_until(agent.deadline.map_or_else(Instant::now, |end| end - agent.shutdown_timeout / 4)), if !is_running => {
+                let totals = agent.sampling.statistics();
+                let settled = totals.reported + totals.excluded + totals.dropped_undecided + totals.dropped_behind();
+                let dropped = totals.taken.saturating_sub(settled + agent.sampling.overlapping);
+                tracing::warn!("the last samples were not named within `shutdown_timeout`: dropped_shutdown={dropped}");
+                break;
+            }
         }
     }
     agent.finish().await

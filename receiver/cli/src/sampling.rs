@@ -37,6 +37,8 @@ pub struct Sampling {
     previous: Option<Started>,
     /// Both sample for a moment. What is before this time is taken from the one, the rest from the other.
     handover_unix_nanos: Option<u64>,
+    /// The handover before that, if the old sampler has given no profile since.
+    previous_from: u64,
     /// The totals of the samplers that have ended.
     earlier: Statistics,
     /// Samples that were left out because the other sampler covers their time.
@@ -50,6 +52,7 @@ impl Sampling {
             current,
             previous: None,
             handover_unix_nanos: None,
+            previous_from: 0,
             earlier: Statistics::default(),
             overlapping: 0,
             interval,
@@ -67,6 +70,7 @@ impl Sampling {
     }
 
     pub fn replace(&mut self, next: Started, interval: Duration) {
+        self.previous_from = self.handover_unix_nanos.unwrap_or(0);
         self.handover_unix_nanos = SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_nanos() as u64);
         self.stop();
         (self.previous, self.interval) = (Some(std::mem::replace(&mut self.current, next)), interval);
@@ -94,8 +98,9 @@ impl Sampling {
             // The old sampler's last word on the threads that are still blocked comes after the handover.
             let (events, is_old) = (&profile.events, self.previous.is_some());
             let is_block = |event: u32| events[event as usize].measure == Measure::Blocked;
-            profile.samples.retain(|sample| {
-                (sample.unix_nanos < handover) == is_old || (is_old && is_block(sample.event))
+            profile.samples.retain(|sample| match is_old {
+                true => (self.previous_from..handover).contains(&sample.unix_nanos) || is_block(sample.event),
+                false => sample.unix_nanos >= handover,
             });
             self.overlapping += (before - profile.samples.len()) as u64;
         }

@@ -82,6 +82,7 @@ impl Prepared {
         let route = Route {
             destinations: vec![options.backend.destination()?; options.consumers],
             retry: options.retry,
+            endpoint: options.backend.endpoint().map(String::from),
         };
         let queue = match running.filter(fits) {
             Some(running) => Arc::clone(&running.queue),

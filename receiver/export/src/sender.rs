@@ -16,6 +16,8 @@ pub struct Route {
     /// One for each request that may be in flight.
     pub destinations: Vec<Destination>,
     pub retry: RetryOptions,
+    /// The server's, if there is one.
+    pub endpoint: Option<String>,
 }
 
 pub struct Sender {
@@ -82,18 +84,21 @@ impl Sender {
         }
     }
 
-    /// A reload ends the pause. Shutdown ends it too, unless the server asked for it. Returns
-    /// `false` if it would outlast the shutdown.
+    /// A reload or shutdown ends the pause, unless the same server asked for it. Returns `false` if
+    /// it would outlast the shutdown.
     async fn pause(&mut self, until: Instant, is_asked: bool) -> bool {
         self.failures = self.failures.saturating_add(1);
         let is_cut_short = |deadline: &Option<Instant>| deadline.is_some_and(|end| !is_asked || end < until);
-        tokio::select! {
-            () = sleep_until(until) => true,
-            Some(route) = self.new_routes.recv() => {
-                (self.route, self.failures) = (route, 0);
-                true
+        loop {
+            let route = tokio::select! {
+                () = sleep_until(until) => return true,
+                Some(route) = self.new_routes.recv() => route,
+                _ = self.deadline.wait_for(is_cut_short) => return !is_asked,
+            };
+            if std::mem::replace(&mut self.route, route).endpoint != self.route.endpoint || !is_asked {
+                self.failures = 0;
+                return true;
             }
-            _ = self.deadline.wait_for(is_cut_short) => !is_asked,
         }
     }
 }

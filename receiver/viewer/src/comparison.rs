@@ -63,10 +63,11 @@ impl Comparison {
 fn self_shares(profile: &Profile, event: usize) -> HashMap<&str, f64> {
     let samples = || profile.samples.iter().filter(|sample| sample.event as usize == event);
     let total: f64 = samples().map(|sample| sample.value as f64).sum();
-    let mut shares = HashMap::new();
-    for sample in samples() {
-        let leaf = profile.lines(sample.stack).next().map_or("[no stack]", |(_, line)| &line.function.name);
-        *shares.entry(leaf).or_default() += 100.0 * sample.value as f64 / total;
+    let (mut by_stack, mut shares) = (vec![0.0; profile.stacks.len()], HashMap::new());
+    samples().for_each(|sample| by_stack[sample.stack as usize] += sample.value as f64);
+    for (stack, value) in (0..).zip(by_stack).filter(|&(_, value)| value > 0.0) {
+        let leaf = profile.lines(stack).next().map_or("[no stack]", |(_, line)| &line.function.name);
+        *shares.entry(leaf).or_default() += 100.0 * value / total;
     }
     shares
 }

@@ -39,6 +39,10 @@ impl Tls {
             (Some(_), Some(_)) => {
                 Err(Mistake::at(location, format!("expected `{name}_file` or `{name}_pem`, not both")))
             }
+            (Some(Value(path)), None) if path.to_string_lossy().contains("-----BEGIN") => Err(Mistake::at(
+                location,
+                format!("expected a path in `{name}_file`, found PEM: use `{name}_pem`"),
+            )),
             (Some(Value(path)), None) => {
                 // Not an error: a file is often checked on another machine than the one it is for.
                 if matches!(path.try_exists(), Ok(false)) {

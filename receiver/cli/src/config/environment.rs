@@ -27,7 +27,12 @@ impl Config {
                 let is_whole_url = variable(&format!("{PREFIX}PROFILES_ENDPOINT")).is_some();
                 let options = ExporterOptions::new(Backend::Otlp { client, is_whole_url });
                 let options = ExporterOptions { spread: sampler.interval, ..options };
-                vec![(id.into(), ExporterConfig::Queued(Box::new(options)))]
+                let has_endpoint = ["", "PROFILES_"]
+                    .iter()
+                    .any(|signal| variable(&format!("{PREFIX}{signal}ENDPOINT")).is_some());
+                let viewer = (!has_endpoint)
+                    .then(|| ("viewer".into(), ExporterConfig::Direct(Direct::Viewer(Default::default()))));
+                [(id.into(), ExporterConfig::Queued(Box::new(options)))].into_iter().chain(viewer).collect()
             }
             None => {
                 sampler.group_by = GroupBy::Thread;

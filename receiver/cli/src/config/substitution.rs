@@ -26,6 +26,8 @@ fn expand(mut text: &str, lookup: &impl Fn(&str) -> Option<String>, depth: usize
         let (name, default) =
             reference.split_once(":-").map_or((reference, None), |(name, default)| (name, Some(default)));
         if !is_name(name) {
+            // What follows a colon may be a secret that was meant as the default.
+            let name = name.split_once(':').map_or(name.into(), |(start, _)| format!("{start}:…"));
             return Err(format!(
                 "`{name}` is no name of an environment variable; expected `${{env:NAME}}` or `${{env:NAME:-default}}`"
             ));

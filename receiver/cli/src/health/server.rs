@@ -18,6 +18,7 @@ use super::Question;
 
 const MAX_CONNECTIONS: usize = 32;
 const MAX_HEAD_BYTES: usize = 16 << 10;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
 pub fn listen(
@@ -41,6 +42,8 @@ pub fn listen(
                 connections.remove(0).abort();
             }
             connections.push(tokio::spawn(serve(stream, ask.clone())));
+            // Anyone on the host may ask, and each answer takes the thread that exports.
+            tokio::time::sleep(ACCEPT_PAUSE).await;
         }
     })
 }

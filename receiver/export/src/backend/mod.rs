@@ -37,6 +37,15 @@ impl Backend {
         !matches!(self, Self::Coroot(_)) || matches!(event.measure, Measure::Ticks { .. })
     }
 
+    pub(crate) fn endpoint(&self) -> Option<&str> {
+        match self {
+            Self::Otlp { client, .. } | Self::Pyroscope(client) | Self::Coroot(client) => {
+                Some(&client.endpoint)
+            }
+            Self::File(_) => None,
+        }
+    }
+
     /// Whether the one's requests are good for the other.
     pub(crate) fn encodes_as(&self, other: &Self) -> bool {
         match (self, other) {

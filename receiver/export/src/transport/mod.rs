@@ -5,6 +5,7 @@ mod grpc;
 mod http;
 mod tls;
 
+use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ pub(crate) use self::http::{gunzip, gzip};
 use ::http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use base64::Engine;
 use bytes::Bytes;
+use futures_util::FutureExt;
 pub use tls::{Pem, TlsOptions, TlsVersion};
 
 use crate::retry::{Failure, Retry};
@@ -135,7 +137,9 @@ impl ClientOptions {
         });
         let mut headers = HeaderMap::new();
         for (name, value) in self.headers.iter().chain(&authorization) {
-            let mistake = || SetupError::Header(name.escape_debug().to_string());
+            // After a misplaced separator, the rest of a name is its secret value.
+            let shown = name.split([':', '=']).next().unwrap_or_default();
+            let mistake = || SetupError::Header(shown.escape_debug().to_string());
             let parsed = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
             let (name, mut value) = parsed.ok_or_else(mistake)?;
             value.set_sensitive(true);
@@ -194,6 +198,10 @@ impl Client {
                 Wire::Http(client) => client.post(route, content_type, body).await,
             }
         };
+        // tonic panics on a status whose details are not base64.
+        let malformed = || Failure { message: "the reply is malformed".into(), retry: Retry::WithBackOff };
+        let call =
+            AssertUnwindSafe(call).catch_unwind().map(|result| result.unwrap_or_else(|_| Err(malformed())));
         let late =
             || Failure { message: format!("no reply in {:?}", self.timeout), retry: Retry::WithBackOff };
         let result = tokio::time::timeout(self.timeout, call).await.unwrap_or_else(|_| Err(late()));

@@ -88,7 +88,7 @@ impl Builder {
         for Attribute { key, value } in attributes {
             bytes += ENTRY_BYTES + key.len() + text_bytes(&value);
             // The work counts too, though far less than what is kept.
-            self.spend((key.len() + text_bytes(&value)) / 16 + 1)?;
+            self.spend((key.len() + text_bytes(&value)) / 16 + 8)?;
             if bytes > MAX_MEMORY / 64 {
                 return Err(Problem::TooComplex);
             }

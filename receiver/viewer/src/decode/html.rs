@@ -76,7 +76,8 @@ fn frames(rest: &mut &[u8], header: &Header, builder: &mut Builder) -> Decoded<V
         let [kind, name, file, module, line] = take(rest)?;
         let text = |index| entry(&header.texts, index, "a text").map(|text| clean(text));
         let line = Line { function: builder.function(&text(name)?, "", &text(file)?)?, number: line as u32 };
-        let mapping = Arc::new(Mapping { file_name: text(module)?, ..Mapping::default() });
+        let mapping =
+            Arc::new(Mapping { file_name: builder.text(text(module)?.as_bytes())?, ..Mapping::default() });
         let kind =
             (kind != u64::from(PROCESS)).then(|| entry(&KINDS, kind - 1, "a kind of frame")).transpose()?;
         frames
@@ -90,6 +91,7 @@ fn stacks(frames: &[Option<u32>], rest: &mut &[u8], builder: &mut Builder) -> De
     for _ in 0..decode_varint(rest)? {
         let [shared, own] = take(rest)?;
         path.truncate(shared as usize);
+        builder.charge((own as usize).min(usize::MAX / 16) * 8)?;
         for _ in 0..own {
             let frame = *entry(frames, decode_varint(rest)?, "a place")?;
             if frame.is_none() && !path.is_empty() {

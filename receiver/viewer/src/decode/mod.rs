@@ -116,6 +116,7 @@ impl Format {
             Some("pb" | "pprof") => Self::Pprof,
             _ if start.starts_with(b"<!doctype html>") => Self::Html,
             _ if is_text => Self::Folded,
+            _ if otlp::has_lengths(bytes) => Self::Otlp,
             // A request has only fields 1 and 2, and pprof always has its strings in field 6.
             _ if wire::fields(bytes).all(|field| field.is_ok_and(|field| field.number <= 2)) => Self::Otlp,
             _ => Self::Pprof,

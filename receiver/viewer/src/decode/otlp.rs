@@ -39,7 +39,27 @@ struct Dictionary {
     stacks: Vec<u32>,
 }
 
-pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
+/// A `file` exporter writes each request after its length. No field begins with so low a byte.
+pub fn has_lengths(bytes: &[u8]) -> bool {
+    bytes.first().is_some_and(|&first| first < 8)
+}
+
+pub fn decode(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
+    if !has_lengths(bytes) {
+        return request(bytes, builder);
+    }
+    while !bytes.is_empty() {
+        let next = bytes
+            .split_first_chunk()
+            .and_then(|(length, rest)| rest.split_at_checked(u32::from_be_bytes(*length) as usize));
+        let (one, rest) = next.ok_or("it is cut short")?;
+        request(one, builder)?;
+        bytes = rest;
+    }
+    Ok(())
+}
+
+fn request(bytes: &[u8], builder: &mut Builder) -> Decoded {
     let mut dictionaries = Vec::new();
     each(bytes, field::DICTIONARY, |dictionary| {
         dictionaries.push(dictionary.bytes);
