@@ -21,7 +21,7 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 # make looks up a plain command on the PATH that it started with; a shell uses the one above.
 SHELL := /usr/bin/env bash
 
-.PHONY: build run lint test test-all bench rig tools test-tools
+.PHONY: build run lint test test-build test-all bench rig tools test-tools
 .DELETE_ON_ERROR:
 
 build: tools
@@ -41,9 +41,12 @@ lint: test-tools
 	tsc --project receiver/viewer/page
 	mypy --strict --cache-dir=target/mypy scripts/add-layout
 
+test-build: lint
+	$(CARGO) test --workspace --locked --no-run
+
 # Side by side, so that downloads and the linker's single thread leave no core idle.
 test: test-tools
-	$(MAKE) --jobs=3 --output-sync=target --no-print-directory build lint rig $(RIG)/linux-5.10/vmlinuz \
+	$(MAKE) --jobs=3 --output-sync=target --no-print-directory build test-build rig $(RIG)/linux-5.10/vmlinuz \
 		$(SOME_INTERPRETERS:%=$(RIG)/%/.done)
 	cargo test --workspace --locked --no-fail-fast -- $(ARGS)
 

@@ -161,7 +161,7 @@ fn bad_arguments_are_refused_before_anything_runs() {
         for (flags, message) in [
             (["-F", "0"], "from 1 to 10000"),
             (["-d", "soon"], "expected a duration"),
-            (["-e", "disk"], "expected `cpu`"),
+            (["-e", "disk"], "expected one of cpu, off_cpu"),
             (["--target", "k8s.pod=a"], "k8s.pod.name"),
             (["--target", "web"], "KEY=GLOB"),
         ] {
