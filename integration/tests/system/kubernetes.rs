@@ -198,6 +198,7 @@ fn in_a_pod_it_needs_no_configuration() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn a_hanging_or_restarting_api_server_only_delays_names() {
     isolated(|| {
         compile("spin.c", "spin", &[]);

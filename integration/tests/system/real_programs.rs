@@ -48,6 +48,7 @@ fn sqlite3() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn git() {
     isolated(|| {
         write_text("orders.txt", 100_000);

@@ -41,6 +41,7 @@ fn sixty_thousand_mappings_and_generated_code() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn a_million_functions() {
     isolated(|| {
         // `main` calls every thousandth of them, and each of those calls `c`.
@@ -52,14 +53,14 @@ fn a_million_functions() {
         assembly += ".globl main;.type main,@function;main:.cfi_startproc;push %rbx;.cfi_def_cfa_offset 16\n";
         (0..1_000_000)
             .step_by(1000)
-            .for_each(|number| writeln!(assembly, "mov $1,%edi;call f{number}").unwrap());
+            .for_each(|number| writeln!(assembly, "mov $3,%edi;call f{number}").unwrap());
         fs::write("million.s", assembly + "pop %rbx;xor %eax,%eax;ret;.cfi_endproc;.size main,.-main\n")
             .unwrap();
         compile("spin.c", "million", &["-DLIBRARY", "million.s", "-fuse-ld=lld"]);
 
         // Its rows are several times the budget.
         let recording =
-            Agent::profile("frequency: 997, stacks: { table_size_mib: 2 }", || drop(shell("./million")));
+            Agent::profile("frequency: 499, stacks: { table_size_mib: 2 }", || drop(shell("./million")));
         let samples = recording.samples.of("million").within("c");
         samples.assert_share(1.0, "whole", |sample| {
             let path = sample.path();
@@ -77,6 +78,7 @@ fn a_million_functions() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn thousands_of_binaries_come_and_go() {
     isolated(|| {
         const BUILD_ID: &[u8] = b"unique id 000000";
