@@ -4,10 +4,30 @@
 
 #define PYTHON(script) ((struct python_layout *)(script)->recipe.layout)
 #define STRING_HEAD_BYTES 64
+#define SMALL_OBJECT_BYTES 128
 // From 3.14 the low bits of a reference say how it is counted.
 #define REFERENCE_TAG 3
 #define SEARCHED_CELLS 16
 #define MAX_CLASS_NAME_BYTES 128
+
+// Copies the head of an object to `text`, with as much of its content as is likely to be all and
+// is in the same page. Returns how many bytes that is.
+INLINE u64 load_with_content(struct script_scratch *script, u64 object, u64 head_bytes)
+{
+	u64 in_page = 4096 - object % 4096, bytes = in_page < SMALL_OBJECT_BYTES ? in_page : SMALL_OBJECT_BYTES;
+
+	bytes = bytes > head_bytes ? bytes : head_bytes;
+	return copy_up_to(script->text, SMALL_OBJECT_BYTES, bytes, object) ? 0 : bytes;
+}
+
+// Visits the content of the object whose first `loaded` bytes are in `text`.
+INLINE int examine_content(struct script_scratch *script, u64 object, u64 loaded, u64 offset, u64 length)
+{
+	if (script->is_describing || length > loaded || offset + length > loaded)
+		return examine(object + offset, length);
+	hash_text(script, offset / sizeof(u64), length);
+	return 0;
+}
 
 GLOBAL int examine_python_string(u64 string)
 {
@@ -17,17 +37,14 @@ GLOBAL int examine_python_string(u64 string)
 		return 0;
 
 	struct python_layout *layout = PYTHON(script);
-	u8 *head = (u8 *)script->text;
+	u64 loaded = load_with_content(script, string, layout->string_ascii_data);
+	u32 state = *(u32 *)masked((u8 *)script->text, STRING_HEAD_BYTES, layout->string_state);
+	u64 length = *(u64 *)masked((u8 *)script->text, STRING_HEAD_BYTES, layout->string_length);
+	u64 offset = state & layout->string_is_ascii ? layout->string_ascii_data : layout->string_wide_data;
 
-	excerpt(string, layout->string_ascii_data);
-	copy_up_to(head, STRING_HEAD_BYTES, layout->string_ascii_data, string);
-
-	u32 state = *(u32 *)masked(head, STRING_HEAD_BYTES, layout->string_state);
-	u64 length = *(u64 *)masked(head, STRING_HEAD_BYTES, layout->string_length);
-
-	if (state & layout->string_is_ascii)
-		return examine(string + layout->string_ascii_data, length);
-	return examine(string + layout->string_wide_data, length * (state / (layout->string_width_unit ?: 1) & 7));
+	if (script->is_describing)
+		excerpt(string, layout->string_ascii_data);
+	return examine_content(script, string, loaded, offset, length * (state / (layout->string_width_unit ?: 1) & 7));
 }
 
 // Starts the hash with the file of the code in `object`.
@@ -58,8 +75,13 @@ GLOBAL int examine_python_code(void)
 	u64 lines = COPIED(u64, script->object, layout->code_lines);
 
 	examine_python_string(COPIED(u64, script->object, layout->code_name));
-	excerpt(lines, layout->bytes_data);
-	return examine(lines + layout->bytes_data, user_word(lines + layout->bytes_length));
+	if (script->is_describing)
+		excerpt(lines, layout->bytes_data);
+
+	u64 loaded = load_with_content(script, lines, layout->bytes_data);
+	u64 length = *(u64 *)masked((u8 *)script->text, STRING_HEAD_BYTES, layout->bytes_length);
+
+	return examine_content(script, lines, loaded, layout->bytes_data, length);
 }
 
 // Copies a code object to `object`, and finds what tells it from any other that the address has held.

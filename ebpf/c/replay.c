@@ -5,6 +5,7 @@ struct memory;
 // In replay.rs.
 int stacktap_read_copy(const struct memory *memory, void *to, u64 bytes, u64 address);
 #define read_memory stacktap_read_copy
+#define read_word(memory, word, address) read_memory(memory, word, sizeof(u64), address)
 #include "step.h"
 
 int stacktap_step(const struct memory *memory, struct registers *regs, const struct rule *rule)

@@ -197,13 +197,20 @@ GLOBAL int ruby_step(void)
 	script->last_code = script->cursor;
 	if (script->cursor >= script->end)
 		return SCRIPT_WHOLE;
-	if (copy_up_to(script->frame, FRAME_COPY_BYTES, layout->frame_bytes, script->cursor))
+
+	// Control frames lie side by side, and so do most environments.
+	struct window *frames = &script->frames_window, *values = &script->values_window;
+	u64 frame = script->cursor, position, iseq, environment;
+
+	if (read_through(frames, &position, frame + layout->frame_instruction) ||
+	    read_through(frames, &iseq, frame + layout->frame_iseq) ||
+	    read_through(frames, &environment, frame + layout->frame_environment))
 		return SCRIPT_UNREADABLE;
 	script->cursor += layout->frame_bytes;
-	if (read_scope(&scope, COPIED(u64, script->frame, layout->frame_environment)))
+	if (read_through(values, &scope.flags, environment) || read_through(values, &scope.outer, environment - sizeof(u64)) ||
+	    read_through(values, &scope.method, environment - 2 * sizeof(u64)))
 		return failure;
 
-	u64 iseq = COPIED(u64, script->frame, layout->frame_iseq);
 	u32 flags = scope.flags & SCOPE_ENDS_EVAL_LOOP ? SCRIPT_ENTRY : 0;
 
 	switch (scope.flags & SCOPE_KIND_MASK) {
@@ -232,7 +239,6 @@ GLOBAL int ruby_step(void)
 	}
 
 	u64 method = find_ruby_method(scope.method, scope.outer, scope.flags);
-	u32 position = COPIED(u32, script->frame, layout->frame_instruction);
 
 	return add_ruby_frame(iseq, method, position, flags) ? SCRIPT_CONTINUE : failure;
 }

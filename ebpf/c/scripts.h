@@ -20,6 +20,7 @@ struct script_scratch {
 	u64 needs_reader; // something must be read from the live process, and soon
 	// What the frame before found, which holds for this one if the addresses are the same.
 	u64 last_code, last_identity, last_type, last_file, last_file_hash, last_key;
+	struct window frames_window, values_window;
 	// Each is padded for a word at any masked offset.
 	u8 frame[FRAME_COPY_BYTES + 8];
 	u8 object[OBJECT_COPY_BYTES + 8];
@@ -129,6 +130,19 @@ GLOBAL int excerpt(u64 address, u64 length)
 	return add_excerpt(this_script(), address, length);
 }
 
+// Adds `length` bytes, which `text` has from word `first` on, to the hash.
+INLINE void hash_text(struct script_scratch *script, u64 first, u64 length)
+{
+	u64 hash = combine(script->hash, length), words = length / sizeof(u64);
+
+	for (u64 word = 0; word < HASHED_BYTES / sizeof(u64) && word < words; word++)
+		hash = combine(hash, *(u64 *)masked((u8 *)script->text, HASHED_BYTES, (first + word) * sizeof(u64)));
+
+	u64 rest = *(u64 *)masked((u8 *)script->text, HASHED_BYTES, (first + words) * sizeof(u64));
+
+	script->hash = combine(hash, rest & ((1ULL << length % sizeof(u64) * 8) - 1));
+}
+
 // Adds memory to the description or, if none is being made, its end to the hash.
 GLOBAL int examine(u64 address, u64 length)
 {
@@ -205,6 +219,8 @@ INLINE void begin_script_stack(struct script_scratch *script, struct sample_head
 {
 	script->header = (struct script_header){ .kind = RECORD_SCRIPT_STACK, .cpu = sample->cpu, .time = sample->time };
 	script->last_code = script->last_type = script->last_file = script->last_key = script->needs_reader = 0;
+	close_window(&script->frames_window);
+	close_window(&script->values_window);
 }
 
 INLINE void send_script_stack(struct script_scratch *script, struct sample_header *sample, u32 outcome)

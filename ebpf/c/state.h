@@ -1,6 +1,6 @@
 // The settings, the ring, and what one CPU keeps while it builds a sample.
 #pragma once
-#include "kernel.h"
+#include "window.h"
 #include "x86_64.h"
 
 #ifdef HOST_SETTINGS
@@ -33,6 +33,7 @@ struct scratch {
 	struct recent_process recent[RECENT_PROCESSES];
 	struct saved_registers saved; // too large for the stack, of which all calls share 512 bytes
 	struct registers regs;
+	struct window stack;
 	struct rule rule;
 	struct mapping mapping; // of the frame before
 	u32 list_position;

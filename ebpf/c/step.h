@@ -1,5 +1,5 @@
 // One step of a native walk. The kernel and user space compile this same source; each
-// defines `struct memory` and `read_memory`, which returns 0 on success, before including it.
+// defines `struct memory` with `read_memory` and `read_word`, which return 0 on success, before including it.
 #pragma once
 #include "shared.h"
 #include "x86_64.h"
@@ -40,7 +40,7 @@ STEP_INLINE int restore(const struct memory *memory, const struct registers *reg
 	default:
 		return 0;
 	}
-	return !read_memory(memory, value, sizeof *value, base + at);
+	return !read_word(memory, value, base + at);
 }
 
 STEP_INLINE int is_code_address(u64 address)

@@ -4,6 +4,7 @@
 
 struct memory;
 #define read_memory(memory, to, bytes, address) read_user(to, bytes, address)
+#define read_word(memory, word, address) read_through((struct window *)(memory), word, address)
 #include "step.h"
 
 INLINE int in_mapping(const struct scratch *state)
@@ -37,7 +38,7 @@ GLOBAL int walk_frame(void)
 	}
 	*next_frame(state) = frame_address(&state->regs, &state->rule);
 	state->header.user_frames++;
-	return step(0, &state->regs, &state->rule);
+	return step((struct memory *)&state->stack, &state->regs, &state->rule);
 }
 
 GLOBAL int walk_user_stack(void)
@@ -47,6 +48,7 @@ GLOBAL int walk_user_stack(void)
 	if (!state)
 		return OUTCOME_MISS;
 	open_mapping_list(state);
+	close_window(&state->stack);
 	for (int depth = 0; depth < MAX_USER_FRAMES; depth++) {
 		int outcome = walk_frame();
 
