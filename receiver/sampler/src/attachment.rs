@@ -37,6 +37,7 @@ pub struct Hosted {
     pub parent: Option<u32>,
     /// A process whose code takes long to read has to wait before more of it is.
     pub next_reading: u64,
+    pub slow_readings: u32,
     attempts: u32,
     next_attempt: u64,
 }
@@ -59,6 +60,7 @@ impl Hosted {
                 is_proven: false,
                 parent: None,
                 next_reading: 0,
+                slow_readings: 0,
                 attempts: 0,
                 next_attempt: 0,
             });

@@ -15,6 +15,8 @@ use crate::script_names::ScriptNames;
 use crate::unwinder::{Stack, Unwinder, Walked};
 
 const SLOW_READING: u64 = crate::SECOND / 10;
+/// The first readings also search the interpreter's tables, which takes long on a busy host.
+const FREE_SLOW_READINGS: u32 = 8;
 
 pub const JIT_FRAME: &str = "[jit]";
 const GC_FRAME: &str = "(garbage collection)";
@@ -72,7 +74,9 @@ impl Scripts {
             .learn(sample.script_frames, &hosted, live, |address| unwinder.function_at(address, walked));
         let spent = walked.timeline.clock.now() - start;
         if let Some(hosted) = walked.process.hosted.as_mut().filter(|_| spent > SLOW_READING) {
-            hosted.next_reading = start + 10 * spent;
+            hosted.slow_readings += 1;
+            hosted.next_reading =
+                if hosted.slow_readings > FREE_SLOW_READINGS { start + 10 * spent } else { 0 };
         }
     }
 
