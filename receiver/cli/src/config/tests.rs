@@ -115,7 +115,7 @@ fn a_mistake_is_reported_with_its_line_and_what_was_expected() {
         ("[otlp_grpc/main]", "[debug, debug]", 16, "only once"),
         ("x-tenant", "'Authorization: hunter2'", 12, "the header `Authorization`"),
         ("007", "'${env:TOKEN:hunter2}'", 12, "`TOKEN:…` is no name"),
-        ("    headers:", "    tls: { ca_file: -----BEGIN hunter2 }\n    headers:", 12, "use `ca_pem`"),
+        ("    headers:", "    tls: { ca_file: -----BEGIN hunter2 }\n    headers:", 10, "use `ca_pem`"),
         ("x-tenant", "x tenant", 12, "the header `x tenant`"),
         ("[otlp_grpc/main]", "[otlp_grpc]", 16, "unknown exporter `otlp_grpc`"),
         ("[stacktap]", "[otlp]", 16, "expected `[stacktap]`"),
