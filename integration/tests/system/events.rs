@@ -133,7 +133,9 @@ fn probes_follow_containers_that_start_later_and_count_a_shared_file_once() {
             }
             // Once for the end of its time, and once for each look at the clock.
             for name in ["first", "second"] {
-                docker.cli(&["exec", name, "/spin", "0"]);
+                // It ends within a millisecond, so its file is found through the root of its parent.
+                let script = "/busybox sleep 0.5; /spin 0; true";
+                docker.cli(&["exec", name, "/busybox", "sh", "-c", script]);
             }
         });
         for name in ["first", "second"] {
