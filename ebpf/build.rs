@@ -10,18 +10,24 @@ fn main() {
     println!("cargo::rerun-if-changed=c");
     println!("cargo::rerun-if-env-changed=CLANG");
     let target = env::var("TARGET").expect("cargo sets TARGET");
-    assert!(target.starts_with("x86_64-") && target.contains("linux"), "stacktap needs Linux on x86-64");
+    let architecture = match target.split_once('-') {
+        Some(("x86_64", system)) if system.contains("linux") => "-DTARGET_X86_64",
+        Some(("aarch64", system)) if system.contains("linux") => "-DTARGET_ARM64",
+        _ => panic!("stacktap needs Linux on x86-64 or arm64"),
+    };
 
     let clang = env::var("CLANG").unwrap_or_else(|_| "clang".into());
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     for name in ["ticks", "events"] {
-        compile_kernel_side(&clang, &format!("c/{name}.bpf.c"), &out.join(format!("{name}.bpf.o")));
+        let (source, object) = (format!("c/{name}.bpf.c"), out.join(format!("{name}.bpf.o")));
+        compile_kernel_side(&clang, architecture, &source, &object);
     }
     let mut host = cc::Build::new();
     host.compiler(&clang).files(["c/replay.c", "c/replay_scripts.c"]).flag("-fno-strict-aliasing");
-    host.warnings(true).extra_warnings(false).warnings_into_errors(true).compile("replay");
+    host.flag(architecture).warnings(true).extra_warnings(false).warnings_into_errors(true).compile("replay");
     bindgen::builder()
         .header("c/shared.h")
+        .clang_arg(architecture)
         .prepend_enum_name(false)
         .derive_default(true)
         .derive_eq(true)
@@ -35,10 +41,10 @@ fn main() {
         .expect("OUT_DIR is writable");
 }
 
-fn compile_kernel_side(clang: &str, source: &str, object: &Path) {
+fn compile_kernel_side(clang: &str, architecture: &str, source: &str, object: &Path) {
     let status = Command::new(clang)
         .args(["-target", "bpfel", "-mcpu=v2", "-O2", "-g", "-Wall", "-Werror", "-fno-strict-aliasing"])
-        .args(["-fdebug-compilation-dir=.", "-c", source, "-o"])
+        .args([architecture, "-fdebug-compilation-dir=.", "-c", source, "-o"])
         .arg(object)
         .status()
         .unwrap_or_else(|error| panic!("cannot run `{clang}` ({error}): install clang 14 or later"));

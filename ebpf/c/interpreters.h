@@ -39,7 +39,7 @@ INLINE void note_program(struct scratch *state, struct task_struct *task, struct
 	}
 	state->header.executable_key = recent->executable_key;
 	state->header.lineage_key = recent->lineage_key;
-	state->header.thread_pointer = KERNEL(task->thread.fsbase);
+	state->header.thread_pointer = KERNEL(task->THREAD_POINTER_FIELD);
 }
 
 // Returns whether user space should come at once.

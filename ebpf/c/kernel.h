@@ -150,9 +150,21 @@ struct cgrp_cset_link {
 	struct list_head cgrp_link;
 };
 
+#ifdef TARGET_ARM64
+struct thread_struct {
+	struct {
+		unsigned long tp_value;
+	} uw;
+};
+
+struct pt_regs {
+	u64 orig_x0;
+};
+#else
 struct thread_struct {
 	unsigned long fsbase;
 };
+#endif
 
 struct sched_info {
 	unsigned long long run_delay;

@@ -1,7 +1,6 @@
 // The miss path: copies what is left of the stack to the ring, for user space to unwind.
 #pragma once
 #include "state.h"
-#include "x86_64.h"
 
 #define MAX_COPY_BYTES (256 << 10)
 // For a stack whose top is unknown: a goroutine's, a fiber's, a signal stack.

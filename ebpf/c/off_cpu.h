@@ -171,7 +171,7 @@ SECTION("iter/task") int on_each_thread(struct task_struct **context)
 		header->kernel_frames = bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
 		header->tid = visible_id(task);
 		read_kernel_string(header->thread_name, sizeof header->thread_name, task->comm);
-		state->saved.cs = 0;
+		SET_KERNEL_MODE(&state->saved);
 		header->flags |= FLAG_STILL_BLOCKED | enter_user_side(task, typed, &state->saved);
 		if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM &&
 		    (header->outcome = load_user_registers(state)) == OUTCOME_CONTINUE) {

@@ -266,7 +266,7 @@ GLOBAL int begin_python(u64 thread, u64 thread_pointer)
 {
 	struct script_scratch *script = this_script();
 
-	if (!script || user_word(thread + PYTHON(script)->thread_id) != thread_pointer)
+	if (!script || !IS_THREAD_AT(user_word(thread + PYTHON(script)->thread_id), thread_pointer))
 		return 0;
 
 	struct python_layout *layout = PYTHON(script);

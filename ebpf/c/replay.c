@@ -22,3 +22,9 @@ u64 stacktap_frame_address(const struct registers *regs, const struct rule *rule
 {
 	return frame_address(regs, rule);
 }
+
+u64 stacktap_code_address_mask(void)
+{
+	// The bit above these says that an address is the kernel's.
+	return WITHOUT_SIGNATURE((1ULL << 55) - 1);
+}

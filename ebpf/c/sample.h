@@ -28,7 +28,7 @@ INLINE void read_user_registers(struct task_struct *task, struct task_struct *ty
 {
 	void *address = settings.has_task_pt_regs
 				? task_pt_regs(typed ?: current_task_btf())
-				: KERNEL(task->stack) + KERNEL_STACK_BYTES - sizeof *saved;
+				: KERNEL(task->stack) + KERNEL_STACK_BYTES - KERNEL_REGISTERS_BYTES;
 
 	read_kernel(saved, sizeof *saved, address);
 }
@@ -87,7 +87,7 @@ INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struc
 
 	// The C libraries put a thread's control block just above its stack. A child that a
 	// thread forks is a leader on such a stack.
-	u64 stack = state->regs.value[REG_STACK], top = KERNEL(task->thread.fsbase);
+	u64 stack = state->regs.value[REG_STACK], top = KERNEL(task->THREAD_POINTER_FIELD);
 	struct mm_struct *mm = KERNEL(task->mm);
 	u64 main_top = KERNEL(mm->start_stack) + sizeof(u64);
 
@@ -191,7 +191,7 @@ INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 		for (u32 word = 0; word < sizeof *saved / sizeof(u64); word++)
 			((u64 *)saved)[word] = ((const volatile u64 *)context)[word];
 	} else {
-		saved->cs = 0;
+		SET_KERNEL_MODE(saved);
 		header->block_state = detail;
 	}
 	if (settings.kernel_stacks && !IN_USER_MODE(saved)) {

@@ -37,7 +37,13 @@ enum outcome {
 
 // ---- Unwind rules ----
 
+#ifdef TARGET_ARM64
+#define REGISTER_COUNT 32
+#define REG_STACK 31
+#else
 #define REGISTER_COUNT 16
+#define REG_STACK 7
+#endif
 
 struct registers {
 	u64 value[REGISTER_COUNT]; // by DWARF number
@@ -54,6 +60,7 @@ enum rule_kind {
 	RULE_PLT,           // base + cfa_offset, and a word more from byte `operand` of a PLT entry
 	RULE_SIGNAL,        // every register is in the kernel's signal frame
 	RULE_FRAME_POINTER, // the frame pointer, if it looks like one
+	RULE_GO_CALL,       // the stack pointer that Go left behind to call C on arm64, + cfa_offset
 };
 
 // Where a register of the caller is.
@@ -63,6 +70,7 @@ enum place {
 	PLACE_CFA,           // in memory, `at` bytes from the CFA
 	PLACE_FRAME_POINTER, // in memory, `at` bytes from the frame pointer
 	PLACE_REGISTER,      // in register number `at`
+	PLACE_CFA_BASE,      // in memory, `at` bytes from the CFA less `cfa_offset`; on arm64 only
 };
 
 // The registers that a walk carries from frame to frame, beside the stack pointer.
@@ -220,6 +228,8 @@ struct settings {
 	u64 thin_at_bytes;    // and take fewer samples of probes while it is fuller than this
 	u64 copy_burst_bytes; // how much of its budget for copies a CPU may save up
 	u64 min_process_age;  // in nanoseconds
+	u64 code_address_mask;
+	u64 page_bytes;
 	u32 pid_namespace;    // its inode number
 	u32 launcher_pid;     // programs that this process starts become targets
 	u8 targets_only;

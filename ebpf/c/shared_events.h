@@ -44,7 +44,11 @@ struct switches {
 // Stands in for the id of a layout, which is odd.
 #define PROBED_LAYOUT_ID 2
 // A site is known by its offset in a page and by the code that lies this far after it.
+#ifdef TARGET_ARM64
+#define SITE_CODE_OFFSET 4
+#else
 #define SITE_CODE_OFFSET 5
+#endif
 
 struct probe_argument {
 	u16 register_offset; // in the kernel's struct pt_regs

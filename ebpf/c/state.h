@@ -1,7 +1,7 @@
 // The settings, the ring, and what one CPU keeps while it builds a sample.
 #pragma once
+#include "arch.h"
 #include "window.h"
-#include "x86_64.h"
 
 #ifdef HOST_SETTINGS
 static const struct settings settings = HOST_SETTINGS;

@@ -5,11 +5,9 @@
 // DWARF numbers.
 enum { RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15 };
 
-#define REG_STACK RSP
 #define REG_FRAME RBP
 // The dynamic linker's lazy-binding trampoline keeps its CFA here across a call.
 #define REG_BASE RBX
-#define ALL_REGISTERS ((1 << REGISTER_COUNT) - 1)
 
 // Code may keep data this far below the stack pointer.
 #define RED_ZONE_BYTES 128
@@ -42,6 +40,15 @@ struct saved_registers {
 };
 
 #define IN_USER_MODE(saved) (((saved)->cs & 3) == 3)
+#define SET_KERNEL_MODE(saved) ((saved)->cs = 0)
 #define IS_32_BIT(saved) ((u16)(saved)->cs == 0x23)
 #define IN_EXEC_CALL(saved) ((saved)->orig_ax == 59 || (saved)->orig_ax == 322)
+
+#define THREAD_POINTER_FIELD thread.fsbase
+// The C library's record of a thread, whose address is the thread's id, starts at the thread pointer.
+#define IS_THREAD_AT(id, thread_pointer) ((id) == (thread_pointer))
+
+#define KERNEL_REGISTERS_BYTES sizeof(struct saved_registers)
 #define KERNEL_STACK_BYTES (16 << 10)
+
+#define WITHOUT_SIGNATURE(address) (address)

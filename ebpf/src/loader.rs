@@ -181,6 +181,8 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         }),
         wake_at_bytes: u64::from(ring_bytes) / 4,
         copy_limit_bytes: u64::from(ring_bytes) / 8 * 7,
+        code_address_mask: crate::replay::stacktap_code_address_mask(),
+        page_bytes: rustix::param::page_size() as u64,
         pid_namespace: namespace.ino() as u32,
         launcher_pid: std::process::id(),
         min_process_age: options.min_process_age.as_nanos() as u64,

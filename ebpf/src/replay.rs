@@ -18,6 +18,8 @@ unsafe extern "C" {
     fn stacktap_step(memory: *const c_void, regs: &mut Registers, rule: &Rule) -> c_int;
     fn stacktap_step_over_yjit(memory: *const c_void, regs: &mut Registers, code: u64, bytes: u64) -> c_int;
     safe fn stacktap_frame_address(regs: &Registers, rule: &Rule) -> u64;
+    /// The bits of a return address that pointer authentication leaves alone.
+    pub(crate) safe fn stacktap_code_address_mask() -> u64;
 }
 
 /// The address to report for the frame that `registers` describe.

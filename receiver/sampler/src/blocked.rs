@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use stacktap_binary::within_deadline;
-use stacktap_ebpf::shared::{PIECE_BYTES, Recipe, SampleHeader, ScriptFrame};
+use stacktap_ebpf::shared::{PIECE_BYTES, REG_STACK, Recipe, SampleHeader, ScriptFrame};
 use stacktap_ebpf::{RawSample, StackCopy, walk_script};
 use stacktap_runtimes::LiveMemory;
 
@@ -15,8 +15,6 @@ const LEAF_BYTES: u64 = 512 << 10;
 /// Ruby puts a whole VM stack between a thread's first frames and its others.
 const ROOT_BYTES: u64 = 32 << 10;
 const PIECE: u64 = PIECE_BYTES as u64;
-/// Its DWARF number.
-const STACK_POINTER: usize = 7;
 
 pub struct BlockedThread {
     header: SampleHeader,
@@ -31,7 +29,7 @@ impl BlockedThread {
         unwinder: &mut Unwinder,
         names: &mut ScriptNames,
     ) -> Option<Self> {
-        let (mut header, stack_pointer) = (*sample.header, sample.miss?.0.value[STACK_POINTER]);
+        let (mut header, stack_pointer) = (*sample.header, sample.miss?.0.value[REG_STACK as usize]);
         let memory = LiveMemory { pid: header.pid, tid: header.tid };
         unwinder.seek_interpreter(walked);
         let interpreter = walked.process.hosted.as_ref().map(|hosted| Arc::clone(&hosted.interpreter));
