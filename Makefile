@@ -34,9 +34,9 @@ run: build
 lint: test-tools
 	cargo fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
-	rustfmt --check $(WORKLOADS)/names.rs
-	test -z "$$(gofmt -l $(WORKLOADS) | tee /dev/stderr)"
-	cd $(WORKLOADS)/gospin && go vet ./...
+	rustfmt --check $(WORKLOADS)/names.rs docs/examples/service.rs
+	test -z "$$(gofmt -l $(WORKLOADS) docs/examples | tee /dev/stderr)"
+	for module in $(WORKLOADS)/{gospin,gospans} docs/examples/go; do (cd $$module && go vet ./...) || exit; done
 	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run
 	tsc --project receiver/viewer/page
 	mypy --strict --cache-dir=target/mypy scripts/add-layout
@@ -49,6 +49,8 @@ test: test-tools
 	$(MAKE) --jobs=3 --output-sync=target --no-print-directory build test-build rig $(RIG)/linux-5.10/vmlinuz \
 		$(SOME_INTERPRETERS:%=$(RIG)/%/.done)
 	cargo test --workspace --locked --no-fail-fast -- $(ARGS)
+
+include integration/traces.mk
 
 test-all: override ARGS += --include-ignored
 test-all: $(RIG)/linux-6.1/vmlinuz $(RIG)/linux-6.12/vmlinuz $(RIG)/gospin-1.19 \

@@ -5,6 +5,7 @@
 #include "miss.h"
 #include "tasks.h"
 #include "thinning.h"
+#include "trace_context.h"
 #include "walk.h"
 
 // The tracing helpers are only open to GPL-compatible programs.
@@ -209,6 +210,8 @@ INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 		// Events can come fast enough to use up the budget for copies before the next drain.
 		is_urgent |= WITH_EVENTS && header->outcome == OUTCOME_MISS && event_settings(event)->kind > EVENT_OFF_CPU;
 	}
+	if (header->flags & FLAG_HAS_PROGRAM)
+		add_span(state, task, recent);
 	send(state, counts, is_urgent);
 }
 

@@ -12,6 +12,7 @@ typedef long long s64;
 
 #include "shared_events.h"
 #include "shared_scripts.h"
+#include "shared_traces.h"
 
 #define MAX_KERNEL_FRAMES 127
 #define MAX_USER_FRAMES 3072
@@ -143,7 +144,7 @@ struct mapping_list {
 
 // ---- Records in the ring ----
 
-enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE, RECORD_CGROUP_PATH, RECORD_SCRIPT_STACK, RECORD_DESCRIPTION, RECORD_WAKE_UP };
+enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE, RECORD_CGROUP_PATH, RECORD_SCRIPT_STACK, RECORD_DESCRIPTION, RECORD_WAKE_UP, RECORD_SPAN };
 
 enum sample_flag {
 	FLAG_USER_MODE = 1,

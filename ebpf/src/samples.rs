@@ -8,9 +8,9 @@ use aya::maps::{MapData, RingBuf};
 use zerocopy::FromBytes;
 
 use crate::shared::{
-    CgroupPath, RECORD_CGROUP_PATH, RECORD_DESCRIPTION, RECORD_SAMPLE, RECORD_SCRIPT_STACK,
+    CgroupPath, RECORD_CGROUP_PATH, RECORD_DESCRIPTION, RECORD_SAMPLE, RECORD_SCRIPT_STACK, RECORD_SPAN,
     RECORD_STACK_PIECE, RECORD_WAKE_UP, Registers, SampleFlag, SampleHeader, ScriptFrame, ScriptHeader,
-    StackPiece,
+    SpanRecord, StackPiece,
 };
 use crate::{Description, StackCopy};
 
@@ -32,6 +32,7 @@ pub struct RawSample<'a> {
     pub user_frames: &'a [u64],
     /// Leaf first.
     pub script_frames: &'a [ScriptFrame],
+    pub span: Option<&'a SpanRecord>,
     /// Where the kernel had to leave off, and the stack from there.
     pub miss: Option<(Registers, &'a StackCopy)>,
 }
@@ -74,6 +75,7 @@ struct Slot {
     owner: Option<(u16, u64)>,
     stack: StackCopy,
     script_frames: Vec<ScriptFrame>,
+    span: Option<SpanRecord>,
 }
 
 impl Copies {
@@ -89,6 +91,7 @@ impl Copies {
         if slot.owner.replace((cpu, time)) != Some((cpu, time)) {
             slot.stack.clear();
             slot.script_frames.clear();
+            slot.span = None;
         }
         slot
     }
@@ -113,6 +116,12 @@ impl SampleRing {
                     if let Ok((header, frames)) = ScriptHeader::ref_from_prefix(&record) {
                         let frames = <[ScriptFrame]>::ref_from_bytes(frames).unwrap_or_default();
                         self.copies.slot(header.cpu, header.time).script_frames.extend_from_slice(frames);
+                    }
+                    None
+                }
+                RECORD_SPAN => {
+                    if let Ok(span) = SpanRecord::read_from_bytes(&record) {
+                        self.copies.slot(span.cpu, span.time).span = Some(span);
                     }
                     None
                 }
@@ -141,7 +150,14 @@ fn parse<'a>(record: &'a [u8], copies: &'a mut Copies) -> Option<RawSample<'a>> 
     let slot = copies.slot(header.cpu, header.time);
     slot.owner = None;
     let miss = Registers::read_from_bytes(rest).ok().map(|registers| (registers, &slot.stack));
-    Some(RawSample { header, kernel_frames, user_frames, script_frames: &slot.script_frames, miss })
+    Some(RawSample {
+        header,
+        kernel_frames,
+        user_frames,
+        script_frames: &slot.script_frames,
+        span: slot.span.as_ref(),
+        miss,
+    })
 }
 
 impl AsFd for SampleRing {

@@ -10,8 +10,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::memory::SharedMemory;
 use crate::shared::{
-    Bucket, DIRECTORY_BUCKETS, DIRECTORY_WAYS, Generation, KEY_PROCESS, KEY_RECIPE, MAX_MAPPINGS, Mapping,
-    MappingList, Recipe, SLAB_SHIFT, SLAB_SLACK_WORDS, SLAB_WORDS,
+    Bucket, DIRECTORY_BUCKETS, DIRECTORY_WAYS, Generation, KEY_PROCESS, KEY_RECIPE, KEY_TRACES, MAX_MAPPINGS,
+    Mapping, MappingList, Recipe, SLAB_SHIFT, SLAB_SLACK_WORDS, SLAB_WORDS, TraceRecipe,
 };
 use crate::{Chunk, Error};
 
@@ -86,7 +86,21 @@ impl TableStore {
     }
 
     pub fn remove_mappings(&mut self, pid: u32) {
-        if let Some(entry) = self.entry(KEY_PROCESS | pid) {
+        self.remove(KEY_PROCESS | pid);
+    }
+
+    pub fn insert_trace_recipe(&mut self, pid: u32, recipe: &TraceRecipe) {
+        if self.record(KEY_TRACES | pid).is_none_or(|present| !present.starts_with(recipe.as_bytes())) {
+            self.insert(KEY_TRACES | pid, &[recipe.as_bytes()]);
+        }
+    }
+
+    pub fn remove_trace_recipe(&mut self, pid: u32) {
+        self.remove(KEY_TRACES | pid);
+    }
+
+    fn remove(&mut self, key: u32) {
+        if let Some(entry) = self.entry(key) {
             entry.store(0, Ordering::Relaxed);
         }
     }

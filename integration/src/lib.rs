@@ -29,7 +29,7 @@ pub use isolation::{enter_own_host, isolated};
 pub use kubernetes::Kubernetes;
 pub use oracle::assert_agrees_with_oracle;
 pub use process::{Running, command, run, shell, wait_until};
-pub use profile::{Frame, Sample, Samples, decode_request};
+pub use profile::{Frame, Sample, Samples, decode_request, stack_count};
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

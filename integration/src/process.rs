@@ -71,7 +71,12 @@ impl Running {
 
     /// Lets a workload go on from `meet_test`.
     pub fn release(&mut self) {
-        self.child.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
+        self.say("");
+    }
+
+    /// Writes a line to its input.
+    pub fn say(&mut self, line: &str) {
+        self.child.stdin.as_ref().unwrap().write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
     pub fn pid(&self) -> u32 {

@@ -27,7 +27,7 @@ pub struct Frame {
 /// One tick.
 #[derive(Clone, Debug)]
 pub struct Sample {
-    /// The resource's and the sample's.
+    /// The resource's and the sample's, and its link as `trace_id` and `span_id`.
     pub attributes: Rc<Attributes>,
     /// Root first.
     pub frames: Rc<[Rc<Frame>]>,
@@ -206,7 +206,12 @@ pub fn decode_request(bytes: &[u8]) -> Samples {
                 let frames: Rc<[_]> =
                     stack.flat_map(|&index| locations[index as usize].iter().cloned()).collect();
                 let attributes = Rc::new(
-                    shared.clone().into_iter().chain(tables.attributes(&sample.attribute_indices)).collect(),
+                    shared
+                        .clone()
+                        .into_iter()
+                        .chain(tables.attributes(&sample.attribute_indices))
+                        .chain(tables.link(sample.link_index))
+                        .collect(),
                 );
                 let (values, times) = (&sample.values, &sample.timestamps_unix_nano);
                 assert!(
@@ -233,6 +238,10 @@ pub fn decode_request(bytes: &[u8]) -> Samples {
         }
     }
     Samples(samples)
+}
+
+pub fn stack_count(request: &[u8]) -> usize {
+    Request::decode(request).unwrap().dictionary.unwrap().stack_table.len()
 }
 
 struct Tables(ProfilesDictionary);
@@ -263,6 +272,14 @@ impl Tables {
     fn attributes(&self, indices: &[i32]) -> impl Iterator<Item = (String, String)> {
         let attributes = indices.iter().map(|&index| &self.0.attribute_table[index as usize]);
         attributes.map(|attribute| (self.string(attribute.key_strindex), self.value(&attribute.value)))
+    }
+
+    fn link(&self, index: i32) -> impl Iterator<Item = (String, String)> {
+        let hex = |id: &[u8]| id.iter().map(|byte| format!("{byte:02x}")).collect();
+        let link = (index != 0).then(|| &self.0.link_table[index as usize]);
+        let ids = link
+            .map(|link| [("trace_id".into(), hex(&link.trace_id)), ("span_id".into(), hex(&link.span_id))]);
+        ids.into_iter().flatten()
     }
 
     /// Outermost first. The reference profiler's native locations have no lines.

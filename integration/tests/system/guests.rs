@@ -18,6 +18,10 @@ export TERM=dumb
 /stacktap record -o /events.folded -e off_cpu -e kprobe:__x64_sys_getppid -e tracepoint:syscalls:sys_enter_getppid -e uprobe:/calls:counted -e usdt:/calls:shop:order -e perf:page-faults -- sh -c '/calls 200; sleep 1; true'
 /stacktap record -o /blocked.folded -e off_cpu -d 2 -- /usr/bin/ruby --disable-gems -e 'def rest; sleep; end; rest'
 /stacktap record -F 99 -o /probed.folded --python-probes /usr/bin/python3 -- /usr/bin/python3 -S /app/guest.py
+/publisher shop </dev/null >/c.out & c=$!; /gospans 1000000 </dev/null >/go.out & go=$!
+until [ -s /c.out -a -s /go.out ]; do sleep 0.1; done
+/stacktap record -F 99 -o /links.pb.gz -d 2 -p $c -p $go; kill $c $go; wait
+zcat /links.pb.gz | strings | grep -e 0100000000000000 -e a2a2a2a2
 /stacktap record -e kprobe:vfs_raed -d 1
 mount -t cgroup2 none /sys/fs/cgroup; mkdir /sys/fs/cgroup/db.service
 /stacktap record -F 99 -o /unit.folded --target service.name=db & sleep 3
@@ -35,6 +39,8 @@ fn assert_unwinds_on(series: &str) {
     shell("mkdir -p guest/{bin,proc,sys,dev}");
     compile("recurse.c", "guest/recurse", &["-static"]);
     compile("calls.c", "guest/calls", &["-static"]);
+    compile("publisher.c", "guest/publisher", &["-static"]);
+    fs::copy(built("rig/gospans-plain"), "guest/gospans").unwrap();
     fs::write("guest/init", INIT).unwrap();
     shell(&format!(
         "cd guest; chmod +x init; cp {stacktap} {kernel}/brd.ko /bin/dd .; cp /bin/busybox bin; \
@@ -91,6 +97,8 @@ fn assert_unwinds_on(series: &str) {
     assert!(count("calls;[perf:page-faults];_start;") > 0 && count("sleep;[off_cpu];") > 900_000_000);
     assert!(count(";<main>;Object#rest;Kernel#sleep;") > 100_000_000, "a thread that is still blocked");
     assert!(count(";<module>;rank") > 100, "Python's stack from its probes");
+    assert!(recording.log.contains("0100000000000000"), "a link from a thread context");
+    assert!(recording.log.contains(&"a2".repeat(16)), "a link from Go's labels");
     assert!(recording.log.contains("no such function: the nearest are vfs_read"));
     // A module that was loaded after the start, below user frames that were read from a system call.
     let in_module: Vec<_> = stacks

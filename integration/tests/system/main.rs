@@ -23,6 +23,7 @@ mod ruby;
 mod scale;
 mod services;
 mod targets;
+mod traces;
 mod unwinding;
 mod viewer;
 mod viewer_server;

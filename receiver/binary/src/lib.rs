@@ -14,6 +14,7 @@ mod lookup;
 mod symbols;
 #[cfg(test)]
 mod testing;
+mod thread_local;
 pub mod unwind;
 
 pub use error::{Error, Faults};
@@ -23,3 +24,4 @@ pub use lookup::Symbol;
 pub use symbols::{
     DebuginfodOptions, Demangle, FunctionEntry, KernelSymbols, StaticProbe, Symbolizer, SymbolizerOptions,
 };
+pub use thread_local::{Relocation, ThreadBlock, ThreadVariable};

@@ -36,6 +36,25 @@ impl Executable {
     }
 
     fn search(&self, tables: [&str; 2], names: &[&str], found: &mut [Option<Symbol>]) -> Result<()> {
+        self.each_entry(tables, names, |name, _, definition| found[name] = found[name].or(definition))
+    }
+
+    /// The name's index among the dynamic symbols, and its value if this file defines it.
+    pub(crate) fn dynamic_symbol(&self, name: &str) -> Result<Option<(u32, Option<u64>)>> {
+        let mut found = None;
+        self.each_entry([".dynsym", ".dynstr"], &[name], |_, index, definition| {
+            found.get_or_insert((index, definition.map(|symbol| symbol.address)));
+        })?;
+        Ok(found)
+    }
+
+    /// Visits the entries with these names: which name, the entry's index, and what it defines.
+    fn each_entry(
+        &self,
+        tables: [&str; 2],
+        names: &[&str],
+        mut visit: impl FnMut(usize, u32, Option<Symbol>),
+    ) -> Result<()> {
         let [Some(symbols), Some(strings)] = tables.map(|name| self.elf.section(name)) else { return Ok(()) };
         let (symbols, strings) = (self.elf.raw_data(symbols)?, self.elf.raw_data(strings)?);
         if strings.len().max(symbols.len()) > MAX_STRING_BYTES {
@@ -45,14 +64,14 @@ impl Executable {
         if places.is_empty() {
             return Ok(());
         }
+        let mut index = 0;
         symbols.for_each(|entry: Sym64<LE>| {
-            let place = places.binary_search_by_key(&entry.st_name.get(LE), |&(place, _)| place);
-            if let Ok(place) = place
-                && (1..elf::SHN_LORESERVE).contains(&entry.st_shndx.get(LE))
-            {
+            if let Ok(place) = places.binary_search_by_key(&entry.st_name.get(LE), |&(place, _)| place) {
                 let symbol = Symbol { address: entry.st_value.get(LE), size: entry.st_size.get(LE) };
-                found[places[place].1].get_or_insert(symbol);
+                let is_defined = (1..elf::SHN_LORESERVE).contains(&entry.st_shndx.get(LE));
+                visit(places[place].1, index, is_defined.then_some(symbol));
             }
+            index += 1;
         })
     }
 

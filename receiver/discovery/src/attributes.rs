@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use stacktap_model::{Attribute, Value};
 
-use crate::Membership;
 use crate::docker::{Container, label};
 use crate::environment::{Environment, SERVICE_KEYS};
 use crate::kubernetes::{Pod, PodContainer, key};
 use crate::rules::{Lookup, prefix};
 use crate::selection::{Pairs, Selection, bounded};
+use crate::{Membership, Published};
 
 /// A sampled process.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +24,8 @@ pub struct Subject {
     pub command_line: Option<Arc<[u8]>>,
     /// `environment` is that of the other processes in its cgroup: good for a name, not for a rule.
     pub is_environment_borrowed: bool,
+    /// What it has said of itself, which comes before all else.
+    pub published: Option<Arc<Published>>,
     pub membership: Arc<Membership>,
     /// The user named it, so no rule applies.
     pub is_target: bool,
@@ -32,6 +34,10 @@ pub struct Subject {
 impl Subject {
     pub(crate) fn own_environment(&self) -> Option<&Environment> {
         self.environment.as_deref().filter(|_| !self.is_environment_borrowed)
+    }
+
+    fn published(&self, key: &str) -> Option<&str> {
+        self.published.as_ref()?.get(key)
     }
 
     pub fn program(&self) -> &str {
@@ -114,7 +120,11 @@ impl<'a> Attributes<'a> {
     /// For each of the service's attributes, the first match wins.
     fn add_service(&mut self, subject: &Subject) {
         let (pod, container) = (self.answers.pod.as_deref(), self.answers.container());
-        let own = |index: usize| subject.environment.as_ref()?.service[index].as_deref();
+        let own = |index: usize| {
+            subject
+                .published(SERVICE_KEYS[index])
+                .or_else(|| subject.environment.as_ref()?.service[index].as_deref())
+        };
         let annotation = |key| pod?.annotations.get(key);
         let pod_label = |key| pod?.service_labels.get(key);
         let docker_label = |key| container?.labels.get(key);
@@ -156,7 +166,12 @@ impl<'a> Attributes<'a> {
         let instance = pod
             .zip(self.answers.pod_container.as_deref())
             .map(|(pod, container)| format!("{}.{}.{}", pod.namespace, pod.name, container.name));
-        self.add("service.instance.id", annotation(key::SERVICE_INSTANCE).or(instance.as_deref()));
+        let own_instance = subject.published("service.instance.id");
+        self.add(
+            "service.instance.id",
+            own_instance.or(annotation(key::SERVICE_INSTANCE)).or(instance.as_deref()),
+        );
+        self.add("deployment.environment.name", subject.published("deployment.environment.name"));
     }
 
     fn add_container(&mut self, membership: &Membership) {
@@ -225,6 +240,9 @@ impl<'a> Attributes<'a> {
     fn may_change(&self, key: &str, has_value: bool) -> bool {
         let Answers { awaits_docker, awaits_pod, awaits_pod_container, .. } = *self.answers;
         let awaits_docker = awaits_docker || self.answers.is_nameless;
+        if self.subject.is_some_and(|subject| subject.published(key).is_some()) {
+            return false;
+        }
         let lacks = |is_known: fn(&Subject) -> bool| {
             self.subject.is_none_or(|subject| !subject.is_kernel_thread && !is_known(subject))
         };
@@ -253,6 +271,7 @@ impl<'a> Attributes<'a> {
                     awaits_docker || awaits_pod_container
                 }
                 _ if key.starts_with(prefix::VARIABLE) => lacks_environment,
+                "deployment.environment.name" => self.subject.is_none(),
                 _ if key.starts_with("process.") => self.subject.is_none(),
                 _ if key.starts_with("k8s.") => awaits_pod,
                 _ => awaits_docker,

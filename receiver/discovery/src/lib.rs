@@ -11,6 +11,7 @@ mod environment;
 mod health;
 mod image;
 mod kubernetes;
+mod published;
 mod registry;
 mod rules;
 mod selection;
@@ -21,6 +22,7 @@ pub use discovery::{Description, Discovery, Options};
 pub use docker::DockerOptions;
 pub use environment::{Environment, key_value_list};
 pub use kubernetes::KubernetesOptions;
+pub use published::Published;
 pub use rules::{Condition, Rule, Targets, Verdict};
 
 /// A container label or pod annotation with this key and the value `false` opts out of profiling.

@@ -36,8 +36,15 @@ mod tests {
     fn rare_and_costly_stacks_keep_their_expected_weight() {
         const DRAWS: u64 = 4000;
         // Stack 0 is common and cheap, 1 is rare and costly, and 2 is one heavy sample.
-        let sample =
-            |stack, value| Sample { event: 0, resource: 0, thread: None, stack, unix_nanos: 0, value };
+        let sample = |stack, value| Sample {
+            event: 0,
+            resource: 0,
+            thread: None,
+            stack,
+            link: 0,
+            unix_nanos: 0,
+            value,
+        };
         let samples = [vec![sample(0, 1); 200], vec![sample(1, 1); 3], vec![sample(2, 1000)]].concat();
         let size = |kept: &[Sample]| kept.iter().map(|sample| if sample.stack == 1 { 50 } else { 1 }).sum();
         let (mut totals, mut random) = ([0; 3], fastrand::Rng::with_seed(1));

@@ -2,12 +2,14 @@
 
 mod event;
 mod frame;
+mod link;
 mod profile;
 mod resource;
 mod stacks;
 
 pub use event::{Event, Measure};
 pub use frame::{BuildIds, Frame, FrameKind, Function, Line, Lines, Mapping};
+pub use link::Link;
 pub use profile::{Profile, Sample};
 pub use resource::{Attribute, Resource, Thread, Value, clean_text};
 pub use stacks::{Stack, Stacks};

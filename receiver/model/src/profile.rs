@@ -1,4 +1,4 @@
-use crate::{Event, Frame, FrameKind, Line, Resource, Stacks, Thread};
+use crate::{Event, Frame, FrameKind, Line, Link, Resource, Stacks, Thread};
 
 /// The samples of one span of time. Its tables may hold equal entries; encoders merge them.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -11,6 +11,7 @@ pub struct Profile {
     pub threads: Vec<Thread>,
     pub frames: Vec<Frame>,
     pub stacks: Stacks,
+    pub links: Vec<Link>,
     pub samples: Vec<Sample>,
 }
 
@@ -20,12 +21,18 @@ pub struct Sample {
     pub resource: u32,
     pub thread: Option<u32>,
     pub stack: u32,
+    /// A position in `links`, counted from 1. 0 outside any span.
+    pub link: u32,
     pub unix_nanos: u64,
     /// In the event's measure, scaled to stand for what was skipped too.
     pub value: u64,
 }
 
 impl Profile {
+    pub fn link(&self, sample: &Sample) -> Option<&Link> {
+        sample.link.checked_sub(1).map(|index| &self.links[index as usize])
+    }
+
     /// A stack's functions, inlined ones included, from the leaf to the root.
     pub fn lines(&self, stack: u32) -> impl DoubleEndedIterator<Item = (&Frame, &Line)> {
         let frames = self.stacks.get(stack).iter().map(|&frame| &self.frames[frame as usize]);
@@ -43,13 +50,19 @@ impl Profile {
     /// A profile of some of this one's samples, with only the entries that they need. Also gives
     /// the index that each of its resources had here.
     pub fn subset(&self, samples: &[Sample]) -> (Self, Vec<u32>) {
-        let [mut resources, mut threads, mut stacks, mut frames] =
-            [self.resources.len(), self.threads.len(), self.stacks.len(), self.frames.len()]
-                .map(Renumbering::of);
+        let [mut resources, mut threads, mut stacks, mut frames, mut links] = [
+            self.resources.len(),
+            self.threads.len(),
+            self.stacks.len(),
+            self.frames.len(),
+            self.links.len(),
+        ]
+        .map(Renumbering::of);
         let renumber = |sample: &Sample| Sample {
             resource: resources.keep(sample.resource),
             thread: sample.thread.map(|thread| threads.keep(thread)),
             stack: stacks.keep(sample.stack),
+            link: sample.link.checked_sub(1).map_or(0, |index| links.keep(index) + 1),
             ..*sample
         };
         let mut subset = Self { samples: samples.iter().map(renumber).collect(), ..Self::default() };
@@ -61,6 +74,7 @@ impl Profile {
         subset.resources = resources.select(&self.resources);
         subset.threads = threads.select(&self.threads);
         subset.frames = frames.select(&self.frames);
+        subset.links = links.select(&self.links);
         (subset, resources.kept)
     }
 
@@ -83,13 +97,19 @@ impl Profile {
         self.start_unix_nanos = self.start_unix_nanos.min(other.start_unix_nanos);
         self.duration_nanos = end - self.start_unix_nanos;
 
-        let [resources, threads, frames, stacks] =
-            [self.resources.len(), self.threads.len(), self.frames.len(), self.stacks.len()]
-                .map(|count| count as u32);
+        let [resources, threads, frames, stacks, links] = [
+            self.resources.len(),
+            self.threads.len(),
+            self.frames.len(),
+            self.stacks.len(),
+            self.links.len(),
+        ]
+        .map(|count| count as u32);
         self.samples.extend(other.samples.iter().map(|sample| Sample {
             resource: sample.resource + resources,
             thread: sample.thread.map(|thread| thread + threads),
             stack: sample.stack + stacks,
+            link: if sample.link == 0 { 0 } else { sample.link + links },
             ..*sample
         }));
         for stack in other.stacks.iter() {
@@ -98,6 +118,7 @@ impl Profile {
         self.resources.extend(other.resources);
         self.threads.extend(other.threads);
         self.frames.extend(other.frames);
+        self.links.extend(other.links);
     }
 }
 
@@ -139,12 +160,14 @@ mod tests {
             threads: vec![Thread { id: 1, name: process.into() }],
             frames,
             stacks,
+            links: vec![Link { span_id: start.to_be_bytes(), ..Link::default() }],
             samples: vec![Sample {
                 event: 0,
                 value: 1,
                 resource: 0,
                 thread: Some(0),
                 stack,
+                link: 1,
                 unix_nanos: start,
             }],
         }

@@ -11,6 +11,7 @@ mod memory;
 mod python;
 mod ruby;
 mod threads;
+pub mod traces;
 
 pub use code::{Lines, Named, ScriptCode};
 pub use interleave::{Role, Slot, Step, interleave};

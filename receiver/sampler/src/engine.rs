@@ -20,6 +20,7 @@ use crate::probes::FollowerHandle;
 use crate::processes::Processes;
 use crate::scripts::Scripts;
 use crate::timeline::Timeline;
+use crate::traces::Traces;
 use crate::unwinder::{Stack, Unwinder, Walked};
 use crate::{GroupBy, Options, SECOND, Statistics, mapping_lists, procfs};
 
@@ -45,9 +46,10 @@ pub struct State {
     pub timeline: Timeline,
     pub tables: TableStore,
     pub processes: Processes,
-    gate: Gate,
+    pub gate: Gate,
     pub unwinder: Unwinder,
     pub scripts: Scripts,
+    pub traces: Traces,
     interval: Interval,
     with_threads: bool,
     has_been_throttled: bool,
@@ -75,6 +77,7 @@ impl Engine {
         let mut state = State {
             unwinder: Unwinder::new(faults, timeline.clock, options.runtimes),
             scripts: Scripts::new(described),
+            traces: Traces::default(),
             timeline,
             tables,
             processes: Processes::default(),
@@ -94,7 +97,9 @@ impl Engine {
         let named = targets.map_or(&[][..], |targets| &targets.pids);
         for &pid in named {
             state.processes.learn(pid, now, &mut state.timeline, &mut state.tables);
+            state.traces.expect(pid, pid);
         }
+        state.look_at_publishers();
         if options.kernel.script_stacks {
             let others = targets.is_none_or(|targets| targets.among_others).then(procfs::likely_interpreters);
             state.attach_ahead(named.iter().copied().chain(others.into_iter().flatten()), now);
@@ -152,11 +157,13 @@ impl Engine {
         }
         state.publish();
         state.processes.pin_newcomers();
+        state.look_at_publishers();
         self.lookout.act(state, &self.control);
 
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;
             state.processes.sweep(state.replayed_until, &mut state.tables);
+            state.traces.sweep(&state.processes, &mut state.tables);
             state.scripts.names.sweep();
             state.gate.sweep(state.replayed_until);
             state.unwinder.sweep(state.replayed_until, &mut state.tables);
@@ -232,6 +239,7 @@ impl State {
         let has_user_stack = sample.miss.is_some() || !sample.user_frames.is_empty();
         let (process, roots) =
             self.processes.sampled(header, has_user_stack, &mut self.timeline, &mut self.tables);
+        self.traces.note(header, process);
         match self.gate.admits(sample, &mut process.identity, &mut self.timeline) {
             Admission::ThisEvent => {}
             refusal => {
@@ -257,6 +265,9 @@ impl State {
         self.unwinder.close(sample, &mut self.stack);
         let unix_nanos = header.time.wrapping_add(unix_offset);
         self.interval.add(header, unix_nanos, &process.identity, self.with_threads, &self.stack.frames);
+        if let Some(link) = self.traces.link(sample, process, &mut self.tables) {
+            self.interval.link_last(link);
+        }
         // The frames hold their files open.
         self.stack.frames.clear();
         if sample.miss.is_some() {

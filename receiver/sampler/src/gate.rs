@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use stacktap_discovery::{Discovery, Membership, Subject, Verdict};
 use stacktap_ebpf::shared::{EVENT_KEY_STEP, FLAG_HAS_PROGRAM, SampleHeader};
-use stacktap_ebpf::{Change, KeySet, RawSample};
+use stacktap_ebpf::{KeySet, RawSample};
 
 use crate::cgroups::Cgroups;
 use crate::identity::{Identity, StartUp};
@@ -128,10 +128,7 @@ impl Gate {
         let (pid, tid) = (sample.header.pid, sample.header.tid);
         let mut from_proc = |file| {
             let bytes = procfs::start_up_file(pid, tid, file)?;
-            let has_moved_on = timeline.future_of(pid).any(|event| {
-                matches!(event.change, Change::Exec { .. } | Change::Fork { .. } | Change::Lost { .. })
-            });
-            (!has_moved_on).then_some(bytes)
+            (!timeline.will_replace(pid)).then_some(bytes)
         };
         let block = sample.environment().or_else(|| from_proc("environ"))?;
         let command_line =
@@ -147,6 +144,15 @@ impl Gate {
             self.excluded.insert(key, exclusion);
             self.kernel.insert(key);
         }
+    }
+
+    /// Lifts the exclusions of a process that has changed its name.
+    pub fn reconsider(&mut self, pid: u32) {
+        let is_own =
+            |exclusion: &Exclusion| exclusion.subject.as_ref().is_some_and(|subject| subject.pid == pid);
+        self.excluded
+            .extract_if(|_, exclusion| is_own(exclusion))
+            .for_each(|(key, _)| self.kernel.remove(key));
     }
 
     /// Lifts the exclusions that have lapsed, or that a new label or name has overturned.

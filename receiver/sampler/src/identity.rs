@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use stacktap_discovery::{Environment, Subject, Verdict};
+use stacktap_discovery::{Environment, Published, Subject, Verdict};
 use stacktap_ebpf::shared::{FLAG_KERNEL_THREAD, FLAG_TARGET, SampleHeader};
 use stacktap_model::clean_text;
 
@@ -21,6 +21,8 @@ pub struct Identity {
     pub start_up: OnceCell<StartUp>,
     /// If /proc would not give that: when to ask again.
     pub next_start_up_read: Cell<u64>,
+    /// From its process context. A child does not inherit that.
+    published: OnceCell<Arc<Published>>,
     /// From the first sample.
     placement: OnceCell<Placement>,
     /// With the version of discovery that it holds for.
@@ -68,8 +70,22 @@ impl Identity {
             name,
             executable: self.executable.clone(),
             start_up: self.start_up.clone(),
+            published: if pid == self.pid { self.published.clone() } else { OnceCell::new() },
             ..Self::default()
         })
+    }
+
+    /// The first resource also names the samples that have not been exported yet; a later one only
+    /// those to come. Returns whether it is news.
+    pub fn publish(identity: &mut Rc<Self>, published: Published) -> bool {
+        if identity.published.get().is_some_and(|known| **known == published) {
+            return false;
+        }
+        if let Err(published) = identity.published.set(Arc::new(published)) {
+            *identity = Rc::new(Self { published: published.into(), ..Self::clone(identity) });
+        }
+        identity.verdict.set(None);
+        true
     }
 
     /// Makes `identity` one that is in the sample's cgroups.
@@ -99,6 +115,7 @@ impl Identity {
             executable: self.executable.get().map(|path| clean_text(path)),
             environment: start_up.map(|start_up| Arc::clone(&start_up.environment)),
             is_environment_borrowed: false,
+            published: self.published.get().cloned(),
             command_line: start_up.and_then(|start_up| start_up.command_line.clone()),
             membership: placement
                 .map(|placed| Arc::clone(&placed.cgroup.membership.borrow()))

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use stacktap_ebpf::KernelSymbol;
 use stacktap_ebpf::shared::SampleHeader;
-use stacktap_model::{Sample, Stacks, Thread, clean_text};
+use stacktap_model::{Link, Sample, Stacks, Thread, clean_text};
 use stacktap_runtimes::{Language, ScriptCode};
 
 use crate::code::{Code, RawFrame, Source};
@@ -36,6 +36,7 @@ pub struct Batch {
     /// What a sample's `resource` indexes.
     pub owners: Vec<Owner>,
     pub threads: Vec<Thread>,
+    pub links: Vec<Link>,
     pub samples: Vec<Sample>,
     pub kernel_symbols: Vec<KernelSymbol>,
 }
@@ -50,6 +51,7 @@ pub struct Interval {
     script_bytes: usize,
     location_index: HashTable<u32>,
     stack_index: HashTable<u32>,
+    link_index: HashTable<u32>,
     thread_index: HashMap<(u32, [u8; 16]), u32>,
     stack: Vec<u32>,
 }
@@ -136,14 +138,29 @@ impl Interval {
             resource: self.identities.index_of(identity),
             thread,
             stack,
+            link: 0,
             unix_nanos,
         });
     }
 
+    /// Says which span the latest sample was taken in.
+    pub fn link_last(&mut self, link: Link) {
+        let Batch { links, samples, .. } = &mut self.batch;
+        let Some(sample) = samples.last_mut() else { return };
+        let next = links.len() as u32;
+        let index = intern(&mut self.link_index, &self.hasher, &link, next, |index| &links[index as usize]);
+        links.extend((index == next).then_some(link));
+        sample.link = index + 1;
+    }
+
     pub fn is_full(&self) -> bool {
-        let Batch { locations, stacks, samples, threads, kernel_symbols, .. } = &self.batch;
+        let Batch { locations, stacks, samples, threads, links, kernel_symbols, .. } = &self.batch;
         // Naming and encoding multiply what each of these takes.
-        let records = locations.len() + threads.len() + kernel_symbols.len() + self.identities.values.len();
+        let records = locations.len()
+            + links.len()
+            + threads.len()
+            + kernel_symbols.len()
+            + self.identities.values.len();
         stacks.size_bytes() + size_of_val(&**samples) + records * 128 + self.script_bytes > MAX_BYTES
             || self.codes.values.len() > MAX_SOURCES
     }
@@ -162,5 +179,26 @@ impl Interval {
             owners: self.identities.values.iter().map(|identity| identity.owner()).collect(),
             ..self.batch
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn new_spans_fill_an_interval_and_share_their_stack() {
+        let (identity, frames) = (Identity::new(1, Box::default(), None), [(Code::new(Source::Kernel), 7)]);
+        let mut interval = Interval::default();
+        for span in (2..).map(|count: u64| count / 2) {
+            interval.add(&SampleHeader::default(), 0, &identity, false, &frames);
+            interval.link_last(Link { span_id: span.to_be_bytes(), ..Link::default() });
+            if interval.is_full() {
+                break;
+            }
+        }
+        let Batch { links, samples, stacks, locations, .. } = interval.finish(0..1);
+        assert_eq!((stacks.len(), locations.len(), links.len()), (1, 1, samples.len().div_ceil(2)));
+        assert!(size_of_val(&*links) * 2 + size_of_val(&*samples) < MAX_BYTES);
     }
 }

@@ -27,6 +27,7 @@ mod script_names;
 mod scripts;
 mod statistics;
 mod timeline;
+mod traces;
 mod unwinder;
 
 pub use attribution::GroupBy;

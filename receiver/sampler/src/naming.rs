@@ -51,6 +51,7 @@ impl Namer {
             threads: batch.threads,
             frames,
             stacks: batch.stacks,
+            links: batch.links,
             samples: batch.samples,
         };
         Unattributed { profile, owners: batch.owners }

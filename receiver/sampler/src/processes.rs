@@ -13,6 +13,7 @@ use crate::attachment::Hosted;
 use crate::identity::Identity;
 use crate::roots::Roots;
 use crate::timeline::Timeline;
+use crate::traces::Publisher;
 use crate::{SECOND, procfs};
 
 /// The kernel works for a process, and its other threads may run, after its exit is reported.
@@ -33,6 +34,7 @@ pub struct Process {
     pub hosted: Option<Hosted>,
     /// Whether its files have been searched for one by their names.
     pub has_sought_interpreter: bool,
+    pub publisher: Publisher,
     /// Whether `root` was looked up, and not just inherited.
     has_own_root: bool,
     next_rescan: u64,
@@ -58,6 +60,7 @@ impl Process {
             generation: None,
             hosted: None,
             has_sought_interpreter: false,
+            publisher: Publisher::default(),
             has_own_root: false,
             next_rescan: 0,
             rescan_delay: FIRST_RESCAN_DELAY,
@@ -272,6 +275,9 @@ fn update(process: &mut Process, change: Change, time: u64, tables: &mut TableSt
             // After exec, the first file to be mapped is the program.
             if mmap.file.inode != 0 && process.next_rescan == 0 {
                 identity.executable.get_or_init(|| procfs::without_deleted(&mmap.path).into());
+            }
+            if mmap.file.inode != 0 {
+                process.publisher.note_new_file();
             }
             if process.space.insert(Region::new(mmap, Some(time), process.root.clone()), time) {
                 tables.remove_mappings(identity.pid);

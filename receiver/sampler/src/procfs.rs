@@ -44,6 +44,11 @@ pub fn snapshot(pid: u32, tid: u32, sought: u64) -> Option<Snapshot> {
     within_deadline(lane_of(pid), read).ok()
 }
 
+/// The text of `maps`. Reading it needs a deadline.
+pub fn maps(pid: u32, tid: u32) -> Option<impl BufRead> {
+    Some(BufReader::with_capacity(32 << 10, File::open(format!("/proc/{pid}/task/{tid}/maps")).ok()?))
+}
+
 /// `environ` or `cmdline`. `None` once the process has ended.
 pub fn start_up_file(pid: u32, tid: u32, name: &'static str) -> Option<Vec<u8>> {
     let read = move || {

@@ -75,6 +75,13 @@ impl Timeline {
         self.pending.pop_front_if(|event| event.time <= time)
     }
 
+    /// Whether a PID is, or may be, another program's by now than at the event being handled.
+    pub fn will_replace(&mut self, pid: u32) -> bool {
+        self.future_of(pid).any(|event| {
+            matches!(event.change, Change::Exec { .. } | Change::Fork { .. } | Change::Lost { .. })
+        })
+    }
+
     /// What has, or may have, happened to a process between the event being handled and now.
     pub fn future_of(&mut self, pid: u32) -> impl Iterator<Item = &Event> {
         self.look_aheads += 1;

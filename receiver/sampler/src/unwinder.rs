@@ -122,6 +122,11 @@ impl Unwinder {
         Some(function.start.wrapping_sub(bias)..function.end.wrapping_sub(bias))
     }
 
+    /// Opens the file that is mapped at `address`.
+    pub fn file_at(&mut self, address: u64, walked: &mut Walked<'_>) -> Option<Opened> {
+        Some(self.locate(&mut None, address, walked).ok()?.opened.clone())
+    }
+
     /// The interpreter in a file that has just been mapped, and its bias, ahead of the timeline.
     pub fn interpreter_in(&mut self, mmap: Mmap, pid: u32, now: u64) -> Option<(Arc<Interpreter>, u64)> {
         let file = MappedFile { mmap, mapped_at: None, root: None, opened: Default::default() };

@@ -82,6 +82,7 @@ class App {
   async start() {
     followTheme(() => this.#render());
     createFilters((change) => this.choose(change));
+    createTraceFilter((change, isStep) => this.choose(change, isStep));
     this.#listen();
     /** @param {Dataset} dataset */
     const show = (dataset) => {
@@ -184,6 +185,7 @@ class App {
       ["t", "theme"],
       ["?", "help"],
     ]).get(key);
+    if (target instanceof HTMLInputElement && target !== this.#search) return;
     if (target === this.#search && (key === "Escape" || key === "Enter")) {
       if (key === "Escape") this.choose({ search: "" });
       byId("scroller").focus();

@@ -48,11 +48,12 @@ function showFilters(types, query) {
   /** @type {HTMLElement} */ (typeSelect.parentElement).hidden = !types.length;
   /** @type {{value: number, lists: string[][]}[]} */
   const owners = [];
-  eachSample({ ...query, filters: {} }, ({ owners: own, samples }) => {
+  eachSample({ ...query, filters: { trace: query.filters.trace } }, ({ owners: own, samples }) => {
     const first = owners.length;
     for (const owner of own) owners.push({ value: 0, lists: filterValuesOf(owner) });
     return (sample) => (owners[first + samples.owner[sample]].value += samples.value[sample]);
   });
+  showTraceFilter(query);
   const chosen = FILTERS.map(({ key }) => query.filters[key]);
   FILTERS.forEach(({ key }, index) => {
     const passing = owners.filter(({ value, lists }) => {

@@ -149,13 +149,15 @@ function eachSample({ packs, type, filters, span }, visitorFor) {
   const [from, to] = span ?? [-Infinity, Infinity];
   const chosen = FILTERS.map(({ key }) => filters[key]);
   for (const pack of packs.filter((pack) => pack.span[0] < to && pack.span[1] >= from)) {
-    const { event, owner, time } = pack.samples,
+    const { event, owner, link, time } = pack.samples,
+      isInTrace = linksPassing(pack, filters.trace),
       visit = visitorFor(pack);
     const isOfType = pack.events.map((event) => event.name === type);
     const passes = pack.owners.map((owner) =>
       chosen.every((value, filter) => !value || filterValuesOf(owner)[filter].includes(value)),
     );
     for (let sample = 0; sample < time.length; sample++) {
+      if (isInTrace && !isInTrace[link[sample]]) continue;
       if (isOfType[event[sample]] && passes[owner[sample]] && time[sample] >= from && time[sample] < to)
         visit(sample);
     }

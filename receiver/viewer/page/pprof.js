@@ -90,8 +90,8 @@ function encodePprof({ query, unit }, span) {
     const func = functions(`${name}\n${file}`, (id) => messageOf(id, string(name), 0, string(file)));
     return locations(`${mapping} ${func} ${line}`, (id) => messageOf(id, mapping, 0, messageOf(func, line)));
   };
-  /** @param {Owner} owner */
-  const labelsOf = ({ resource, thread }) => {
+  /** @param {Owner} owner @param {Link | undefined} link */
+  const labelsOf = ({ resource, thread }, link) => {
     const pairs = resource.attributes.concat(
       thread
         ? [
@@ -100,6 +100,8 @@ function encodePprof({ query, unit }, span) {
           ]
         : [],
     );
+    if (link?.trace) pairs.push(["trace_id", link.trace]);
+    if (link) pairs.push(["span_id", link.span]);
     return pairs.map(([key, value]) =>
       typeof value === "number" ? messageOf(string(key), 0, value) : messageOf(string(key), string(value)),
     );
@@ -109,26 +111,29 @@ function encodePprof({ query, unit }, span) {
   profile.add(PPROF.sampleType, messageOf(string(query.type), string(unit)));
   profile.add(PPROF.time, span[0] * 1000).add(PPROF.duration, (span[1] - span[0]) * 1000);
   for (const pack of query.packs) {
-    const { sites, places, owners, samples } = pack;
+    const { sites, places, owners, links, samples } = pack;
     /**
-     * By site and owner.
-     * @type {Map<number, number>}
+     * By site, owner and link.
+     * @type {Map<string, {first: number, value: number}>}
      */
     const sums = new Map();
     eachSample({ ...query, packs: [pack] }, () => (sample) => {
-      const key = samples.site[sample] * owners.length + samples.owner[sample];
-      sums.set(key, (sums.get(key) ?? 0) + samples.value[sample]);
+      const key = `${samples.site[sample]} ${samples.owner[sample]} ${samples.link[sample]}`;
+      const sum = sums.get(key) ?? { first: sample, value: 0 };
+      sum.value += samples.value[sample];
+      sums.set(key, sum);
     });
     /** @type {number[]} */
     const ids = [];
-    for (const [key, value] of sums) {
+    for (const { first, value } of sums.values()) {
       const stack = [];
-      for (let site = Math.floor(key / owners.length); site; site = sites.parent[site]) {
+      for (let site = samples.site[first]; site; site = sites.parent[site]) {
         const place = sites.place[site];
         if (places[place].kind !== PROCESS) stack.push((ids[place] ??= locationOf(places[place])));
       }
       const sample = messageOf(stack, [value]);
-      for (const label of labelsOf(owners[key % owners.length])) sample.add(3, label);
+      for (const label of labelsOf(owners[samples.owner[first]], links[samples.link[first] - 1]))
+        sample.add(3, label);
       profile.add(PPROF.sample, sample);
     }
   }

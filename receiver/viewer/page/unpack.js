@@ -1,6 +1,7 @@
 // Reads a packed profile. `pack.rs` describes the format.
 
-const PACK_VERSION = "1";
+const PACK_VERSION = "2";
+const HEX_PAIRS = Array.from({ length: 256 }, (_, byte) => byte.toString(16).padStart(2, "0"));
 
 /**
  * @typedef {[number, number]} Span From and to, in microseconds since 1970
@@ -29,6 +30,17 @@ class PackReader {
     }
     if (byte === undefined) throw new Error("The profile is cut short.");
     return value;
+  }
+
+  /**
+   * Empty if the bytes are all zero.
+   * @param {number} length
+   */
+  hex(length) {
+    let text = "";
+    for (const byte of this.bytes.subarray(this.position, (this.position += length)))
+      text += HEX_PAIRS[byte];
+    return /[^0]/.test(text) ? text : "";
   }
 }
 
@@ -112,6 +124,8 @@ function unpackSamples(reader, header, leaves) {
     event: new Uint16Array(count),
     owner: new Int32Array(count),
     site: new Int32Array(count),
+    /** A position in `links`, counted from 1. */
+    link: new Int32Array(count),
     time: new Float64Array(count),
     value: new Float64Array(count),
   };
@@ -135,7 +149,13 @@ function unpackSamples(reader, header, leaves) {
     samples.time[index] = clock += reader.number();
     samples.value[index] = reader.number() * header.events[event].scale;
   }
+  /** @type {Link[]} */
+  const links = Array.from({ length: reader.position < reader.bytes.length ? reader.number() : 0 }, () => ({
+    trace: reader.hex(16),
+    span: reader.hex(8),
+  }));
+  if (links.length) for (let index = 0; index < count; index++) samples.link[index] = reader.number();
   // pprof and folded stacks have none.
   const hasTimes = samples.time[count - 1] > header.startMicros;
-  return { samples, owners, hasTimes };
+  return { samples, owners, links, hasTimes };
 }

@@ -15,7 +15,7 @@ function viewFromUrl() {
   return {
     type: text("type"),
     /** @type {Record<string, string>} */
-    filters: Object.fromEntries(FILTERS.map(({ key }) => [key, text(key)])),
+    filters: { ...Object.fromEntries(FILTERS.map(({ key }) => [key, text(key)])), trace: text("trace") },
     range: span("range"),
     baseline: span("baseline"),
     search: text("search"),

@@ -4,7 +4,8 @@
 //! - the places: kind, name, file, module and line, with texts by their index in the header;
 //! - the stacks, root first and sorted: how many places each shares with the one before, how many
 //!   follow, and those;
-//! - the samples, by time: event, resource, thread plus one, stack, microseconds since the last, value.
+//! - the samples, by time: event, resource, thread plus one, stack, microseconds since the last, value;
+//! - from version 2, and only if there are any, the links as 24 bytes each, then each sample's link plus one.
 //!
 //! Each list starts with its length, and every number is a varint. `page/unpack.js` and
 //! `decode/html.rs` read this, and a change to it needs a new [`VERSION`].
@@ -19,7 +20,7 @@ use prost::encoding::encode_varint;
 use serde::{Deserialize, Serialize};
 use stacktap_model::{Event, FrameKind, Measure, Profile, Resource, Value};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// By their numbers, from 1. `KINDS` in `page/colours.js` has the same order.
 pub const KINDS: [FrameKind; 7] = [
@@ -151,12 +152,17 @@ fn put_samples(out: &mut Vec<u8>, profile: &Profile, stacks: impl Iterator<Item 
     samples.sort_unstable_by_key(|&(sample, stack)| (sample.unix_nanos, stack));
     put(out, [samples.len() as u64]);
     let mut clock = profile.start_unix_nanos / 1000;
-    for (sample, stack) in samples {
+    for &(sample, stack) in &samples {
         let step = (sample.unix_nanos / 1000).saturating_sub(clock);
         clock += step;
         let thread = sample.thread.map_or(0, |thread| thread + 1);
         put(out, [sample.event, sample.resource, thread, stack].map(u64::from));
         put(out, [step, sample.value]);
+    }
+    if !profile.links.is_empty() {
+        put(out, [profile.links.len() as u64]);
+        out.extend(profile.links.iter().flat_map(|link| link.trace_id.into_iter().chain(link.span_id)));
+        put(out, samples.iter().map(|(sample, _)| sample.link.into()));
     }
 }
 

@@ -28,6 +28,7 @@ const SCRIPT: &str = joined!(
     "timeline.js",
     "functions.js",
     "controls.js",
+    "traces.js",
     "pprof.js",
     "source.js",
     "app.js"

@@ -1,5 +1,6 @@
 //! The table that Go's runtime keeps for its own tracebacks. Stripping does not remove it.
 
+mod build;
 mod lines;
 mod locate;
 mod rows;

@@ -17,7 +17,7 @@ const IMPLIED: [&str; 8] =
 pub fn encode(profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<Request> {
     // Coroot reads the time as the end of the window.
     let time_nanos = profile.start_unix_nanos + profile.duration_nanos;
-    let column = Column { name: "ebpf:cpu:nanoseconds", time_nanos, process_label: None };
+    let column = Column { name: "ebpf:cpu:nanoseconds", time_nanos, process_label: None, has_spans: false };
     let mut requests = Vec::new();
     for (labels, samples) in series(profile, samples, labels_of) {
         let escape = |text| utf8_percent_encode(text, ESCAPED);

@@ -51,8 +51,13 @@ pub fn encode(profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<
         let (name, is_cpu) = (event.type_name(), matches!(event.measure, Measure::Ticks { .. }));
         labels.insert("__name__".into(), if is_cpu { "process_cpu".into() } else { name.clone() });
         let labels: Vec<_> = labels.into_iter().map(|(name, value)| Label { name, value }).collect();
-        let column =
-            Column { name: &name, time_nanos: profile.start_unix_nanos, process_label: Some(PROCESS_LABEL) };
+        // It keeps `span_id` apart from the labels that make a series. A trace id might make one each.
+        let column = Column {
+            name: &name,
+            time_nanos: profile.start_unix_nanos,
+            process_label: Some(PROCESS_LABEL),
+            has_spans: true,
+        };
         let parts =
             split(&samples, limit_bytes, MAX_SAMPLES, |part| pprof::encode_column(profile, part, &column));
         requests.extend(parts.into_iter().filter_map(|(pprof, samples)| {
@@ -101,7 +106,7 @@ fn label_name(key: &str) -> String {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use stacktap_model::Attribute;
+    use stacktap_model::{Attribute, Link};
 
     use super::*;
     use crate::backend::testing::{describe, profile_of};
@@ -123,6 +128,25 @@ mod tests {
             "__name__=tracepoint_sched_wake_up tracepoint_sched_wake_up/count 6 at 100",
         ];
         assert_eq!(uploads.collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn a_span_is_a_label_of_its_samples_and_makes_no_series() {
+        let mut profile = profile_of(&[&[], &[], &[]]);
+        profile.samples.retain(|sample| sample.event == 0);
+        profile.links = [1, 2].map(|id| Link { trace_id: [7; 16], span_id: [id; 8] }).into();
+        profile.samples.iter_mut().zip(0..).for_each(|(sample, link)| sample.link = link);
+        let [upload] = &encode(&profile, &profile.samples, 1000)[..] else { panic!("one upload") };
+        let series = PushRequest::decode(upload.body.clone()).unwrap().series.remove(0);
+        let bytes = crate::transport::gunzip(&series.samples[0].raw_profile).unwrap();
+        let pprof = pprof::proto::Profile::decode(&*bytes).unwrap();
+        let labels = pprof.sample.iter().flat_map(|sample| &sample.label[1..]);
+        let labels =
+            labels.map(|label| [label.key, label.str].map(|index| &*pprof.string_table[index as usize]));
+        assert_eq!(
+            labels.collect::<Vec<_>>(),
+            [["span_id", "0101010101010101"], ["span_id", "0202020202020202"]]
+        );
     }
 
     proptest! {

@@ -14,7 +14,15 @@ pub fn profile_of(resources: &[&[(&str, &str)]]) -> Profile {
     let mut stacks = Stacks::default();
     let stack = stacks.push([0]);
     let samples = |resource| {
-        (0..3).map(move |event| Sample { event, resource, thread: None, stack, unix_nanos: 100, value: 3 })
+        (0..3).map(move |event| Sample {
+            event,
+            resource,
+            thread: None,
+            stack,
+            link: 0,
+            unix_nanos: 100,
+            value: 3,
+        })
     };
     Profile {
         start_unix_nanos: 100,
@@ -28,6 +36,7 @@ pub fn profile_of(resources: &[&[(&str, &str)]]) -> Profile {
         threads: Vec::new(),
         frames: vec![Frame::named(FrameKind::Native, "main")],
         stacks,
+        links: Vec::new(),
         samples: (0..resources.len() as u32).flat_map(samples).collect(),
     }
 }

@@ -8,7 +8,7 @@ use stacktap_model::Profile;
 
 pub fn write(profile: &Profile, mut out: impl Write) -> io::Result<()> {
     let mut counts = BTreeMap::<String, u64>::new();
-    for equal in super::sorted_samples(profile).chunk_by(super::differ_only_in_time) {
+    for equal in super::sorted_samples(profile).chunk_by(super::differ_only_in_time_and_link) {
         let process = &*profile.resources[equal[0].resource as usize].name;
         let functions = profile.lines(equal[0].stack).rev().map(|(_, line)| &*line.function.name);
         let event =

@@ -9,7 +9,7 @@ pub(crate) mod testing;
 
 use stacktap_model::{Profile, Sample};
 
-/// The samples in order of event, resource, thread and stack, so that equal ones are neighbours.
+/// The samples in order of event, resource, thread, stack and link, so that equal ones are neighbours.
 fn sorted_samples(profile: &Profile) -> Vec<Sample> {
     let mut samples = profile.samples.clone();
     samples.sort_unstable();
@@ -17,6 +17,10 @@ fn sorted_samples(profile: &Profile) -> Vec<Sample> {
 }
 
 fn differ_only_in_time(a: &Sample, b: &Sample) -> bool {
+    differ_only_in_time_and_link(a, b) && a.link == b.link
+}
+
+fn differ_only_in_time_and_link(a: &Sample, b: &Sample) -> bool {
     (a.event, a.resource, a.thread, a.stack) == (b.event, b.resource, b.thread, b.stack)
 }
 

@@ -11,7 +11,8 @@ use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
 use prost::encoding::{bytes, message};
 use stacktap_model::{
-    Attribute, Event, Frame, FrameKind, Function, Mapping, Measure, Profile, Resource, Sample, Stack, Value,
+    Attribute, Event, Frame, FrameKind, Function, Link, Mapping, Measure, Profile, Resource, Sample, Stack,
+    Value,
 };
 
 use super::interner::Interner;
@@ -54,6 +55,7 @@ pub(crate) fn encode_samples(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
             event: sample.event,
             stack,
             thread,
+            link: profile.link(sample).map_or(0, |link| dictionary.link(link)),
             unix_nanos: sample.unix_nanos,
             value: sample.value,
         });
@@ -86,6 +88,7 @@ struct Entry {
     event: u32,
     stack: i32,
     thread: Option<[i32; 2]>,
+    link: i32,
     unix_nanos: u64,
     value: u64,
 }
@@ -106,15 +109,14 @@ fn profile_of<'a>(
     let is_blocked = event.measure == Measure::Blocked;
     let has_values = is_blocked || entries.iter().any(|entry| entry.value != 1);
     let may_merge = is_blocked || !has_values;
-    let samples =
-        entries.chunk_by(|a, b| may_merge && (a.stack, a.thread) == (b.stack, b.thread)).map(|equal| {
-            proto::Sample {
-                stack_index: equal[0].stack,
-                attribute_indices: equal[0].thread.map(Vec::from).unwrap_or_default(),
-                timestamps_unix_nano: equal.iter().map(|entry| entry.unix_nanos).collect(),
-                values: equal.iter().filter(|_| has_values).map(|entry| entry.value as i64).collect(),
-                ..proto::Sample::default()
-            }
+    let samples = entries
+        .chunk_by(|a, b| may_merge && (a.stack, a.thread, a.link) == (b.stack, b.thread, b.link))
+        .map(|equal| proto::Sample {
+            stack_index: equal[0].stack,
+            attribute_indices: equal[0].thread.map(Vec::from).unwrap_or_default(),
+            timestamps_unix_nano: equal.iter().map(|entry| entry.unix_nanos).collect(),
+            values: equal.iter().filter(|_| has_values).map(|entry| entry.value as i64).collect(),
+            link_index: equal[0].link,
         });
     // The type's name has lost the punctuation.
     let full_name =
@@ -195,6 +197,7 @@ struct Dictionary<'a> {
     functions: Interner<&'a Function>,
     locations: Interner<&'a Frame>,
     stacks: Interner<Vec<i32>>,
+    links: Interner<&'a Link>,
     /// By the profile's own indices; 0 until first needed.
     location_of_frame: Vec<i32>,
     index_of_stack: Vec<i32>,
@@ -224,6 +227,7 @@ impl<'a> Dictionary<'a> {
             functions: Interner::default(),
             locations: Interner::default(),
             stacks: Interner::default(),
+            links: Interner::default(),
             location_of_frame: vec![0; profile.frames.len()],
             index_of_stack: vec![0; profile.stacks.len()],
         }
@@ -272,6 +276,17 @@ impl<'a> Dictionary<'a> {
             self.attribute("thread.id", Scalar::Integer(thread.id.into())),
             self.attribute("thread.name", Scalar::Text(&thread.name)),
         ]
+    }
+
+    fn link(&mut self, link: &'a Link) -> i32 {
+        let (index, is_new) = self.links.intern(link);
+        if is_new {
+            self.add(
+                field::LINKS,
+                &proto::Link { trace_id: link.trace_id.into(), span_id: link.span_id.into() },
+            );
+        }
+        index as i32
     }
 
     fn mapping(&mut self, mapping: &'a Mapping) -> i32 {

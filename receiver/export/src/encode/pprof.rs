@@ -1,11 +1,12 @@
-//! pprof's `profile.proto`, gzipped. Resources and threads become labels. Each event has a column
-//! of values; CPU time has two.
+//! pprof's `profile.proto`, gzipped. Resources, threads and links become labels. Each event has a
+//! column of values; CPU time has two.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 
 use flate2::write::GzEncoder;
 use prost::Message;
-use stacktap_model::{Frame, Function, Mapping, Measure, Profile, Sample, Value};
+use stacktap_model::{Frame, Function, Link, Mapping, Measure, Profile, Sample, Value};
 
 use super::interner::Interner;
 
@@ -45,6 +46,8 @@ pub(crate) struct Column<'a> {
     pub time_nanos: u64,
     /// The key of a label that holds each sample's process name.
     pub process_label: Option<&'a str>,
+    /// Whether a sample's span id is a label.
+    pub has_spans: bool,
 }
 
 /// Samples of one event, in order. Not gzipped.
@@ -56,12 +59,17 @@ pub(crate) fn encode_column(profile: &Profile, samples: &[Sample], column: &Colu
     (builder.out.sample_type, builder.out.period_type) = (vec![kind], Some(kind));
     builder.out.period = event.nanos(1).unwrap_or(1);
     (builder.out.time_nanos, builder.out.duration_nanos) = (column.time_nanos, profile.duration_nanos);
-    for equal in samples.chunk_by(super::differ_only_in_time) {
+    let is_equal =
+        if column.has_spans { super::differ_only_in_time } else { super::differ_only_in_time_and_link };
+    for equal in samples.chunk_by(is_equal) {
         let (total, process) = (super::total(equal), &profile.resources[equal[0].resource as usize].name);
+        let process = column.process_label.map(|key| builder.label(key, process, 0));
+        let link = profile.link(&equal[0]).filter(|_| column.has_spans);
+        let span = link.map(|link| builder.label(Link::SPAN_LABEL, link.span_hex(), 0));
         let sample = proto::Sample {
             location_id: builder.stack(equal[0].stack),
             value: vec![event.nanos(total).unwrap_or(total)],
-            label: column.process_label.map(|key| builder.label(key, process, 0)).into_iter().collect(),
+            label: process.into_iter().chain(span).collect(),
         };
         builder.out.sample.push(sample);
     }
@@ -71,7 +79,7 @@ pub(crate) fn encode_column(profile: &Profile, samples: &[Sample], column: &Colu
 struct Builder<'a> {
     profile: &'a Profile,
     out: proto::Profile,
-    strings: Interner<&'a str>,
+    strings: Interner<Cow<'a, str>>,
     mappings: Interner<&'a Mapping>,
     functions: Interner<&'a Function>,
     locations: Interner<&'a Frame>,
@@ -117,6 +125,10 @@ impl<'a> Builder<'a> {
                 self.label("thread.name", &thread.name, 0),
             ]);
         }
+        if let Some(link) = profile.link(sample) {
+            label.extend(link.trace_hex().map(|id| self.label(Link::TRACE_LABEL, id, 0)));
+            label.push(self.label(Link::SPAN_LABEL, link.span_hex(), 0));
+        }
         let location_id = self.stack(sample.stack);
         let mut value = Vec::new();
         for (index, event) in profile.events.iter().enumerate().rev() {
@@ -127,16 +139,17 @@ impl<'a> Builder<'a> {
         self.out.sample.push(proto::Sample { location_id, value, label });
     }
 
-    fn label(&mut self, key: &'a str, text: &'a str, num: i64) -> proto::Label {
+    fn label(&mut self, key: &'a str, text: impl Into<Cow<'a, str>>, num: i64) -> proto::Label {
         proto::Label { key: self.string(key), str: self.string(text), num }
     }
 
-    fn string(&mut self, text: &'a str) -> u32 {
+    fn string(&mut self, text: impl Into<Cow<'a, str>>) -> u32 {
+        let text = text.into();
         if text.is_empty() {
             return 0;
         }
-        let (index, is_new) = self.strings.intern(text);
-        self.out.string_table.extend(is_new.then(|| text.to_owned()));
+        let (index, is_new) = self.strings.intern(text.clone());
+        self.out.string_table.extend(is_new.then(|| text.into_owned()));
         index
     }
 
@@ -166,7 +179,7 @@ impl<'a> Builder<'a> {
         let (id, is_new) = self.functions.intern(function);
         if is_new {
             let [name, system_name, filename] =
-                [&function.name, &function.system_name, &function.file].map(|text| self.string(text));
+                [&function.name, &function.system_name, &function.file].map(|text| self.string(&**text));
             self.out.function.push(proto::Function { id, name, system_name, filename });
         }
         id
@@ -212,7 +225,10 @@ mod tests {
                 prop_assert_eq!(sample.value[1], sample.value[0] * 7);
                 let lines = sample.location_id.iter().flat_map(|id| &decoded.location[*id as usize - 1].line);
                 let lines = lines.map(|line| (text(decoded.function[line.function_id as usize - 1].name), line.line)).collect();
-                let flat = Flat { process: text(sample.label[0].str), thread: sample.label.get(2).map(|label| text(label.str)), lines, time: 0 };
+                let label = |key: &str| sample.label.iter().find(|label| text(label.key) == key).map(|label| text(label.str));
+                let [trace, span] = ["trace_id", "span_id"].map(|key| label(key).unwrap_or_default());
+                let link = Link::from_hex(trace.as_bytes(), span.as_bytes());
+                let flat = Flat { process: text(sample.label[0].str), thread: label("thread.name"), link, lines, time: 0 };
                 arrived.extend(vec![flat; sample.value[0] as usize]);
             }
             arrived.sort();

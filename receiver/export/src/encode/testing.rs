@@ -11,6 +11,7 @@ use stacktap_model::*;
 pub struct Flat {
     pub process: String,
     pub thread: Option<String>,
+    pub link: Option<Link>,
     /// Leaf first.
     pub lines: Vec<(String, u32)>,
     pub time: u64,
@@ -29,6 +30,7 @@ pub fn flatten(profile: &Profile) -> Vec<Flat> {
     let flat = |sample: &Sample| Flat {
         process: profile.resources[sample.resource as usize].name.clone(),
         thread: sample.thread.map(|thread| profile.threads[thread as usize].name.clone()),
+        link: profile.link(sample).copied(),
         lines: profile
             .lines(sample.stack)
             .map(|(_, line)| (line.function.name.to_string(), line.number))
@@ -51,13 +53,14 @@ pub fn profiles() -> impl Strategy<Value = Profile> {
         address,
         lines: lines.into(),
     });
-    let sample = (0..3u32, prop::option::of(0..3u32), 0..10u32, 0..1000u64).prop_map(
-        |(resource, thread, stack, unix_nanos)| Sample {
+    let sample = (0..3u32, prop::option::of(0..3u32), 0..10u32, 0..5u32, 0..1000u64).prop_map(
+        |(resource, thread, stack, link, unix_nanos)| Sample {
             event: 0,
             value: 1,
             resource,
             thread,
             stack,
+            link,
             unix_nanos,
         },
     );
@@ -79,6 +82,9 @@ pub fn profiles() -> impl Strategy<Value = Profile> {
                 threads: names.into_iter().map(|name| Thread { id: 1, name }).collect(),
                 frames,
                 stacks,
+                links: [(1, 1), (1, 2), (0, 3), (1, 1)]
+                    .map(|(trace, span)| Link { trace_id: [trace; 16], span_id: [span; 8] })
+                    .into(),
                 samples,
             }
         },

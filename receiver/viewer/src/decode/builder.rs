@@ -21,6 +21,7 @@ pub struct Builder {
     units: Vec<String>,
     resources: HashMap<Resource, u32>,
     threads: HashMap<Thread, u32>,
+    links: HashMap<Link, u32>,
     owned_stacks: HashSet<(u32, u32)>,
     span: Option<(u64, u64)>,
     memory: usize,
@@ -153,11 +154,20 @@ impl Builder {
         Ok(self.profile.stacks.push(frames.iter().copied()))
     }
 
+    /// What [`Self::sample`] takes for it.
+    pub fn link(&mut self, link: Option<Link>) -> Decoded<u32> {
+        let Some(link) = link else { return Ok(0) };
+        let known = self.links.len();
+        let position = *self.links.entry(link).or_insert(known as u32 + 1);
+        self.spend((self.links.len() - known) * ENTRY_BYTES).map(|()| position)
+    }
+
     pub fn sample(
         &mut self,
         column: Column,
         owner: Owner,
         stack: u32,
+        link: u32,
         unix_nanos: u64,
         value: u64,
     ) -> Decoded {
@@ -178,6 +188,7 @@ impl Builder {
             resource,
             thread,
             stack,
+            link,
             unix_nanos,
             value,
         }));
@@ -191,8 +202,12 @@ impl Builder {
     }
 
     pub fn finish(self) -> (Profile, Vec<String>) {
-        let mut profile =
-            Profile { resources: in_order(self.resources), threads: in_order(self.threads), ..self.profile };
+        let mut profile = Profile {
+            resources: in_order(self.resources),
+            threads: in_order(self.threads),
+            links: in_order(self.links),
+            ..self.profile
+        };
         let (start, end) = self.span.unwrap_or_default();
         profile.set_span(start..end);
         (profile, self.units)

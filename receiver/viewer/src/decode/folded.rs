@@ -50,7 +50,7 @@ pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
             });
         }
         let stack = builder.stack(&stack)?;
-        builder.sample(column, owner, stack, 0, count)?;
+        builder.sample(column, owner, stack, 0, 0, count)?;
     }
     Ok(())
 }

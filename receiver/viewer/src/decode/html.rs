@@ -5,7 +5,7 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use prost::encoding::decode_varint;
-use stacktap_model::{Attribute, Line, Mapping, clean_text};
+use stacktap_model::{Attribute, Line, Link, Mapping, clean_text};
 
 use super::builder::Owner;
 use super::{Builder, Decoded, entry, inflate};
@@ -14,8 +14,8 @@ use crate::page::DATA_ELEMENT;
 
 pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
     let (_, element) = str::from_utf8(bytes)?.split_once(DATA_ELEMENT).ok_or("it holds no profile")?;
-    if !element.starts_with(&format!("{VERSION}\"")) {
-        return Err(format!("its data is not of version {VERSION}").into());
+    if !(1..=VERSION).any(|version| element.starts_with(&format!("{version}\""))) {
+        return Err(format!("its data is not of version 1 to {VERSION}").into());
     }
     let data = element.split_once('>').and_then(|(_, rest)| rest.split_once('<')).ok_or("it is cut short")?.0;
     let mut packs = data.split_whitespace();
@@ -52,17 +52,39 @@ fn unpack(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
     let stacks = stacks(&frames(rest, &header, builder)?, rest, builder)?;
 
     let (mut clock, mut owners) = (header.start_micros, hashbrown::HashMap::new());
-    for _ in 0..decode_varint(rest)? {
+    let count = decode_varint(rest)?;
+    let mut after_samples = *rest;
+    (0..count).try_for_each(|_| take::<6>(&mut after_samples).map(drop))?;
+    let links = links(&mut after_samples, builder)?;
+    for _ in 0..count {
         let [event, resource, thread, stack, step, value] = take(rest)?;
+        let link = if links.len() > 1 { decode_varint(&mut after_samples)? } else { 0 };
         clock = clock.saturating_add(step);
         let owner = match owners.get(&(resource, thread)) {
             Some(&owner) => owner,
             None => *owners.entry((resource, thread)).or_insert(owner(&header, resource, thread, builder)?),
         };
         let (column, stack) = (*entry(&columns, event, "an event")?, *entry(&stacks, stack, "a stack")?);
-        builder.sample(column, owner, stack, clock.saturating_mul(1000), value)?;
+        builder.sample(
+            column,
+            owner,
+            stack,
+            *entry(&links, link, "a link")?,
+            clock.saturating_mul(1000),
+            value,
+        )?;
     }
     Ok(())
+}
+
+/// What the builder takes for each link, after an entry for none.
+fn links(rest: &mut &[u8], builder: &mut Builder) -> Decoded<Vec<u32>> {
+    let mut links = vec![0];
+    for _ in 0..if rest.is_empty() { 0 } else { decode_varint(rest)? } {
+        let (trace_id, span_id) = rest.split_off(..24).ok_or("it is cut short")?.split_at(16);
+        links.push(builder.link(Link::new(trace_id, span_id))?);
+    }
+    Ok(links)
 }
 
 fn clean(text: &str) -> String {

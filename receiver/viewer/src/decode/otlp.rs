@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource;
-use stacktap_model::{Attribute, FrameKind, Line, Lines, Mapping, Value};
+use stacktap_model::{Attribute, FrameKind, Line, Lines, Link, Mapping, Value};
 
 use super::builder::Column;
 use super::wire::{each, fields};
@@ -26,6 +26,7 @@ mod field {
     pub const MAPPINGS: u32 = 1;
     pub const LOCATIONS: u32 = 2;
     pub const FUNCTIONS: u32 = 3;
+    pub const LINKS: u32 = 4;
     pub const STRINGS: u32 = 5;
     pub const ATTRIBUTES: u32 = 6;
     pub const STACKS: u32 = 7;
@@ -37,6 +38,7 @@ struct Dictionary {
     attributes: Vec<Option<Attribute>>,
     /// The builder's index of each.
     stacks: Vec<u32>,
+    links: Vec<u32>,
 }
 
 /// A `file` exporter writes each request after its length. No field begins with so low a byte.
@@ -96,6 +98,11 @@ impl Dictionary {
             this.attributes.push(this.attribute(this.string(pair.key_strindex)?, pair.value, builder)?);
             Ok(())
         })?;
+        each(bytes, field::LINKS, |entry| {
+            let proto::Link { trace_id, span_id } = entry.message()?;
+            this.links.push(builder.link(Link::new(&trace_id, &span_id))?);
+            builder.charge(0)
+        })?;
         let frames = this.frames(bytes, builder)?;
         each(bytes, field::STACKS, |stack| {
             let locations = stack.message::<proto::Stack>()?.location_indices;
@@ -148,8 +155,13 @@ impl Dictionary {
         builder.cover(head.time_unix_nano, head.duration_nano);
         let (column, mut owners) = (self.column(&head, builder)?, HashMap::new());
         each(bytes, field::SAMPLES, |sample| {
-            let proto::Sample { stack_index, attribute_indices, values, timestamps_unix_nano: times, .. } =
-                sample.large_message()?;
+            let proto::Sample {
+                stack_index,
+                attribute_indices,
+                link_index,
+                values,
+                timestamps_unix_nano: times,
+            } = sample.large_message()?;
             let owner = match owners.get(&attribute_indices) {
                 Some(&owner) => owner,
                 None => {
@@ -160,6 +172,7 @@ impl Dictionary {
                 }
             };
             let stack = *entry(&self.stacks, stack_index, "a stack")?;
+            let link = if link_index == 0 { 0 } else { *entry(&self.links, link_index, "a link")? };
             if !values.is_empty() && !times.is_empty() && values.len() != times.len() {
                 return Err(
                     format!("a sample has {} values for {} timestamps", values.len(), times.len()).into()
@@ -167,7 +180,14 @@ impl Dictionary {
             }
             (0..values.len().max(times.len())).try_for_each(|index| {
                 let time = times.get(index).copied().unwrap_or(head.time_unix_nano);
-                builder.sample(column, owner, stack, time, values.get(index).map_or(1, |&value| value as u64))
+                builder.sample(
+                    column,
+                    owner,
+                    stack,
+                    link,
+                    time,
+                    values.get(index).map_or(1, |&value| value as u64),
+                )
             })
         })
     }

@@ -1,9 +1,10 @@
-//! pprof's `profile.proto`. Each column of values becomes an event, and labels become attributes.
+//! pprof's `profile.proto`. Each column of values becomes an event, and labels become attributes
+//! or a link.
 
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use stacktap_model::{Attribute, Line, Mapping};
+use stacktap_model::{Attribute, Line, Link, Mapping};
 
 use super::builder::{Column, nanos_in};
 use super::wire::{each, fields};
@@ -72,10 +73,11 @@ pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
 
     let mut owners = HashMap::new();
     each(bytes, field::SAMPLE, |sample| {
-        let sample: Sample = sample.message()?;
+        let mut sample: Sample = sample.message()?;
         if sample.values.len() != width {
             return Err(format!("a sample has {} values for {width} types", sample.values.len()).into());
         }
+        let link = builder.link(take_link(&mut sample.labels, &strings)?)?;
         let owner = match owners.get(&sample.labels) {
             Some(&owner) => owner,
             None => {
@@ -95,10 +97,27 @@ pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
         let stack: Decoded<Vec<_>> =
             sample.locations.iter().map(|&id| by_id(&frames, id, "a location")).collect();
         let stack = builder.stack(&stack?)?;
-        columns
-            .iter()
-            .try_for_each(|&(index, column)| builder.sample(column, owner, stack, time, sample.values[index]))
+        columns.iter().try_for_each(|&(index, column)| {
+            builder.sample(column, owner, stack, link, time, sample.values[index])
+        })
     })
+}
+
+/// Takes out the labels that make a link, which would otherwise give each span a resource of its own.
+fn take_link(labels: &mut Vec<Vec<u8>>, strings: &Strings) -> Decoded<Option<Link>> {
+    let (mut ids, mut is_id) = (["", ""], Vec::with_capacity(labels.len()));
+    for label in labels.iter() {
+        let [key, text] = numbers(label)?;
+        let key = strings.get(key)?;
+        let place = [Link::TRACE_LABEL, Link::SPAN_LABEL].iter().position(|&known| known == key);
+        if let Some(place) = place {
+            ids[place] = strings.get(text)?;
+        }
+        is_id.push(place.is_some());
+    }
+    let (link, mut is_id) = (Link::from_hex(ids[0].as_bytes(), ids[1].as_bytes()), is_id.into_iter());
+    labels.retain(|_| link.is_none() || is_id.next() == Some(false));
+    Ok(link)
 }
 
 /// The number of values in a sample, and the event of each that is used. The default comes first.

@@ -29,7 +29,7 @@ fn profiles() -> impl Strategy<Value = Profile> {
         address: 0,
         lines: lines.into(),
     });
-    let sample = (0..2u32, prop::option::of(0..2u32), 0..6u32, 0..1000u64, 1..5u64);
+    let sample = (0..2u32, prop::option::of(0..2u32), 0..6u32, 0..4u32, 0..1000u64, 1..5u64);
     (vec(name(), 2), vec(frame, 8), vec(vec(0..8u32, 1..5), 6), vec(sample, 3..40)).prop_map(
         |(names, frames, stacks, samples)| {
             let mut profile = Profile { frames, duration_nanos: 1_000_000, ..Profile::default() };
@@ -46,13 +46,19 @@ fn profiles() -> impl Strategy<Value = Profile> {
                 profile.resources.push(Resource { name: name.into(), attributes });
                 profile.threads.push(Thread { id, name: name.into() });
             }
+            profile.links = [(1, 1), (1, 2), (0, 3)]
+                .map(|(trace, span)| Link { trace_id: [trace; 16], span_id: [span; 8] })
+                .into();
             stacks.into_iter().for_each(|stack| _ = profile.stacks.push(stack));
-            for ((resource, thread, stack, micros, value), event) in samples.into_iter().zip((0..3).cycle()) {
+            for ((resource, thread, stack, link, micros, value), event) in
+                samples.into_iter().zip((0..3).cycle())
+            {
                 profile.samples.push(Sample {
                     event,
                     resource,
                     thread,
                     stack,
+                    link,
                     unix_nanos: micros * 1000,
                     value,
                 });
@@ -82,6 +88,7 @@ fn totals(profile: &Profile, detail: Detail) -> BTreeMap<String, u64> {
             let (thread, lines) =
                 (sample.thread.map(|thread| &profile.threads[thread as usize]), lines().map(|pair| pair.1));
             key += &format!("{:?} {resource:?} {thread:?} {:?}", event.measure, lines.collect::<Vec<_>>());
+            key += &format!("{:?}", profile.link(sample));
         }
         if detail == Detail::All {
             let kinds: Vec<_> = lines().map(|(frame, _)| frame.kind).collect();
@@ -184,6 +191,19 @@ fn other_tools_annotations_give_kinds_and_lines() {
 }
 
 #[test]
+fn a_page_of_version_1_opens() {
+    let data = "H4sIAAAAAAACA1VNQQ7CMAxLBy/JuQfguD/wAtRD1kWi0tZObYqQpr2KD5JW4sAhke3YzsfsKEEWxhE3tFiEstyD\
+                z6ngeLE410wSUvxJN4v84igKHztGWluw0LotXDReYxAVfKpRWpun1nw9nMXMJdXs+S+pHhLJYarSD6455ZmZ5k6V\
+                8Ls/61adCd0xGAMAZtA1gELTIcCpqXD+AiAsRLHUAAAA";
+    let page = format!("{}1\">{data}<", crate::page::DATA_ELEMENT);
+    let profile = Recording::decode("p.html", page.as_bytes()).unwrap().profile;
+    let leaf = |sample: &Sample| &*profile.lines(sample.stack).next().unwrap().1.function.name;
+    let found: Vec<_> =
+        profile.samples.iter().map(|sample| (leaf(sample), sample.value, sample.link)).collect();
+    assert_eq!(found, [("a", 3, 0), ("b", 4, 0)]);
+}
+
+#[test]
 fn errors_name_their_cause() {
     assert_eq!(
         error_of("p.folded", b"a 1\r\n\r\nb -2"),
@@ -198,7 +218,7 @@ fn errors_name_their_cause() {
     );
     assert!(error_of("p.pb.gz", &gzip(b"\x32\0")[..12]).contains("compression is damaged"));
     assert!(
-        error_of("p.html", format!("{}2\"><", crate::page::DATA_ELEMENT).as_bytes())
-            .contains("not of version 1")
+        error_of("p.html", format!("{}3\"><", crate::page::DATA_ELEMENT).as_bytes())
+            .contains("not of version 1 to 2")
     );
 }

@@ -39,7 +39,12 @@ fn decode(body: &[u8]) -> Vec<Flat> {
         let process = text(resource.resource.as_ref().unwrap().attributes[0].value.as_ref());
         for sample in &resource.scope_profiles[0].profiles[0].samples {
             assert!(
-                identities.insert((process.clone(), sample.stack_index, sample.attribute_indices.clone())),
+                identities.insert((
+                    process.clone(),
+                    sample.stack_index,
+                    sample.attribute_indices.clone(),
+                    sample.link_index
+                )),
                 "unmerged"
             );
             let locations = &tables.stack_table[sample.stack_index as usize].location_indices;
@@ -48,7 +53,9 @@ fn decode(body: &[u8]) -> Vec<Flat> {
                 &tables.string_table
                     [tables.function_table[line.function_index as usize].name_strindex as usize]
             };
+            let link = &tables.link_table[sample.link_index as usize];
             let one = Flat {
+                link: Link::new(&link.trace_id, &link.span_id),
                 process: process.clone(),
                 thread: sample
                     .attribute_indices

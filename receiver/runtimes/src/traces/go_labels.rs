@@ -1,0 +1,75 @@
+//! The labels of `runtime/pprof`, which Go keeps for each goroutine.
+
+use stacktap_ebpf::shared::{
+    LabelText, SpanRecord, TRACES_GO_MAP, TRACES_GO_SLICE, ThreadVariable, TraceRecipe,
+};
+use stacktap_model::Link;
+
+use super::architecture::{GoroutinePlace, goroutine_place, is_thread_offset};
+use super::{Loaded, Problem};
+use crate::LiveMemory;
+use crate::memory::Memory;
+
+/// `None` for a program that cannot set a label, so that its samples cost no more than before.
+pub fn go_recipe(file: &Loaded, memory: LiveMemory) -> Result<Option<TraceRecipe>, Problem> {
+    let executable = &file.executable;
+    if !executable.has_go_function("runtime_setProfLabel") {
+        return Ok(None);
+    }
+    let version = executable.go_version().unwrap_or_else(|| "this Go".into());
+    let checked = |offset: Option<u64>| offset.filter(|&offset| is_thread_offset(offset));
+    let offset = match goroutine_place(executable) {
+        Some(GoroutinePlace::Register) => Some(0),
+        Some(GoroutinePlace::ThreadOffset(offset)) => checked(Some(offset as u64)),
+        Some(GoroutinePlace::OffsetAt(address)) => checked(memory.word(address.wrapping_sub(file.bias), 0)),
+        None => None,
+    };
+    match (layout_of(&version), offset) {
+        (Some(layout), Some(offset)) => Ok(Some(TraceRecipe {
+            variable: ThreadVariable { offset: offset as i64, ..layout.variable },
+            ..layout
+        })),
+        _ => Err(Problem::UnknownGo(version)),
+    }
+}
+
+/// A release that is not listed is not guessed at.
+fn layout_of(version: &str) -> Option<TraceRecipe> {
+    let minor = version.strip_prefix("go1.")?.split(|letter: char| !letter.is_ascii_digit()).next()?;
+    let (source, go_current_at, go_labels_at) = match minor.parse().ok()? {
+        18..=20 => (TRACES_GO_MAP, 192, 360),
+        21..=22 => (TRACES_GO_MAP, 192, 344),
+        23 => (TRACES_GO_MAP, 192, 352),
+        24 => (TRACES_GO_SLICE, 192, 352),
+        25 => (TRACES_GO_SLICE, 184, 344),
+        26 => (TRACES_GO_SLICE, 184, 352),
+        _ => return None,
+    };
+    Some(TraceRecipe { source, go_current_at, go_labels_at, ..TraceRecipe::default() })
+}
+
+pub(super) fn link_in(record: &SpanRecord) -> Result<Option<Link>, Problem> {
+    fn text(label: &LabelText) -> &[u8] {
+        label.bytes.get(..label.length as usize).unwrap_or(b"?")
+    }
+    let (trace, span) = (text(&record.trace_label), text(&record.span_label));
+    match Link::from_hex(trace, span) {
+        // That is how OpenTelemetry writes the id of no span.
+        None if span == [b'0'; 16] => Ok(None),
+        None => Err(Problem::BadLabel),
+        link => Ok(link),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_known_releases_have_a_layout() {
+        let source = |version| layout_of(version).map(|layout| layout.source);
+        assert_eq!(source("go1.23.4 X:boringcrypto"), Some(TRACES_GO_MAP));
+        assert_eq!(source("go1.24rc1"), Some(TRACES_GO_SLICE));
+        assert_eq!(["go1.2", "go1.99.0", "go1.", "devel +abc"].map(source), [None; 4]);
+    }
+}

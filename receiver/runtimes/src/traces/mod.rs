@@ -1,0 +1,83 @@
+//! What a process publishes about itself and its spans: OpenTelemetry's process context and thread
+//! context, and Go's labels.
+
+mod architecture;
+mod go_labels;
+mod process_context;
+mod thread_variable;
+
+use std::sync::Arc;
+
+pub use process_context::{ProcessContext, Reading, Schema, find_context};
+use stacktap_binary::Executable;
+use stacktap_ebpf::shared::{SpanRecord, TRACES_THREAD_CONTEXT, TraceRecipe};
+use stacktap_model::Link;
+pub use thread_variable::{CLibrary, Places};
+
+pub use self::go_labels::go_recipe;
+
+/// A file in a process.
+#[derive(Clone)]
+pub struct Loaded {
+    pub executable: Arc<Executable>,
+    /// From a run-time address to the file's own, wrapping.
+    pub bias: u64,
+    pub is_program: bool,
+}
+
+/// Why a process's samples lack a name or a link that it meant them to have.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Problem {
+    #[error("its OpenTelemetry process context is of version {0}, and only version 2 is known")]
+    UnknownVersion(u32),
+    #[error("its OpenTelemetry process context stays half-written")]
+    HalfWritten,
+    #[error("its OpenTelemetry process context is ignored: {0}")]
+    BadContext(&'static str),
+    #[error("its samples get no trace links: the thread context's schema `{0}` is unknown")]
+    UnknownSchema(String),
+    #[error("its samples get no trace links: it announces a thread context, but {0}")]
+    NoVariable(&'static str),
+    #[error("its samples get no trace links: it is not known where `{0}` keeps its labels")]
+    UnknownGo(String),
+    #[error("some samples get no trace link: a thread context is half-written or malformed")]
+    BadRecord,
+    #[error("some samples get no trace link: the label `trace_id` is not 32 hex digits, or `span_id` not 16")]
+    BadLabel,
+}
+
+/// What the kernel side has found by this recipe. `None` outside any span.
+pub fn link_in(record: &SpanRecord, recipe: &TraceRecipe) -> Result<Option<Link>, Problem> {
+    if recipe.source != TRACES_THREAD_CONTEXT {
+        return go_labels::link_in(record);
+    }
+    let context = &record.context;
+    // A writer clears `valid` while it changes a record in place.
+    match (context.valid, context.trace_id != [0; 16], context.span_id != [0; 8]) {
+        (0, ..) | (1, false, false) => Ok(None),
+        (1, true, true) => Ok(Link::new(&context.trace_id, &context.span_id)),
+        _ => Err(Problem::BadRecord),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use stacktap_ebpf::shared::ThreadContext;
+
+    use super::*;
+
+    #[test]
+    fn only_a_whole_and_valid_record_gives_a_link() {
+        let read = |valid, trace, span| {
+            let context =
+                ThreadContext { valid, trace_id: [trace; 16], span_id: [span; 8], ..Default::default() };
+            let recipe = TraceRecipe { source: TRACES_THREAD_CONTEXT, ..Default::default() };
+            link_in(&SpanRecord { context, ..Default::default() }, &recipe)
+        };
+        assert_eq!(read(1, 2, 3), Ok(Some(Link { trace_id: [2; 16], span_id: [3; 8] })));
+        assert_eq!([read(0, 2, 3), read(1, 0, 0)], [Ok(None), Ok(None)]);
+        for bad in [read(2, 2, 3), read(1, 0, 3), read(1, 2, 0)] {
+            assert_eq!(bad, Err(Problem::BadRecord));
+        }
+    }
+}
