@@ -33,6 +33,8 @@ const FIRST_DELAY: u64 = SECOND / 100;
 const LAST_DELAY: u64 = 10 * SECOND;
 /// A line of `maps` takes the kernel about a two-thousandth of this.
 const DELAY_PER_MAPPING: u64 = SECOND / 2000;
+/// Between two searches of its files for the variable, for each file.
+const DELAY_PER_FILE: u64 = SECOND / 100;
 /// How often the header of a context is read again.
 const UPDATE_DELAY: u64 = SECOND;
 /// A process may be in the middle of publishing, or of loading a library, for some looks.
@@ -58,6 +60,7 @@ struct Found {
     schema: Schema,
     /// `None` until the files have been searched, and again when another is loaded.
     places: Option<Places>,
+    next_file_search: u64,
     is_go_judged: bool,
     recipe: Option<TraceRecipe>,
     /// The variable is in a library, and another may have taken its place.
@@ -70,8 +73,7 @@ impl Publisher {
             && found.places.take_if(|places| !places.is_in_program()).is_some()
         {
             found.is_in_doubt = true;
-            self.looks = 0;
-            self.next_look = self.next_look.saturating_sub(UPDATE_DELAY - 10 * FIRST_DELAY);
+            (self.looks, self.next_look) = (0, found.next_file_search);
         }
     }
 
@@ -81,6 +83,19 @@ impl Publisher {
 
     fn recipe(&self) -> Option<&TraceRecipe> {
         self.found.as_ref()?.recipe.as_ref()
+    }
+
+    /// `lines` is how much of `maps` the look has read.
+    fn finish_look(&mut self, found: Box<Found>, has_problem: bool, lines: u64, now: u64) {
+        let has_context = found.address.is_some();
+        let is_settled = has_context && found.published_at != 0 && !has_problem;
+        // The searches before it was found do not count against a process that is slow to publish.
+        let is_afresh = is_settled || (has_context && lines > 0);
+        self.looks = if is_afresh { 0 } else { self.looks.saturating_add(1) };
+        let longest = if has_context { UPDATE_DELAY } else { LAST_DELAY };
+        let delay = if is_settled { longest } else { longest.min(FIRST_DELAY << self.looks.min(16)) };
+        (self.samples_since_look, self.next_look) = (0, now + delay.max(lines * DELAY_PER_MAPPING));
+        self.found = (has_context || found.published_at != 0 || found.is_go_judged).then_some(found);
     }
 
     fn is_due(&mut self, header: &SampleHeader) -> bool {
@@ -171,22 +186,8 @@ impl Traces {
         }
 
         let publisher = &mut walked.process.publisher;
-        let is_settled = found.address.is_some() && found.published_at != 0 && problem.is_none();
+        publisher.finish_look(found, problem.is_some(), lines, walked.timeline.clock.now());
         let is_passing = matches!(problem, Some(Problem::HalfWritten | Problem::NoVariable(_)));
-        publisher.looks = if is_settled { 0 } else { publisher.looks.saturating_add(1) };
-        let delay = FIRST_DELAY << publisher.looks.min(16);
-        let delay = match found.address {
-            _ if is_settled => UPDATE_DELAY,
-            Some(_) => delay.min(UPDATE_DELAY),
-            None => delay.min(LAST_DELAY).max(lines * DELAY_PER_MAPPING),
-        };
-        // The searches before it was found do not count against a process that is slow to publish.
-        if address.is_some() && lines > 0 && found.address.is_some() {
-            publisher.looks = 0;
-        }
-        (publisher.samples_since_look, publisher.next_look) = (0, walked.timeline.clock.now() + delay);
-        publisher.found =
-            (found.address.is_some() || found.published_at != 0 || found.is_go_judged).then_some(found);
         if let Some(problem) = problem.filter(|_| !is_passing || publisher.looks >= LOOKS_TO_WARN) {
             self.warn(&walked.process.identity, &problem);
         }
@@ -206,8 +207,11 @@ impl Traces {
             Schema::Unknown(name) => Err(Problem::UnknownSchema(name.clone())),
             Schema::ThreadLocal if found.recipe.is_some() && !found.is_in_doubt => return Ok(()),
             Schema::ThreadLocal => {
-                let places =
-                    found.places.get_or_insert_with(|| Places::in_files(&present_files(walked, unwinder)));
+                let places = found.places.get_or_insert_with(|| {
+                    let files = present_files(walked, unwinder);
+                    found.next_file_search = walked.now + files.len() as u64 * DELAY_PER_FILE;
+                    Places::in_files(&files)
+                });
                 let regions = walked.process.space.regions().iter();
                 let library = regions
                     .filter_map(|region| region.file.as_ref())
@@ -314,4 +318,26 @@ fn files(
         Some(Loaded { executable: Arc::clone(executable), bias: opened.bias, is_program })
     };
     wanted.into_iter().filter_map(open).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The looks at a process that publishes nothing, and is sampled all the time from its birth.
+    fn looks(hertz: u64, samples: u64) -> usize {
+        let mut publisher = Publisher::default();
+        let is_look = |&time: &u64| {
+            let is_due = publisher.is_due(&SampleHeader { time, ..SampleHeader::default() });
+            is_due.then(|| publisher.finish_look(Box::default(), false, 50, time)).is_some()
+        };
+        (1..=samples).map(|sample| sample * SECOND / hertz).filter(is_look).count()
+    }
+
+    #[test]
+    fn a_process_that_publishes_nothing_is_seldom_searched() {
+        assert_eq!([looks(19, 3), looks(19, 4)], [0, 1]);
+        assert!((60..80).contains(&looks(19, 19 * 3600)), "about one a minute");
+        assert!((360..375).contains(&looks(997, 997 * 3600)), "about one in 10 s");
+    }
 }
