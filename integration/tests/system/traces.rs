@@ -58,7 +58,7 @@ fn threads_of_a_program_get_the_links_of_their_spans() {
     isolated(|| {
         for flag in ["-Wl,--export-dynamic-symbol=otel_thread_ctx_v1", "-static"] {
             compile("spans.c", "spans", &[&example("otel_context.c"), flag]);
-            assert_c_links(&["./spans", "400"]);
+            assert_c_links(&["./spans", "800"]);
         }
     });
 }
@@ -109,7 +109,7 @@ fn the_variable_is_found_under_musl() {
 
 fn assert_go_links(builds: &[&str]) {
     for build in builds {
-        assert_links(0.99, &[&built(&format!("rig/gospans-{build}")), "200"]);
+        assert_links(0.99, &[&built(&format!("rig/gospans-{build}")), "600"]);
     }
 }
 
