@@ -34,7 +34,7 @@ run: build
 lint: test-tools
 	cargo fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
-	rustfmt --check $(WORKLOADS)/names.rs docs/examples/service.rs
+	rustfmt --check --edition 2024 $(WORKLOADS)/names.rs docs/examples/service.rs
 	test -z "$$(gofmt -l $(WORKLOADS) docs/examples | tee /dev/stderr)"
 	for module in $(WORKLOADS)/{gospin,gospans} docs/examples/go; do (cd $$module && go vet ./...) || exit; done
 	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run
