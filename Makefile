@@ -21,7 +21,7 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 # make looks up a plain command on the PATH that it started with; a shell uses the one above.
 SHELL := /usr/bin/env bash
 
-.PHONY: build run lint test test-build test-all bench rig tools test-tools
+.PHONY: build run lint test test-build test-all bench soak fuzz rig tools test-tools
 .DELETE_ON_ERROR:
 
 build: tools
@@ -59,6 +59,19 @@ test-all: $(RIG)/linux-6.1/vmlinuz $(RIG)/linux-6.12/vmlinuz $(RIG)/gospin-1.19 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1"
 bench: build rig
 	cargo run --locked -p stacktap-integration --bin bench -- $(if $(REFERENCE),--reference $(abspath $(REFERENCE))) $(ARGS)
+
+# make soak ARGS="--minutes 6"
+soak: override ARGS += --parts soak
+soak: bench
+
+# make fuzz FUZZ_SECONDS=600 ARGS=go_tables
+fuzz: FUZZ_SECONDS ?= 30
+fuzz: $(RIG)/libfuzzer/.done
+	MAKEFLAGS= scripts/fuzz $(RIG)/libfuzzer/usr/lib/llvm-14/lib/libFuzzer.a $(FUZZ_SECONDS) $(ARGS)
+
+$(RIG)/libfuzzer/.done: | test-tools
+	scripts/unpack-debian bookworm $(@D) libfuzzer-14-dev
+	touch $@
 
 tools:
 	@scripts/install-tools build

@@ -1,6 +1,7 @@
 // Builds one sample, whatever the event.
 #pragma once
 #include "cgroups.h"
+#include "cpu_limit.h"
 #include "interpreters.h"
 #include "miss.h"
 #include "tasks.h"
@@ -222,7 +223,10 @@ static __attribute__((noinline)) int sample(void *context, u32 event, u64 value,
 
 	OPAQUE(is_preemptible);
 	if ((!WITH_EVENTS || running_switches()) && claim_scratch(is_preemptible)) {
-		build_sample(context, event, value, detail);
+		if (!settings.has_cpu_limit || (value = begin_limited(event, value)))
+			build_sample(context, event, value, detail);
+		if (settings.has_cpu_limit)
+			end_limited(event);
 		release_scratch(is_preemptible);
 	}
 	return 0;

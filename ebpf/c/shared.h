@@ -231,6 +231,7 @@ struct settings {
 	u64 min_process_age;  // in nanoseconds
 	u64 code_address_mask;
 	u64 page_bytes;
+	u64 has_cpu_limit;
 	u32 pid_namespace;    // its inode number
 	u32 launcher_pid;     // programs that this process starts become targets
 	u8 targets_only;
@@ -250,6 +251,8 @@ struct counters {
 	u64 excluded;
 	u64 skipped_by_every;
 	u64 skipped_by_rate_limit;
+	u64 skipped_by_cpu_limit;
+	u64 run_nanos; // only under a CPU limit
 	u64 collisions;
 	u64 untracked_blocks;
 };

@@ -36,6 +36,12 @@ struct switches {
 	u64 is_stopped;
 };
 
+// One sample stands for this many, to stay within the CPU limit. Also written by user space.
+struct slowdowns {
+	u64 of_ticks;
+	u64 of_others;
+};
+
 // ---- Python stacks from probes ----
 
 #define MAX_PROBED_FRAMES 256

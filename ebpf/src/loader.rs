@@ -12,6 +12,7 @@ use perf_event_open_sys::bindings::PERF_TYPE_HARDWARE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::limits::{self, Brake};
 use crate::memory::SharedMemory;
 use crate::programs::{Attached, Programs};
 use crate::shared::{
@@ -52,6 +53,8 @@ pub struct Options {
     pub min_process_age: std::time::Duration,
     /// The most that the table store may grow to.
     pub table_bytes: usize,
+    /// Whether the programs time themselves, and obey the [`Brake`].
+    pub has_cpu_limit: bool,
     pub allow_unsafe_kernel: bool,
 }
 
@@ -128,6 +131,8 @@ pub struct Control {
     /// A bit for each PID, if only those are sampled.
     targets: Option<SharedMemory>,
     attached: Attached,
+    pub brake: Brake,
+    _maps: stacktap_memory::KernelMemory,
 }
 
 // SAFETY: the struct is integers with no padding.
@@ -165,7 +170,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
     host::check_proc()?;
     lift_memlock_limit();
 
-    let ring_bytes = options.ring_bytes();
+    let ring_bytes = options.ring_bytes().min(limits::max_ring_bytes());
     let namespace =
         std::fs::metadata("/proc/self/ns/pid").map_err(Error::io("identify the PID namespace"))?;
     let has_task_pt_regs = is_helper_supported(ProgramType::PerfEvent, BpfHelper::BPF_FUNC_task_pt_regs);
@@ -173,6 +178,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
     let settings = Settings {
         thin_at_bytes: u64::from(ring_bytes) / 16 * 15,
         copy_burst_bytes: u64::from(ring_bytes).max(4 << 20),
+        has_cpu_limit: options.has_cpu_limit.into(),
         python_probes: options.python_probes.into(),
         wake_on_exec: options.needs_early_notice().into(),
         off_cpu_event: off_cpu.unwrap_or(0) as u8,
@@ -205,6 +211,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         .load(if has_only_ticks { FOR_TICKS } else { FOR_EVENTS })
         .map_err(Error::aya("create the eBPF maps"))?;
 
+    let (_maps, brake) = (limits::count_maps(&ebpf, ring_bytes), Brake::new(array(&ebpf, "slowdowns"))?);
     let targets = options.targets.as_ref().map(|targets| mark_targets(&ebpf, targets)).transpose()?;
     let switches = SharedMemory::map(array(&ebpf, "switch_board").fd(), size_of::<Switches>())
         .map_err(Error::io("map the switches"))?;
@@ -220,7 +227,8 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
     let described = KeySet::new(array(&ebpf, "known_keys"), KNOWN_KEY_BUCKETS)?;
     let samples = SampleRing::new(typed_map(&mut ebpf, "ring")?);
     let targets = targets.filter(|_| settings.targets_only != 0);
-    let control = Control { counters: typed_map(&mut ebpf, "counters")?, switches, targets, attached };
+    let control =
+        Control { counters: typed_map(&mut ebpf, "counters")?, switches, targets, attached, brake, _maps };
     let clocks = CpuClocks::start(tick, counters, options.period_nanos())?;
     Ok(Kernel { samples, clocks, tables, exclusions, described, user_probes, control })
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 
 use aya::programs::ProgramFd;
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+use stacktap_memory::KernelMemory;
 use zerocopy::FromBytes;
 
 use crate::memory::SharedMemory;
@@ -46,6 +47,7 @@ struct CpuClock {
     data_bytes: usize,
     /// The nanoseconds that it had counted when it was last checked.
     count: Option<u64>,
+    _memory: KernelMemory,
 }
 
 impl CpuClocks {
@@ -152,7 +154,8 @@ impl CpuClock {
         let fd = open(attributes, Scope::Cpu(cpu))?;
         let ring = SharedMemory::map(&fd, PAGE_BYTES + data_bytes)?;
         enable(&fd, program)?;
-        Ok(Self { fd, counters: Vec::new(), ring, data_bytes, count: None })
+        let _memory = KernelMemory::new(PAGE_BYTES + data_bytes);
+        Ok(Self { fd, counters: Vec::new(), ring, data_bytes, count: None, _memory })
     }
 
     fn has_advanced(&mut self) -> bool {

@@ -6,6 +6,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use aya::maps::{Array, ArrayOfMaps, IterableMap, MapData};
+use stacktap_memory::{KernelMemory, Share};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::memory::SharedMemory;
@@ -30,6 +31,7 @@ struct Slab {
     used_words: u32,
     /// The directory entry and the length of each record that was written here.
     records: Vec<(u64, u32)>,
+    _counted: KernelMemory,
 }
 
 pub struct TableStore {
@@ -170,9 +172,14 @@ impl TableStore {
         let sparsest = self.slabs.iter().map(live_words).zip(0..).min();
         match sparsest {
             Some((live, index)) if live < SLAB_WORDS / 2 => self.recycle(index),
-            _ if self.slabs.len() < self.slab_maps.len() as usize && self.add_slab().is_ok() => Ok(()),
+            _ if self.may_grow() && self.add_slab().is_ok() => Ok(()),
             _ => self.recycle((self.current + 1) % self.slabs.len()),
         }
+    }
+
+    fn may_grow(&self) -> bool {
+        self.slabs.len() < self.slab_maps.len() as usize
+            && !Share::UnwindTables.is_exceeded_by(self.allocated_bytes() + SLAB_BYTES)
     }
 
     fn add_slab(&mut self) -> Result<(), Error> {
@@ -181,7 +188,13 @@ impl TableStore {
             SharedMemory::map(map.map().fd(), SLAB_BYTES).map_err(Error::io("map an unwind table"))?;
         self.slab_maps.set(self.slabs.len() as u32, &map, 0).map_err(Error::aya("add an unwind table"))?;
         self.current = self.slabs.len();
-        self.slabs.push(Slab { map, memory, used_words: 0, records: Vec::new() });
+        self.slabs.push(Slab {
+            map,
+            memory,
+            used_words: 0,
+            records: Vec::new(),
+            _counted: KernelMemory::new(SLAB_BYTES),
+        });
         Ok(())
     }
 

@@ -33,6 +33,20 @@ impl Cgroups {
         own
     }
 
+    /// Its own folder has the limit, and may not swap.
+    pub fn with_memory(bytes: u64) -> Self {
+        let (own, file, swap) = match Self::with_controller("cgroup", "memory") {
+            Some(own) => (own, "memory.limit_in_bytes", "memory.swappiness"),
+            None => (Self::new(), "memory.max", "memory.swap.max"),
+        };
+        fs::create_dir_all(&own.0).unwrap();
+        fs::write(own.0.join(file), bytes.to_string())
+            .expect("the memory controller is enabled below the root cgroup");
+        // A kernel without swap has no such file.
+        let _ = fs::write(own.0.join(swap), "0");
+        own
+    }
+
     pub fn folder(&self) -> &str {
         self.0.to_str().unwrap()
     }

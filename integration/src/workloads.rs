@@ -1,6 +1,8 @@
 //! Programs to profile: our own, built on the spot, and scripts for programs that we did not write.
 
 use std::fs;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use crate::process::{command, run};
@@ -30,6 +32,39 @@ pub fn spin_with_leaf(leaf: &str, output: &str, flags: &[&str]) {
 /// A shared library with only that innermost function.
 pub fn library_with_leaf(leaf: &str, output: &str, flags: &[&str]) {
     spin_with_leaf(leaf, output, &[&["-DLIBRARY", "-shared", "-fPIC"], flags].concat());
+}
+
+/// Copies of `spin`, each with a build id of its own.
+pub struct DistinctPrograms {
+    template: Vec<u8>,
+    id_position: usize,
+}
+
+impl DistinctPrograms {
+    const BUILD_ID: &[u8] = b"unique id 000000";
+
+    #[expect(clippy::new_without_default, reason = "it runs the compiler")]
+    pub fn new() -> Self {
+        let hex: String = Self::BUILD_ID.iter().map(|byte| format!("{byte:02x}")).collect();
+        compile("spin.c", "template", &[&format!("-Wl,--build-id=0x{hex}")]);
+        let template = fs::read("template").unwrap();
+        let id_position = template.windows(Self::BUILD_ID.len()).position(|window| window == Self::BUILD_ID);
+        Self { id_position: id_position.unwrap(), template }
+    }
+
+    pub fn write(&self, number: usize, path: &str) {
+        let mut bytes = self.template.clone();
+        bytes[self.id_position..][..Self::BUILD_ID.len()]
+            .copy_from_slice(format!("unique id {number:06}").as_bytes());
+        fs::File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o755)
+            .open(path)
+            .unwrap()
+            .write_all(&bytes)
+            .unwrap();
+    }
 }
 
 /// Writes a project of small C files, and returns a script that builds it once, with `jobs` jobs.

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod commands;
+mod debug_files;
 mod delivery;
 mod docker;
 mod events;
@@ -13,6 +14,7 @@ mod health;
 mod interpreters;
 mod kubernetes;
 mod lifecycle;
+mod limits;
 mod names;
 mod off_cpu;
 mod pipelines;

@@ -2,9 +2,8 @@
 
 use std::fmt::Write;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 
-use stacktap_integration::workloads::compile;
+use stacktap_integration::workloads::{DistinctPrograms, compile};
 use stacktap_integration::*;
 
 #[test]
@@ -81,16 +80,8 @@ fn a_million_functions() {
 #[ignore = "make test-all"]
 fn thousands_of_binaries_come_and_go() {
     isolated(|| {
-        const BUILD_ID: &[u8] = b"unique id 000000";
-        let hex: String = BUILD_ID.iter().map(|byte| format!("{byte:02x}")).collect();
-        compile("spin.c", "template", &[&format!("-Wl,--build-id=0x{hex}")]);
-        let mut bytes = fs::read("template").unwrap();
-        let at = bytes.windows(BUILD_ID.len()).position(|window| window == BUILD_ID).unwrap();
-        for number in 0..3000 {
-            bytes[at..at + BUILD_ID.len()].copy_from_slice(format!("unique id {number:06}").as_bytes());
-            fs::write(format!("spin-{number}"), &bytes).unwrap();
-            fs::set_permissions(format!("spin-{number}"), fs::Permissions::from_mode(0o755)).unwrap();
-        }
+        let programs = DistinctPrograms::new();
+        (0..3000).for_each(|number| programs.write(number, &format!("spin-{number}")));
 
         let collector = Collector::start();
         let agent = Agent::start("frequency: 997, collection_interval: 1s, symbols: { cache_size_mib: 1 }");

@@ -7,7 +7,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, CompressionHeader64, FileHeader64, ProgramHeader64, SectionHeader64};
 
 use crate::error::{Error, Result};
-use crate::io::Region;
+use crate::io::{Allowance, Region};
 
 const MAX_SEGMENTS: u16 = 256;
 const MAX_SECTION_NAME_BYTES: u64 = 1 << 20;
@@ -185,7 +185,15 @@ impl Elf {
         }
     }
 
+    /// For a short use, or for a caller that then takes an [`Allowance`].
     pub fn load_section(&self, section: &Section, limit: u64) -> Result<Vec<u8>> {
+        let packed_bytes = if section.is_compressed { self.raw_data(section)?.len() } else { 0 };
+        let _memory = Allowance::of(self.size_of(section)?.saturating_add(packed_bytes), "section")?;
+        self.load_counted_section(section, limit)
+    }
+
+    /// For a caller with a budget of its own. No decoder gets to write more than the stated size.
+    pub fn load_counted_section(&self, section: &Section, limit: u64) -> Result<Vec<u8>> {
         let raw = self.raw_data(section)?;
         if !section.is_compressed {
             return raw.read_all(limit, "section");
@@ -195,38 +203,17 @@ impl Elf {
         if size > limit {
             return Err(Error::TooLarge("section"));
         }
-        let packed = raw.tail(size_of_val(&header) as u64)?.read_all(limit, "section")?;
-        let decoder: Box<dyn Read> = match header.ch_type.get(LE) {
-            elf::ELFCOMPRESS_ZLIB => Box::new(flate2::bufread::ZlibDecoder::new(&*packed)),
-            elf::ELFCOMPRESS_ZSTD => Box::new(ZstdFrames { rest: &packed, frame: None }),
-            _ => return Err(Error::Malformed("compression type")),
-        };
-        let mut bytes = Vec::with_capacity(size as usize);
-        decoder.take(size).read_to_end(&mut bytes)?;
-        Ok(bytes)
-    }
-}
-
-/// Linkers that compress in parallel write a section as several frames.
-struct ZstdFrames<'a> {
-    rest: &'a [u8],
-    frame: Option<ruzstd::decoding::StreamingDecoder<&'a [u8], ruzstd::decoding::FrameDecoder>>,
-}
-
-impl Read for ZstdFrames<'_> {
-    fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
-        loop {
-            if let Some(frame) = &mut self.frame {
-                match frame.read(out)? {
-                    0 if !out.is_empty() => self.rest = frame.get_ref(),
-                    count => return Ok(count),
-                }
+        // No compressor makes data much larger.
+        let packed = raw.tail(size_of_val(&header) as u64)?.read_all(size + size / 8 + 4096, "section")?;
+        match header.ch_type.get(LE) {
+            elf::ELFCOMPRESS_ZLIB => {
+                let mut bytes = Vec::with_capacity(size as usize);
+                flate2::bufread::ZlibDecoder::new(&*packed).take(size).read_to_end(&mut bytes)?;
+                Ok(bytes)
             }
-            if self.rest.is_empty() {
-                return Ok(0);
-            }
-            self.frame =
-                Some(ruzstd::decoding::StreamingDecoder::new(self.rest).map_err(std::io::Error::other)?);
+            // In one call, since a streaming decoder first fills a window as large as the file likes.
+            elf::ELFCOMPRESS_ZSTD => Ok(zstd::bulk::decompress(&packed, size as usize)?),
+            _ => Err(Error::Malformed("compression type")),
         }
     }
 }

@@ -7,6 +7,8 @@ mod debug_file;
 mod elf;
 mod error;
 mod executable;
+#[cfg(test)]
+mod fuzz;
 mod go;
 mod identity;
 mod io;

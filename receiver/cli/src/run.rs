@@ -18,6 +18,8 @@ use crate::{UsageError, logging};
 
 /// Naming may take long on a starved host, so only this much beyond three intervals counts as stuck.
 const STALL_MARGIN: Duration = Duration::from_secs(120);
+/// What a sampler takes while it reads the kernel's types and has its programs verified.
+const LOADING_BYTES: usize = 26 << 20;
 
 /// Where the configuration comes from.
 #[derive(Clone)]
@@ -87,9 +89,14 @@ pub async fn run(source: Source) -> anyhow::Result<ExitCode> {
 /// Runs beside the agent, which goes on with the configuration that it has.
 async fn reread(source: Source, is_in_force: impl Fn(&stacktap_sampler::Options) -> bool) -> Reread {
     let config = tokio::task::spawn_blocking(move || source.read()).await??;
-    let sampler =
-        if is_in_force(&config.sampler) { None } else { Some(Started::new(config.sampler.clone()).await?) };
-    Ok((config, sampler))
+    if is_in_force(&config.sampler) {
+        return Ok((config, None));
+    }
+    if stacktap_memory::free_bytes() < LOADING_BYTES {
+        bail!("`memory_limit` leaves no room to load a second sampler: restart stacktap instead");
+    }
+    let sampler = Started::new(config.sampler.clone()).await?;
+    Ok((config, Some(sampler)))
 }
 
 fn announce(config: &Config) {

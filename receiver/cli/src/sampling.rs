@@ -124,5 +124,6 @@ fn add_totals(sum: &mut Statistics, other: &Statistics) {
     add!(taken reported excluded excluded_in_kernel dropped_undecided dropped_ring_full dropped_backlog);
     add!(missed rescans unreadable_files symbol_tables_built symbol_table_hits);
     add!(skipped_by_every skipped_by_rate_limit lost_to_collisions untracked_blocks);
+    add!(skipped_by_cpu_limit ebpf_nanos);
     other.cut.iter().for_each(|(reason, count)| *sum.cut.entry(reason).or_default() += count);
 }

@@ -252,4 +252,19 @@ mod tests {
             prop_assert_eq!(Membership::of(&format!("{parent}/docker-{ID}.scope{child}")).container_id, Some(ID.into()));
         }
     }
+
+    #[test]
+    fn fuzz_cgroup_paths() {
+        let (id, uid) = ("0123456789abcdef".repeat(4), "12345678_1234_1234_1234_123456789abc");
+        let seeds = [
+            format!("/kubepods.slice/kubepods-pod{uid}.slice/cri-containerd-{id}.scope/docker/{id}"),
+            format!("/system.slice/a.slice:cri-containerd:{id}\n/system.slice/sshd@7-a\\x2db-c.service"),
+        ];
+        stacktap_fuzz::run("cgroup_paths", &seeds, |paths| {
+            let mut all = Membership::default();
+            String::from_utf8_lossy(paths).lines().for_each(|path| all.merge(Membership::of(path)));
+            assert_eq!(all.container_id.is_some(), all.nesting > 0);
+            all.container_id.is_some()
+        });
+    }
 }

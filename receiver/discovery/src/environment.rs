@@ -81,4 +81,16 @@ mod tests {
             prop_assert!(name.is_none_or(|name| name.len() <= 2048 && !name.contains(char::is_control)));
         }
     }
+
+    #[test]
+    fn fuzz_environments() {
+        let seed =
+            "OTEL_SERVICE_NAME= a \0OTEL_RESOURCE_ATTRIBUTES=service.version=%31,b=c\0SHOP_A=1\0SECRET=2\0";
+        let selection = Selection::new("", &["SHOP_*".into()], &[], &[]);
+        stacktap_fuzz::run("environments", &[seed], |block| {
+            let Environment { service, variables } = Environment::parse(block, &selection);
+            assert!(variables.iter().all(|(name, _)| name.starts_with("SHOP_")));
+            service.iter().any(Option::is_some)
+        });
+    }
 }

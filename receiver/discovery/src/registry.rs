@@ -5,9 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
+use stacktap_memory::Share;
 
 /// Beyond this, the entries that have been gone longest make room.
 const MAX_ENTRIES: usize = 16_384;
+/// A usual entry, once in each of the three registries.
+const ENTRY_BYTES: usize = 3 * 512;
 
 pub(crate) struct Registry<T> {
     entries: Mutex<HashMap<Box<str>, Entry<T>>>,
@@ -37,10 +40,18 @@ impl<T: PartialEq> Registry<T> {
     /// One that is not `is_present` is only kept for the retention time.
     pub fn insert(&self, id: &str, value: impl Into<Arc<T>>, is_present: bool) {
         let (value, mut entries) = (value.into(), self.lock());
-        if entries.len() >= MAX_ENTRIES && !entries.contains_key(id) {
-            let Some(oldest) = entries.values().filter_map(|entry| entry.gone_at).min() else { return };
-            entries
-                .retain(|_, entry| entry.gone_at.is_none_or(|time| time > oldest + Duration::from_secs(1)));
+        let is_full = entries.len() >= MAX_ENTRIES;
+        if !entries.contains_key(id) && (is_full || entries.len() * ENTRY_BYTES > Share::Metadata.bytes()) {
+            match entries.values().filter_map(|entry| entry.gone_at).min() {
+                Some(oldest) if is_full || Share::Metadata.is_exceeded_by(entries.len() * ENTRY_BYTES) => {
+                    entries.retain(|_, entry| {
+                        entry.gone_at.is_none_or(|time| time > oldest + Duration::from_secs(1))
+                    })
+                }
+                None if is_full => return,
+                // To save memory is no reason to miss the opt-out of a container that runs.
+                _ => {}
+            }
         }
         let earlier = entries.insert(
             id.into(),

@@ -5,6 +5,8 @@
 
 mod code;
 mod eval_loop;
+#[cfg(test)]
+mod fuzz;
 mod interleave;
 mod interpreter;
 mod memory;

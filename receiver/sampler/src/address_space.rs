@@ -75,6 +75,12 @@ impl AddressSpace {
         &self.0
     }
 
+    /// Its part of a list that may be shared, with paths of a usual length.
+    pub fn size_bytes(&self) -> usize {
+        let files = self.0.len() * (size_of::<MappedFile>() + 96);
+        (self.0.capacity() * size_of::<Region>() + files) / Rc::strong_count(&self.0)
+    }
+
     pub fn find(&self, address: u64) -> Option<&Region> {
         self.0
             .get(self.0.partition_point(|region| region.end <= address))

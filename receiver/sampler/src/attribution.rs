@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use stacktap_discovery::{Description, Discovery, Verdict};
 use stacktap_ebpf::Clock;
+use stacktap_memory::Share;
 use stacktap_model::{Attribute, Profile, Resource};
 
 use crate::identity::Owner;
 
 /// Beyond this, samples are treated as if their wait were over.
 const MAX_HELD_SAMPLES: usize = 200_000;
+/// With its part of the stacks and names.
+const HELD_SAMPLE_BYTES: usize = 512;
 /// How long the last profile waits for a source that is up.
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
@@ -88,11 +91,12 @@ impl Attributor {
         self.discovery.sweep(Duration::from_nanos(unix_now.saturating_sub(span.end)));
 
         let (total, mut held, mut undecided) = (profile.samples.len(), Vec::new(), 0);
+        let max_held = MAX_HELD_SAMPLES.min(Share::Batches.bytes() / HELD_SAMPLE_BYTES);
         profile.samples.retain(|sample| {
             let (verdict, is_incomplete, _) = judged[sample.resource as usize];
             let verdict =
                 event_verdicts.get(&(sample.event, sample.resource)).map_or(verdict, |&own| verdict.and(own));
-            let may_wait = is_incomplete && !is_last && held.len() < MAX_HELD_SAMPLES;
+            let may_wait = is_incomplete && !is_last && held.len() < max_held;
             match verdict {
                 Verdict::Excluded => counts.excluded += 1,
                 // Names and opt-outs are waited for once for each container; rules, for each sample.

@@ -174,6 +174,14 @@ impl Engine {
         }
     }
 
+    pub fn control(&self) -> &Control {
+        &self.control
+    }
+
+    pub fn sweep_soon(&mut self) {
+        self.next_sweep = 0;
+    }
+
     pub fn stop_sampling(&mut self) {
         self.next_hotplug = u64::MAX;
         self.state.timeline.clocks.stop();
@@ -200,6 +208,9 @@ impl Engine {
             (counters.skipped_by_every, counters.skipped_by_rate_limit);
         (statistics.lost_to_collisions, statistics.untracked_blocks) =
             (counters.collisions, counters.untracked_blocks);
+        (statistics.skipped_by_cpu_limit, statistics.ebpf_nanos) =
+            (counters.skipped_by_cpu_limit, counters.run_nanos);
+        statistics.process_table_bytes = self.state.processes.size_bytes as u64;
         statistics.rescans = self.state.timeline.look_aheads;
         statistics.script_name_bytes = self.state.scripts.names.size_bytes() as u64;
         statistics.cut.clear();

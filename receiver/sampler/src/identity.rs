@@ -105,6 +105,11 @@ impl Identity {
         });
     }
 
+    pub fn size_bytes(&self) -> usize {
+        let command_line = self.start_up.get().and_then(|start_up| start_up.command_line.as_ref());
+        size_of::<Self>() + 128 + command_line.map_or(0, |words| words.len() / Arc::strong_count(words))
+    }
+
     /// What is known of it by now.
     pub fn subject(&self) -> Subject {
         let (placement, start_up) = (self.placement.get(), self.start_up.get());

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use stacktap_ebpf::KernelSymbol;
 use stacktap_ebpf::shared::SampleHeader;
+use stacktap_memory::Share;
 use stacktap_model::{Link, Sample, Stacks, Thread, clean_text};
 use stacktap_runtimes::{Language, ScriptCode};
 
@@ -17,6 +18,8 @@ use crate::identity::{Identity, Owner};
 /// An interval ends early at this size, or with this many files held open.
 const MAX_BYTES: usize = 16 << 20;
 const MAX_SOURCES: usize = 2048;
+/// One is being filled, four may wait, and the others are being named, handed on and encoded.
+const BATCHES_AT_ONCE: usize = 8;
 
 /// A finished interval, on its way to be named.
 #[derive(Default)]
@@ -154,6 +157,11 @@ impl Interval {
     }
 
     pub fn is_full(&self) -> bool {
+        self.size_bytes() > MAX_BYTES.min(Share::Batches.bytes() / BATCHES_AT_ONCE)
+            || self.codes.values.len() > MAX_SOURCES
+    }
+
+    fn size_bytes(&self) -> usize {
         let Batch { locations, stacks, samples, threads, links, kernel_symbols, .. } = &self.batch;
         // Naming and encoding multiply what each of these takes.
         let records = locations.len()
@@ -161,11 +169,13 @@ impl Interval {
             + threads.len()
             + kernel_symbols.len()
             + self.identities.values.len();
-        stacks.size_bytes() + size_of_val(&**samples) + records * 128 + self.script_bytes > MAX_BYTES
-            || self.codes.values.len() > MAX_SOURCES
+        stacks.size_bytes() + size_of_val(&**samples) + records * 128 + self.script_bytes
     }
 
     pub fn finish(self, unix_nanos: std::ops::Range<u64>) -> Batch {
+        if self.size_bytes() > Share::Batches.bytes() / BATCHES_AT_ONCE {
+            Share::Batches.note_shedding();
+        }
         Batch {
             unix_nanos,
             sources: self.codes.values.iter().map(|code| code.source.clone()).collect(),

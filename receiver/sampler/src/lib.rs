@@ -16,6 +16,7 @@ mod files;
 mod gate;
 mod identity;
 mod interval;
+mod limits;
 mod mapping_lists;
 mod naming;
 mod probes;
@@ -31,6 +32,7 @@ mod traces;
 mod unwinder;
 
 pub use attribution::GroupBy;
+pub use limits::{Limits, MemoryLimit};
 pub use probes::{ProbeOptions, list_probes};
 pub use sampler::{Options, Sampler, StartError};
 pub use statistics::Statistics;

@@ -7,6 +7,7 @@ use hashbrown::hash_map::Entry;
 use stacktap_binary::Root;
 use stacktap_ebpf::shared::{Generation, SampleHeader};
 use stacktap_ebpf::{Change, Event, TableStore};
+use stacktap_memory::Share;
 
 use crate::address_space::{AddressSpace, Region};
 use crate::attachment::Hosted;
@@ -21,6 +22,7 @@ const KEEP_AFTER_EXIT: u64 = SECOND / 2;
 /// A process that is forgotten is read from /proc again when it is next sampled.
 const KEEP_IDLE: u64 = 600 * SECOND;
 const MAX_PROCESSES: usize = 32_768;
+const MAX_BYTES: usize = 256 << 20;
 const FIRST_RESCAN_DELAY: u64 = SECOND / 10;
 const LAST_RESCAN_DELAY: u64 = 60 * SECOND;
 
@@ -49,6 +51,8 @@ pub struct Processes {
     pub roots: Roots,
     /// Programs that have started since their roots were last pinned.
     newcomers: Vec<u32>,
+    /// As of the last sweep.
+    pub size_bytes: usize,
 }
 
 impl Process {
@@ -134,6 +138,10 @@ impl Process {
             self.identity.executable.get_or_init(|| path.into());
         }
         Some(self.identity.derive(pid, snapshot.name))
+    }
+
+    fn size_bytes(&self) -> usize {
+        2 * size_of::<Self>() + self.identity.size_bytes() + self.space.size_bytes()
     }
 
     fn pin_root(&mut self, roots: &mut Roots) {
@@ -264,7 +272,29 @@ impl Processes {
             }
             keep
         });
+        self.size_bytes = self.table.values().map(Process::size_bytes).sum();
+        if self.size_bytes > MAX_BYTES || Share::Processes.is_exceeded_by(self.size_bytes) {
+            self.forget_idlest(MAX_BYTES.min(Share::Processes.bytes()) / 4 * 3, tables);
+        }
+        self.table.shrink_to(2 * self.table.len());
         self.roots.sweep();
+    }
+
+    fn forget_idlest(&mut self, wanted_bytes: usize, tables: &mut TableStore) {
+        let mut by_age: Vec<_> = self
+            .table
+            .iter()
+            .map(|(&pid, process)| (process.last_active, pid, process.size_bytes()))
+            .collect();
+        by_age.sort_unstable();
+        // The busiest stays, however large: reading it again would only take the same memory.
+        by_age.pop();
+        for (_, pid, bytes) in by_age {
+            if self.size_bytes > wanted_bytes {
+                self.size_bytes -= bytes;
+                self.remove(pid, tables);
+            }
+        }
     }
 }
 

@@ -171,4 +171,14 @@ mod tests {
             prop_assert_eq!(parse_line(&[head.replace("r-x", "rw-").as_bytes(), &path].concat()), None);
         }
     }
+
+    #[test]
+    fn fuzz_lists_of_mappings() {
+        let seed = "1000-2000 r-xp 00001000 fe:01 77   /bin/a b (deleted)\n3000-4000 rwxp 00000000 00:00 0\n";
+        stacktap_fuzz::run("lists_of_mappings", &[seed], |maps| {
+            let mappings = executable_mappings(maps, 0);
+            assert!(mappings.iter().all(|mapping| mapping.start < mapping.end));
+            !mappings.is_empty()
+        });
+    }
 }

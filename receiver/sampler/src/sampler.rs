@@ -15,6 +15,7 @@ use stacktap_model::{Event, Measure, Profile};
 use crate::attribution::{Attributor, Counts};
 use crate::engine::Engine;
 use crate::interval::Batch;
+use crate::limits::{Governor, Limits};
 use crate::naming::Namer;
 use crate::probes::Follower;
 use crate::{GroupBy, ProbeOptions, Statistics};
@@ -33,6 +34,7 @@ pub struct Options {
     /// How often the rings are drained when they are not filling.
     pub poll_period: Duration,
     pub group_by: GroupBy,
+    pub limits: Limits,
     pub discovery: stacktap_discovery::Options,
 }
 
@@ -60,6 +62,7 @@ pub struct Sampler {
     profiles: tokio::sync::mpsc::Receiver<Profile>,
     statistics: SharedStatistics,
     faults: Faults,
+    _memory_limit: Option<stacktap_memory::Limit>,
 }
 
 #[derive(Clone, Default)]
@@ -75,6 +78,8 @@ impl Sampler {
     /// When this returns, every online CPU is being sampled. Must be called inside a tokio runtime,
     /// which then follows Docker and Kubernetes.
     pub fn start(mut options: Options) -> Result<Self, StartError> {
+        let _memory_limit = options.limits.memory.impose();
+        options.kernel.has_cpu_limit = options.limits.cpu.is_some();
         let runtimes = &mut options.runtimes;
         runtimes.python_probes = !options.probes.python_files.is_empty();
         options.kernel.python_probes = runtimes.python_probes;
@@ -108,6 +113,7 @@ impl Sampler {
             profiles,
             statistics: SharedStatistics::default(),
             faults: Faults::default(),
+            _memory_limit,
         };
 
         let (statistics, faults) = (sampler.statistics.clone(), sampler.faults.clone());
@@ -154,6 +160,7 @@ fn sample(
     mut is_sampling: tokio::sync::mpsc::Receiver<()>,
 ) {
     let (clock, interval) = (engine.clock(), options.interval.as_nanos() as u64);
+    let mut governor = Governor::new(options, &engine);
     let mut deadline = clock.now() + interval;
     loop {
         let timeout = options.poll_period.min(Duration::from_nanos(deadline.saturating_sub(clock.now())));
@@ -173,6 +180,8 @@ fn sample(
                 statistics.lock().dropped_backlog += batch.samples.len() as u64;
             }
         }
+        governor.act(&mut engine);
+        governor.report(&mut statistics.lock());
         engine.report(&mut statistics.lock());
     }
 

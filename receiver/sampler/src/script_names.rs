@@ -11,6 +11,7 @@ use hashbrown::{HashMap, HashSet};
 use stacktap_binary::within_deadline;
 use stacktap_ebpf::shared::ScriptFrame;
 use stacktap_ebpf::{Description, KeySet};
+use stacktap_memory::Share;
 use stacktap_runtimes::{LiveMemory, Named, ScriptCode};
 
 use crate::attachment::Hosted;
@@ -57,7 +58,9 @@ impl ScriptNames {
         let key = description.header.key;
         if let Some(entry) = self.entries.get_mut(&key).filter(|entry| entry.code.is_some()) {
             entry.is_leaving = false;
-        } else if self.waiting_bytes < MAX_WAITING_BYTES {
+        } else if self.waiting_bytes < MAX_WAITING_BYTES
+            && !Share::ScriptNames.is_exceeded_by(3 * self.waiting_bytes)
+        {
             self.entries.remove(&key);
             self.take_waiting(key);
             self.waiting_bytes += description.size_bytes();
@@ -92,7 +95,9 @@ impl ScriptNames {
         live: LiveMemory,
         mut function_at: impl FnMut(u64) -> Option<Range<u64>>,
     ) {
-        if self.size_bytes() > 2 * COMFORTABLE_BYTES {
+        if self.size_bytes() > 2 * COMFORTABLE_BYTES
+            || Share::ScriptNames.is_exceeded_by(self.size_bytes() / 2 * 3)
+        {
             self.entries.drain().for_each(|(key, _)| self.described.remove(key));
             self.free_unused_code();
         }
@@ -118,7 +123,8 @@ impl ScriptNames {
     }
 
     pub fn sweep(&mut self) {
-        let patience = if self.size_bytes() > COMFORTABLE_BYTES { 2 } else { IDLE_SWEEPS };
+        let comfortable_bytes = COMFORTABLE_BYTES.min(Share::ScriptNames.bytes() / 3);
+        let patience = if self.size_bytes() > comfortable_bytes { 2 } else { IDLE_SWEEPS };
         let count = self.entries.len();
         self.entries.retain(|&key, entry| {
             let was_leaving = entry.is_leaving;

@@ -19,6 +19,11 @@ pub struct Statistics {
     /// Occurrences that became no sample. The values of those that did make up for them.
     pub skipped_by_every: u64,
     pub skipped_by_rate_limit: u64,
+    pub skipped_by_cpu_limit: u64,
+    /// Spent on samples in the kernel. Only measured under a CPU limit.
+    pub ebpf_nanos: u64,
+    /// How many occurrences that limit makes one sample stand for, now.
+    pub slowdown: u64,
     /// Occurrences that found all scratch space in use, and switches of threads beyond the limit.
     pub lost_to_collisions: u64,
     pub untracked_blocks: u64,
@@ -33,6 +38,7 @@ pub struct Statistics {
     pub symbol_table_bytes: u64,
     pub unwind_table_bytes: u64,
     pub script_name_bytes: u64,
+    pub process_table_bytes: u64,
     /// The stacks that were cut, by reason.
     pub cut: BTreeMap<&'static str, u64>,
 }
@@ -56,6 +62,7 @@ impl fmt::Display for Statistics {
             ("dropped_backlog", self.dropped_backlog),
             ("skipped_by_every", self.skipped_by_every),
             ("skipped_by_rate_limit", self.skipped_by_rate_limit),
+            ("skipped_by_cpu_limit", self.skipped_by_cpu_limit),
             ("lost_to_collisions", self.lost_to_collisions),
             ("untracked_blocks", self.untracked_blocks),
             ("missed", self.missed),

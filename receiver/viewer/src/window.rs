@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
+use stacktap_memory::{Portion, Share};
 
 /// What an entry takes beside its bytes.
 const OVERHEAD: usize = 128;
@@ -19,6 +20,7 @@ pub struct Window {
     bytes: usize,
     max_bytes: usize,
     max_age: Duration,
+    memory: Arc<Portion>,
 }
 
 #[derive(Clone)]
@@ -49,12 +51,19 @@ impl Window {
     pub fn new(max_bytes: usize, max_age: Duration) -> Self {
         // Above every number of an earlier run, so that a page that stayed open carries on.
         let oldest = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        Self { entries: VecDeque::new(), oldest, bytes: 0, max_bytes, max_age }
+        Self {
+            entries: VecDeque::new(),
+            oldest,
+            bytes: 0,
+            max_bytes,
+            max_age,
+            memory: Share::Queues.portion().into(),
+        }
     }
 
     /// A copy, which shares the profiles' bytes.
     pub fn with_limits(&self, max_bytes: usize, max_age: Duration) -> Self {
-        Self { entries: self.entries.clone(), max_bytes, max_age, ..*self }
+        Self { entries: self.entries.clone(), max_bytes, max_age, memory: Arc::clone(&self.memory), ..*self }
     }
 
     /// False if the profile alone is larger than the window.
@@ -87,7 +96,9 @@ impl Window {
 
     fn evict(&mut self, now: Instant) {
         while let Some((arrival, entry)) = self.entries.front()
-            && (self.bytes > self.max_bytes || now.duration_since(*arrival) > self.max_age)
+            && (self.bytes > self.max_bytes
+                || now.duration_since(*arrival) > self.max_age
+                || (self.entries.len() > 1 && self.memory.is_exceeded_by(self.bytes)))
         {
             self.bytes -= entry.len() + OVERHEAD;
             self.oldest += 1;

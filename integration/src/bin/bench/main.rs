@@ -6,6 +6,8 @@ mod events;
 mod metadata;
 mod mix;
 mod report;
+mod scale;
+mod soak;
 mod trial;
 mod usage;
 mod viewer;
@@ -40,8 +42,11 @@ struct Arguments {
     mixes: Vec<Mix>,
     #[arg(long, value_delimiter = ',', default_value = "19,997")]
     rates: Vec<u32>,
-    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn,events,viewer")]
+    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn,scale,events,viewer")]
     parts: Vec<Part>,
+    /// The length of the soak
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(3..))]
+    minutes: u16,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -52,6 +57,10 @@ enum Part {
     Pods,
     /// Memory while 1,000 containers come and go
     Churn,
+    /// CPU and memory with few and with many processes and binaries, and with Chromium
+    Scale,
+    /// Fails unless memory, descriptors and map entries stay flat through churn and outages
+    Soak,
     /// The cost of one event, and what `off_cpu` and Python's probes take from a workload
     Events,
     /// The first draw and a zoom, for a profile of 100,000 distinct stacks
@@ -74,6 +83,8 @@ fn main() -> ExitCode {
             Part::Cost => compare_costs(&arguments),
             Part::Pods => println!("\n{}", metadata::pods()),
             Part::Churn => println!("\n{}", metadata::churn()),
+            Part::Scale => println!("\n{}", scale::costs(arguments.runs)),
+            Part::Soak => println!("\n{}", soak::soak(arguments.minutes.into())),
             Part::Events => println!("\n{}", events::costs(arguments.runs)),
             Part::Viewer => println!("\n{}", viewer::drawing(arguments.runs)),
         }

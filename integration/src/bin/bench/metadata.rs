@@ -84,7 +84,8 @@ pub fn churn() -> String {
         });
         sleep(Duration::from_secs(1));
         let (resident, maps) = usage::memory_mib(agent.0.pid());
-        readings.push(format!("{:.1} MiB after {}", resident + maps, quarter * CONTAINERS / 4));
+        let (heap, count) = (usage::heap_mib(agent.0.pid()), quarter * CONTAINERS / 4);
+        readings.push(format!("{:.1} MiB (heap {heap:.1}, maps {maps:.1}) after {count}", resident + maps));
     }
     let samples = agent.finish(collector).samples.of("spin");
     let named = 100.0 * samples.share(|sample| !sample.attribute("container.name").is_empty());

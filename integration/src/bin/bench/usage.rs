@@ -35,7 +35,7 @@ pub fn namespace_seconds() -> f64 {
         / rustix::param::clock_ticks_per_second() as f64
 }
 
-fn field(text: &str, name: &str) -> Option<u64> {
+pub fn field(text: &str, name: &str) -> Option<u64> {
     text.lines()
         .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
 }
@@ -73,4 +73,10 @@ pub fn memory_mib(pid: u32) -> (f64, f64) {
         }
     }
     (resident as f64 / MIB, kernel as f64 / MIB)
+}
+
+/// The anonymous part of the resident set. The rest is code, which is read in as it is first run.
+pub fn heap_mib(pid: u32) -> f64 {
+    (field(&fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), "RssAnon").unwrap() << 10) as f64
+        / MIB
 }

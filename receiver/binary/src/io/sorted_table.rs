@@ -1,4 +1,4 @@
-use super::{Reader, Region};
+use super::{Allowance, Reader, Region};
 use crate::error::{Error, Result};
 
 const ENTRY_BYTES: u64 = 8;
@@ -11,11 +11,14 @@ pub(crate) struct SortedTable {
     pub entries: Region,
     base: u64,
     fences: Vec<u64>,
+    _memory: Allowance,
 }
 
 impl SortedTable {
     pub fn new(entries: Region, base: u64) -> Result<Self> {
-        let mut table = Self { entries, base, fences: Vec::new() };
+        let resident_bytes = entries.len() / ENTRIES_PER_FENCE + entries.resident_bytes() as u64;
+        let _memory = Allowance::of(resident_bytes, "function index")?;
+        let mut table = Self { entries, base, fences: Vec::new(), _memory };
         if table.len() > MAX_ENTRIES {
             return Err(Error::TooLarge("function index"));
         }

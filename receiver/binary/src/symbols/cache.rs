@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moka::policy::EvictionPolicy;
+use stacktap_memory::Share;
 
 use super::dwarf::Dwarf;
 use super::table::{Richness, SymbolTable};
@@ -28,6 +29,16 @@ enum Entry {
     Dwarf(Option<Arc<Dwarf>>),
 }
 
+impl Entry {
+    fn weight(&self) -> u32 {
+        let bytes = match self {
+            Self::Symbols(table) => table.size_bytes(),
+            Self::Dwarf(dwarf) => dwarf.as_ref().map_or(0, |dwarf| dwarf.size_bytes),
+        };
+        bytes.max(MIN_WEIGHT).try_into().unwrap_or(u32::MAX)
+    }
+}
+
 pub(super) struct Cache {
     entries: moka::sync::Cache<(Box<str>, Part), Entry>,
     budget_bytes: u64,
@@ -37,16 +48,9 @@ pub(super) struct Cache {
 
 impl Cache {
     pub fn new(budget_bytes: u64) -> Self {
-        let weigh = |_: &_, entry: &Entry| {
-            let bytes = match entry {
-                Entry::Symbols(table) => table.size_bytes(),
-                Entry::Dwarf(dwarf) => dwarf.as_ref().map_or(0, |dwarf| dwarf.size_bytes),
-            };
-            bytes.max(MIN_WEIGHT).try_into().unwrap_or(u32::MAX)
-        };
         let entries = moka::sync::Cache::builder()
             .max_capacity(budget_bytes)
-            .weigher(weigh)
+            .weigher(|_, entry: &Entry| entry.weight())
             .eviction_policy(EvictionPolicy::lru())
             .time_to_idle(TIME_TO_IDLE)
             .build();
@@ -95,6 +99,19 @@ impl Cache {
     /// moka has no thread of its own.
     pub fn evict(&self) {
         self.entries.run_pending_tasks();
+        // Its capacity cannot follow the share. Each batch goes through all its files, and for that
+        // order any victim is better than the oldest.
+        let mut bytes = self.size_bytes() as usize;
+        if Share::Symbols.is_exceeded_by(bytes) {
+            for (key, entry) in &self.entries {
+                if bytes <= Share::Symbols.bytes() {
+                    break;
+                }
+                bytes = bytes.saturating_sub(entry.weight() as usize);
+                self.entries.invalidate(&*key);
+            }
+            self.entries.run_pending_tasks();
+        }
     }
 
     pub fn size_bytes(&self) -> u64 {

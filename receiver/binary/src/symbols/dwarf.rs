@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use gimli::{EndianReader, LittleEndian, Reader};
+use stacktap_memory::Share;
 
 use crate::elf::Elf;
 use crate::error::{Error, Result};
@@ -51,12 +52,12 @@ impl Dwarf {
                 size_bytes = size_bytes.saturating_add(file.size_of(section)?.saturating_mul(2));
             }
         }
-        if size_bytes > limit_bytes {
+        if size_bytes > limit_bytes || Share::Symbols.is_exceeded_by(size_bytes as usize) {
             return Err(Error::TooLarge("for the symbol cache, its DWARF is"));
         }
         let load = |file: &Elf, id: gimli::SectionId| {
             let section = file.section(id.name()).filter(|_| SECTIONS.contains(&id.name()));
-            let bytes = section.map(|section| file.load_section(section, limit_bytes)).transpose()?;
+            let bytes = section.map(|section| file.load_counted_section(section, limit_bytes)).transpose()?;
             Ok::<_, Error>(Bytes::new(Arc::from(bytes.unwrap_or_default()), LittleEndian))
         };
         let mut sections = gimli::Dwarf::load(|id| load(file, id))?;

@@ -9,6 +9,7 @@ use object::elf::{self, Rela64, Sym64};
 use super::table::{Symbol, SymbolList};
 use crate::elf::Elf;
 use crate::error::Result;
+use crate::io::Allowance;
 
 const MAX_PLT_BYTES: u64 = 16 << 20;
 const MAX_RELOCATION_BYTES: u64 = 256 << 20;
@@ -18,11 +19,13 @@ const JUMP_THROUGH_SLOT: [u8; 2] = [0xff, 0x25];
 
 /// `known` are the file's own symbols, which name the stubs of its indirect functions.
 pub(super) fn stubs(elf: &Elf, code: &Range<u64>, known: &[SymbolList]) -> Result<Vec<SymbolList>> {
-    let (mut by_slot, mut sections) = (HashMap::new(), Vec::new());
+    let (mut by_slot, mut sections, mut allowances) = (HashMap::new(), Vec::new(), Vec::new());
     for section in [".plt", ".plt.sec", ".plt.got"].into_iter().filter_map(|name| elf.section(name)) {
         if code.contains(&section.addresses.start) && section.addresses.end <= code.end {
             let start = (section.addresses.start - code.start) as u32;
             let bytes = elf.load_section(section, MAX_PLT_BYTES)?;
+            // A stub may be 6 bytes, and is tracked with ten times that.
+            allowances.push(Allowance::of(bytes.len() as u64 * 10, "table of stubs")?);
             find_jumps(&bytes, section.addresses.start, |slot, stub| {
                 by_slot
                     .insert(slot, Symbol { start: start + stub.start, size: stub.end - stub.start, name: 0 });

@@ -1,10 +1,12 @@
 //! Names the addresses of one file from everything that is known of it.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
+use stacktap_memory::Share;
 use stacktap_model::{Frame, FrameKind, Function, Line, Lines, clean_text};
 
 use super::cache::Cache;
@@ -16,6 +18,9 @@ use crate::error::{Error, Result};
 use crate::executable::Executable;
 use crate::go::GoLines;
 use crate::unwind::Functions;
+
+/// The names of one batch. Each may be 8 KiB, twice.
+const MAX_NAME_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug)]
 pub struct SymbolizerOptions {
@@ -31,6 +36,8 @@ pub struct Symbolizer {
     wants_dwarf: bool,
     cache: Cache,
     debuginfod: Option<Debuginfod>,
+    /// Of the names that were made since the last call of `evict`.
+    name_bytes: Cell<usize>,
 }
 
 impl Symbolizer {
@@ -40,6 +47,7 @@ impl Symbolizer {
             wants_dwarf: options.dwarf,
             cache: Cache::new(options.cache_bytes),
             debuginfod: options.debuginfod.map(Debuginfod::start).transpose()?,
+            name_bytes: Cell::new(0),
         })
     }
 
@@ -60,14 +68,14 @@ impl Symbolizer {
             .tolerate(named.or(Err(Error::Malformed("symbols"))))
             .ok()
             .flatten()
-            .unwrap_or_else(|| Lookup::blank(executable, self.demangle).frames(addresses))
+            .unwrap_or_else(|| Lookup::blank(executable, self.demangle).frames(addresses, &self.name_bytes))
     }
 
     fn name(&mut self, executable: &Executable, addresses: &[u64]) -> Vec<Frame> {
         let mut lookup = Lookup::blank(executable, self.demangle);
         // What is in the file now says nothing of the code that was sampled.
         if !executable.is_unchanged() {
-            return lookup.frames(addresses);
+            return lookup.frames(addresses, &self.name_bytes);
         }
         let downloaded = self.download_debug_file(executable);
         let debug = downloaded.as_ref().or(executable.debug.as_ref());
@@ -84,7 +92,7 @@ impl Symbolizer {
             .then(|| executable.eh_frame().ok().flatten())
             .flatten()
             .map(|frames| frames.functions());
-        lookup.frames(addresses)
+        lookup.frames(addresses, &self.name_bytes)
     }
 
     fn download_debug_file(&self, executable: &Executable) -> Option<crate::elf::Elf> {
@@ -94,8 +102,9 @@ impl Symbolizer {
         self.debuginfod.as_ref().filter(|_| !is_complete)?.debug_file(executable.build_ids().gnu.as_deref()?)
     }
 
-    /// Frees the tables that have been idle. Call it now and then.
+    /// Frees the tables that have been idle. Call it after each batch.
     pub fn evict(&self) {
+        self.name_bytes.set(0);
         self.cache.evict();
     }
 
@@ -148,10 +157,21 @@ impl<'a> Lookup<'a> {
         }
     }
 
-    fn frames(mut self, addresses: &[u64]) -> Vec<Frame> {
-        let mapping = self.executable.mapping();
+    fn frames(mut self, addresses: &[u64], name_bytes: &Cell<usize>) -> Vec<Frame> {
+        let (mapping, mut made) = (self.executable.mapping(), HashSet::new());
+        // The encoder copies each name.
+        let is_too_much = |bytes| bytes > MAX_NAME_BYTES || Share::Names.is_exceeded_by(2 * bytes);
+        let mut has_names = true;
         let frame = |&address| {
+            if has_names && is_too_much(name_bytes.get()) {
+                (self.go, self.symbols, self.dwarf, has_names) = (None, None, None, false);
+            }
             let (kind, lines) = self.lines(address);
+            for Line { function, .. } in lines.iter().filter(|line| made.insert(Arc::as_ptr(&line.function)))
+            {
+                let bytes = function.name.len() + function.system_name.len() + function.file.len();
+                name_bytes.update(|sum| sum + size_of::<Function>() + bytes);
+            }
             Frame { kind, mapping: Some(Arc::clone(mapping)), address, lines }
         };
         addresses.iter().map(frame).collect()

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
+use stacktap_memory::Share;
 use xz4rust::{XzDecoder, XzReader};
 
 use super::plt;
@@ -128,16 +129,20 @@ impl SymbolList {
         if entries.len() > MAX_SYMBOL_BYTES {
             return Err(Error::TooLarge("symbol table"));
         }
-        let mut symbols = Vec::new();
+        let (mut symbols, max_symbols) = (Vec::new(), Share::Symbols.bytes() / size_of::<Symbol>());
         entries.for_each(|entry: Sym64<LE>| {
             let (address, name) = (entry.st_value.get(LE), entry.st_name.get(LE));
             let is_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE].contains(&entry.st_type());
             let is_defined = (1..elf::SHN_LORESERVE).contains(&entry.st_shndx.get(LE));
-            if is_code && is_defined && name != 0 && code.contains(&address) {
+            if is_code && is_defined && name != 0 && code.contains(&address) && symbols.len() <= max_symbols {
                 let size = entry.st_size.get(LE).min(code.end - address) as u32;
                 symbols.push(Symbol { start: (address - code.start) as u32, size, name });
             }
         })?;
+        if symbols.len() > max_symbols {
+            Share::Symbols.note_shedding();
+            return Err(Error::TooLarge("for `memory_limit`, its symbol table is"));
+        }
         symbols.sort_unstable_by_key(|symbol| (symbol.start, std::cmp::Reverse(symbol.size)));
         // Between two exported symbols lies other code, so there a missing size cannot be guessed.
         settle_sizes(&mut symbols, &*section.name == ".symtab");
@@ -192,10 +197,14 @@ fn mini_debug_info(elf: &Elf) -> Result<Option<Elf>> {
     let Some(section) = elf.section(".gnu_debugdata") else { return Ok(None) };
     let packed = std::io::Cursor::new(elf.load_section(section, MAX_MINI_DEBUG_BYTES)?);
     let decoder = XzDecoder::in_heap_with_alloc_dict_size(4096, MAX_MINI_DEBUG_BYTES as usize);
-    let mut image = Vec::new();
+    // The decoder's dictionary fills up beside the image.
+    let (mut image, limit) = (Vec::new(), MAX_MINI_DEBUG_BYTES.min(Share::Symbols.bytes() as u64 / 2));
     XzReader::new_with_buffer_size_and_decoder(packed, NonZeroUsize::MIN.saturating_add(8191), decoder)
-        .take(MAX_MINI_DEBUG_BYTES)
+        .take(limit + 1)
         .read_to_end(&mut image)?;
+    if image.len() as u64 > limit {
+        return Err(Error::TooLarge("MiniDebugInfo"));
+    }
     image.shrink_to_fit();
     Elf::parse_with_sections(image.into()).map(Some)
 }

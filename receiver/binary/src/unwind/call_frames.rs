@@ -9,7 +9,7 @@ use super::Spans;
 use super::dwarf_rules::{Slice, describe_entry};
 use crate::elf::Elf;
 use crate::error::{Error, Result};
-use crate::io::{Reader, Region, SortedTable};
+use crate::io::{Allowance, Reader, Region, SortedTable};
 
 /// Version 1; a pc-relative pointer, a count and a table of 32-bit offsets. Every linker writes this.
 const USUAL_HEADER: u32 = u32::from_le_bytes([1, 0x1b, 0x03, 0x3b]);
@@ -23,6 +23,8 @@ pub(crate) struct CallFrames {
     /// From the first address of each entry to its offset, less `offset_bias`.
     index: SortedTable,
     offset_bias: u32,
+    /// For a section that had to be decompressed.
+    _memory: Option<Allowance>,
 }
 
 struct FrameSection {
@@ -52,7 +54,12 @@ impl CallFrames {
                 let address = base.wrapping_add_signed(distance.into());
                 let index = SortedTable::new(data.slice(12, u64::from(header.u32(8)?) * 8)?, base)?;
                 let section = FrameSection { data: elf.data_at(address)?, address: Some(address) };
-                return Ok(Some(Self { section, index, offset_bias: distance.wrapping_neg() as u32 }));
+                return Ok(Some(Self {
+                    section,
+                    index,
+                    offset_bias: distance.wrapping_neg() as u32,
+                    _memory: None,
+                }));
             }
         }
         // Static executables come without an index.
@@ -64,8 +71,9 @@ impl CallFrames {
 
     pub fn debug_frame(elf: &Elf, code: Range<u64>) -> Result<Option<Self>> {
         let Some(section) = elf.section(".debug_frame") else { return Ok(None) };
-        Self::scan(FrameSection { data: elf.section_data(section, MAX_SCANNED_BYTES)?, address: None }, code)
-            .map(Some)
+        let data = elf.section_data(section, MAX_SCANNED_BYTES)?;
+        let _memory = Some(Allowance::of(data.resident_bytes() as u64, "call frame information")?);
+        Ok(Some(Self { _memory, ..Self::scan(FrameSection { data, address: None }, code)? }))
     }
 
     fn scan(section: FrameSection, code: Range<u64>) -> Result<Self> {
@@ -85,13 +93,20 @@ impl CallFrames {
                 let start = entries.read(offset, None)?.start;
                 if code.contains(&start) && start != 0 {
                     index.push([(start - code.start) as u32, offset as u32]);
+                    // It is copied once, below.
+                    Allowance::of(2 * size_of_val(&*index) as u64, "call frame information")?;
                 }
             }
             offset += 4 + u64::from(length);
         }
         index.sort_unstable();
         let index: Vec<u8> = index.as_flattened().iter().flat_map(|word| word.to_le_bytes()).collect();
-        Ok(Self { index: SortedTable::new(index.into(), code.start)?, section, offset_bias: 0 })
+        Ok(Self {
+            index: SortedTable::new(index.into(), code.start)?,
+            section,
+            offset_bias: 0,
+            _memory: None,
+        })
     }
 
     /// Adds the rules of every entry that touches `range`. One bad entry does not hide the rest.

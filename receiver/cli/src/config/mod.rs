@@ -7,6 +7,7 @@ mod environment;
 mod events;
 mod exporters;
 mod file;
+mod limits;
 mod processors;
 mod quantity;
 mod receiver;
@@ -62,6 +63,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
             targets: None,
             min_process_age: Duration::ZERO,
             table_bytes: 32 * MIB as usize,
+            has_cpu_limit: false,
             allow_unsafe_kernel: false,
         },
         symbols: SymbolizerOptions {
@@ -76,6 +78,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
         // Soon enough to pin the files of a container that lives a second.
         poll_period: Duration::from_millis(250),
         group_by: GroupBy::Service,
+        limits: stacktap_sampler::Limits::default(),
         discovery: environment::default_discovery(),
     }
 }

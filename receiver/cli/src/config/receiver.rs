@@ -6,11 +6,12 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_saphyr::Spanned;
 use stacktap_binary::{DebuginfodOptions, Demangle};
-use stacktap_sampler::{GroupBy, Options};
+use stacktap_sampler::{GroupBy, MemoryLimit, Options};
 
 use super::discovery::{Docker, Kubernetes, Process, Targets};
 use super::events::{self, EventEntry};
 use super::file::Mistake;
+use super::limits::CpuLimit;
 use super::value::{Frequency, HttpUrl, Interval, Mebibytes, Value, or};
 use super::{MIB, default_sampler};
 
@@ -21,6 +22,8 @@ pub struct Receiver {
     collection_interval: Option<Value<Interval>>,
     events: Option<Spanned<Vec<EventEntry>>>,
     group_by: Option<Value<GroupBy>>,
+    memory_limit: Option<Value<MemoryLimit>>,
+    cpu_limit: Option<Value<CpuLimit>>,
     stacks: Option<Spanned<Stacks>>,
     symbols: Option<Symbols>,
     runtimes: Option<Runtimes>,
@@ -95,6 +98,8 @@ impl Receiver {
         }
         options.interval = or(self.collection_interval, Interval(options.interval)).0;
         options.group_by = or(self.group_by, options.group_by);
+        options.limits.memory = or(self.memory_limit, options.limits.memory);
+        options.limits.cpu = or(self.cpu_limit, CpuLimit(None)).0;
 
         self.runtimes.unwrap_or_default().apply(&mut options);
         self.docker.unwrap_or_default().apply(&mut options.discovery);

@@ -4,6 +4,7 @@ use rustix::time::{ClockId, clock_gettime};
 use stacktap_export::Delivery;
 use stacktap_export::metrics::Kind::{Counter, Gauge};
 use stacktap_export::metrics::{Kind, Metric, Point};
+use stacktap_memory::Share;
 
 use super::kernel_objects::Usage;
 use crate::pipelines::Pipelines;
@@ -44,6 +45,7 @@ pub fn metrics(
 ) -> Vec<Metric> {
     let parts = [
         of_sampler(sampling),
+        of_limits(sampling),
         of_exporters(&pipelines.deliveries()),
         of_agent(reloads, ebpf, counts_run_time),
     ];
@@ -68,10 +70,12 @@ fn of_sampler(sampling: &Sampling) -> Vec<Metric> {
         ("symbols", totals.symbol_table_bytes),
         ("unwind_tables", totals.unwind_table_bytes),
         ("script_names", totals.script_name_bytes),
+        ("processes", totals.process_table_bytes),
     ];
     let skipped = [
         ("every", totals.skipped_by_every),
         ("rate_limit", totals.skipped_by_rate_limit),
+        ("cpu_limit", totals.skipped_by_cpu_limit),
         ("collision", totals.lost_to_collisions),
         ("untracked", totals.untracked_blocks),
     ];
@@ -107,6 +111,41 @@ fn of_sampler(sampling: &Sampling) -> Vec<Metric> {
             by("cache", &misses),
         ),
     ]
+}
+
+fn of_limits(sampling: &Sampling) -> Vec<Metric> {
+    let (totals, mut metrics) = (sampling.statistics(), Vec::new());
+    if let Some(limit) = stacktap_memory::limit() {
+        let sheddings: Vec<_> = Share::ALL.iter().map(|share| (share.name(), share.sheddings())).collect();
+        let used = stacktap_memory::used_bytes();
+        metrics.extend([
+            metric(Gauge, "stacktap_memory_limit_bytes", "The limit in force.", alone(limit as u64)),
+            metric(Gauge, "stacktap_memory_used_bytes", "What counts against it.", alone(used as u64)),
+            metric(
+                Counter,
+                "stacktap_memory_sheddings",
+                "Times that a share was full.",
+                by("share", &sheddings),
+            ),
+        ]);
+    }
+    if totals.ebpf_nanos > 0 {
+        metrics.extend([
+            metric(
+                Gauge,
+                "stacktap_cpu_limit_slowdown",
+                "What the rate is divided by.",
+                alone(totals.slowdown),
+            ),
+            metric(
+                Counter,
+                "stacktap_cpu_limit_ebpf_seconds",
+                "Time in eBPF that counts against the limit.",
+                seconds(totals.ebpf_nanos),
+            ),
+        ]);
+    }
+    metrics
 }
 
 fn of_exporters(deliveries: &[(&str, Delivery)]) -> Vec<Metric> {

@@ -134,6 +134,7 @@ impl Arguments {
         };
         options.poll_period = Duration::from_millis(10);
         options.group_by = GroupBy::Thread;
+        options.limits.memory = stacktap_sampler::MemoryLimit::None;
         options
     }
 }

@@ -186,4 +186,20 @@ mod tests {
         assert_eq!(disk.read(name(1)).unwrap(), None);
         assert!(Disk::open(folder.path()).is_err_and(|error| error.to_string().contains("is using it")));
     }
+
+    #[test]
+    fn fuzz_disk_queue() {
+        let seed = Request { route: "?name=a".into(), body: "0000000000000007-3.request".into(), samples: 0 };
+        stacktap_fuzz::run("disk_queue", &[[&header(&seed)[..], &seed.body].concat()], |input| {
+            // Whoever can write the file can also get its checksum right.
+            let mut file = input.to_vec();
+            if let Some((start, rest)) = file.split_first_chunk_mut::<16>() {
+                start[12..].copy_from_slice(&crc32fast::hash(rest).to_le_bytes());
+            }
+            let Some(request) = decode(file.clone().into(), 0) else { return false };
+            assert_eq!([&header(&request)[..], &request.body].concat(), file);
+            // The body stands in for a file's name.
+            Name::parse(&String::from_utf8_lossy(&request.body)).is_some()
+        });
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use stacktap_memory::{Portion, Share};
 use tokio::time::Instant;
 
 use super::disk::{self, Found, Name};
@@ -43,6 +44,7 @@ pub struct State {
     /// Their fate is the server's to decide, so they are never dropped to make room.
     in_flight: BTreeSet<u64>,
     next_id: u64,
+    memory: Portion,
 }
 
 impl State {
@@ -57,6 +59,7 @@ impl State {
             turns: BTreeSet::new(),
             in_flight: BTreeSet::new(),
             next_id: found.next_id,
+            memory: Share::Queues.portion(),
         };
         for (name, bytes) in found.records {
             if !state.entries.contains_key(&name.id) {
@@ -94,7 +97,25 @@ impl State {
         {
             dropped += self.settle(oldest, Err(DropReason::QueueFull));
         }
+        // The newest stays, or a backend that is up could get nothing.
+        while self.size_bytes() > self.memory.bytes()
+            && let Some(&oldest) = self.entries.keys().find(|&&id| id != name.id && self.frees_memory(id))
+        {
+            Share::Queues.note_shedding();
+            dropped += self.settle(oldest, Err(DropReason::QueueFull));
+        }
         dropped
+    }
+
+    /// With the entries of the requests that are on disk.
+    fn size_bytes(&self) -> usize {
+        self.delivery.memory_bytes as usize + (self.entries.len() - self.in_memory.len()) * ENTRY_BYTES
+    }
+
+    /// What is on disk only goes once its entries alone are a burden.
+    fn frees_memory(&self, id: u64) -> bool {
+        let is_crowded = || self.entries.len() * ENTRY_BYTES > self.memory.bytes() / 2;
+        !self.in_flight.contains(&id) && (self.in_memory.contains(&id) || is_crowded())
     }
 
     /// Takes a request out, as exported or dropped. Returns the number of its samples.

@@ -152,8 +152,13 @@ pub(crate) fn is_machinery(function: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use stacktap_ebpf::shared::LANGUAGE_PYTHON;
+    use stacktap_fuzz::Reads;
+    use zerocopy::IntoBytes;
 
     use super::*;
+    use crate::fuzz;
+    use crate::threads::find_paths;
 
     proptest! {
         #![proptest_config(crate::seeded())]
@@ -168,5 +173,29 @@ mod tests {
                 prop_assert!(texts.chain(names.map(|code| code.name.into())).all(|text| !text.contains(char::is_control)));
             }
         }
+    }
+
+    #[test]
+    fn fuzz_python_memory() {
+        stacktap_fuzz::run("python_memory", &Reads::seeds(), |input| {
+            let [version, part, input @ ..] = input else { return false };
+            let (minor, layout) = layout::all()[usize::from(*version) % layout::all().len()];
+            let python = Python { version: String::new(), layout, line_format: LineFormat::of(minor) };
+            let (memory, at) = (Reads::new(input), Reads::POINTER);
+            match part % 8 {
+                0 => _ = find_paths(&memory, at, |state| python.is_thread_state(&memory, state, at)),
+                1 | 2 => {
+                    for description in &fuzz::walk(LANGUAGE_PYTHON, layout.as_bytes(), &memory) {
+                        let memory = Described { description, live: None };
+                        fuzz::is_code(
+                            python.name(&memory).or(name_from_probes(&memory)).map(|named| named.code),
+                        );
+                    }
+                }
+                3 => return python.string(&memory, at).is_some(),
+                _ => return fuzz::is_code(python.code(&memory, at, u64::from(part & 8))),
+            }
+            false
+        });
     }
 }

@@ -26,6 +26,15 @@ pub(super) enum Classes {
 }
 
 impl Classes {
+    #[cfg(test)]
+    pub fn any(layout: &stacktap_ebpf::shared::RubyLayout) -> Self {
+        match (layout.class_path, layout.vm_shapes) {
+            (0, 0) => Self::Table { extension: 0, table: 0 },
+            (0, _) => Self::Shaped { values: 0, vm_variable: 0 },
+            _ => Self::Fields,
+        }
+    }
+
     pub fn find(
         objects: &Objects<'_, impl Memory>,
         symbols: &Symbols,

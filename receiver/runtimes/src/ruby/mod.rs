@@ -213,3 +213,46 @@ pub(crate) fn is_machinery(function: &str) -> bool {
     ];
     PREFIXES.iter().any(|prefix| function.starts_with(prefix))
 }
+
+#[cfg(test)]
+mod tests {
+    use stacktap_ebpf::shared::LANGUAGE_RUBY;
+    use stacktap_fuzz::Reads;
+    use zerocopy::IntoBytes;
+
+    use super::*;
+    use crate::fuzz;
+    use crate::threads::find_paths;
+
+    #[test]
+    fn fuzz_ruby_memory() {
+        let releases =
+            [[2, 6, 0], [2, 7, 0], [3, 0, 0], [3, 1, 0], [3, 2, 0], [3, 3, 0], [3, 4, 0], [4, 0, 0]];
+        let rubies = releases.map(|release| {
+            let layout = layout::generated(release).unwrap();
+            Ruby { version: String::new(), release, layout, tables: OnceLock::new() }
+        });
+        let executable = Executable::vdso(&Default::default()).unwrap();
+        stacktap_fuzz::run("ruby_memory", &Reads::seeds(), |input| {
+            let [version, part, input @ ..] = input else { return false };
+            let (ruby, memory, at) = (&rubies[usize::from(*version) % 8], Reads::new(input), Reads::POINTER);
+            let (objects, symbols) = (Objects { memory: &memory, layout: &ruby.layout }, Symbols::any(*part));
+            match part % 8 {
+                0 => _ = find_paths(&memory, at, |thread| ruby.is_thread(&memory, thread)),
+                1 => {
+                    for description in &fuzz::walk(LANGUAGE_RUBY, ruby.layout.as_bytes(), &memory) {
+                        let memory = Described { description, live: None };
+                        ruby.first_instruction(&memory);
+                        fuzz::is_code(ruby.name(&memory, &executable, 0).map(|named| named.code));
+                    }
+                }
+                2 => _ = Classes::any(&ruby.layout).name(&objects, &symbols, 0, at),
+                3 => _ = memory.word().and_then(|id| symbols.name(&objects, 0, id)),
+                4 => _ = ruby.enclosing_labels(&memory, at),
+                5 => return lines::read(&memory, &ruby.layout, at).is_some(),
+                _ => return fuzz::is_code(ruby.code(&memory, at).map(|(_, code)| code)),
+            }
+            false
+        });
+    }
+}

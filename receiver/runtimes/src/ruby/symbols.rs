@@ -26,6 +26,11 @@ pub(super) struct Symbols {
 }
 
 impl Symbols {
+    #[cfg(test)]
+    pub fn any(choice: u8) -> Self {
+        Self { variable: 0, pointer: (choice >= 128).then_some(16), first_name: 0 }
+    }
+
     pub fn find(objects: &Objects<'_, impl Memory>, executable: &Executable, bias: u64) -> Option<Self> {
         let end = executable.initialised_data().map(|data| data.end).max()?;
         let variables = executable.initialised_data().flat_map(|data| {

@@ -1,0 +1,53 @@
+//! What the kernel side takes of the agent's memory, and the lever on its CPU time.
+
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering;
+
+use aya::Ebpf;
+use aya::maps::{Map, MapData};
+use stacktap_memory::KernelMemory;
+
+use crate::Error;
+use crate::memory::SharedMemory;
+use crate::shared::Slowdowns;
+
+/// Has the kernel side take one sample in so many, with a value that makes up for the others.
+pub struct Brake(SharedMemory);
+
+impl Brake {
+    pub(crate) fn new(slowdowns: &MapData) -> Result<Self, Error> {
+        SharedMemory::map(slowdowns.fd(), size_of::<Slowdowns>())
+            .map(Self)
+            .map_err(Error::io("map the rates"))
+    }
+
+    pub fn set(&self, slowdowns: Slowdowns) {
+        let words = self.0.atomics();
+        words[offset_of!(Slowdowns, of_ticks) / 8].store(slowdowns.of_ticks, Ordering::Relaxed);
+        words[offset_of!(Slowdowns, of_others) / 8].store(slowdowns.of_others, Ordering::Relaxed);
+    }
+}
+
+/// The largest ring that the memory limit allows.
+pub(crate) fn max_ring_bytes() -> u32 {
+    stacktap_memory::limit().map_or(u32::MAX, |limit| 1 << (limit / 16).clamp(1 << 20, 1 << 30).ilog2())
+}
+
+/// Counts the object's maps against the memory limit. Not every kernel tells the size of a ring.
+pub(crate) fn count_maps(ebpf: &Ebpf, ring_bytes: u32) -> KernelMemory {
+    let bytes = |map: &Map| {
+        let (Map::Array(data)
+        | Map::PerCpuArray(data)
+        | Map::HashMap(data)
+        | Map::LruHashMap(data)
+        | Map::PerCpuHashMap(data)) = map
+        else {
+            return None;
+        };
+        let path = format!("/proc/self/fdinfo/{}", data.fd().as_fd().as_raw_fd());
+        let info = std::fs::read_to_string(path).ok()?;
+        info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<usize>().ok())
+    };
+    KernelMemory::new(ring_bytes as usize + ebpf.maps().filter_map(|(_, map)| bytes(map)).sum::<usize>())
+}
