@@ -1,7 +1,7 @@
 //! What the kernel side takes of the agent's memory, and the lever on its CPU time.
 
 use std::mem::offset_of;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
 use aya::Ebpf;
@@ -34,20 +34,31 @@ pub(crate) fn max_ring_bytes() -> u32 {
     stacktap_memory::limit().map_or(u32::MAX, |limit| 1 << (limit / 16).clamp(1 << 20, 1 << 30).ilog2())
 }
 
-/// Counts the object's maps against the memory limit. Not every kernel tells the size of a ring.
-pub(crate) fn count_maps(ebpf: &Ebpf, ring_bytes: u32) -> KernelMemory {
-    let bytes = |map: &Map| {
-        let (Map::Array(data)
-        | Map::PerCpuArray(data)
-        | Map::HashMap(data)
-        | Map::LruHashMap(data)
-        | Map::PerCpuHashMap(data)) = map
-        else {
-            return None;
+/// Counts an object's maps against the memory limit.
+pub(crate) struct CountedMaps {
+    _memory: KernelMemory,
+    /// The programs would keep the maps alive, but only one with a descriptor shows in /proc.
+    _descriptors: Vec<OwnedFd>,
+}
+
+impl CountedMaps {
+    /// Not every kernel tells the size of a ring.
+    pub fn new(ebpf: &Ebpf, ring_bytes: u32) -> Self {
+        let descriptor = |(_, map): (&str, &Map)| match map {
+            Map::Array(data)
+            | Map::PerCpuArray(data)
+            | Map::HashMap(data)
+            | Map::LruHashMap(data)
+            | Map::PerCpuHashMap(data) => data.fd().as_fd().try_clone_to_owned().ok(),
+            _ => None,
         };
-        let path = format!("/proc/self/fdinfo/{}", data.fd().as_fd().as_raw_fd());
-        let info = std::fs::read_to_string(path).ok()?;
-        info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<usize>().ok())
-    };
-    KernelMemory::new(ring_bytes as usize + ebpf.maps().filter_map(|(_, map)| bytes(map)).sum::<usize>())
+        let bytes = |descriptor: &OwnedFd| {
+            let info =
+                std::fs::read_to_string(format!("/proc/self/fdinfo/{}", descriptor.as_raw_fd())).ok()?;
+            info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<usize>().ok())
+        };
+        let descriptors: Vec<_> = ebpf.maps().filter_map(descriptor).collect();
+        let total = ring_bytes as usize + descriptors.iter().filter_map(bytes).sum::<usize>();
+        Self { _memory: KernelMemory::new(total), _descriptors: descriptors }
+    }
 }

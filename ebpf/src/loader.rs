@@ -12,7 +12,7 @@ use perf_event_open_sys::bindings::PERF_TYPE_HARDWARE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::limits::{self, Brake};
+use crate::limits::{self, Brake, CountedMaps};
 use crate::memory::SharedMemory;
 use crate::programs::{Attached, Programs};
 use crate::shared::{
@@ -132,7 +132,7 @@ pub struct Control {
     targets: Option<SharedMemory>,
     attached: Attached,
     pub brake: Brake,
-    _maps: stacktap_memory::KernelMemory,
+    _maps: CountedMaps,
 }
 
 // SAFETY: the struct is integers with no padding.
@@ -211,7 +211,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         .load(if has_only_ticks { FOR_TICKS } else { FOR_EVENTS })
         .map_err(Error::aya("create the eBPF maps"))?;
 
-    let (_maps, brake) = (limits::count_maps(&ebpf, ring_bytes), Brake::new(array(&ebpf, "slowdowns"))?);
+    let (_maps, brake) = (CountedMaps::new(&ebpf, ring_bytes), Brake::new(array(&ebpf, "slowdowns"))?);
     let targets = options.targets.as_ref().map(|targets| mark_targets(&ebpf, targets)).transpose()?;
     let switches = SharedMemory::map(array(&ebpf, "switch_board").fd(), size_of::<Switches>())
         .map_err(Error::io("map the switches"))?;

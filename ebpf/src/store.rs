@@ -4,6 +4,7 @@
 //! evicted: the next sample that needs it takes the miss path and brings it back.
 
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use aya::maps::{Array, ArrayOfMaps, IterableMap, MapData};
 use stacktap_memory::{KernelMemory, Share};
@@ -23,12 +24,17 @@ pub(crate) const SLAB_BYTES: usize = SLAB_WORDS as usize * 4;
 /// Through the reuse of one slab, of which they take a twelfth.
 const MAX_KEPT_RECIPES: usize = 128;
 
+/// Nothing tells which rows are in use, and a program that runs for long keeps hitting code that it will
+/// not hit again. So the store only grows if it has filled up within this time.
+const WORKING_SET_TIME: Duration = Duration::from_secs(300);
+
 type SlabMap = Array<MapData, [u32; SLAB_VALUE_WORDS]>;
 
 struct Slab {
     map: SlabMap,
     memory: SharedMemory,
     used_words: u32,
+    emptied_at: Instant,
     /// The directory entry and the length of each record that was written here.
     records: Vec<(u64, u32)>,
     _counted: KernelMemory,
@@ -166,14 +172,19 @@ impl TableStore {
         })
     }
 
-    /// Reuses a slab that is mostly garbage; else grows; at the budget, reuses slabs in turn.
+    /// Reuses a slab that is mostly garbage; else grows if even the oldest is new; else reuses that.
     fn make_room(&mut self) -> Result<(), Error> {
         let live_words = |slab| self.live_records(slab).map(|(_, words)| words).sum::<u32>();
         let sparsest = self.slabs.iter().map(live_words).zip(0..).min();
-        match sparsest {
-            Some((live, index)) if live < SLAB_WORDS / 2 => self.recycle(index),
-            _ if self.may_grow() && self.add_slab().is_ok() => Ok(()),
-            _ => self.recycle((self.current + 1) % self.slabs.len()),
+        let oldest = self.slabs.iter().map(|slab| slab.emptied_at).zip(0..).min();
+        match (sparsest, oldest) {
+            (Some((live, index)), _) if live < SLAB_WORDS / 2 => self.recycle(index),
+            (_, Some((time, _)))
+                if time.elapsed() < WORKING_SET_TIME && self.may_grow() && self.add_slab().is_ok() =>
+            {
+                Ok(())
+            }
+            _ => self.recycle(oldest.map_or(0, |(_, index)| index)),
         }
     }
 
@@ -192,6 +203,7 @@ impl TableStore {
             map,
             memory,
             used_words: 0,
+            emptied_at: Instant::now(),
             records: Vec::new(),
             _counted: KernelMemory::new(SLAB_BYTES),
         });
@@ -212,7 +224,7 @@ impl TableStore {
         let slab = &mut self.slabs[index];
         // Updating a map of maps waits for every running program, so none still reads the old records.
         self.slab_maps.set(index as u32, &slab.map, 0).map_err(Error::aya("reuse an unwind table"))?;
-        slab.used_words = 0;
+        (slab.used_words, slab.emptied_at) = (0, Instant::now());
         slab.records.clear();
         self.current = index;
         recipes.iter().for_each(|recipe| self.insert_recipe(recipe));

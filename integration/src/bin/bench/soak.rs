@@ -117,6 +117,7 @@ fn read(pid: u32) -> [f64; 4] {
     let infos: Vec<_> = infos.flat_map(|entry| fs::read_to_string(entry.path())).collect();
     let maps: BTreeSet<_> = infos.iter().filter_map(|info| usage::field(info, "map_id")).collect();
     let entries: usize = maps.into_iter().map(|id| entries_in(MapData::from_id(id as u32).unwrap())).sum();
+    assert!(entries > 0, "no table of the agent was found");
     [usage::heap_mib(pid) * 1024.0, usage::memory_mib(pid).1 * 1024.0, infos.len() as f64, entries as f64]
 }
 
