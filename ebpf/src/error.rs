@@ -5,10 +5,7 @@ use std::io;
 pub enum Error {
     #[error("missing {0}: run stacktap as root (with sudo), or grant the capabilities")]
     Capabilities(String),
-    #[error(
-        "the kernel refused to {0}: run as root in the host's user namespace, and check that \
-         seccomp, a security module or lockdown does not block bpf() and perf_event_open()"
-    )]
+    #[error("the kernel refused to {0}: {remedy}", remedy = crate::refusal::remedy())]
     Refused(&'static str),
     #[error("Linux {0} is too old: stacktap needs 5.10 or later")]
     OldKernel(String),

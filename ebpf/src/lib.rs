@@ -12,6 +12,7 @@ mod loader;
 mod memory;
 mod perf;
 mod programs;
+mod refusal;
 mod replay;
 mod samples;
 mod scripts;

@@ -53,9 +53,14 @@ pub async fn examine(verbose: bool) -> ExitCode {
 
     let can = host::has_capability;
     report.prefer(
-        "other users' processes can be read",
-        can(CapabilitySet::SYS_PTRACE) && can(CapabilitySet::DAC_READ_SEARCH | CapabilitySet::DAC_OVERRIDE),
-        "other users' processes will have cut stacks: grant CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH",
+        "other processes' memory can be read",
+        can(CapabilitySet::SYS_PTRACE),
+        "other processes will have no script frames, and may have cut stacks: grant CAP_SYS_PTRACE",
+    );
+    report.prefer(
+        "other users' files can be read",
+        can(CapabilitySet::DAC_READ_SEARCH | CapabilitySet::DAC_OVERRIDE),
+        "other users' private files, and deleted ones, will cut stacks: grant CAP_DAC_READ_SEARCH",
     );
     report.prefer(
         "deleted libraries can be read",
@@ -67,6 +72,10 @@ pub async fn examine(verbose: bool) -> ExitCode {
         KernelSymbols::are_visible(),
         "kernel frames will have no names: grant CAP_SYSLOG, with kernel.kptr_restrict below 2",
     );
+    print(match can(CapabilitySet::SYS_ADMIN) {
+        true => "ok    probes can be attached",
+        false => "note  kprobes, uprobes and USDT probes would need CAP_SYS_ADMIN",
+    });
     report.prefer(
         "every process of the host is visible",
         std::fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == HOST_PID_NAMESPACE),

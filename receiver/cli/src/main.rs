@@ -1,10 +1,13 @@
 //! The `stacktap` command.
 
+mod collector;
 mod config;
 mod direct;
 mod doctor;
 mod health;
 mod logging;
+mod manual;
+mod name_service;
 mod pipelines;
 mod process;
 mod record;
@@ -68,6 +71,18 @@ enum Command {
         #[arg(long)]
         verbose: bool,
     },
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
+    /// Serve the Collector's `stacktap` receiver, which writes its block to standard input
+    #[command(hide = true)]
+    Receiver {
+        /// Where the profiles go. Without it, the block is only checked
+        #[arg(long, value_name = "FILE")]
+        socket: Option<String>,
+    },
 }
 
 /// Something that the user wrote is wrong. It gives exit status 2, as a bad flag does.
@@ -77,6 +92,7 @@ struct UsageError(String);
 
 fn main() -> ExitCode {
     process::tune_allocator();
+    name_service::use_only_built_in_sources();
     let arguments = Arguments::parse();
     logging::start(arguments.log_level, arguments.log_format);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -96,7 +112,7 @@ fn main() -> ExitCode {
 async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run { config, allow_unsafe_kernel } => {
-            run::run(run::Source { path: config, allow_unsafe_kernel }).await
+            run::run(run::Source::User { path: config, allow_unsafe_kernel }).await
         }
         Command::Record(arguments) => record::record(*arguments).await,
         Command::Probes { target } => {
@@ -114,5 +130,8 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             Ok(ExitCode::SUCCESS)
         }
         Command::Doctor { verbose } => Ok(doctor::examine(verbose).await),
+        Command::Completions { shell } => Ok(manual::print_completions(shell)),
+        Command::Manual { folder } => manual::write_pages(&folder),
+        Command::Receiver { socket } => collector::serve(socket).await,
     }
 }

@@ -23,16 +23,21 @@ const LOADING_BYTES: usize = 26 << 20;
 
 /// Where the configuration comes from.
 #[derive(Clone)]
-pub struct Source {
-    pub path: Option<PathBuf>,
-    pub allow_unsafe_kernel: bool,
+pub enum Source {
+    User { path: Option<PathBuf>, allow_unsafe_kernel: bool },
+    Collector { block: String, socket: String },
 }
 
 impl Source {
     fn read(&self) -> Result<Config, UsageError> {
-        let mut config = self.path.as_deref().map_or_else(Config::from_environment, Config::from_file)?;
-        config.sampler.kernel.allow_unsafe_kernel |= self.allow_unsafe_kernel;
-        Ok(config)
+        match self {
+            Self::User { path, allow_unsafe_kernel } => {
+                let mut config = path.as_deref().map_or_else(Config::from_environment, Config::from_file)?;
+                config.sampler.kernel.allow_unsafe_kernel |= allow_unsafe_kernel;
+                Ok(config)
+            }
+            Self::Collector { block, socket } => Config::from_block(block, socket),
+        }
     }
 }
 
@@ -52,6 +57,9 @@ struct Agent {
 pub async fn run(source: Source) -> anyhow::Result<ExitCode> {
     let (mut stop, mut hang_up) = (StopSignals::new()?, signal(SignalKind::hangup())?);
     let mut agent = Agent::start(source.read()?).await?;
+    if let Source::Collector { .. } = source {
+        crate::collector::report_ready()?;
+    }
     let mut rereading = JoinSet::new();
     loop {
         let is_running = agent.deadline.is_none();

@@ -37,8 +37,8 @@ struct Receivers {
 
 /// What is wrong with a file, and where.
 pub struct Mistake {
-    line_and_column: (u64, u64),
-    message: String,
+    pub(super) line_and_column: (u64, u64),
+    pub(super) message: String,
 }
 
 impl Mistake {
@@ -78,7 +78,7 @@ impl Config {
         })
     }
 
-    fn from_bytes(bytes: &[u8]) -> Result<Self, Mistake> {
+    pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self, Mistake> {
         let whole_file = |message| Mistake::at(Location::UNKNOWN, message);
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(whole_file("expected a file of at most 1 MiB"));

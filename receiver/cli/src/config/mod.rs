@@ -1,5 +1,6 @@
 //! What `run` does, from a file or from the environment.
 
+mod block;
 mod client;
 mod components;
 mod discovery;

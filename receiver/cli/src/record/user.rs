@@ -1,6 +1,5 @@
 //! The user on whose behalf `record` runs.
 
-use std::ffi::CString;
 use std::io;
 
 use nix::unistd::{self, Gid, Uid};
@@ -8,6 +7,7 @@ use tokio::process::Command;
 
 use super::usage;
 use crate::config::variable;
+use crate::name_service;
 
 pub struct User {
     pub uid: Uid,
@@ -21,7 +21,7 @@ impl User {
     pub fn choose(name: Option<&str>) -> anyhow::Result<Option<Self>> {
         let number = |name| variable(name)?.parse::<u32>().ok();
         let by_id = |uid: u32, gid: Option<u32>| {
-            let account = unistd::User::from_uid(uid.into()).ok().flatten();
+            let account = name_service::user_by_id(uid);
             let gid =
                 gid.map(Gid::from).or(account.as_ref().map(|account| account.gid)).unwrap_or(uid.into());
             Self { uid: uid.into(), gid, account }
@@ -30,7 +30,7 @@ impl User {
             None => number("SUDO_UID")
                 .filter(|_| Uid::effective().is_root())
                 .map(|uid| by_id(uid, number("SUDO_GID"))),
-            Some(name) => Some(match unistd::User::from_name(name).ok().flatten() {
+            Some(name) => Some(match name_service::user_by_name(name) {
                 Some(account) => Self { uid: account.uid, gid: account.gid, account: Some(account) },
                 None => by_id(
                     name.parse().map_err(|_| usage(format!("--user: there is no user `{name}`")))?,
@@ -46,7 +46,7 @@ impl User {
         let (uid, gid) = (self.uid, self.gid);
         let mut groups = vec![gid];
         if let Some(account) = &self.account {
-            groups = unistd::getgrouplist(&CString::new(&*account.name)?, gid)?;
+            groups = name_service::groups(&account.name, gid)?;
             command.env("HOME", &account.dir).env("USER", &account.name).env("LOGNAME", &account.name);
         }
         let become_user = move || {
