@@ -3,10 +3,15 @@ $(error stacktap needs Linux on x86-64. On this system, run it in a Linux VM)
 endif
 
 RIG := $(CURDIR)/target/rig
-STACKTAP := target/release/stacktap
+# Debian's and Docker's names. `make dist ARCH=arm64` needs Rust's target and gcc for that architecture.
+HOST_ARCH := $(if $(filter aarch64,$(shell uname -m)),arm64,amd64)
+ARCH := $(HOST_ARCH)
+MACHINE := $(if $(filter arm64,$(ARCH)),aarch64,x86_64)
+CROSS := $(if $(filter $(HOST_ARCH),$(ARCH)),,$(MACHINE)-unknown-linux-gnu)
+RELEASE := target$(CROSS:%=/%)/release
+STACKTAP := $(RELEASE)/stacktap
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 WORKLOADS := integration/workloads
-BUILDER := go.opentelemetry.io/collector/cmd/builder@v0.165.0
 SUITE_OF_LINUX_5.10 := bullseye
 SUITE_OF_LINUX_6.1 := bookworm
 SUITE_OF_LINUX_6.12 := trixie
@@ -15,40 +20,61 @@ OTHER_INTERPRETERS := $(addprefix python-3.,9 10 11 12 13 13t 14) $(addprefix ru
 	musl-python static-ruby
 # It has a count of jobs of its own.
 CARGO := MAKEFLAGS= cargo
+# The flag is for the last crate only: build scripts and macros cannot be static.
+STATIC_BINARY := --locked -p stacktap --bin stacktap -- -C target-feature=+crt-static
+# The variable points the system tests at the binary of that profile.
+CARGO_FOR_TESTS := STACKTAP_PROFILE=quick $(CARGO)
+TESTS := --workspace --locked --profile quick --config .cargo/tests.toml
 CONDA := micromamba create -q -y --override-channels -c conda-forge -p
 export PATH := $(RIG)/go/bin:$(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 export CARGO_TARGET_DIR := $(CURDIR)/target
 # make looks up a plain command on the PATH that it started with; a shell uses the one above.
 SHELL := /usr/bin/env bash
 
-.PHONY: build run lint test test-build test-all bench soak fuzz rig tools test-tools
+.PHONY: build quick-build run lint rust-lint other-lint test test-build test-go test-all bench soak fuzz rig tools test-tools
 .DELETE_ON_ERROR:
 
 build: tools
-	$(CARGO) build --release --locked -p stacktap
+	$(CARGO) rustc --release $(if $(CROSS),--target $(CROSS) --config 'target.$(CROSS).linker="$(MACHINE)-linux-gnu-gcc"') $(STATIC_BINARY)
+
+quick-build: tools
+	$(CARGO) rustc --profile quick $(STATIC_BINARY)
+
+include packaging/packaging.mk
 
 # make run ARGS="--config otel-config/stacktap.yaml". sudo would drop the OTEL_* variables.
 run: build
 	$(SUDO) $(if $(SUDO),$(addprefix --preserve-env=,$(filter OTEL_%,$(.VARIABLES)))) $(STACKTAP) run $(ARGS)
 
-lint: test-tools
+lint: rust-lint other-lint
+
+rust-lint: test-tools
 	cargo fmt --all --check
-	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
+	$(CARGO_FOR_TESTS) clippy $(TESTS) --all-targets -- -D warnings
 	rustfmt --check --edition 2024 $(WORKLOADS)/names.rs docs/examples/service.rs
-	test -z "$$(gofmt -l $(WORKLOADS) docs/examples | tee /dev/stderr)"
+
+other-lint: test-tools
+	test -z "$$(gofmt -l $(WORKLOADS) docs/examples receiver/collector docker | tee /dev/stderr)"
 	for module in $(WORKLOADS)/{gospin,gospans} docs/examples/go; do (cd $$module && go vet ./...) || exit; done
-	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run
+	for module in receiver/collector docker/demo/search; do (cd $$module && $(GO) vet ./...) || exit; done
+	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run packaging/deb/{postinst,prerm,postrm}
 	tsc --project receiver/viewer/page
-	mypy --strict --cache-dir=target/mypy scripts/add-layout
+	mypy --strict --cache-dir=target/mypy --scripts-are-modules scripts/add-layout scripts/sbom docker/demo/*.py
 
-test-build: lint
-	$(CARGO) test --workspace --locked --no-run
+# Cargo's steps wait for each other in any case. Go's come after the Collector, to find its cache.
+test-build: test-dist
+	$(CARGO_FOR_TESTS) test $(TESTS) --no-run
+	$(MAKE) --no-print-directory rust-lint
 
-# Side by side, so that downloads and the linker's single thread leave no core idle.
+test-go: $(COLLECTOR)
+	$(MAKE) --no-print-directory other-lint $(DEMO_SERVICES)
+	cd receiver/collector && $(GO) test -vet=off ./...
+
+# Side by side, so that downloads leave no core idle.
 test: test-tools
-	$(MAKE) --jobs=3 --output-sync=target --no-print-directory build test-build rig $(RIG)/linux-5.10/vmlinuz \
+	$(MAKE) --jobs=3 --output-sync=target --no-print-directory test-build test-go rig $(RIG)/linux-5.10/vmlinuz \
 		$(SOME_INTERPRETERS:%=$(RIG)/%/.done)
-	cargo test --workspace --locked --no-fail-fast -- $(ARGS)
+	$(CARGO_FOR_TESTS) test $(TESTS) --no-fail-fast -- $(ARGS)
 
 include integration/traces.mk
 
@@ -80,12 +106,11 @@ test-tools: tools
 	@scripts/install-tools test
 
 rig: $(addprefix $(RIG)/,otelcol pprof gospin gospin-cgo gospin-cgo-stripped gospin-pie-stripped names-rs \
-	redis-server debuginfod/.done docker/.done etcd/.done kubernetes/.done)
+	redis-server debuginfod/.done docker/.done etcd/.done kubernetes/.done compose/.done)
 
-$(RIG)/otelcol: integration/collector/manifest.yaml | test-tools
-	mkdir -p $(RIG)/collector
-	cd $(RIG)/collector && go run $(BUILDER) --config $(abspath $<)
-	mv $(RIG)/collector/build/otelcol $@
+$(RIG)/otelcol: | $(COLLECTOR)
+	mkdir -p $(@D)
+	ln -sf $(CURDIR)/$(COLLECTOR) $@
 
 $(RIG)/pprof: | test-tools
 	go build -o $@ cmd/pprof
@@ -112,6 +137,11 @@ $(RIG)/redis-server: | test-tools
 $(RIG)/kubernetes/.done: | test-tools
 	rm -rf $(@D)
 	$(CONDA) $(@D) kubernetes-server=1.34 kubernetes-client=1.34
+	touch $@
+
+$(RIG)/compose/.done: | test-tools
+	rm -rf $(@D)
+	$(CONDA) $(@D) docker-compose kubernetes-helm
 	touch $@
 
 $(RIG)/python-%/.done: | test-tools

@@ -30,9 +30,12 @@ impl Docker {
         docker
     }
 
-    fn tool(words: &[&str]) -> Command {
-        let (folder, mut tool) = (crate::built("rig/docker/usr"), command(words));
-        tool.env("PATH", format!("{folder}/sbin:{folder}/bin:/usr/sbin:/usr/bin:/sbin:/bin"));
+    /// A command that finds Docker's programs and Compose.
+    pub fn tool(words: &[&str]) -> Command {
+        let (rig, mut tool) = (crate::built("rig"), command(words));
+        let folders = format!("{rig}/docker/usr/sbin:{rig}/docker/usr/bin:{rig}/compose/bin");
+        tool.env("PATH", folders + ":/usr/sbin:/usr/bin:/sbin:/bin")
+            .env("HOME", std::env::current_dir().unwrap());
         tool
     }
 

@@ -65,11 +65,11 @@ impl Kubernetes {
         self.server.as_ref().unwrap().signal(signal);
     }
 
-    /// Turns Deployments and Jobs into pods.
+    /// Turns Deployments, DaemonSets and Jobs into pods.
     pub fn start_controllers(&self) -> Running {
         let flags = [
             "--kubeconfig=admin.kubeconfig",
-            "--controllers=deployment,replicaset,job",
+            "--controllers=deployment,replicaset,job,daemonset",
             "--leader-elect=false",
             "--secure-port=0",
         ];

@@ -7,6 +7,7 @@ mod cgroups;
 mod collector;
 mod docker;
 mod flame_graph;
+mod images;
 mod isolation;
 mod kubernetes;
 pub mod mock;
@@ -35,8 +36,13 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// A file that the Makefile builds, by its path under `target`.
+/// A file that the Makefile builds, by its path under `target`. `make test` has the tests take
+/// the binary of its own profile for the release binary.
 pub fn built(path: &str) -> String {
+    let path = match (path, option_env!("STACKTAP_PROFILE")) {
+        ("release/stacktap", Some(profile)) => &format!("{profile}/stacktap"),
+        _ => path,
+    };
     let path: PathBuf = repository().join("target").join(path);
     assert!(path.exists(), "{} is missing: `make test` and `make test-all` build it", path.display());
     path.into_os_string().into_string().unwrap()

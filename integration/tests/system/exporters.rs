@@ -246,6 +246,7 @@ fn a_budget_bounds_the_bytes_and_keeps_the_total() {
 #[test]
 fn every_example_is_valid_to_the_program_that_it_is_for() {
     let examples = fs::read_dir(repository().join("otel-config")).unwrap().map(|entry| entry.unwrap().path());
+    let examples = examples.filter(|path| !path.ends_with("builder-manifest.yaml"));
     let (ours, collectors): (Vec<_>, Vec<_>) =
         examples.partition(|path| path.file_name().unwrap().to_string_lossy().starts_with("stacktap"));
     assert!(ours.len() >= 2 && !collectors.is_empty());
@@ -254,6 +255,7 @@ fn every_example_is_valid_to_the_program_that_it_is_for() {
     }
     for path in collectors {
         let gate = "--feature-gates=+service.profilesSupport";
-        run(command(&[&built("rig/otelcol"), "validate", gate, "--config"]).arg(path));
+        let mut validate = command(&[&built("release/otelcol-stacktap"), "validate", gate, "--config"]);
+        run(validate.arg(path).env("PATH", built("release/stacktap").trim_end_matches("stacktap")));
     }
 }

@@ -1,9 +1,12 @@
 //! The real binary against the real kernel, Collector and programs. Run with `make test`.
 
 mod accuracy;
+mod chart;
+mod collector_receiver;
 mod commands;
 mod debug_files;
 mod delivery;
+mod demo;
 mod docker;
 mod events;
 mod export;
@@ -17,7 +20,9 @@ mod lifecycle;
 mod limits;
 mod names;
 mod off_cpu;
+mod packages;
 mod pipelines;
+mod privileges;
 mod python;
 mod python_probes;
 mod real_programs;

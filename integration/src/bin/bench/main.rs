@@ -8,6 +8,7 @@ mod mix;
 mod report;
 mod scale;
 mod soak;
+mod traffic;
 mod trial;
 mod usage;
 mod viewer;
@@ -42,7 +43,7 @@ struct Arguments {
     mixes: Vec<Mix>,
     #[arg(long, value_delimiter = ',', default_value = "19,997")]
     rates: Vec<u32>,
-    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn,scale,events,viewer")]
+    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn,scale,events,traffic,viewer")]
     parts: Vec<Part>,
     /// The length of the soak
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(3..))]
@@ -63,6 +64,8 @@ enum Part {
     Soak,
     /// The cost of one event, and what `off_cpu` and Python's probes take from a workload
     Events,
+    /// The bytes that a node sends in an hour, for each mix
+    Traffic,
     /// The first draw and a zoom, for a profile of 100,000 distinct stacks
     Viewer,
 }
@@ -86,6 +89,7 @@ fn main() -> ExitCode {
             Part::Scale => println!("\n{}", scale::costs(arguments.runs)),
             Part::Soak => println!("\n{}", soak::soak(arguments.minutes.into())),
             Part::Events => println!("\n{}", events::costs(arguments.runs)),
+            Part::Traffic => println!("\n{}", traffic::per_hour(&arguments.mixes)),
             Part::Viewer => println!("\n{}", viewer::drawing(arguments.runs)),
         }
     }

@@ -1,0 +1,14 @@
+# /usr/share/doc/stacktap/configuration.md has every key.
+receivers:
+  stacktap:
+
+exporters:
+  otlp_grpc:
+    # Set in /etc/default/stacktap: an http:// or https:// URL.
+    endpoint: "${env:OTEL_EXPORTER_OTLP_ENDPOINT}"
+
+service:
+  pipelines:
+    profiles:
+      receivers: [stacktap]
+      exporters: [otlp_grpc]
