@@ -249,6 +249,10 @@ fn the_viewer_filters_by_trace() {
             browser.open(&format!("spans.html#trace={wanted}"));
             assert!(browser.frame("span3").width > 0.9 && !browser.has_frame("span2"), "{wanted}");
         }
+        browser.click("#download");
+        wait_until("the download ends", || fs::exists("cpu.pb.gz").unwrap());
+        let tags = run(&mut command(&[&built("rig/pprof"), "-tags", "cpu.pb.gz"]));
+        assert!(tags.contains(&"03".repeat(8)) && !tags.contains(&"a2".repeat(16)), "{tags}");
         browser.open("spans.html#trace=b0");
         assert_eq!(browser.text("#empty-title"), "No samples match");
         browser.click("#empty-reset");
