@@ -126,7 +126,8 @@ fn systemd_runs_the_unit_in_a_guest() {
              systemctl start stacktap; until wget -qO- http://127.0.0.1:13190/readyz; do sleep 1; done
              sed -i 's|^exporters:|&\\n  file: {{ path: /var/lib/stacktap/p.folded }}|; s|\\[otlp_grpc]|[file]|' /etc/stacktap/stacktap.yaml
              systemctl reload stacktap; until grep -q reloaded /log; do sleep 1; done
-             /spin 3000; systemctl stop stacktap; systemctl show stacktap -p Result; cat /log /var/lib/stacktap/p.folded
+             /spin 3000; for brief in $(seq 40); do cp /spin /brief$brief; /brief$brief 50; done
+             systemctl stop stacktap; systemctl show stacktap -p Result; cat /log; grep -e ^spin -e ^brief /var/lib/stacktap/p.folded
              echo 2 >/proc/sys/kernel/perf_event_paranoid
              /setpriv {least},+sys_resource stacktap doctor && echo the least set works
              echo guest finished",
@@ -142,7 +143,7 @@ fn systemd_runs_the_unit_in_a_guest() {
              cd etc/systemd/system; echo '[Unit]' | tee sysinit.target >basic.target; \
              printf '[Unit]\\nWants=script.service\\n' >default.target; \
              printf '[Service]\\nStandardOutput=append:/log\\n' >stacktap.service.d/log.conf; \
-             printf '[Service]\\nEnvironment=PATH=/bin:/usr/bin\\nExecStart=/bin/sh /script\\nStandardOutput=tty\\n' >script.service; \
+             printf '[Service]\\nEnvironment=PATH=/bin:/usr/bin SYSTEMD_PAGER=cat\\nExecStart=/bin/sh /script\\nStandardOutput=tty\\n' >script.service; \
              cd ../../..; find . | cpio --quiet -o -H newc >../initramfs",
         );
         for (series, remedy) in
@@ -155,13 +156,15 @@ fn systemd_runs_the_unit_in_a_guest() {
                 "-kernel",
                 &built(&format!("rig/linux-{series}/vmlinuz")),
                 "-append",
-                "console=ttyS0 quiet panic=-1",
+                "console=ttyS0 quiet no_timer_check panic=-1",
             ]);
             let mut guest = Running::start(&mut qemu);
             wait_until("the guest has finished", || {
                 guest.output().contains("guest finished") || !guest.is_alive()
             });
             let console = guest.output();
+            // Files of processes that have ended are opened in another way, which a sandbox can block.
+            assert!(!console.contains("[truncated: unreadable file]"), "{console}");
             for line in [
                 remedy,
                 "ExecMainStatus=2",

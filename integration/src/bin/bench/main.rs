@@ -64,7 +64,7 @@ enum Part {
     Soak,
     /// The cost of one event, and what `off_cpu` and Python's probes take from a workload
     Events,
-    /// The bytes that a node sends in an hour, for each mix
+    /// The bytes that a node sends in an hour, for each mix and rate
     Traffic,
     /// The first draw and a zoom, for a profile of 100,000 distinct stacks
     Viewer,
@@ -89,7 +89,7 @@ fn main() -> ExitCode {
             Part::Scale => println!("\n{}", scale::costs(arguments.runs)),
             Part::Soak => println!("\n{}", soak::soak(arguments.minutes.into())),
             Part::Events => println!("\n{}", events::costs(arguments.runs)),
-            Part::Traffic => println!("\n{}", traffic::per_hour(&arguments.mixes)),
+            Part::Traffic => println!("\n{}", traffic::per_hour(&arguments.mixes, &arguments.rates)),
             Part::Viewer => println!("\n{}", viewer::drawing(arguments.runs)),
         }
     }

@@ -1,4 +1,4 @@
-//! The bytes that one node sends, at the default rate and interval.
+//! The bytes that one node sends, at the default interval.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -10,21 +10,22 @@ use stacktap_integration::{Agent, wait_until};
 use crate::mix::Mix;
 
 const INTERVAL: Duration = Duration::from_secs(10);
-const FREQUENCY: f64 = 19.0;
 const BATCHES: usize = 6;
 const COMPRESSIONS: [&str; 3] = ["none", "gzip", "zstd"];
 
 /// The same batches go to three servers that only count, one for each compression.
-pub fn per_hour(mixes: &[Mix]) -> String {
-    let mut table =
-        format!("| Load | Busy cores | MB in an hour: {} |\n|---|---|---|---|---|", COMPRESSIONS.join(" | "));
-    for mix in mixes {
+pub fn per_hour(mixes: &[Mix], rates: &[u32]) -> String {
+    let mut table = format!(
+        "| Load | Samples a second | MB in an hour: {} |\n|---|---|---|---|---|",
+        COMPRESSIONS.join(" | ")
+    );
+    for (mix, rate) in mixes.iter().flat_map(|mix| rates.iter().map(move |rate| (mix, rate))) {
         let _load = mix.start();
         let servers = COMPRESSIONS.map(|_| Mock::start(true, |_, _| Reply::status(0, &[])));
         let exporters = Vec::from_iter(COMPRESSIONS.iter().zip(&servers).map(|(name, server)| {
             (format!("otlp_grpc/{name}"), format!("endpoint: '{}', compression: {name}", server.endpoint))
         }));
-        Agent::configure_with("", &exporters, "");
+        Agent::configure_with(&format!("frequency: {rate}"), &exporters, "");
         let agent = Agent::from_file();
         // The first batch covers the start, and is left out.
         sleep(INTERVAL * 3 / 2);
@@ -32,8 +33,8 @@ pub fn per_hour(mixes: &[Mix]) -> String {
         let before = reported();
         sleep(INTERVAL * BATCHES as u32);
         let seconds = INTERVAL.as_secs_f64() * BATCHES as f64;
-        table +=
-            &format!("\n| {mix:?} | {:.1} |", (reported() - before) / FREQUENCY / seconds).to_lowercase();
+        let name = format!("{mix:?}").to_lowercase();
+        table += &format!("\n| {name}, {rate} Hz | {:.0} |", (reported() - before) / seconds);
         for server in &servers {
             wait_until("the last batch has arrived", || server.received().len() > BATCHES);
             let bytes: usize = server.received()[1..=BATCHES].iter().map(|request| request.body.len()).sum();
