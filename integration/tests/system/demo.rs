@@ -77,6 +77,17 @@ fn each_services_hot_function_reaches_the_collector_and_nothing_else_does() {
 
         script("demo", &["down"]);
         assert_eq!(docker.cli(&["ps", "--all", "--format={{.Names}}"]), "outsider");
+
+        // The Collector's image, with the receiver at work in it.
+        let example = repository().join("otel-config/collector-stacktap.yaml");
+        let flags = "run --detach --name=both --network=none --read-only --tmpfs=/tmp --cap-drop=ALL --cap-add=SYS_ADMIN";
+        let volume = format!("--volume={}:/etc/otelcol/config.yaml:ro", example.display());
+        docker.cli(&Vec::from_iter(flags.split(' ').chain([&*volume, "otelcol-stacktap"])));
+        let log = || run(&mut Docker::tool(&["sh", "-c", "docker logs both 2>&1"]));
+        wait_until("it samples or fails", || {
+            ["Everything is ready", "Error:"].iter().any(|end| log().contains(end))
+        });
+        assert!(log().contains("sampling at 19 Hz"), "{}", log());
     });
 }
 
