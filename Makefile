@@ -15,9 +15,9 @@ WORKLOADS := integration/workloads
 SUITE_OF_LINUX_5.10 := bullseye
 SUITE_OF_LINUX_6.1 := bookworm
 SUITE_OF_LINUX_6.12 := trixie
-SOME_INTERPRETERS := python-3.8 python-3.15 python-3.14t ruby-2.6 ruby-4.0
+SOME_INTERPRETERS := python-3.8 python-3.15 python-3.14t ruby-2.6 ruby-4.0 openjdk-21 nodejs-24
 OTHER_INTERPRETERS := $(addprefix python-3.,9 10 11 12 13 13t 14) $(addprefix ruby-,2.7 3.1 3.2 3.3 3.4) \
-	musl-python static-ruby
+	musl-python static-ruby $(addprefix openjdk-,8 11 17 25) $(addprefix nodejs-,18 20 22 26)
 # It has a count of jobs of its own.
 CARGO := MAKEFLAGS= cargo
 # The flag is for the last crate only: build scripts and macros cannot be static.
@@ -152,6 +152,16 @@ $(RIG)/python-%/.done: | test-tools
 $(RIG)/ruby-%/.done: | test-tools
 	rm -rf $(@D)
 	$(CONDA) $(@D) ruby=$*
+	touch $@
+
+$(RIG)/openjdk-%/.done: | test-tools
+	rm -rf $(@D)
+	$(CONDA) $(@D) openjdk=$*
+	touch $@
+
+$(RIG)/nodejs-%/.done: | test-tools
+	rm -rf $(@D)
+	$(CONDA) $(@D) nodejs=$*
 	touch $@
 
 # No registry has these two, so they are built from Debian's sources.

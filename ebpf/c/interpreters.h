@@ -2,6 +2,7 @@
 #pragma once
 #include "script_walk.h"
 #include "tables.h"
+#include "v8.h"
 
 #if WITH_EVENTS
 #include "python_probes.h"
@@ -42,14 +43,46 @@ INLINE void note_program(struct scratch *state, struct task_struct *task, struct
 	state->header.thread_pointer = KERNEL(task->THREAD_POINTER_FIELD);
 }
 
+// Sets the sample's language. The frames of V8 are found during the native walk.
+GLOBAL int choose_recipe(void)
+{
+	struct script_scratch *script = this_script();
+	struct scratch *state = this_cpu();
+
+	if (!script || !state || !(load_recipe(state->header.lineage_key) || load_recipe(state->header.executable_key)))
+		return 0;
+	state->language = script->recipe.language;
+	if (state->language == LANGUAGE_JAVASCRIPT)
+		begin_v8(script, &state->header);
+	return 0;
+}
+
+GLOBAL int send_jit_stack(void)
+{
+	struct script_scratch *script = this_script();
+	struct scratch *state = this_cpu();
+
+	if (!script || !state)
+		return 0;
+	state->header.layout_id = script->recipe.layout_id;
+	send_script_stack(script, &state->header, SCRIPT_WHOLE);
+	return script->needs_reader;
+}
+
 // Returns whether user space should come at once.
 INLINE int add_script_stack(struct scratch *state)
 {
 	struct sample_header *header = &state->header;
+	int has_missed = header->outcome == OUTCOME_MISS;
 
+	if (has_missed && state->language == LANGUAGE_JAVASCRIPT)
+		follow_v8_frames();
+	// The rest of a JVM's stack is read with the help of the live process.
+	if (state->language >= LANGUAGE_JAVA)
+		return send_jit_stack() || (has_missed && state->language == LANGUAGE_JAVA);
 	if (settings.python_probes && walk_probed_stack())
 		return 0;
-	if (load_recipe(header->lineage_key) || load_recipe(header->executable_key))
+	if (state->language)
 		return walk_script(state->saved.sp);
 	// It may be an interpreter, whose samples lack their script frames until there is a recipe.
 	if (state->list_count || is_known(header->executable_key))

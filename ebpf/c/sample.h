@@ -205,8 +205,11 @@ INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 	current_comm(header->thread_name, sizeof header->thread_name);
 	header->flags |= enter_user_side(task, 0, saved);
 	if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM) {
-		header->outcome = add_user_stack(state, task, recent);
 		note_program(state, task, recent);
+		state->language = 0;
+		if (settings.script_stacks)
+			choose_recipe();
+		header->outcome = add_user_stack(state, task, recent);
 		is_urgent = settings.script_stacks && add_script_stack(state);
 		// Events can come fast enough to use up the budget for copies before the next drain.
 		is_urgent |= WITH_EVENTS && header->outcome == OUTCOME_MISS && event_settings(event)->kind > EVENT_OFF_CPU;

@@ -11,6 +11,7 @@ typedef int s32;
 typedef long long s64;
 
 #include "shared_events.h"
+#include "shared_jit.h"
 #include "shared_scripts.h"
 #include "shared_traces.h"
 
@@ -34,6 +35,7 @@ enum outcome {
 	OUTCOME_STACK_SWITCH,
 	// The return address is 0: the root of a coroutine, or else a walk gone astray.
 	OUTCOME_NULL_RETURN,
+	OUTCOME_UNKNOWN_CODE,
 };
 
 // ---- Unwind rules ----
@@ -114,13 +116,13 @@ struct chunk_header {
 };
 
 // How the frames of a mapping are unwound.
-enum stepper { STEPPER_ROWS, STEPPER_YJIT, STEPPER_FRAME_POINTER, STEPPER_UNREADABLE };
+enum stepper { STEPPER_ROWS, STEPPER_YJIT, STEPPER_HOTSPOT, STEPPER_FRAME_POINTER, STEPPER_UNREADABLE };
 
 struct mapping {
 	u64 start;
 	u64 end;
 	// For rows, (pc + bias) >> CHUNK_SHIFT is the key of the chunk. For YJIT, the interpreter's
-	// code is the `interpreter_bytes` from here.
+	// code is the `interpreter_bytes` from here. For HotSpot, it is the key of the recipe.
 	u64 bias;
 	u32 interpreter_bytes;
 	u32 stepper;

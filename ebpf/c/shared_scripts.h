@@ -3,7 +3,7 @@
 
 #define MAX_SCRIPT_FRAMES 1024
 
-enum language { LANGUAGE_PYTHON = 1, LANGUAGE_RUBY };
+enum language { LANGUAGE_PYTHON = 1, LANGUAGE_RUBY, LANGUAGE_JAVA, LANGUAGE_JAVASCRIPT };
 
 // How the walk of an interpreter's own stack ended.
 enum script_outcome {
@@ -86,6 +86,10 @@ enum script_flag {
 	// A Ruby method that is written in C.
 	SCRIPT_C_METHOD = 2,
 	SCRIPT_RESCUE = 4,
+	// V8: no frame. The key is the address that the leaf returns to if it has no frame of its own.
+	SCRIPT_RETURN_ADDRESS = 8,
+	// V8: the collector is moving the frame's function.
+	SCRIPT_IS_MOVING = 16,
 };
 
 struct script_frame {
@@ -93,6 +97,7 @@ struct script_frame {
 	// 0 in a frame that is there only for its flags.
 	u64 key;
 	// Python: bytes into the bytecode. Ruby: the low half of the instruction's address.
+	// Java: bytes into the bytecode, or into the nmethod.
 	u32 position;
 	u32 flags;
 };

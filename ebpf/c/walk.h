@@ -1,5 +1,7 @@
 // The loop that drives the step function over a live user stack.
 #pragma once
+#include "hotspot.h"
+#include "interpreters.h"
 #include "tables.h"
 
 struct memory;
@@ -7,9 +9,30 @@ struct memory;
 #define read_word(memory, word, address) read_through((struct window *)(memory), word, address)
 #include "step.h"
 
+// Says whether the recipe is still in the store.
+GLOBAL int begin_hotspot(u64 key)
+{
+	struct script_scratch *script = this_script();
+	struct scratch *state = this_cpu();
+
+	if (!script || !state || !load_recipe(key))
+		return 0;
+	begin_script_stack(script, &state->header);
+	state->language = LANGUAGE_JAVA;
+	return 1;
+}
+
 INLINE int in_mapping(const struct scratch *state)
 {
 	return state->mapping.start <= state->regs.pc && state->regs.pc < state->mapping.end;
+}
+
+// Apart, since the saved registers would take the stack that the steps of a JIT need.
+GLOBAL int leave_signal_frame(void)
+{
+	struct scratch *state = this_cpu();
+
+	return state ? step_over_signal(0, &state->regs) : OUTCOME_MISS;
 }
 
 // Records the current frame and moves to its caller.
@@ -29,6 +52,16 @@ GLOBAL int walk_frame(void)
 		*next_frame(state) = state->regs.pc;
 		state->header.user_frames++;
 		return step_over_yjit(0, &state->regs, state->mapping.bias, state->mapping.interpreter_bytes);
+	case STEPPER_HOTSPOT: {
+		if (state->language != LANGUAGE_JAVA && !begin_hotspot(state->mapping.bias))
+			return OUTCOME_MISS;
+		*next_frame(state) = state->regs.pc;
+
+		int outcome = step_over_hotspot();
+
+		state->header.user_frames++;
+		return outcome;
+	}
 	case STEPPER_FRAME_POINTER:
 		state->rule.kind = RULE_FRAME_POINTER;
 		break;
@@ -36,8 +69,13 @@ GLOBAL int walk_frame(void)
 		state->rule.kind = RULE_END;
 		state->rule.operand = OUTCOME_UNREADABLE_FILE;
 	}
+	if (state->language == LANGUAGE_JAVASCRIPT && state->rule.kind == RULE_FRAME_POINTER &&
+	    add_v8_frame(state->header.user_frames) != OUTCOME_CONTINUE)
+		return OUTCOME_TOO_DEEP;
 	*next_frame(state) = frame_address(&state->regs, &state->rule);
 	state->header.user_frames++;
+	if (state->rule.kind == RULE_SIGNAL)
+		return leave_signal_frame();
 	return step((struct memory *)&state->stack, &state->regs, &state->rule);
 }
 

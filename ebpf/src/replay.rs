@@ -8,7 +8,7 @@ const PIECE: usize = PIECE_BYTES as usize;
 
 /// The resident parts of a stack at the moment of a sample. They may hold secrets, so this type
 /// has no way to print or export them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct StackCopy {
     addresses: Vec<u64>,
     pieces: Vec<[u8; PIECE]>,

@@ -2,10 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
+use crate::StackCopy;
 use crate::shared::{
-    DescriptionHeader, ExcerptHeader, RECORD_DESCRIPTION, Recipe, SampleHeader, ScriptFrame, ScriptHeader,
+    DescriptionHeader, ExcerptHeader, MAX_USER_FRAMES, Outcome, RECORD_DESCRIPTION, Recipe, Registers,
+    SampleHeader, ScriptFrame, ScriptHeader,
 };
 
 /// The memory that names one piece of script code, as it was when the code was first sampled.
@@ -52,8 +54,12 @@ pub struct ScriptWalk {
     pub frames: Vec<ScriptFrame>,
 }
 
+/// Reads the memory of a process, and returns how many bytes, from the first, it could read.
+type Read<'a> = &'a dyn Fn(u64, &mut [u8]) -> usize;
+
 struct Process<'a> {
-    read: &'a dyn Fn(u64, &mut [u8]) -> usize,
+    read: Read<'a>,
+    stack: &'a StackCopy,
     walk: ScriptWalk,
 }
 
@@ -62,23 +68,53 @@ unsafe extern "C" {
         process: *mut c_void,
         recipe: &Recipe,
         header: &mut SampleHeader,
-        stack_pointer: u64,
+        regs: &Registers,
     );
+    fn stacktap_walk_hotspot(
+        process: *mut c_void,
+        recipe: &Recipe,
+        header: &mut SampleHeader,
+        regs: &mut Registers,
+        addresses: &mut [u64; MAX_USER_FRAMES as usize],
+    ) -> c_int;
 }
 
 /// Runs the kernel side's walk on a thread that is not running, and notes the outcome in `header`.
-/// `read` returns how many bytes, from the first, it could read.
 pub fn walk_script(
     recipe: &Recipe,
     header: &mut SampleHeader,
-    stack_pointer: u64,
-    read: &dyn Fn(u64, &mut [u8]) -> usize,
+    (registers, stack): (&Registers, &StackCopy),
+    read: Read<'_>,
 ) -> ScriptWalk {
-    let mut process = Process { read, walk: ScriptWalk::default() };
-    // SAFETY: the C code only hands the pointer back to the two functions below, during this call.
+    let mut process = Process { read, stack, walk: ScriptWalk::default() };
+    // SAFETY: the C code only hands the pointer back to the functions below, during this call.
     // It bounds every access to its own buffers, as the verifier checks of the same source.
-    unsafe { stacktap_walk_script((&raw mut process).cast(), recipe, header, stack_pointer) };
+    unsafe { stacktap_walk_script((&raw mut process).cast(), recipe, header, registers) };
     process.walk
+}
+
+/// Steps through a JVM's code cache, after the `user_frames` of `header`. Leaves `registers` at the
+/// first frame outside it, and also gives the address of each frame.
+pub fn walk_hotspot(
+    recipe: &Recipe,
+    mut header: SampleHeader,
+    (registers, stack): (&mut Registers, &StackCopy),
+    read: Read<'_>,
+) -> (ScriptWalk, Vec<u64>, Outcome) {
+    let mut process = Process { read, stack, walk: ScriptWalk::default() };
+    let (first, mut addresses) = (header.user_frames.into(), [0; MAX_USER_FRAMES as usize]);
+    // SAFETY: as in `walk_script`.
+    let outcome = unsafe {
+        stacktap_walk_hotspot((&raw mut process).cast(), recipe, &mut header, registers, &mut addresses)
+    };
+    let addresses = addresses.get(first..header.user_frames.into()).unwrap_or_default();
+    (process.walk, addresses.into(), outcome as Outcome)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn stacktap_read_stack_word(process: &mut Process<'_>, address: u64) -> u64 {
+    let mut word = 0u64;
+    process.stack.read(address, word.as_mut_bytes()).map_or(0, |()| word)
 }
 
 /// # Safety

@@ -28,7 +28,9 @@ pub use docker::Docker;
 pub use flame_graph::DrawnFrame;
 pub use isolation::{enter_own_host, isolated};
 pub use kubernetes::Kubernetes;
-pub use oracle::assert_agrees_with_oracle;
+pub use oracle::{
+    assert_agrees_with_oracle, assert_no_old_names, assert_stacks_agree, assert_whole_and_named,
+};
 pub use process::{Running, command, run, shell, wait_until};
 pub use profile::{Frame, Sample, Samples, decode_request, stack_count};
 

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use crate::{Frame, Recording, Sample};
+use crate::{Frame, Recording, Sample, Samples};
 
 /// Before Ruby 3.4, Ruby's own names have no class.
 fn without_class(name: &str) -> String {
@@ -16,7 +16,7 @@ fn without_class(name: &str) -> String {
 /// The workload calls `spin` under each stack that it prints. Every one of those must have been
 /// sampled, and 99% of the samples in `spin` must be whole and have one of them: names, files and lines.
 #[track_caller]
-pub fn assert_agrees_with_oracle(recording: &Recording, oracle_has_classes: bool) {
+pub fn assert_stacks_agree(recording: &Recording, oracle_has_classes: bool) {
     let printed: BTreeSet<_> =
         recording.log.lines().filter_map(|line| line.strip_prefix("stack\t")).collect();
     assert!(!printed.is_empty(), "{}", recording.log);
@@ -46,15 +46,54 @@ pub fn assert_agrees_with_oracle(recording: &Recording, oracle_has_classes: bool
         "{share:.4} agree; never sampled: {unseen:#?}; never printed: {:#?}",
         strangers.borrow()
     );
+    println!("{:.2}% of {} samples in `spin` agree", 100.0 * share, samples.len());
+}
 
+/// The same, for an interpreter that does little else.
+#[track_caller]
+pub fn assert_agrees_with_oracle(recording: &Recording, oracle_has_classes: bool) {
+    assert_stacks_agree(recording, oracle_has_classes);
     // All of them, from the process's first: a sample that lacks its script frames says so.
     recording.samples.assert_share(0.99, "whole", Sample::is_whole);
     let with_scripts = recording.samples.share(Sample::has_scripts);
     assert!(with_scripts > 0.9, "{with_scripts:.4} have script frames");
-    println!(
-        "{} samples: {:.2}% whole, {:.2}% of those in `spin` agree",
-        recording.samples.len(),
-        100.0 * recording.samples.share(Sample::is_whole),
-        100.0 * share
-    );
+}
+
+/// Of the samples in which a runtime runs generated code, or may have, 98% are whole and named.
+#[track_caller]
+pub fn assert_whole_and_named(samples: &Samples, least: usize) {
+    let is_nameless = |frame: &Frame| {
+        ["[anon]", "[unknown]", "[compiled code]"].iter().any(|mark| frame.name.starts_with(mark))
+    };
+    let in_code = samples.filter(|sample| {
+        sample.has_scripts() || !sample.is_whole() || sample.frames.iter().any(|frame| is_nameless(frame))
+    });
+    let is_good =
+        |sample: &Sample| sample.is_whole() && !sample.frames.iter().any(|frame| is_nameless(frame));
+    println!("{:.2}% of {} samples are whole and named", 100.0 * in_code.share(is_good), in_code.len());
+    assert!(in_code.len() >= least, "only {} samples in generated code", in_code.len());
+    in_code.assert_share(0.98, "whole and named", is_good);
+}
+
+/// The workload runs `work<N>` only in the thread `job<N>`, and then drops its code for the next.
+#[track_caller]
+pub fn assert_no_old_names(samples: &Samples) {
+    let number = |frame: &Frame| frame.name.rsplit_once("work")?.1.parse::<u32>().ok();
+    let working = samples.filter(|sample| sample.frames.iter().any(|frame| number(frame).is_some()));
+    let jobs: BTreeSet<_> = working.iter().map(|sample| sample.attribute("thread.name")).collect();
+    assert!(jobs.len() >= 50, "only {jobs:?} were sampled");
+    working.assert_share(1.0, "the names of its own job", |sample| {
+        let mut numbers = sample.frames.iter().filter_map(|frame| number(frame));
+        numbers.all(|number| sample.attribute("thread.name") == format!("job{number}"))
+    });
+}
+
+/// One test for each runtime of the rig.
+#[macro_export]
+macro_rules! versions {
+    ($check:expr; $($(#[$attribute:meta])? $test:ident: $name:literal,)+) => {
+        $(#[test] $(#[$attribute])? fn $test() {
+            $crate::isolated(|| $check($name));
+        })+
+    };
 }

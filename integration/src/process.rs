@@ -100,6 +100,17 @@ impl Running {
         });
     }
 
+    /// Waits until one of its threads is blocked in reading its standard input.
+    pub fn wait_until_reading(&self) {
+        let wanted = format!("{} 0x0 ", libc::SYS_read);
+        wait_until("a process waits for input", || {
+            let mut threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+            threads.any(|thread| {
+                fs::read_to_string(thread.path().join("syscall")).is_ok_and(|call| call.starts_with(&wanted))
+            })
+        });
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

@@ -47,7 +47,7 @@ impl Frame {
     }
 
     pub fn is_script(&self) -> bool {
-        ["cpython", "ruby"].contains(&self.kind())
+        ["cpython", "ruby", "jvm", "v8js"].contains(&self.kind()) && !self.name.starts_with('[')
     }
 }
 

@@ -71,15 +71,8 @@ fn assert_works(python: &str) {
     });
 }
 
-macro_rules! versions {
-    ($($(#[$attribute:meta])? $test:ident: $name:literal,)+) => {
-        $(#[test] $(#[$attribute])? fn $test() {
-            isolated(|| assert_works(&from_rig($name)));
-        })+
-    };
-}
-
 versions! {
+    |name| assert_works(&from_rig(name));
     v3_8: "python-3.8",
     #[ignore = "make test-all"] v3_9: "python-3.9",
     #[ignore = "make test-all"] v3_10: "python-3.10",

@@ -93,15 +93,8 @@ fn assert_works_with_yjit(ruby: &str) {
     });
 }
 
-macro_rules! versions {
-    ($($(#[$attribute:meta])? $test:ident: $name:literal,)+) => {
-        $(#[test] $(#[$attribute])? fn $test() {
-            isolated(|| drop(assert_works(&[&from_rig($name)])));
-        })+
-    };
-}
-
 versions! {
+    |name| drop(assert_works(&[&from_rig(name)]));
     v2_6: "ruby-2.6",
     #[ignore = "make test-all"] v2_7: "ruby-2.7",
     #[ignore = "make test-all"] v3_1: "ruby-3.1",

@@ -27,6 +27,8 @@ pub struct Executable {
     pub(crate) supplement: Option<Elf>,
     pub(crate) go: Option<GoTable>,
     pub(crate) path: String,
+    /// Code that no table describes, and that is known to keep frame pointers.
+    pub(crate) framed_code: OnceLock<Range<u64>>,
     mapping: Arc<Mapping>,
     eh_frame: OnceLock<Option<CallFrames>>,
     debug_frame: OnceLock<Option<CallFrames>>,
@@ -85,6 +87,7 @@ impl Executable {
             go: None,
             path: clean_text(path.as_os_str().as_bytes()),
             mapping: Arc::new(Mapping { file_name, start, limit, file_offset, build_ids }),
+            framed_code: OnceLock::new(),
             eh_frame: OnceLock::new(),
             debug_frame: OnceLock::new(),
             cache_key: OnceLock::new(),

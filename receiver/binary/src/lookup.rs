@@ -8,13 +8,15 @@ use object::elf::{self, Sym64};
 
 use crate::error::Result;
 use crate::executable::Executable;
-use crate::io::Region;
+use crate::io::{Reader, Region};
 
 /// Larger string tables are not searched.
 const MAX_STRING_BYTES: u64 = 64 << 20;
 const BLOCK_BYTES: u64 = 48 << 10;
 /// A name is also the end of longer ones, but not of this many.
 const MAX_PLACES: usize = 256;
+const MAX_PREFIXED: usize = 4096;
+const MAX_REST_BYTES: usize = 256;
 
 /// In the file's own numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,24 +57,41 @@ impl Executable {
         names: &[&str],
         mut visit: impl FnMut(usize, u32, Option<Symbol>),
     ) -> Result<()> {
-        let [Some(symbols), Some(strings)] = tables.map(|name| self.elf.section(name)) else { return Ok(()) };
+        let Some((symbols, strings)) = self.symbol_table(tables)? else { return Ok(()) };
+        let needles: Vec<_> = names.iter().map(|name| format!("{name}\0")).collect();
+        let places = places_of(&needles, &strings, MAX_PLACES)?;
+        for_each_at(&symbols, &places, |(_, name), index, definition| visit(name, index, definition))
+    }
+
+    /// The symbols and their names.
+    fn symbol_table(&self, tables: [&str; 2]) -> Result<Option<(Region, Region)>> {
+        let [Some(symbols), Some(strings)] = tables.map(|name| self.elf.section(name)) else {
+            return Ok(None);
+        };
         let (symbols, strings) = (self.elf.raw_data(symbols)?, self.elf.raw_data(strings)?);
-        if strings.len().max(symbols.len()) > MAX_STRING_BYTES {
-            return Ok(());
+        Ok((strings.len().max(symbols.len()) <= MAX_STRING_BYTES).then_some((symbols, strings)))
+    }
+
+    /// The exported symbols whose names start like this, with the rest of their names.
+    pub fn exported_with_prefix(&self, prefix: &str) -> Vec<(String, Symbol)> {
+        let mut found = Vec::new();
+        let _ = self.tolerate(self.search_exported(prefix, &mut found));
+        found
+    }
+
+    fn search_exported(&self, prefix: &str, found: &mut Vec<(String, Symbol)>) -> Result<()> {
+        let Some((symbols, strings)) = self.symbol_table([".dynsym", ".dynstr"])? else { return Ok(()) };
+        let (places, mut entries) = (places_of(&[prefix.into()], &strings, MAX_PREFIXED)?, Vec::new());
+        for_each_at(&symbols, &places, |(place, _), _, definition| {
+            entries.extend(definition.filter(|_| entries.len() < MAX_PREFIXED).map(|symbol| (place, symbol)));
+        })?;
+        entries.sort_unstable_by_key(|&(place, _)| place);
+        let mut reader = Reader::new(&strings);
+        for (place, symbol) in entries {
+            let rest = reader.string(u64::from(place) + prefix.len() as u64)?;
+            found.push((String::from_utf8_lossy(&rest[..rest.len().min(MAX_REST_BYTES)]).into(), symbol));
         }
-        let places = places_of(names, &strings)?;
-        if places.is_empty() {
-            return Ok(());
-        }
-        let mut index = 0;
-        symbols.for_each(|entry: Sym64<LE>| {
-            if let Ok(place) = places.binary_search_by_key(&entry.st_name.get(LE), |&(place, _)| place) {
-                let symbol = Symbol { address: entry.st_value.get(LE), size: entry.st_size.get(LE) };
-                let is_defined = (1..elf::SHN_LORESERVE).contains(&entry.st_shndx.get(LE));
-                visit(places[place].1, index, is_defined.then_some(symbol));
-            }
-            index += 1;
-        })
+        Ok(())
     }
 
     /// The bytes that the file puts at these addresses, as far as one segment has them.
@@ -97,6 +116,13 @@ impl Executable {
         addresses.into_iter().map(|address| functions.as_mut()?.containing(address)).collect()
     }
 
+    /// For a program that has generated code of its own: finds the longest stretch without unwind
+    /// information, and from now on steps through it by frame pointers alone.
+    pub fn trust_frame_pointers_in_widest_gap(&self) -> Option<Range<u64>> {
+        let gap = self.eh_frame().ok()??.functions().widest_gap()?;
+        Some(self.framed_code.get_or_init(|| gap).clone())
+    }
+
     pub fn is_go(&self) -> bool {
         self.go.is_some()
     }
@@ -106,9 +132,28 @@ impl Executable {
     }
 }
 
-/// Where each name stands in a string table, with its index in `names`, in order.
-fn places_of(names: &[&str], strings: &Region) -> Result<Vec<(u32, usize)>> {
-    let needles: Vec<_> = names.iter().map(|name| format!("{name}\0")).collect();
+/// Visits the entries whose names are at these places: the place, the entry's index, and what it defines.
+fn for_each_at(
+    symbols: &Region,
+    places: &[(u32, usize)],
+    mut visit: impl FnMut((u32, usize), u32, Option<Symbol>),
+) -> Result<()> {
+    if places.is_empty() {
+        return Ok(());
+    }
+    let mut index = 0;
+    symbols.for_each(|entry: Sym64<LE>| {
+        if let Ok(place) = places.binary_search_by_key(&entry.st_name.get(LE), |&(place, _)| place) {
+            let symbol = Symbol { address: entry.st_value.get(LE), size: entry.st_size.get(LE) };
+            let is_defined = (1..elf::SHN_LORESERVE).contains(&entry.st_shndx.get(LE));
+            visit(places[place], index, is_defined.then_some(symbol));
+        }
+        index += 1;
+    })
+}
+
+/// Where each text stands in a string table, with its index in `needles`, in order.
+fn places_of(needles: &[String], strings: &Region, limit: usize) -> Result<Vec<(u32, usize)>> {
     let finders: Vec<_> = needles.iter().map(Finder::new).collect();
     let overlap = needles.iter().map(String::len).max().unwrap_or(0) as u64;
     let (mut places, mut block) = (Vec::new(), Vec::new());
@@ -117,7 +162,7 @@ fn places_of(names: &[&str], strings: &Region) -> Result<Vec<(u32, usize)>> {
         strings.read_at(start, &mut block)?;
         for (index, finder) in finders.iter().enumerate() {
             let found = finder.find_iter(&block).map(|at| (start as u32 + at as u32, index));
-            places.extend(found.take(MAX_PLACES.saturating_sub(places.len())));
+            places.extend(found.take(limit.saturating_sub(places.len())));
         }
     }
     places.sort_unstable();

@@ -35,8 +35,7 @@ impl<'a> Part<'a> {
                 || profile.lines(sample.stack).filter(|(frame, _)| frame.kind != FrameKind::Truncated);
             // Other events always end in the same place, in the kernel or in the probed function.
             let is_probed = event.name.starts_with("uprobe:") || event.name.starts_with("usdt:");
-            let script =
-                || lines().find(|(frame, _)| matches!(frame.kind, FrameKind::Python | FrameKind::Ruby));
+            let script = || lines().find(|(frame, _)| frame.kind.is_script());
             let caller = || {
                 script()
                     .or(lines().filter(|(frame, _)| frame.kind != FrameKind::Kernel).nth(is_probed.into()))

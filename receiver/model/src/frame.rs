@@ -23,6 +23,8 @@ pub enum FrameKind {
     Rust,
     Python,
     Ruby,
+    Java,
+    JavaScript,
     /// The root of a stack that was cut short.
     Truncated,
 }
@@ -59,6 +61,13 @@ pub struct BuildIds {
     pub go: Option<String>,
     /// OpenTelemetry's hash of the file's head, tail and length.
     pub htlhash: Option<String>,
+}
+
+impl FrameKind {
+    /// Whether a runtime, and not a file of code, has named the frame.
+    pub fn is_script(self) -> bool {
+        matches!(self, Self::Python | Self::Ruby | Self::Java | Self::JavaScript)
+    }
 }
 
 impl Function {

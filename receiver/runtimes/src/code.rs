@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::Compiled;
+
 /// Beyond this many, code has no lines. It bounds a table at 512 KiB.
 const MAX_SPANS: usize = 1 << 16;
 
@@ -12,6 +14,8 @@ pub struct ScriptCode {
     /// Empty for a method that is written in C, which takes its caller's file and line.
     pub file: Box<str>,
     pub lines: Lines,
+    /// In place of the lines, for machine code.
+    pub compiled: Option<Box<Compiled>>,
 }
 
 /// A piece of code as one process has it.
@@ -22,6 +26,8 @@ pub struct Named {
     pub base: u32,
     /// Where the process has the C function behind a method.
     pub c_function: Option<u64>,
+    /// What the machine code of a JavaScript function is known by.
+    pub identity: u64,
 }
 
 /// From positions in code to lines.
@@ -49,6 +55,10 @@ impl Lines {
         Self { runs: runs.into() }
     }
 
+    pub fn size_bytes(&self) -> usize {
+        size_of_val(&*self.runs)
+    }
+
     pub fn at(&self, position: u32) -> u32 {
         self.runs[..self.runs.partition_point(|&(start, _)| start <= position)]
             .last()
@@ -58,6 +68,11 @@ impl Lines {
 
 impl ScriptCode {
     pub fn size_bytes(&self) -> usize {
-        size_of::<Self>() + self.name.len() + self.file.len() + size_of_val(&*self.lines.runs)
+        let compiled = self.compiled.as_ref().map_or(0, |compiled| compiled.size_bytes());
+        size_of::<Self>() + self.name.len() + self.file.len() + self.lines.size_bytes() + compiled
     }
+}
+
+pub(crate) fn base_name(file: &str) -> &str {
+    file.rsplit_once('/').map(|(_, name)| name).filter(|name| !name.is_empty()).unwrap_or(file)
 }

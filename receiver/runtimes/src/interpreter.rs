@@ -6,93 +6,29 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use stacktap_binary::Executable;
 use stacktap_ebpf::Description;
-use stacktap_ebpf::shared::{LANGUAGE_PYTHON, LANGUAGE_RUBY, Recipe};
-use stacktap_model::FrameKind;
+use stacktap_ebpf::shared::{LANGUAGE_JAVA, LANGUAGE_JAVASCRIPT, LANGUAGE_PYTHON, LANGUAGE_RUBY, Recipe};
 use zerocopy::IntoBytes;
 
+use crate::code::base_name;
 use crate::eval_loop::function_parts;
+use crate::hotspot::{self, HotSpot};
 use crate::memory::Described;
 use crate::python::{self, Python};
 use crate::ruby::{self, Ruby};
 use crate::threads::find_paths;
-use crate::{LiveMemory, Named, Role};
+use crate::v8::{self, V8};
+use crate::{Language, LiveMemory, MachineCode, Named, Options, Role, Unsupported};
 
 /// An interpreter has two or three functions that call its eval loop.
 const MAX_EVAL_PARTS: usize = 16;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    pub python: bool,
-    pub ruby: bool,
-    /// Whether probes may give frames for a Python that is switched off or unknown.
-    pub python_probes: bool,
-    /// Else a script's file is its base name.
-    pub full_paths: bool,
-    /// Leaves out the native frames of the eval loop and of the machinery of calls.
-    pub hide_interpreter_frames: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            python: true,
-            ruby: true,
-            python_probes: false,
-            full_paths: true,
-            hide_interpreter_frames: false,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Language {
-    Python,
-    Ruby,
-}
-
-impl Language {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Python => "Python",
-            Self::Ruby => "Ruby",
-        }
-    }
-
-    pub fn frame_kind(self) -> FrameKind {
-        match self {
-            Self::Python => FrameKind::Python,
-            Self::Ruby => FrameKind::Ruby,
-        }
-    }
-
-    /// Whether a C function of the interpreter only runs script code or passes a call on.
-    pub fn is_machinery(self, function: &str) -> bool {
-        match self {
-            Self::Python => python::is_machinery(function),
-            Self::Ruby => ruby::is_machinery(function),
-        }
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{} {version} {problem}, so it has only native frames", language.name())]
-pub struct Unsupported {
-    pub language: Language,
-    pub version: String,
-    pub problem: &'static str,
-}
-
-impl Unsupported {
-    pub(crate) const UNKNOWN: &str = "is not a version that stacktap knows";
-    pub const NOT_FOUND: &str = "has threads that cannot be read or are laid out unusually";
-    pub(crate) const OTHER_LAYOUT: &str = "is not laid out as that version usually is";
-}
 
 enum Runtime {
     Python(Python),
     /// One whose frames can only come from its probes.
     ProbedPython,
     Ruby(Box<Ruby>),
+    HotSpot(Box<HotSpot>),
+    V8(Box<V8>),
 }
 
 /// A file that holds an interpreter. It serves every process that maps the file.
@@ -108,11 +44,13 @@ pub struct Interpreter {
 impl Interpreter {
     /// Goes by symbols, so the file's name does not matter.
     pub fn recognise(executable: &Arc<Executable>, options: &Options) -> Result<Option<Self>, Unsupported> {
-        if executable.is_go() || !(options.python || options.ruby || options.python_probes) {
+        if executable.is_go() || !options.has_any_language() {
             return Ok(None);
         }
-        let (runtime, eval) = match executable.symbols([python::EVAL_FUNCTION, ruby::GC_FUNCTION]) {
-            [Some(eval), _] if options.python || options.python_probes => {
+        let marks = [python::EVAL_FUNCTION, ruby::GC_FUNCTION, hotspot::STRUCT_TABLE, v8::FIRST_CONSTANT];
+        let has_steppers = cfg!(target_arch = "x86_64");
+        let (runtime, eval) = match executable.symbols(marks) {
+            [Some(eval), ..] if options.python || options.python_probes => {
                 let runtime = match options.python.then(|| Python::new(executable)) {
                     Some(Ok(python)) => Runtime::Python(python),
                     Some(Err(unsupported)) if !options.python_probes => return Err(unsupported),
@@ -120,8 +58,12 @@ impl Interpreter {
                 };
                 (runtime, Some(eval.address))
             }
-            [_, Some(gc)] if options.ruby => {
+            [_, Some(gc), ..] if options.ruby => {
                 (Runtime::Ruby(Box::new(Ruby::new(executable, gc.address)?)), None)
+            }
+            [.., Some(_), _] if options.java && has_steppers => (Runtime::HotSpot(Box::default()), None),
+            [.., Some(_)] if options.javascript && has_steppers => {
+                (Runtime::V8(Box::new(V8::new(executable, options.full_paths)?)), None)
             }
             _ => return Ok(None),
         };
@@ -129,6 +71,8 @@ impl Interpreter {
             Runtime::Python(python) => (LANGUAGE_PYTHON, python.layout.as_bytes()),
             Runtime::ProbedPython => (LANGUAGE_PYTHON, &[][..]),
             Runtime::Ruby(ruby) => (LANGUAGE_RUBY, ruby.layout.as_bytes()),
+            Runtime::HotSpot(_) => (LANGUAGE_JAVA, hotspot::STRUCT_TABLE.as_bytes()),
+            Runtime::V8(v8) => (LANGUAGE_JAVASCRIPT, v8.layout.offsets.as_bytes()),
         };
         let mut hasher = DefaultHasher::new();
         hasher.write(layout);
@@ -145,13 +89,16 @@ impl Interpreter {
         match self.runtime {
             Runtime::Python(_) | Runtime::ProbedPython => Language::Python,
             Runtime::Ruby(_) => Language::Ruby,
+            Runtime::HotSpot(_) => Language::Java,
+            Runtime::V8(_) => Language::JavaScript,
         }
     }
 
     pub fn version(&self) -> &str {
         match &self.runtime {
             Runtime::Python(python) => &python.version,
-            Runtime::ProbedPython => "",
+            Runtime::ProbedPython | Runtime::HotSpot(_) => "",
+            Runtime::V8(v8) => &v8.version,
             Runtime::Ruby(ruby) => &ruby.version,
         }
     }
@@ -160,8 +107,9 @@ impl Interpreter {
         &self.executable
     }
 
+    /// Whether one recipe can serve all its processes.
     pub fn has_layout(&self) -> bool {
-        !matches!(self.runtime, Runtime::ProbedPython)
+        !matches!(self.runtime, Runtime::ProbedPython | Runtime::HotSpot(_))
     }
 
     /// What a sample has as its `layout_id` if it was walked as this interpreter's.
@@ -172,12 +120,42 @@ impl Interpreter {
     /// Checks the layout against a thread of a live process. `None` if the thread has no state in
     /// the interpreter, or none yet, or if that is laid out otherwise. The recipe lacks its key.
     pub fn attach(&self, memory: LiveMemory, thread_pointer: u64) -> Option<Recipe> {
+        if let Runtime::V8(_) = self.runtime {
+            return Some(self.recipe);
+        }
         let paths = find_paths(&memory, thread_pointer, |state| match &self.runtime {
             Runtime::Python(python) => python.is_thread_state(&memory, state, thread_pointer),
-            Runtime::ProbedPython => false,
             Runtime::Ruby(ruby) => ruby.is_thread(&memory, state),
+            _ => false,
         })?;
         Some(Recipe { paths, ..self.recipe })
+    }
+
+    /// The recipe for one JVM, without its key. `Ok(None)` while the JVM is starting.
+    pub fn locate_jvm(&self, memory: LiveMemory, bias: u64) -> Result<Option<Recipe>, Unsupported> {
+        let Runtime::HotSpot(hotspot) = &self.runtime else { return Ok(None) };
+        Ok(hotspot.locate(&memory, &self.executable, bias)?.map(|offsets| {
+            let mut recipe = self.recipe;
+            recipe.layout.as_mut_bytes()[..size_of_val(&offsets)].copy_from_slice(offsets.as_bytes());
+            recipe
+        }))
+    }
+
+    /// What V8 has at an address in the anonymous code that begins at `lowest`.
+    pub fn machine_code(&self, memory: LiveMemory, address: u64, lowest: u64) -> Option<MachineCode> {
+        let Runtime::V8(v8) = &self.runtime else { return None };
+        Some(v8.machine_code(&memory, &self.executable, address, lowest))
+    }
+
+    /// The identity of the code that V8 now has at `start`.
+    pub fn code_identity(&self, memory: LiveMemory, start: u64) -> Option<u64> {
+        let Runtime::V8(v8) = &self.runtime else { return None };
+        v8.identity_at(&memory, start)
+    }
+
+    /// Whether an address in the file is in one of V8's builtins.
+    pub fn is_builtin(&self, address: u64) -> bool {
+        matches!(&self.runtime, Runtime::V8(v8) if v8.builtins.contains(&address))
     }
 
     /// Learns what naming will need, which takes longer than a short process may have left. False
@@ -199,7 +177,7 @@ impl Interpreter {
 
     /// Whether [`Self::name`] can get by without the live process, as a rule.
     pub fn is_self_describing(&self) -> bool {
-        self.language() == Language::Python
+        matches!(self.language(), Language::Python | Language::Java)
     }
 
     /// `bias` leads from the process's addresses in this file to the file's own, wrapping.
@@ -209,6 +187,8 @@ impl Interpreter {
             _ if description.header.is_from_probes != 0 => python::name_from_probes(&memory)?,
             Runtime::Python(python) => python.name(&memory)?,
             Runtime::ProbedPython => return None,
+            Runtime::HotSpot(hotspot) => hotspot.name(&memory)?,
+            Runtime::V8(v8) => v8.name(&memory)?,
             Runtime::Ruby(ruby) => {
                 // Ruby's instructions are the addresses of labels in its eval loop.
                 if let Some(label) = ruby.first_instruction(&memory).filter(|_| !self.knows_eval_loop()) {
@@ -217,11 +197,8 @@ impl Interpreter {
                 ruby.name(&memory, &self.executable, bias)?
             }
         };
-        if !self.full_paths
-            && let Some((_, base_name)) =
-                named.code.file.rsplit_once('/').filter(|(_, name)| !name.is_empty())
-        {
-            named.code.file = base_name.into();
+        if !self.full_paths {
+            named.code.file = base_name(&named.code.file).into();
         }
         Some(named)
     }

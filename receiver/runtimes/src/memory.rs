@@ -1,5 +1,7 @@
 //! The memory of a profiled process: as it is now, or as the kernel side saw it.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io::IoSliceMut;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
@@ -30,6 +32,11 @@ pub(crate) trait Memory {
     fn half(&self, base: u64, offset: u32) -> Option<u32> {
         let mut half = 0u32;
         (self.read(base.checked_add(offset.into())?, half.as_mut_bytes()) == 4).then_some(half)
+    }
+
+    fn short(&self, base: u64, offset: u32) -> Option<u16> {
+        let mut short = 0u16;
+        (self.read(base.checked_add(offset.into())?, short.as_mut_bytes()) == 2).then_some(short)
     }
 
     /// As many of `count` words as can be read.
@@ -66,6 +73,58 @@ impl LiveMemory {
     /// Returns how many bytes, from the first, could be read.
     pub fn copy(&self, address: u64, out: &mut [u8]) -> usize {
         self.read(address, out)
+    }
+
+    /// Gives `work` the same, for many small reads in a short time.
+    pub fn cached<T>(&self, work: impl FnOnce(&dyn Fn(u64, &mut [u8]) -> usize) -> T) -> T {
+        let memory = Cached::new(self);
+        work(&|address, out| memory.read(address, out))
+    }
+}
+
+/// Reads each block once. It is for one short job, since it never learns of a change.
+pub(crate) struct Cached<'a, M> {
+    memory: &'a M,
+    blocks: RefCell<HashMap<u64, Option<Vec<u8>>>>,
+}
+
+impl<'a, M: Memory> Cached<'a, M> {
+    /// It divides a page.
+    const BLOCK_BYTES: u64 = 1024;
+    const MAX_BLOCKS: usize = 256;
+
+    pub fn new(memory: &'a M) -> Self {
+        Self { memory, blocks: RefCell::default() }
+    }
+}
+
+impl<M: Memory> Memory for Cached<'_, M> {
+    fn read(&self, address: u64, out: &mut [u8]) -> usize {
+        let start = address - address % Self::BLOCK_BYTES;
+        if address - start + out.len() as u64 > Self::BLOCK_BYTES {
+            return self.memory.read(address, out);
+        }
+        let mut blocks = self.blocks.borrow_mut();
+        if blocks.len() == Self::MAX_BLOCKS {
+            blocks.clear();
+        }
+        let block = blocks.entry(start).or_insert_with(|| self.memory.bytes(start, Self::BLOCK_BYTES));
+        block.as_ref().map_or(0, |bytes| Snapshot { start, bytes }.read(address, out))
+    }
+}
+
+/// Memory that has been copied.
+pub(crate) struct Snapshot<'a> {
+    pub start: u64,
+    pub bytes: &'a [u8],
+}
+
+impl Memory for Snapshot<'_> {
+    fn read(&self, address: u64, out: &mut [u8]) -> usize {
+        let rest = self.bytes.get(address.wrapping_sub(self.start) as usize..).unwrap_or_default();
+        let length = rest.len().min(out.len());
+        out[..length].copy_from_slice(&rest[..length]);
+        length
     }
 }
 
@@ -126,9 +185,6 @@ impl Described<'_> {
 #[cfg(test)]
 impl Memory for Vec<u8> {
     fn read(&self, address: u64, out: &mut [u8]) -> usize {
-        let rest = self.get(address as usize..).unwrap_or_default();
-        let length = rest.len().min(out.len());
-        out[..length].copy_from_slice(&rest[..length]);
-        length
+        Snapshot { start: 0, bytes: self }.read(address, out)
     }
 }

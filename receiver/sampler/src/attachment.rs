@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use stacktap_binary::within_deadline;
-use stacktap_ebpf::TableStore;
 use stacktap_ebpf::shared::{Recipe, SCRIPT_NO_INTERPRETER, SampleHeader};
+use stacktap_ebpf::{Clock, TableStore};
 use stacktap_runtimes::{Interpreter, Language, LiveMemory, Unsupported};
 
 use crate::address_space::Opened;
-use crate::code::Code;
+use crate::code::{Code, RawFrame};
+use crate::jvm::Jvm;
 use crate::{SECOND, procfs};
 
 const FIRST_DELAY: u64 = SECOND / 1000;
@@ -23,6 +24,9 @@ const MAX_EAGER: usize = 16;
 /// An interpreter that has run script code through this many attempts is not starting.
 const ATTEMPTS_TO_WARN: u32 = 10;
 const MAX_WARNINGS: usize = 64;
+const SLOW_READING: u64 = SECOND / 10;
+/// The first readings also search the interpreter's tables, which takes long on a busy host.
+const FREE_SLOW_READINGS: u32 = 8;
 
 /// The interpreter in one process.
 #[derive(Clone)]
@@ -36,8 +40,9 @@ pub struct Hosted {
     /// The process that it was forked from, which may outlive it.
     pub parent: Option<u32>,
     /// A process whose code takes long to read has to wait before more of it is.
-    pub next_reading: u64,
-    pub slow_readings: u32,
+    next_reading: u64,
+    slow_readings: u32,
+    pub jvm: Jvm,
     attempts: u32,
     next_attempt: u64,
 }
@@ -48,8 +53,10 @@ impl Hosted {
         let Some(interpreter) = &code.interpreter else { return false };
         // One that is loaded anew replaces the old. Of two languages in one process, the first stays.
         let is_news = known.as_ref().is_none_or(|known| {
+            // V8 maps its builtins a second time.
+            let is_in_place = known.bias == *bias || interpreter.language() == Language::JavaScript;
             known.interpreter.language() == interpreter.language()
-                && !(Rc::ptr_eq(&known.code, code) && known.bias == *bias)
+                && !(Rc::ptr_eq(&known.code, code) && is_in_place)
         });
         if is_news {
             let (interpreter, code) = (Arc::clone(interpreter), Rc::clone(code));
@@ -61,6 +68,7 @@ impl Hosted {
                 parent: None,
                 next_reading: 0,
                 slow_readings: 0,
+                jvm: Jvm::Sought,
                 attempts: 0,
                 next_attempt: 0,
             });
@@ -70,6 +78,31 @@ impl Hosted {
 
     pub fn note_walk(&mut self) {
         (self.is_proven, self.attempts, self.next_attempt) = (true, 0, 0);
+    }
+
+    /// Says whether a sample of this time may try to attach, and if so makes the next one wait longer.
+    pub fn begin_attempt(&mut self, time: u64, now: u64) -> bool {
+        let is_due = time >= self.next_attempt;
+        if is_due {
+            self.next_attempt = now + (FIRST_DELAY << self.attempts.min(32)).min(LAST_DELAY);
+            self.attempts += 1;
+        }
+        is_due
+    }
+
+    /// Reads code for a sample of this time, unless the process has made that too slow.
+    pub fn read<T>(&mut self, time: u64, clock: Clock, read: impl FnOnce() -> T) -> Option<T> {
+        let start = (time >= self.next_reading).then(|| clock.now())?;
+        let (value, spent) = (read(), clock.now() - start);
+        if spent > SLOW_READING {
+            self.slow_readings += 1;
+            self.next_reading = if self.slow_readings > FREE_SLOW_READINGS { start + 10 * spent } else { 0 };
+        }
+        Some(value)
+    }
+
+    pub fn is_builtin(&self, (code, address): &RawFrame) -> bool {
+        Rc::ptr_eq(code, &self.code) && self.interpreter.is_builtin(*address)
     }
 
     pub fn for_child(&self, parent: u32) -> Self {
@@ -87,7 +120,7 @@ impl Hosted {
     pub fn attach_ahead(&self, pid: u32, key: u64, tables: &mut TableStore) {
         let (interpreter, memory) = (Arc::clone(&self.interpreter), LiveMemory { pid, tid: pid });
         let attempt = Attempt { interpreter, memory, bias: self.bias, thread_pointer: None, key };
-        let _ = attempt.make(tables) && attempt.prepare();
+        let _ = self.interpreter.has_layout() && attempt.make(tables) && attempt.prepare();
     }
 }
 
@@ -155,8 +188,7 @@ impl Attacher {
             thread_pointer: Some(header.thread_pointer),
             key,
         };
-        hosted.next_attempt = now + (FIRST_DELAY << hosted.attempts.min(32)).min(LAST_DELAY);
-        hosted.attempts += 1;
+        hosted.begin_attempt(header.time, now);
         if attempt.make(tables) {
             hosted.is_proven = true;
         } else if hosted.attempts == 1 && key == header.executable_key && self.eager.len() < MAX_EAGER {

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use stacktap_binary::within_deadline;
-use stacktap_ebpf::shared::{PIECE_BYTES, REG_STACK, Recipe, SampleHeader, ScriptFrame};
-use stacktap_ebpf::{RawSample, StackCopy, walk_script};
+use stacktap_ebpf::shared::{
+    LANGUAGE_JAVASCRIPT, PIECE_BYTES, REG_STACK, Recipe, Registers, SampleHeader, ScriptFrame,
+};
+use stacktap_ebpf::{RawSample, ScriptWalk, StackCopy, TableStore, walk_script};
 use stacktap_runtimes::LiveMemory;
 
 use crate::procfs;
@@ -29,14 +31,14 @@ impl BlockedThread {
         unwinder: &mut Unwinder,
         names: &mut ScriptNames,
     ) -> Option<Self> {
-        let (mut header, stack_pointer) = (*sample.header, sample.miss?.0.value[REG_STACK as usize]);
+        let (mut header, (registers, _)) = (*sample.header, sample.miss?);
         let memory = LiveMemory { pid: header.pid, tid: header.tid };
         unwinder.seek_interpreter(walked);
         let interpreter = walked.process.hosted.as_ref().map(|hosted| Arc::clone(&hosted.interpreter));
         let known = walked.tables.recipe(header.lineage_key).or(walked.tables.recipe(header.executable_key));
 
         let read = move || {
-            let stack = copy_stack(memory, stack_pointer, header.thread_pointer);
+            let stack = copy_stack(memory, registers.value[REG_STACK as usize], header.thread_pointer);
             let attach = || {
                 Some(Recipe {
                     key: header.executable_key,
@@ -45,7 +47,9 @@ impl BlockedThread {
             };
             let recipe = known.or_else(attach);
             let walk = recipe.map(|recipe| {
-                walk_script(&recipe, &mut header, stack_pointer, &|address, out| memory.copy(address, out))
+                walk_script(&recipe, &mut header, (&registers, &stack), &|address, out| {
+                    memory.copy(address, out)
+                })
             });
             Ok(has_not_run(&header).then(|| (header, stack, recipe, walk.unwrap_or_default())))
         };
@@ -60,6 +64,24 @@ impl BlockedThread {
         let miss = sample.miss.map(|(registers, _)| (registers, &self.stack));
         RawSample { header: &self.header, script_frames: &self.script_frames, miss, ..*sample }
     }
+}
+
+/// V8's frames from here on. The walk from the leaf loses them in code that keeps no frame pointer.
+pub fn javascript_frames(
+    header: &SampleHeader,
+    registers: Registers,
+    stack: &StackCopy,
+    tables: &TableStore,
+) -> Option<ScriptWalk> {
+    let recipe =
+        tables.recipe(header.executable_key).filter(|recipe| recipe.language == LANGUAGE_JAVASCRIPT)?;
+    let (mut header, stack, memory) =
+        (*header, stack.clone(), LiveMemory { pid: header.pid, tid: header.tid });
+    let read = move || {
+        let walk = memory.cached(|read| walk_script(&recipe, &mut header, (&registers, &stack), read));
+        Ok(has_not_run(&header).then_some(walk))
+    };
+    within_deadline(procfs::lane_of(memory.pid), read).ok()?
 }
 
 /// A thread's record lies above its stack. Reading the first thread's stops by itself at its end.

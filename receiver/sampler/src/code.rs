@@ -25,7 +25,7 @@ pub enum Source {
     /// Code that no readable ELF file backs, with the name that stands in for one.
     Opaque(Arc<str>),
     /// The address is a [`ScriptAddress`].
-    Script(Language),
+    Script(FrameKind),
     /// A frame that is only a name.
     Label(FrameKind, &'static str),
     Cut(Cut),
@@ -102,15 +102,25 @@ impl Cut {
             Self::UnknownCode => "unknown code",
             Self::CodeReplaced => "code replaced",
             Self::LostRecords => "lost records",
-            Self::Script(Language::Python, ScriptCut::NotAttached) => "python not attached",
-            Self::Script(Language::Python, ScriptCut::TooDeep) => "python too deep",
-            Self::Script(Language::Python, ScriptCut::UnreadableStack) => "python unreadable stack",
-            Self::Script(Language::Python, ScriptCut::UnreadableCode) => "python unreadable code",
-            Self::Script(_, ScriptCut::NoRoot) => "python calls missed",
-            Self::Script(Language::Ruby, ScriptCut::NotAttached) => "ruby not attached",
-            Self::Script(Language::Ruby, ScriptCut::TooDeep) => "ruby too deep",
-            Self::Script(Language::Ruby, ScriptCut::UnreadableStack) => "ruby unreadable stack",
-            Self::Script(Language::Ruby, ScriptCut::UnreadableCode) => "ruby unreadable code",
+            Self::Script(language, cut) => {
+                macro_rules! of {
+                    ($name:literal) => {
+                        match cut {
+                            ScriptCut::NotAttached => concat!($name, " not attached"),
+                            ScriptCut::TooDeep => concat!($name, " too deep"),
+                            ScriptCut::UnreadableStack => concat!($name, " unreadable stack"),
+                            ScriptCut::UnreadableCode => concat!($name, " unreadable code"),
+                            ScriptCut::NoRoot => concat!($name, " calls missed"),
+                        }
+                    };
+                }
+                match language {
+                    Language::Python => of!("python"),
+                    Language::Ruby => of!("ruby"),
+                    Language::Java => of!("java"),
+                    Language::JavaScript => of!("javascript"),
+                }
+            }
         }
     }
 }

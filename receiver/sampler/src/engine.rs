@@ -76,7 +76,7 @@ impl Engine {
         let now = timeline.clock.now();
         let mut state = State {
             unwinder: Unwinder::new(faults, timeline.clock, options.runtimes),
-            scripts: Scripts::new(described),
+            scripts: Scripts::new(described, &options.runtimes),
             traces: Traces::default(),
             timeline,
             tables,
@@ -165,6 +165,7 @@ impl Engine {
             state.processes.sweep(state.replayed_until, &mut state.tables);
             state.traces.sweep(&state.processes, &mut state.tables);
             state.scripts.names.sweep();
+            state.scripts.jit_frames.v8_code.sweep(now);
             state.gate.sweep(state.replayed_until);
             state.unwinder.sweep(state.replayed_until, &mut state.tables);
         }

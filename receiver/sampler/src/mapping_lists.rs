@@ -9,6 +9,7 @@ use crate::SECOND;
 use crate::address_space::{Opened, Region};
 use crate::attachment::Hosted;
 use crate::code::Source;
+use crate::jvm::Jvm;
 use crate::processes::Process;
 
 /// The kernel side learns late that code was replaced, so code in such a place stays on the miss
@@ -27,6 +28,16 @@ pub fn publish(process: &Process, now: u64, tables: &mut TableStore) {
         .filter(is_settled)
         .filter_map(|region| kernel_mapping(region, jit_caller.clone()))
         .collect();
+    if let Some(Hosted { jvm: Jvm::Found(cache), .. }) = &process.hosted {
+        mappings
+            .retain(|mapping| mapping.end <= cache.addresses.start || cache.addresses.end <= mapping.start);
+        mappings.insert(
+            mappings.partition_point(|mapping| mapping.start < cache.addresses.start),
+            cache.publish(tables),
+        );
+    } else if process.hosted.as_ref().is_some_and(Hosted::is_seeking_jvm) {
+        mappings.retain(|mapping| mapping.stepper != packed::STEPPER_FRAME_POINTER);
+    }
     if mappings.len() > MAX_MAPPINGS as usize {
         mappings.sort_by_key(|mapping| mapping.stepper);
         mappings.truncate(MAX_MAPPINGS as usize);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use stacktap_binary::{KernelSymbols, Symbolizer};
 use stacktap_model::{Event, Frame, FrameKind, Function, Line, Measure, Profile, Stacks};
-use stacktap_runtimes::{Language, ScriptCode};
+use stacktap_runtimes::ScriptCode;
 
 use crate::attribution::Unattributed;
 use crate::code::{ScriptAddress, Source};
@@ -85,7 +85,7 @@ impl Namer {
                     address,
                     ..Frame::named(FrameKind::Native, format!("{name}+{address:#x}"))
                 })),
-                Source::Script(language) => frames.extend(script_frames(*language, scripts, &addresses)),
+                Source::Script(kind) => frames.extend(script_frames(*kind, scripts, &addresses)),
                 Source::Label(kind, name) => frames.push(Frame::named(*kind, *name)),
                 Source::Cut(cut) => frames.push(Frame::truncated(cut.reason())),
             }
@@ -95,7 +95,7 @@ impl Namer {
 }
 
 /// The addresses are in order, so the lines of one function are neighbours.
-fn script_frames(language: Language, scripts: &[Arc<ScriptCode>], addresses: &[u64]) -> Vec<Frame> {
+fn script_frames(kind: FrameKind, scripts: &[Arc<ScriptCode>], addresses: &[u64]) -> Vec<Frame> {
     let addresses: Vec<_> = addresses.iter().copied().map(ScriptAddress::unpack).collect();
     let mut frames = Vec::with_capacity(addresses.len());
     for lines in addresses.chunk_by(|a, b| (a.name_of, a.file_of) == (b.name_of, b.file_of)) {
@@ -105,7 +105,7 @@ fn script_frames(language: Language, scripts: &[Arc<ScriptCode>], addresses: &[u
         );
         let function = Arc::new(Function { name, file, ..Function::default() });
         frames.extend(lines.iter().map(|address| Frame {
-            kind: language.frame_kind(),
+            kind,
             mapping: None,
             address: 0,
             lines: [Line { function: Arc::clone(&function), number: address.line }].into(),
@@ -133,9 +133,7 @@ fn without_machinery<'a>(batch: &Batch, frame_at: impl Fn(usize) -> &'a Frame) -
         }
     };
     let is_machinery: Vec<_> = batch.locations.iter().enumerate().map(is_machinery).collect();
-    let is_script = |&location: &u32| {
-        matches!(batch.sources[batch.locations[location as usize].0 as usize], Source::Script(_))
-    };
+    let is_script = |&location: &u32| matches!(batch.sources[batch.locations[location as usize].0 as usize], Source::Script(kind) if kind.is_script());
     let mut stacks = Stacks::default();
     for stack in batch.stacks.iter() {
         let has_scripts = stack.iter().any(is_script);

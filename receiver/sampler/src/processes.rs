@@ -12,6 +12,7 @@ use stacktap_memory::Share;
 use crate::address_space::{AddressSpace, Region};
 use crate::attachment::Hosted;
 use crate::identity::Identity;
+use crate::perf_maps::PerfMap;
 use crate::roots::Roots;
 use crate::timeline::Timeline;
 use crate::traces::Publisher;
@@ -34,6 +35,8 @@ pub struct Process {
     pub generation: Option<Generation>,
     /// Once a sample has hit an interpreter.
     pub hosted: Option<Hosted>,
+    /// Once a sample has hit generated code.
+    pub perf_map: Option<Box<PerfMap>>,
     /// Whether its files have been searched for one by their names.
     pub has_sought_interpreter: bool,
     pub publisher: Publisher,
@@ -63,6 +66,7 @@ impl Process {
             root,
             generation: None,
             hosted: None,
+            perf_map: None,
             has_sought_interpreter: false,
             publisher: Publisher::default(),
             has_own_root: false,

@@ -69,7 +69,17 @@ pub fn start_up_file(pid: u32, tid: u32, name: &'static str) -> Option<Vec<u8>> 
 pub fn may_be_interpreter(path: &[u8]) -> bool {
     let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     let name = name.strip_prefix(b"lib").unwrap_or(name);
-    name.starts_with(b"python") || name.starts_with(b"ruby")
+    [&b"python"[..], b"ruby", b"jvm.so", b"node.so"].iter().any(|prefix| name.starts_with(prefix))
+        || matches!(name, b"node" | b"nodejs")
+}
+
+/// The PID in the process's own namespace, and the user that owns the files that it makes.
+pub fn own_pid_and_user(pid: u32) -> Option<(u32, u32)> {
+    let status = within_deadline(lane_of(pid), move || Ok(fs::read(format!("/proc/{pid}/status"))?)).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let last =
+        |key| status.lines().find_map(|line| line.strip_prefix(key)?.rsplit('\t').next()?.parse().ok());
+    Some((last("NSpid:").unwrap_or(pid), last("Uid:")?))
 }
 
 pub fn all_pids() -> impl Iterator<Item = u32> {

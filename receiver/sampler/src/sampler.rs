@@ -83,8 +83,7 @@ impl Sampler {
         let runtimes = &mut options.runtimes;
         runtimes.python_probes = !options.probes.python_files.is_empty();
         options.kernel.python_probes = runtimes.python_probes;
-        options.kernel.script_stacks &=
-            options.kernel.user_stacks && (runtimes.python || runtimes.ruby || runtimes.python_probes);
+        options.kernel.script_stacks &= options.kernel.user_stacks && runtimes.has_any_language();
         let events = options.kernel.events.iter().map(|event| Event {
             name: event.source.to_string(),
             measure: match event.source {

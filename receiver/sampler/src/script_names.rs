@@ -12,7 +12,7 @@ use stacktap_binary::within_deadline;
 use stacktap_ebpf::shared::ScriptFrame;
 use stacktap_ebpf::{Description, KeySet};
 use stacktap_memory::Share;
-use stacktap_runtimes::{LiveMemory, Named, ScriptCode};
+use stacktap_runtimes::{Language, LiveMemory, Named, ScriptCode};
 
 use crate::attachment::Hosted;
 use crate::procfs;
@@ -28,6 +28,7 @@ pub struct Entry {
     /// `None` if it could not be read.
     pub code: Option<Arc<ScriptCode>>,
     pub base: u32,
+    pub identity: u64,
     pub c_function: Option<Range<u64>>,
     idle_sweeps: u8,
     is_leaving: bool,
@@ -106,12 +107,15 @@ impl ScriptNames {
         let deadline = Instant::now() + READING_TIME;
         let names = read(new, hosted, live, deadline);
         // What there was no time for gets no entry, and so is described again.
-        let was_in_time = Instant::now() < deadline;
-        for (key, named) in keys.into_iter().zip(names).filter(|(_, named)| was_in_time || named.is_some()) {
-            let (base, c_function) = named.as_ref().map_or((0, None), |named| (named.base, named.c_function));
+        // Nor does a JavaScript function that the collector has just moved.
+        let is_final = Instant::now() < deadline && hosted.interpreter.language() != Language::JavaScript;
+        for (key, named) in keys.into_iter().zip(names).filter(|(_, named)| is_final || named.is_some()) {
+            let (base, identity, c_function) =
+                named.as_ref().map_or((0, 0, None), |named| (named.base, named.identity, named.c_function));
             let code = named.map(|named| self.share(named.code));
             let c_function = c_function.and_then(&mut function_at);
-            self.entries.insert(key, Entry { code, base, c_function, idle_sweeps: 0, is_leaving: false });
+            self.entries
+                .insert(key, Entry { code, base, identity, c_function, idle_sweeps: 0, is_leaving: false });
         }
     }
 

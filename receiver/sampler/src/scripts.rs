@@ -11,12 +11,11 @@ use stacktap_runtimes::{Language, LiveMemory, Role, ScriptCode, Slot, Step, inte
 use crate::attachment::{Attacher, Hosted};
 use crate::code::{Code, Cut, RawFrame, ScriptAddress, ScriptCut, Source};
 use crate::interval::Interval;
+use crate::jit_frames::{JitFrames, Merge, is_anonymous};
+use crate::jvm::Jvm;
+use crate::perf_maps::PerfMaps;
 use crate::script_names::ScriptNames;
 use crate::unwinder::{Stack, Unwinder, Walked};
-
-const SLOW_READING: u64 = crate::SECOND / 10;
-/// The first readings also search the interpreter's tables, which takes long on a busy host.
-const FREE_SLOW_READINGS: u32 = 8;
 
 pub const JIT_FRAME: &str = "[jit]";
 const GC_FRAME: &str = "(garbage collection)";
@@ -24,6 +23,8 @@ const GC_FRAME: &str = "(garbage collection)";
 pub struct Scripts {
     pub names: ScriptNames,
     pub attacher: Attacher,
+    pub jit_frames: JitFrames,
+    perf_maps: PerfMaps,
     python: Rc<Code>,
     ruby: Rc<Code>,
     jit: Rc<Code>,
@@ -39,13 +40,15 @@ pub struct Scripts {
 }
 
 impl Scripts {
-    pub fn new(described: KeySet) -> Self {
+    pub fn new(described: KeySet, options: &stacktap_runtimes::Options) -> Self {
         let (native, roles, steps, addresses, slots) = Default::default();
         Self {
             names: ScriptNames::new(described),
             attacher: Attacher::default(),
-            python: Code::new(Source::Script(Language::Python)),
-            ruby: Code::new(Source::Script(Language::Ruby)),
+            jit_frames: JitFrames::new(),
+            perf_maps: PerfMaps::new(options.perf_maps),
+            python: Code::new(Source::Script(FrameKind::Python)),
+            ruby: Code::new(Source::Script(FrameKind::Ruby)),
             jit: Code::new(Source::Label(FrameKind::Native, JIT_FRAME)),
             gc: Code::new(Source::Label(FrameKind::Ruby, GC_FRAME)),
             unknown: Arc::new(ScriptCode { name: "[unknown]".into(), ..ScriptCode::default() }),
@@ -64,19 +67,16 @@ impl Scripts {
             return;
         }
         unwinder.seek_interpreter(walked);
-        let header = sample.header;
-        let is_due = |hosted: &&Hosted| {
-            self.names.has_news() && is_walked(header, hosted) && header.time >= hosted.next_reading
-        };
-        let Some(hosted) = walked.process.hosted.as_ref().filter(is_due).cloned() else { return };
-        let (live, start) = (LiveMemory { pid: header.pid, tid: header.tid }, walked.timeline.clock.now());
-        self.names
-            .learn(sample.script_frames, &hosted, live, |address| unwinder.function_at(address, walked));
-        let spent = walked.timeline.clock.now() - start;
-        if let Some(hosted) = walked.process.hosted.as_mut().filter(|_| spent > SLOW_READING) {
-            hosted.slow_readings += 1;
-            hosted.next_reading =
-                if hosted.slow_readings > FREE_SLOW_READINGS { start + 10 * spent } else { 0 };
+        let (header, clock) = (sample.header, walked.timeline.clock);
+        let is_due = |hosted: &&Hosted| self.names.has_news() && is_walked(header, hosted);
+        let Some(mut hosted) = walked.process.hosted.as_ref().filter(is_due).cloned() else { return };
+        let (live, known) = (LiveMemory { pid: header.pid, tid: header.tid }, hosted.clone());
+        hosted.read(header.time, clock, || {
+            self.names
+                .learn(sample.script_frames, &known, live, |address| unwinder.function_at(address, walked));
+        });
+        if let Some(present) = walked.process.hosted.as_mut().filter(|present| present.bias == hosted.bias) {
+            *present = hosted;
         }
     }
 
@@ -87,13 +87,68 @@ impl Scripts {
         interval: &mut Interval,
         stack: &mut Stack,
     ) {
-        let Some(mut hosted) = walked.process.hosted.take() else { return };
-        let is_walked = is_walked(sample.header, &hosted);
+        let language = walked.process.hosted.as_ref().map(|hosted| hosted.interpreter.language());
+        let is_unknown_jvm = matches!(walked.process.hosted, Some(Hosted { jvm: Jvm::Unsupported, .. }));
+        if language.is_none_or(|language| language == Language::Python) || is_unknown_jvm {
+            self.perf_maps.name_all(sample.header, walked, interval, stack);
+        }
+        let Some(mut hosted) = walked.process.hosted.take_if(|_| !is_unknown_jvm) else { return };
+        let language = hosted.interpreter.language();
+        let cut = match language.is_compiled() {
+            true => self.merge_compiled(sample, &mut hosted, walked, interval, stack),
+            false => self.merge_interpreted(sample, &mut hosted, walked, interval, stack),
+        };
+        stack.cut = cut.map(|cut| Cut::Script(language, cut)).or(stack.cut);
+        walked.process.hosted = Some(hosted);
+    }
+
+    fn merge_compiled(
+        &mut self,
+        sample: &RawSample<'_>,
+        hosted: &mut Hosted,
+        walked: &mut Walked<'_>,
+        interval: &mut Interval,
+        stack: &mut Stack,
+    ) -> Option<ScriptCut> {
+        let (header, clock) = (sample.header, walked.timeline.clock);
+        if hosted.interpreter.language() == Language::JavaScript && !is_walked(header, hosted) {
+            if !stack.user_addresses.is_empty() {
+                self.attacher.attach(hosted, header, false, clock.now(), walked.tables);
+            }
+            let mut frames = stack.frames.iter().rev().zip(stack.user_addresses.iter().rev());
+            let has_javascript =
+                frames.any(|(frame, &address)| is_anonymous(frame, address) || hosted.is_builtin(frame));
+            return has_javascript.then_some(ScriptCut::NotAttached);
+        }
+        if is_walked(header, hosted) {
+            hosted.note_walk();
+        }
+        stack.resumed.descriptions.drain(..).for_each(|description| self.names.receive(description));
+        if !stack.resumed.frames.is_empty() && self.names.has_news() {
+            let (live, known) = (LiveMemory { pid: header.pid, tid: header.tid }, hosted.clone());
+            hosted
+                .read(header.time, clock, || self.names.learn(&stack.resumed.frames, &known, live, |_| None));
+        }
+        let Self { names, perf_maps, unknown, .. } = self;
+        let mut merge = Merge { header, hosted, walked, names, perf_maps, interval, unknown, cut: None };
+        self.jit_frames.merge(sample, &mut merge, stack);
+        merge.cut.filter(|_| stack.cut.is_none())
+    }
+
+    fn merge_interpreted(
+        &mut self,
+        sample: &RawSample<'_>,
+        hosted: &mut Hosted,
+        walked: &mut Walked<'_>,
+        interval: &mut Interval,
+        stack: &mut Stack,
+    ) -> Option<ScriptCut> {
+        let is_walked = is_walked(sample.header, hosted);
         let is_probed = is_walked && sample.header.layout_id == packed::PROBED_LAYOUT_ID;
-        self.find_roles(&hosted, stack);
+        self.find_roles(hosted, stack);
 
         let language = hosted.interpreter.language();
-        let script_cut = if is_probed && !self.may_trust_probes(sample, walked, stack) {
+        if is_probed && !self.may_trust_probes(sample, walked, stack) {
             Some(ScriptCut::NoRoot)
         } else if is_walked {
             hosted.note_walk();
@@ -103,12 +158,10 @@ impl Scripts {
             {
                 stack.cut.take_if(|cut| *cut == Cut::NullReturn);
             }
-            self.add_frames(sample, &hosted, interval, stack)
+            self.add_frames(sample, hosted, interval, stack)
         } else {
-            self.attach(sample, &mut hosted, walked)
-        };
-        stack.cut = script_cut.map(|cut| Cut::Script(language, cut)).or(stack.cut);
-        walked.process.hosted = Some(hosted);
+            self.attach(sample, hosted, walked)
+        }
     }
 
     /// The probes see no switch of stacks, and no call that an exception in C code has skipped.
@@ -135,7 +188,7 @@ impl Scripts {
                 is_ruby && self.roles.last().is_some_and(|&(caller, _)| caller != Role::Foreign);
             let role = if Rc::ptr_eq(&frame.0, &hosted.code) {
                 Role::Interpreter
-            } else if is_called_by_ruby && matches!(frame.0.source, Source::Opaque(_)) && frame.1 == address {
+            } else if is_called_by_ruby && is_anonymous(frame, address) {
                 *frame = (Rc::clone(&self.jit), 0);
                 Role::Jit
             } else {

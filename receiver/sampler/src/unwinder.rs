@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use stacktap_binary::unwind::Rule;
 use stacktap_binary::{Faults, Root};
 use stacktap_ebpf::shared::{self as packed, MAX_USER_FRAMES, Outcome, Registers};
-use stacktap_ebpf::{Clock, Mmap, RawSample, StackCopy, TableStore, frame_address};
+use stacktap_ebpf::{Clock, Mmap, RawSample, ScriptWalk, StackCopy, TableStore, frame_address};
 use stacktap_model::FrameKind;
 use stacktap_runtimes::Interpreter;
 
@@ -17,9 +17,12 @@ use crate::chunks::{Chunks, end_rule, pack_rule};
 use crate::code::{Code, Cut, RawFrame, Source};
 use crate::files::{Files, Mapper};
 use crate::processes::Process;
-use crate::procfs;
 use crate::roots::Roots;
 use crate::timeline::Timeline;
+use crate::{blocked, procfs};
+
+/// Its DWARF number.
+const FRAME_POINTER: usize = if cfg!(target_arch = "x86_64") { 6 } else { 29 };
 
 pub struct Unwinder {
     /// The last span of time in which changes to code may have gone unreported.
@@ -42,6 +45,10 @@ pub struct Stack {
     pub frames: Vec<RawFrame>,
     /// The run-time addresses of the native user frames, which come last in `frames`.
     pub user_addresses: Vec<u64>,
+    /// For each of those that user space has found, its frame pointer if that led to its caller.
+    pub frame_pointers: Vec<Option<u64>>,
+    /// The script frames that it has found among those.
+    pub resumed: ScriptWalk,
     pub cut: Option<Cut>,
 }
 
@@ -81,6 +88,9 @@ impl Unwinder {
 
     pub fn unwind(&mut self, sample: &RawSample<'_>, walked: &mut Walked<'_>, stack: &mut Stack) {
         stack.user_addresses.clear();
+        stack.frame_pointers.clear();
+        stack.resumed.frames.clear();
+        stack.resumed.descriptions.clear();
         let block_state = (sample.header.block_state as usize)
             .checked_sub(1)
             .and_then(|index| self.block_states.get(index));
@@ -199,14 +209,25 @@ impl Unwinder {
         stack: &mut Stack,
     ) -> Result<(), Cut> {
         let mut place = None;
-        for _ in sample.user_frames.len()..MAX_USER_FRAMES as usize {
+        while stack.user_addresses.len() < MAX_USER_FRAMES as usize {
             let place = self.locate(&mut place, registers.pc, walked)?;
             let is_anonymous = Rc::ptr_eq(&place.opened.code, &self.anonymous);
             if is_anonymous {
                 self.seek_interpreter(walked);
+                match self.resume_in_jvm(&mut registers, copy, sample, walked, stack) {
+                    Some(packed::OUTCOME_CONTINUE) => continue,
+                    Some(outcome) => return finish(outcome),
+                    None => {}
+                }
             }
             let rule = place.rule(registers.pc, walked.tables);
             place.push_frame(frame_address(&registers, &rule), stack);
+            let is_framed = u32::from(rule.kind) == packed::RULE_FRAME_POINTER;
+            if is_framed && sample.header.has(packed::FLAG_STILL_BLOCKED) && stack.resumed.frames.is_empty() {
+                let walk = blocked::javascript_frames(sample.header, registers, copy, walked.tables);
+                stack.resumed = walk.unwrap_or_default();
+            }
+            stack.frame_pointers.push(is_framed.then_some(registers.value[FRAME_POINTER]));
             let outcome =
                 match walked.process.hosted.as_ref().and_then(Hosted::jit_caller).filter(|_| is_anonymous) {
                     Some(interpreter) => copy.step_over_yjit(&mut registers, &interpreter),
@@ -218,6 +239,37 @@ impl Unwinder {
             }
         }
         Err(Cut::TooDeep)
+    }
+
+    /// `None` unless the frame is in the code of a JVM.
+    fn resume_in_jvm(
+        &self,
+        registers: &mut Registers,
+        copy: &StackCopy,
+        sample: &RawSample<'_>,
+        walked: &mut Walked<'_>,
+        stack: &mut Stack,
+    ) -> Option<Outcome> {
+        let hosted = walked.process.hosted.as_mut()?;
+        let Some(cache) = hosted.code_cache(sample.header, walked.timeline.clock.now()) else {
+            return hosted.is_seeking_jvm().then_some(packed::OUTCOME_UNKNOWN_CODE);
+        };
+        if !cache.addresses.contains(&registers.pc) {
+            return None;
+        }
+        let depth = stack.user_addresses.len();
+        let walk = hosted.read(sample.header.time, walked.timeline.clock, || {
+            cache.walk(sample.header, depth, registers, copy)
+        });
+        let Some((walk, addresses, outcome)) = walk.flatten() else {
+            return Some(packed::OUTCOME_UNKNOWN_CODE);
+        };
+        stack.frames.extend(addresses.iter().map(|&address| (Rc::clone(&self.anonymous), address)));
+        stack.frame_pointers.extend(addresses.iter().map(|_| None));
+        stack.user_addresses.extend(addresses);
+        stack.resumed.frames.extend(walk.frames);
+        stack.resumed.descriptions.extend(walk.descriptions);
+        Some(outcome)
     }
 
     /// `last` remembers the place of the frame before, which is often this one's too.
@@ -293,6 +345,7 @@ fn finish(outcome: Outcome) -> Result<(), Cut> {
         packed::OUTCOME_UNSUPPORTED_ABI => Cut::UnsupportedAbi,
         packed::OUTCOME_UNREADABLE_FILE => Cut::UnreadableFile,
         packed::OUTCOME_STACK_SWITCH => Cut::StackSwitch,
+        packed::OUTCOME_UNKNOWN_CODE => Cut::UnknownCode,
         packed::OUTCOME_NULL_RETURN => Cut::NullReturn,
         _ => Cut::UnreadableStack,
     })

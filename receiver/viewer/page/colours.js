@@ -10,6 +10,8 @@ const KINDS = [
   { id: "python", label: "Python", hue: 211, saturation: 82, isScript: true },
   { id: "ruby", label: "Ruby", hue: 347, saturation: 78, isScript: true },
   { id: "truncated", label: "Cut short", hue: 75, saturation: 32, isScript: false },
+  { id: "java", label: "Java", hue: 128, saturation: 48, isScript: true },
+  { id: "javascript", label: "JavaScript", hue: 305, saturation: 52, isScript: true },
   { id: "other", label: "Other", hue: 29, saturation: 58, isScript: false },
 ];
 const PROCESS = 0;

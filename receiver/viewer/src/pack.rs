@@ -23,7 +23,7 @@ use stacktap_model::{Event, FrameKind, Measure, Profile, Resource, Value};
 pub const VERSION: u32 = 2;
 
 /// By their numbers, from 1. `KINDS` in `page/colours.js` has the same order.
-pub const KINDS: [FrameKind; 7] = [
+pub const KINDS: [FrameKind; 9] = [
     FrameKind::Native,
     FrameKind::Kernel,
     FrameKind::Go,
@@ -31,6 +31,8 @@ pub const KINDS: [FrameKind; 7] = [
     FrameKind::Python,
     FrameKind::Ruby,
     FrameKind::Truncated,
+    FrameKind::Java,
+    FrameKind::JavaScript,
 ];
 
 /// The kind of the place that names a stack's process.
@@ -46,6 +48,8 @@ fn kind_number(kind: FrameKind) -> u32 {
         FrameKind::Python => 5,
         FrameKind::Ruby => 6,
         FrameKind::Truncated => 7,
+        FrameKind::Java => 8,
+        FrameKind::JavaScript => 9,
     }
 }
 

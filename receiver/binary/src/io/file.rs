@@ -37,6 +37,7 @@ pub struct OpenFile {
     stamp: Stamp,
     created_unix_nanos: i128,
     file_system: i64,
+    owner: u32,
     /// A checksum of the first and the last page.
     ends: Option<u32>,
 }
@@ -138,6 +139,7 @@ impl OpenFile {
             stamp: (&status).into(),
             created_unix_nanos: nanos(status.stx_btime),
             file_system,
+            owner: status.stx_uid,
             ends,
         })
     }
@@ -154,6 +156,10 @@ impl OpenFile {
     /// As it was when the file was opened.
     pub fn stamp(&self) -> Stamp {
         self.stamp
+    }
+
+    pub fn owner(&self) -> u32 {
+        self.owner
     }
 
     /// 0 where the file system does not record it.
@@ -184,7 +190,7 @@ impl OpenFile {
                 && checksum_of_ends(now.size, |offset, page| self.read_at(offset, page)) == self.ends)
     }
 
-    pub(super) fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+    pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let length = out.len();
         if rustix::io::preadv2(self.file(), &mut [IoSliceMut::new(out)], offset, ReadWriteFlags::NOWAIT)
             == Ok(length)

@@ -160,6 +160,18 @@ impl Functions<'_> {
         Some(self.entry(position).ok()?.0).filter(|&start| start <= address)
     }
 
+    pub fn widest_gap(&mut self) -> Option<Range<u64>> {
+        let (mut last, mut widest) = (self.entry(0).ok()?.0, 0..0);
+        for position in 1..self.frames.index.len().min(MAX_SCANNED_BYTES / 8) {
+            let (start, _) = self.entry(position).ok()?;
+            if start.saturating_sub(last) > widest.end - widest.start {
+                widest = last..start;
+            }
+            last = start;
+        }
+        Some(self.containing(widest.start)?.end..widest.end).filter(|gap| !gap.is_empty())
+    }
+
     pub fn containing(&mut self, address: u64) -> Option<Range<u64>> {
         let position = self.frames.index.search(&mut self.index, address).ok()?;
         let (_, offset) = self.entry(position).ok()?;

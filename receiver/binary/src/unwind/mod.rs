@@ -54,6 +54,8 @@ impl Executable {
     /// What the file's tables say of `range`, and the code in it of which they say nothing.
     fn described(&self, range: Range<u64>) -> Result<(Spans, Vec<Range<u64>>)> {
         let mut spans = Spans::new();
+        let framed = self.framed_code.get().filter(|code| code.start < range.end && range.start < code.end);
+        spans.extend(framed.map(|code| (code.clone(), Rule::GuessFramePointer)));
         if let Some(go) = &self.go {
             self.tolerate(go.describe(range.clone(), &mut spans))?;
         }

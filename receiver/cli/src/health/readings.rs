@@ -62,7 +62,9 @@ fn of_sampler(sampling: &Sampling) -> Vec<Metric> {
         ("overlap", sampling.overlapping),
     ];
     let cut = totals.cut.iter().map(|(reason, &count)| {
-        let of_script = reason.split_once(' ').filter(|(runtime, _)| ["python", "ruby"].contains(runtime));
+        let of_script = reason
+            .split_once(' ')
+            .filter(|(runtime, _)| ["python", "ruby", "java", "javascript"].contains(runtime));
         let (runtime, reason) = of_script.unwrap_or(("native", reason));
         point(&[("runtime", runtime), ("reason", &reason.replace([' ', '-'], "_"))], count)
     });

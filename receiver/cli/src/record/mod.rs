@@ -81,6 +81,15 @@ pub struct Arguments {
     /// Leave out Ruby frames
     #[arg(long)]
     no_ruby: bool,
+    /// Leave out Java frames
+    #[arg(long)]
+    no_java: bool,
+    /// Leave out JavaScript frames
+    #[arg(long)]
+    no_javascript: bool,
+    /// Do not name generated code from /tmp/perf-PID.map
+    #[arg(long)]
+    no_perf_maps: bool,
     /// Keep the C frames of an interpreter's eval loop and call machinery
     #[arg(long)]
     interpreter_frames: bool,
@@ -128,6 +137,9 @@ impl Arguments {
         options.runtimes = stacktap_runtimes::Options {
             python: !self.no_python,
             ruby: !self.no_ruby,
+            java: !self.no_java,
+            javascript: !self.no_javascript,
+            perf_maps: !self.no_perf_maps,
             python_probes: false,
             full_paths: !self.base_names,
             hide_interpreter_frames: !self.interpreter_frames,

@@ -182,6 +182,8 @@ fn frame_type(kind: FrameKind) -> &'static str {
         FrameKind::Rust => "rust",
         FrameKind::Python => "cpython",
         FrameKind::Ruby => "ruby",
+        FrameKind::Java => "jvm",
+        FrameKind::JavaScript => "v8js",
         // No standard value fits. This is the one that OpenTelemetry's own profiler uses.
         FrameKind::Truncated => "abort-marker",
     }

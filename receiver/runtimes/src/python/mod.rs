@@ -80,6 +80,7 @@ impl Python {
         let first_line = memory.half(code, layout.code_first_line)? as i32;
         let or_unknown = |text: String| if text.is_empty() { "<unknown>".into() } else { text.into() };
         Some(ScriptCode {
+            compiled: None,
             name: or_unknown(name),
             file: or_unknown(file),
             lines: self.line_format.decode(&table, first_line),

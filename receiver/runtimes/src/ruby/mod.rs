@@ -108,6 +108,7 @@ impl Ruby {
             )?;
             let code = ScriptCode { name: qualify(&name).unwrap_or(name).into(), ..ScriptCode::default() };
             return Some(Named {
+                identity: 0,
                 code,
                 base: 0,
                 c_function: memory.word(definition, layout.definition_function),
@@ -138,7 +139,7 @@ impl Ruby {
         if code.file.starts_with("<internal:") && (self.hides_built_in_files() || passes_for_c()) {
             code = ScriptCode { name: code.name, ..ScriptCode::default() };
         }
-        Some(Named { code, base: memory.word(body, layout.body_instructions)? as u32, c_function: None })
+        Some(Named { code, base: memory.word(body, layout.body_instructions)? as u32, ..Named::default() })
     }
 
     fn enclosing_labels(&self, memory: &impl Memory, body: u64) -> Option<(String, String)> {
@@ -161,7 +162,15 @@ impl Ruby {
         let file = objects.string(path).or_else(|| objects.string(objects.item(path, 0)?))?;
         let (base_label, label) = self.labels(memory, body)?;
         let file = if file.is_empty() { "<unknown>".into() } else { file.into() };
-        Some((base_label, ScriptCode { name: label.into(), file, lines: lines::read(memory, layout, body)? }))
+        Some((
+            base_label,
+            ScriptCode {
+                name: label.into(),
+                file,
+                lines: lines::read(memory, layout, body)?,
+                compiled: None,
+            },
+        ))
     }
 
     fn tables(

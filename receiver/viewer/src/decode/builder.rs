@@ -245,6 +245,8 @@ fn kind_of(function: &Function, module: &str) -> FrameKind {
         _ if function.file.starts_with("<frozen ") => FrameKind::Python,
         Some("py") => FrameKind::Python,
         Some("rb" | "ru" | "erb") => FrameKind::Ruby,
+        Some("java" | "kt" | "scala") => FrameKind::Java,
+        Some("js" | "mjs" | "cjs" | "ts") => FrameKind::JavaScript,
         Some("go") => FrameKind::Go,
         Some("rs") => FrameKind::Rust,
         _ => FrameKind::Native,

@@ -275,6 +275,8 @@ fn frame_kind(frame_type: &str) -> Option<FrameKind> {
         "rust" => Some(FrameKind::Rust),
         "cpython" => Some(FrameKind::Python),
         "ruby" => Some(FrameKind::Ruby),
+        "jvm" => Some(FrameKind::Java),
+        "v8js" => Some(FrameKind::JavaScript),
         "abort-marker" => Some(FrameKind::Truncated),
         _ => None,
     }

@@ -1,0 +1,95 @@
+//! The HotSpot JVM. Its layout comes from the tables that libjvm exports.
+
+mod layout;
+mod methods;
+mod nmethod;
+mod tables;
+
+use std::ops::RangeInclusive;
+use std::sync::OnceLock;
+
+use stacktap_binary::Executable;
+use stacktap_ebpf::shared::{HotspotOffsets, JAVA_METHOD, JAVA_NMETHOD, JAVA_STUB};
+use stacktap_model::clean_text;
+
+use self::layout::Layout;
+use self::tables::Tables;
+use crate::memory::{Cached, Described, Memory};
+use crate::{Language, Named, ScriptCode, Unsupported};
+
+pub const STRUCT_TABLE: &str = "gHotSpotVMStructs";
+/// The tables say where fields are, but not how frames and debug information are encoded.
+const RELEASES: RangeInclusive<u32> = 11..=25;
+const MAX_STUB_NAME_BYTES: usize = 64;
+
+#[derive(Default)]
+pub struct HotSpot {
+    /// From the first JVM that has started far enough.
+    layout: OnceLock<Result<Layout, Unsupported>>,
+}
+
+impl HotSpot {
+    /// `Ok(None)` while the JVM is starting.
+    pub fn locate(
+        &self,
+        live: &impl Memory,
+        executable: &Executable,
+        bias: u64,
+    ) -> Result<Option<HotspotOffsets>, Unsupported> {
+        if self.layout.get().is_none()
+            && let Some(layout) = read_layout(&Cached::new(live), executable, bias)
+        {
+            let _ = self.layout.set(layout);
+        }
+        let layout = self.layout.get().map(Result::as_ref).transpose().map_err(Clone::clone)?;
+        Ok(layout.and_then(|layout| layout.locate(live, bias)))
+    }
+
+    pub fn name(&self, memory: &Described<'_>) -> Option<Named> {
+        let (layout, header) = (self.layout.get()?.as_ref().ok()?, &memory.description.header);
+        let code = match header.owner as u32 {
+            JAVA_METHOD => {
+                memory.read_consistently(header.code, &[layout.offsets.method_constant.into()], |memory| {
+                    methods::read(memory, layout, header.code)
+                })?
+            }
+            JAVA_STUB => {
+                let name = match header.code {
+                    0 => "interpreter".into(),
+                    address => clean_text(&memory.c_string(address, MAX_STUB_NAME_BYTES)?),
+                };
+                ScriptCode { name: format!("[{name}]").into(), ..ScriptCode::default() }
+            }
+            JAVA_NMETHOD => {
+                return nmethod::read(&memory.live?, layout, header.code, (header.owner >> 32) as u32);
+            }
+            _ => return None,
+        };
+        Some(Named { code, ..Named::default() })
+    }
+}
+
+fn read_layout(
+    memory: &impl Memory,
+    executable: &Executable,
+    bias: u64,
+) -> Option<Result<Layout, Unsupported>> {
+    let tables = Tables::read(memory, executable, bias)?;
+    let number = |name| memory.half(tables.address(&format!("Abstract_VM_Version::_vm_{name}_version"))?, 0);
+    let major = number("major").filter(|&major| major != 0)?;
+    // Up to JDK 8, HotSpot had version numbers of its own, and one code heap.
+    let is_old = tables.address("CodeCache::_heaps").is_none();
+    let version = if is_old { "8 or older".into() } else { major.to_string() };
+    let unsupported = |problem| Unsupported { language: Language::Java, version: version.clone(), problem };
+    Some(match RELEASES.contains(&major) && !is_old {
+        true => Layout::new(&tables, bias, major).ok_or_else(|| unsupported(Unsupported::OTHER_LAYOUT)),
+        false => Err(unsupported(Unsupported::UNKNOWN)),
+    })
+}
+
+/// The C++ functions through which native code calls Java.
+pub fn is_machinery(function: &str) -> bool {
+    ["JavaCalls::", "jni_invoke_", "os::os_exception_wrapper", "Reflection::invoke", "invoke("]
+        .iter()
+        .any(|prefix| function.starts_with(prefix))
+}

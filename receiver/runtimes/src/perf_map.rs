@@ -1,0 +1,133 @@
+//! The index of a perf map: lines of `START SIZE NAME`, in which any JIT may name its code.
+
+use std::collections::BTreeMap;
+
+/// A longer line is skipped.
+pub const MAX_LINE_BYTES: usize = 4096;
+const MAX_CODE_BYTES: u64 = 256 << 20;
+
+/// Where a line is in the file. The names stay there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PerfMapLine {
+    pub offset: u32,
+    pub length: u16,
+}
+
+#[derive(Default)]
+pub struct PerfMapIndex {
+    /// By the start of the code, with its size. No two overlap.
+    entries: BTreeMap<u64, (u32, PerfMapLine)>,
+    /// Up to here the file has been taken in.
+    pub consumed: u32,
+    pub bad_lines: u64,
+    is_in_long_line: bool,
+}
+
+/// The code's start and size, and its name.
+pub fn parse_perf_map_line(line: &[u8]) -> Option<(u64, u32, &[u8])> {
+    let mut fields = line.splitn(3, |&byte| byte == b' ');
+    let mut number = || {
+        let text = str::from_utf8(fields.next()?).ok()?;
+        u64::from_str_radix(text.strip_prefix("0x").unwrap_or(text), 16).ok()
+    };
+    let (start, size) = (number()?, number().filter(|&size| size <= MAX_CODE_BYTES)?);
+    let name = fields.next().map(<[u8]>::trim_ascii).filter(|name| !name.is_empty() && !name.contains(&0))?;
+    start.checked_add(size).map(|_| (start, size as u32, name))
+}
+
+impl PerfMapIndex {
+    pub const ENTRY_BYTES: usize = 40;
+
+    /// Takes in the whole lines of `bytes`, which are the file's from `consumed` on.
+    pub fn extend(&mut self, bytes: &[u8]) {
+        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+            let (is_whole, is_long) =
+                (line.ends_with(b"\n"), self.is_in_long_line || line.len() > MAX_LINE_BYTES);
+            if !is_whole && !is_long {
+                return;
+            }
+            let place = PerfMapLine { offset: self.consumed, length: line.len() as u16 };
+            match parse_perf_map_line(line).filter(|_| !is_long) {
+                Some((start, size, _)) => self.insert(start, size, place),
+                None => self.bad_lines += u64::from(is_whole && !line.trim_ascii().is_empty()),
+            }
+            self.is_in_long_line = !is_whole;
+            self.consumed = self.consumed.saturating_add(line.len() as u32);
+        }
+    }
+
+    /// New code proves that all it touches is gone.
+    fn insert(&mut self, start: u64, size: u32, line: PerfMapLine) {
+        if size == 0 {
+            return;
+        }
+        while let Some((&other, _)) = self
+            .last_before(start + u64::from(size))
+            .filter(|&(other, entry)| other + u64::from(entry.0) > start)
+        {
+            self.entries.remove(&other);
+        }
+        self.entries.insert(start, (size, line));
+    }
+
+    fn last_before(&self, address: u64) -> Option<(&u64, &(u32, PerfMapLine))> {
+        self.entries.range(..address).next_back()
+    }
+
+    /// The start of the code at an address, and its line.
+    pub fn find(&self, address: u64) -> Option<(u64, PerfMapLine)> {
+        let (&start, &(size, line)) = self.last_before(address.checked_add(1)?)?;
+        (address - start < size.into()).then_some((start, line))
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.entries.len() * Self::ENTRY_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn name_at<'a>(index: &PerfMapIndex, file: &'a [u8], address: u64) -> Option<&'a [u8]> {
+        let (_, line) = index.find(address)?;
+        Some(parse_perf_map_line(&file[line.offset as usize..][..line.length.into()])?.2)
+    }
+
+    #[test]
+    fn good_lines_are_used_and_bad_ones_skipped() {
+        let long = format!("3000 10 {}\n", "x".repeat(MAX_LINE_BYTES));
+        let file = format!("0x1000 0x10 a b\r\nnonsense\n2000 10\n{long}ffffffffffffffff 2 c\n4000 10 half");
+        let mut index = PerfMapIndex::default();
+        index.extend(file.as_bytes());
+        let names =
+            [0x100f, 0x1010, 0x2000, 0x3000, 0x4000].map(|address| name_at(&index, file.as_bytes(), address));
+        assert_eq!((names, index.bad_lines), ([Some(&b"a b"[..]), None, None, None, None], 4));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_latest_line_wins_however_the_file_arrives(lines in prop::collection::vec((0..90u64, 1..10u64), 1..30), step in 1..40usize) {
+            let (mut file, mut expected) = (String::new(), [None; 100]);
+            for (number, &(start, size)) in lines.iter().enumerate() {
+                file += &format!("{start:x} {size:x} f{number}\n");
+                let span = start as usize..(start + size) as usize;
+                let displaced = expected[span.clone()].to_vec();
+                expected.iter_mut().filter(|owner| displaced.contains(owner)).for_each(|owner| *owner = None);
+                expected[span].fill(Some(number));
+            }
+            let mut index = PerfMapIndex::default();
+            for end in (0..file.len()).step_by(step).chain([file.len()]) {
+                index.extend(&file.as_bytes()[index.consumed as usize..end]);
+            }
+            for (expected, address) in expected.into_iter().zip(0..) {
+                let expected = expected.map(|number| format!("f{number}"));
+                prop_assert_eq!(name_at(&index, file.as_bytes(), address), expected.as_ref().map(String::as_bytes));
+            }
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! V8, as Node.js has it. Its layout comes from the constants that it exports.
+
+mod functions;
+mod heap;
+mod layout;
+mod machine_code;
+mod optimised;
+mod positions;
+mod safepoints;
+mod sources;
+
+use std::ops::Range;
+
+use stacktap_binary::Executable;
+
+use self::functions::Reader;
+use self::heap::Object;
+use self::layout::Layout;
+pub use self::machine_code::{CodeKind, MachineCode};
+use self::sources::LineIndexes;
+use crate::memory::{Cached, Described};
+use crate::{Language, Named, Unsupported};
+
+pub const FIRST_CONSTANT: &str = "v8dbg_SmiTag";
+/// Those of Node.js 20, 22, 24 and 26. The constants do not say how tables are encoded.
+const RELEASES: [[u32; 2]; 4] = [[11, 3], [12, 4], [13, 6], [14, 6]];
+const VERSION: [&str; 2] = ["_ZN2v88internal7Version6major_E", "_ZN2v88internal7Version6minor_E"];
+const BYTECODE_SIZES: &str = "_ZN2v88internal11interpreter9Bytecodes14kBytecodeSizesE";
+
+pub struct V8 {
+    pub version: String,
+    pub layout: Layout,
+    /// In the file's own numbering.
+    pub builtins: Range<u64>,
+    /// Empty in a stripped build, whose baseline code then has no lines.
+    bytecode_sizes: Vec<u8>,
+    line_indexes: LineIndexes,
+    full_paths: bool,
+}
+
+impl V8 {
+    pub fn new(executable: &Executable, full_paths: bool) -> Result<Self, Unsupported> {
+        // Whatever the release, its native frames need this.
+        let builtins = executable.trust_frame_pointers_in_widest_gap();
+        let [major, minor, sizes] = executable.symbols([VERSION[0], VERSION[1], BYTECODE_SIZES]);
+        let release = [major, minor].map(|symbol| {
+            let bytes = symbol.and_then(|symbol| executable.bytes_at(symbol.address, 4)?.try_into().ok());
+            bytes.map_or(0, u32::from_le_bytes)
+        });
+        let version = format!("{}.{}", release[0], release[1]);
+        let unsupported =
+            |problem| Unsupported { language: Language::JavaScript, version: version.clone(), problem };
+        if !RELEASES.contains(&release) {
+            return Err(unsupported(Unsupported::UNKNOWN));
+        }
+        let layout =
+            Layout::new(executable, release[0]).ok_or_else(|| unsupported(Unsupported::OTHER_LAYOUT))?;
+        let builtins = builtins.ok_or_else(|| unsupported(Unsupported::OTHER_LAYOUT))?;
+        let sizes =
+            sizes.and_then(|symbol| executable.bytes_at(symbol.address, symbol.size.min(3 * 256) as usize));
+        Ok(Self {
+            version,
+            full_paths,
+            layout,
+            builtins,
+            bytecode_sizes: sizes.unwrap_or_default(),
+            line_indexes: LineIndexes::default(),
+        })
+    }
+
+    pub fn name(&self, memory: &Described<'_>) -> Option<Named> {
+        let (live, header) = (memory.live?, &memory.description.header);
+        let read =
+            || Reader::new(self, &Cached::new(&live)).named(Object::tagged(header.code)?, header.owner);
+        // The collector may have been moving a name.
+        read().or_else(read)
+    }
+}
+
+/// The builtins and C++ functions that only pass a call on.
+pub fn is_machinery(function: &str) -> bool {
+    let entries = ["v8::internal::Execution::", "v8::internal::(anonymous namespace)::Invoke"];
+    match function.strip_prefix("Builtins_") {
+        Some(builtin) => {
+            builtin.ends_with("Trampoline")
+                || ["JSEntry", "JSConstructEntry", "JSRunMicrotasksEntry", "CEntry_"]
+                    .iter()
+                    .any(|prefix| builtin.starts_with(prefix))
+        }
+        None => entries.iter().any(|prefix| function.starts_with(prefix)),
+    }
+}
