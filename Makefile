@@ -1,5 +1,5 @@
-ifneq ($(shell uname -sm),Linux x86_64)
-$(error stacktap needs Linux on x86-64. On this system, run it in a Linux VM)
+ifeq ($(filter Linux-x86_64 Linux-aarch64,$(shell uname -sm | tr ' ' -)),)
+$(error stacktap needs Linux on x86-64 or arm64. On this system, run it in a Linux VM)
 endif
 
 RIG := $(CURDIR)/target/rig
@@ -12,9 +12,6 @@ RELEASE := target$(CROSS:%=/%)/release
 STACKTAP := $(RELEASE)/stacktap
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 WORKLOADS := integration/workloads
-SUITE_OF_LINUX_5.10 := bullseye
-SUITE_OF_LINUX_6.1 := bookworm
-SUITE_OF_LINUX_6.12 := trixie
 SOME_INTERPRETERS := python-3.8 python-3.15 python-3.14t ruby-2.6 ruby-4.0 openjdk-21 nodejs-24
 OTHER_INTERPRETERS := $(addprefix python-3.,9 10 11 12 13 13t 14) $(addprefix ruby-,2.7 3.1 3.2 3.3 3.4) \
 	musl-python static-ruby $(addprefix openjdk-,8 11 17 25) $(addprefix nodejs-,18 20 22 26)
@@ -72,14 +69,14 @@ test-go: $(COLLECTOR)
 
 # Side by side, so that downloads leave no core idle.
 test: test-tools
-	$(MAKE) --jobs=3 --output-sync=target --no-print-directory test-build test-go rig $(RIG)/linux-5.10/vmlinuz \
+	$(MAKE) --jobs=3 --output-sync=target --no-print-directory test-build test-go rig quick-guest \
 		$(SOME_INTERPRETERS:%=$(RIG)/%/.done)
 	$(CARGO_FOR_TESTS) test $(TESTS) --no-fail-fast -- $(ARGS)
 
 include integration/traces.mk
 
 test-all: override ARGS += --include-ignored
-test-all: $(RIG)/linux-6.1/vmlinuz $(RIG)/linux-6.12/vmlinuz $(RIG)/gospin-1.19 \
+test-all: all-guests $(RIG)/gospin-1.19 \
 	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done) test
 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1"
@@ -114,12 +111,6 @@ $(RIG)/otelcol: | $(COLLECTOR)
 
 $(RIG)/pprof: | test-tools
 	go build -o $@ cmd/pprof
-
-$(RIG)/linux-%/vmlinuz: | test-tools
-	scripts/unpack-debian $(SUITE_OF_LINUX_$*) $(@D)/root linux-image-cloud-amd64
-	xz --decompress --stdout --force "$$(find $(@D)/root -name 'brd.ko*')" >$(@D)/brd.ko
-	cp $(@D)/root/boot/vmlinuz-* $@
-	rm -rf $(@D)/root
 
 # Servers are unpacked, not installed: installing one would start it, machine-wide.
 $(RIG)/debuginfod/.done: PACKAGES := bookworm $(RIG)/debuginfod debuginfod libmicrohttpd12 libdebuginfod1 libdw1 libelf1
@@ -200,3 +191,5 @@ $(addprefix $(RIG)/,gospin gospin-cgo gospin-cgo-stripped gospin-pie-stripped): 
 $(RIG)/gospin-1.19: $(GO_SOURCES) | test-tools
 	scripts/unpack-debian bookworm $(RIG)/go-1.19 golang-1.19-go golang-1.19-src
 	cd $(WORKLOADS)/gospin && CGO_ENABLED=0 GOROOT=$(RIG)/go-1.19/usr/lib/go-1.19 $(RIG)/go-1.19/usr/lib/go-1.19/bin/go build -ldflags='-s -w' -o $@ .
+
+include integration/guests.mk

@@ -170,6 +170,24 @@ INLINE struct recent_process *admit(struct scratch *state, struct counters *coun
 // In `detail`: the context starts with the registers. Any other value is an `enum block_state`.
 #define HAS_REGISTERS 0x100
 
+// Returns the count of frames.
+INLINE u64 add_kernel_stack(void *context, struct scratch *state, u32 event, u32 detail)
+{
+#ifdef TARGET_ARM64
+	// At a function's first instruction only the link register has its caller.
+	if (WITH_EVENTS && detail == HAS_REGISTERS && event_settings(event)->kind == EVENT_KERNEL_PROBE) {
+		long bytes = get_stack(context, state->frames + 1, (MAX_KERNEL_FRAMES - 1) * sizeof(u64), 0);
+
+		state->frames[0] = state->frames[1];
+		state->frames[1] = state->saved.x[REG_LINK];
+		return bytes > 0 ? (u64)bytes / sizeof(u64) + 1 : 0;
+	}
+#endif
+	long bytes = get_stack(context, state->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0);
+
+	return bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
+}
+
 INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 {
 	struct task_struct *task = current_task();
@@ -196,11 +214,8 @@ INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 		SET_KERNEL_MODE(saved);
 		header->block_state = detail;
 	}
-	if (settings.kernel_stacks && !IN_USER_MODE(saved)) {
-		long bytes = get_stack(context, state->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0);
-
-		header->kernel_frames = bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
-	}
+	if (settings.kernel_stacks && !IN_USER_MODE(saved))
+		header->kernel_frames = add_kernel_stack(context, state, event, detail);
 	header->tid = header->tid ?: visible_id(task);
 	current_comm(header->thread_name, sizeof header->thread_name);
 	header->flags |= enter_user_side(task, 0, saved);

@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering;
 
 use aya::programs::ProgramFd;
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+use rustix::param::page_size;
 use stacktap_memory::KernelMemory;
 use zerocopy::FromBytes;
 
 use crate::memory::SharedMemory;
 use crate::{Change, Clock, Error, Event, sideband};
 
-const PAGE_BYTES: usize = 4096;
 /// An mmap record with the longest path.
 const MAX_RECORD_BYTES: u64 = 4096 + 128;
 
@@ -69,7 +69,7 @@ impl CpuClocks {
         // A CPU that has been offline, as in a suspend, leaves its clock stopped for good.
         self.clocks.retain(|cpu, clock| online.contains(cpu) && clock.has_advanced());
         // A burst of new processes lands on few CPUs, so a small host gets larger rings.
-        let data_bytes = (128 / online.len().next_power_of_two()).clamp(16, 64) * PAGE_BYTES;
+        let data_bytes = ((512 << 10) / online.len().next_power_of_two()).clamp(64 << 10, 256 << 10);
         let has_new = online.len() > self.clocks.len();
         for cpu in online {
             if !self.clocks.contains_key(&cpu) {
@@ -152,9 +152,9 @@ impl CpuClock {
         attributes.set_ksymbol(1);
 
         let fd = open(attributes, Scope::Cpu(cpu))?;
-        let ring = SharedMemory::map(&fd, PAGE_BYTES + data_bytes)?;
+        let ring = SharedMemory::map(&fd, page_size() + data_bytes)?;
         enable(&fd, program)?;
-        let _memory = KernelMemory::new(PAGE_BYTES + data_bytes);
+        let _memory = KernelMemory::new(page_size() + data_bytes);
         Ok(Self { fd, counters: Vec::new(), ring, data_bytes, count: None, _memory })
     }
 
@@ -172,7 +172,7 @@ impl CpuClock {
         let mut tail = tail_word.load(Ordering::Relaxed);
         // SAFETY: only ranges between tail and head are passed, which the kernel leaves alone
         // until the tail moves.
-        let data = |from: usize, to: usize| unsafe { self.ring.bytes(PAGE_BYTES + from..PAGE_BYTES + to) };
+        let data = |from: usize, to: usize| unsafe { self.ring.bytes(page_size() + from..page_size() + to) };
         // The kernel's own word of a loss comes only with the next record, which may be much later.
         let has_overflowed = head - tail + MAX_RECORD_BYTES > self.data_bytes as u64;
         let mut last_record = 0;

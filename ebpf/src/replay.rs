@@ -77,7 +77,8 @@ unsafe extern "C" fn stacktap_read_copy(copy: &StackCopy, to: *mut u8, bytes: u6
     c_int::from(copy.read(address, out).is_none())
 }
 
-#[cfg(test)]
+// The steps of arm64 are tested in guests.
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use zerocopy::IntoBytes;
 

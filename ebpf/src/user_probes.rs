@@ -11,7 +11,7 @@ use crate::kernel_probes::{explain, probe_type};
 use crate::perf::{Scope, open_with_program};
 use crate::shared::{ProbeArgument, ProbeSite};
 
-/// The kernel's `struct pt_regs`, in order.
+/// The kernel's `struct pt_regs` on x86-64, in order.
 const REGISTERS: [&str; 20] = [
     "r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi", "rdi",
     "", "", "", "", "rsp",
@@ -70,7 +70,8 @@ impl UserProbes {
         arguments: &str,
         now: u64,
     ) -> Result<(), String> {
-        let mut parsed = arguments.split(' ').map(parse_argument);
+        let joined = arguments.replace(", ", ",");
+        let mut parsed = joined.split(' ').map(parse_argument);
         let (Some(Some(file)), Some(Some(name))) = (parsed.next(), parsed.next()) else {
             return Err(format!("a probe has its arguments in a form that is not supported: {arguments}"));
         };
@@ -81,17 +82,27 @@ impl UserProbes {
     }
 }
 
-/// `8@%rax` or `8@-16(%rbp)`.
+/// `8@%rax` or `8@-16(%rbp)`; on arm64 `8@x20` or `8@[sp,16]`.
 fn parse_argument(text: &str) -> Option<ProbeArgument> {
     let place = text.strip_prefix("8@").or(text.strip_prefix("-8@"))?;
-    let (displacement, register) = match place.strip_suffix(')').and_then(|place| place.split_once('(')) {
-        Some((displacement, register)) => {
-            (Some(if displacement.is_empty() { 0 } else { displacement.parse().ok()? }), register)
-        }
-        None => (None, place),
+    let (displacement, register) = if let Some(inside) = place.strip_prefix('[') {
+        let inside = inside.strip_suffix(']')?;
+        let (register, displacement) = inside.split_once(',').unwrap_or((inside, ""));
+        (Some(displacement), register)
+    } else {
+        let parts = place.strip_suffix(')').and_then(|place| place.split_once('('));
+        parts.map_or((None, place), |(displacement, register)| (Some(displacement), register))
     };
-    let register = register.strip_prefix('%').filter(|name| !name.is_empty())?;
-    let register_offset = 8 * REGISTERS.iter().position(|name| *name == register)? as u16;
+    let displacement = match displacement {
+        Some(digits) => Some(if digits.is_empty() { 0 } else { digits.parse().ok()? }),
+        None => None,
+    };
+    let index = match register.split_at_checked(1)? {
+        ("%", name) => REGISTERS.iter().position(|known| *known == name && !name.is_empty())?,
+        ("x", number) => number.parse().ok().filter(|&number| number < 31)?,
+        _ => (register == "sp").then_some(31)?,
+    };
+    let register_offset = 8 * index as u16;
     Some(ProbeArgument {
         register_offset,
         is_in_memory: displacement.is_some().into(),
@@ -112,6 +123,10 @@ mod tests {
         assert_eq!(
             [parse("8@%rbp"), parse("8@-16(%rsp)"), parse("8@(%rdi)")],
             [Some((32, 0, 0)), Some((152, 1, -16)), Some((112, 1, 0))]
+        );
+        assert_eq!(
+            [parse("8@x20"), parse("8@[sp,16]"), parse("8@[x1]"), parse("8@x31")],
+            [Some((160, 0, 0)), Some((248, 1, 16)), Some((8, 1, 0)), None]
         );
         assert_eq!(["-4@%eax", "8@$5", "8@%", "8@name(%rip)", "8@8(%rax,%rbx,8)"].map(parse), [None; 5]);
     }

@@ -7,6 +7,7 @@ mod cgroups;
 mod collector;
 mod docker;
 mod flame_graph;
+mod guest;
 mod images;
 mod isolation;
 mod kubernetes;
@@ -26,6 +27,7 @@ pub use cgroups::{Cgroups, container_id};
 pub use collector::Collector;
 pub use docker::Docker;
 pub use flame_graph::DrawnFrame;
+pub use guest::{Guest, Machine};
 pub use isolation::{enter_own_host, isolated};
 pub use kubernetes::Kubernetes;
 pub use oracle::{

@@ -5,7 +5,11 @@
 
 KEEP void pushes(void)
 {
+#ifdef __aarch64__
+	__asm__ volatile("" ::: "x19", "x20", "x21", "x22", "x29", "x30");
+#else
 	__asm__ volatile("" ::: "rbx", "rbp", "r12", "r13", "r14", "r15");
+#endif
 }
 
 KEEP void touch(void *first, void *second)

@@ -1,11 +1,11 @@
-"""Needs nothing of the standard library, which a guest lacks."""
+"""Imports next to nothing, since that is slow in a guest."""
 
 import time
 
 
 class Ledger:
     def rank(self):
-        end = time.thread_time() + 2.5
+        end = time.thread_time() + 1
         while time.thread_time() < end:
             sorted(range(500), key=lambda number: -number)
 

@@ -62,7 +62,7 @@ impl Elf {
         let header: FileHeader64<LE> = data.read(0)?;
         if header.e_ident.magic != elf::ELFMAG
             || header.e_ident.class != elf::ELFCLASS64
-            || header.e_machine.get(LE) != elf::EM_X86_64
+            || header.e_machine.get(LE) != crate::machine::ELF_MACHINE
         {
             return Err(Error::NotElf);
         }

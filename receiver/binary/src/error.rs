@@ -7,7 +7,7 @@ pub enum Error {
     Io(#[from] std::io::Error),
     #[error("its file system does not answer")]
     Stalled,
-    #[error("not an ELF file for x86-64")]
+    #[error("not an ELF file for this machine")]
     NotElf,
     #[error("bad {0}")]
     Malformed(&'static str),

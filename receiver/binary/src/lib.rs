@@ -3,6 +3,7 @@
 //! Every file is untrusted. Nothing is mapped into memory, so a file that shrinks gives an error
 //! and not a signal, and only the bytes that an answer needs are read.
 
+pub mod arm64;
 mod debug_file;
 mod elf;
 mod error;
@@ -13,6 +14,7 @@ mod go;
 mod identity;
 mod io;
 mod lookup;
+mod machine;
 mod symbols;
 #[cfg(test)]
 mod testing;
@@ -23,6 +25,7 @@ pub use error::{Error, Faults};
 pub use executable::Executable;
 pub use io::{OpenFile, Root, Stamp, within_deadline};
 pub use lookup::Symbol;
+pub use machine::IS_ARM64;
 pub use symbols::{
     DebuginfodOptions, Demangle, FunctionEntry, KernelSymbols, StaticProbe, Symbolizer, SymbolizerOptions,
 };

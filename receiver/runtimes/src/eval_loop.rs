@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use stacktap_binary::Executable;
+use stacktap_binary::arm64::{self, Instruction};
+use stacktap_binary::{Executable, IS_ARM64};
 
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 /// Bytes that only look like a jump lead all over the file, and seldom to one function this often.
@@ -15,8 +16,11 @@ pub(crate) fn function_parts(executable: &Executable, address: u64) -> Vec<Range
     let Some(hot) = executable.functions_at([address]).pop().flatten() else { return Vec::new() };
     let code = executable.bytes_at(hot.start, (hot.end - hot.start).min(MAX_FUNCTION_BYTES) as usize);
     let is_elsewhere = |target: &u64| !hot.contains(target) && executable.code().contains(target);
-    let mut targets: Vec<_> =
-        branch_targets(&code.unwrap_or_default(), hot.start).filter(is_elsewhere).take(MAX_TARGETS).collect();
+    let code = code.unwrap_or_default();
+    let mut targets: Vec<_> = match IS_ARM64 {
+        true => arm64_targets(&code, hot.start).filter(is_elsewhere).take(MAX_TARGETS).collect(),
+        false => branch_targets(&code, hot.start).filter(is_elsewhere).take(MAX_TARGETS).collect(),
+    };
     targets.sort_unstable();
     // A tail call goes to a function's start, however often it is made.
     targets.dedup();
@@ -36,5 +40,16 @@ fn branch_targets(code: &[u8], start: u64) -> impl Iterator<Item = u64> {
             Some(next.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into()))
         }
         _ => None,
+    })
+}
+
+fn arm64_targets(code: &[u8], start: u64) -> impl Iterator<Item = u64> {
+    (start..).step_by(4).zip(arm64::words(code)).filter_map(|(address, word)| {
+        match Instruction::decode(word) {
+            Instruction::Jump(distance) | Instruction::Branch(distance) => {
+                Some(address.wrapping_add_signed(distance))
+            }
+            _ => None,
+        }
     })
 }

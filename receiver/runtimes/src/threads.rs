@@ -4,22 +4,29 @@
 //! depends on the C library and on how the program was linked. So the places are searched for a
 //! value that proves itself, and the kernel side asks for the same proof at every sample.
 
+use stacktap_binary::IS_ARM64;
 use stacktap_ebpf::shared::{MAX_HOPS, THREAD_PATHS, ThreadPath};
 
 use crate::memory::{LiveMemory, Memory, PAGE_BYTES, is_pointer};
 
-/// Above the thread pointer: the C library's record of the thread, with glibc's first keys.
-const RECORD_WORDS: usize = 168;
-/// Below it: the thread-local variables of the program and its first libraries.
+/// The C library's record of the thread, with glibc's first keys. It lies above the thread pointer
+/// on x86-64, and below it on arm64.
+const RECORD_WORDS: usize = if IS_ARM64 { 256 } else { 168 };
+/// On the other side: the thread-local variables of the program and its first libraries.
 const VARIABLE_WORDS: usize = 256;
-/// glibc and musl both have the table of each library's thread-local variables here.
-const MODULE_TABLE: i32 = 8;
+/// Where glibc or musl has the table of each library's thread-local variables.
+const MODULE_TABLES: &[i32] = if IS_ARM64 { &[0, -8] } else { &[8] };
 const MODULE_TABLE_WORDS: usize = 128;
 const BLOCK_WORDS: usize = 128;
 /// Where glibc has the blocks of its later keys, or musl all of its keys, is within this.
 const INDIRECT_RECORD_WORDS: usize = RECORD_WORDS + 32;
 
 pub(crate) type Paths = [ThreadPath; THREAD_PATHS as usize];
+
+/// Whether `id`, the address of a thread's record, belongs with this thread pointer.
+pub(crate) fn is_thread_at(id: u64, thread_pointer: u64) -> bool {
+    if IS_ARM64 { (1..=PAGE_BYTES).contains(&thread_pointer.wrapping_sub(id)) } else { id == thread_pointer }
+}
 
 /// Keys come first: a thread-local variable may be cleared while the thread is without the lock.
 pub(crate) fn find_paths(
@@ -30,31 +37,42 @@ pub(crate) fn find_paths(
     let pointers = |base: u64, count| {
         (0..).step_by(8).zip(memory.words(base, count)).filter(|&(_, word)| is_pointer(word))
     };
+    // The nearest come first.
+    let beside = |is_below: bool, count: usize| -> Vec<(i32, u64)> {
+        if !is_below {
+            return pointers(thread_pointer, count).collect();
+        }
+        let start = thread_pointer.wrapping_sub(8 * count as u64);
+        // What the first thread has there may begin a mapping.
+        let start = if memory.word(start, 0).is_some() { start } else { thread_pointer & !(PAGE_BYTES - 1) };
+        let below = thread_pointer.wrapping_sub(start) as i32;
+        let mut found: Vec<_> =
+            pointers(start, below as usize / 8).map(|(at, word)| (at - below, word)).collect();
+        found.reverse();
+        found
+    };
     let is_other = |&(_, word): &(i32, u64)| word != thread_pointer;
 
-    let mut first_keys = pointers(thread_pointer, RECORD_WORDS).map(|(hop, word)| (vec![hop], word));
+    let mut first_keys = beside(IS_ARM64, RECORD_WORDS).into_iter().map(|(hop, word)| (vec![hop], word));
     let mut later_keys =
-        pointers(thread_pointer, INDIRECT_RECORD_WORDS).filter(is_other).flat_map(|(first, block)| {
+        beside(IS_ARM64, INDIRECT_RECORD_WORDS).into_iter().filter(is_other).flat_map(|(first, block)| {
             // A list of threads leads to the record of another one.
             let is_thread = memory.word(block, 0) == Some(block);
             pointers(block, if is_thread { 0 } else { BLOCK_WORDS })
                 .map(move |(hop, word)| (vec![first, hop], word))
         });
-    let start = thread_pointer.wrapping_sub(8 * VARIABLE_WORDS as u64);
-    // The first thread's variables may begin a mapping.
-    let start = if memory.word(start, 0).is_some() { start } else { thread_pointer & !(PAGE_BYTES - 1) };
-    let below = thread_pointer.wrapping_sub(start) as i32;
-    let variables: Vec<_> =
-        pointers(start, below as usize / 8).map(|(at, word)| (vec![at - below], word)).collect();
-    let table = memory.word(thread_pointer, MODULE_TABLE as u32).unwrap_or(0);
-    let mut loaded_later = pointers(table, MODULE_TABLE_WORDS).flat_map(|(module, block)| {
-        pointers(block, BLOCK_WORDS).map(move |(hop, word)| (vec![MODULE_TABLE, module, hop], word))
+    let mut variables = beside(!IS_ARM64, VARIABLE_WORDS).into_iter().map(|(hop, word)| (vec![hop], word));
+    let mut loaded_later = MODULE_TABLES.iter().flat_map(|&first| {
+        let table = memory.word(thread_pointer.wrapping_add_signed(first.into()), 0).unwrap_or(0);
+        pointers(table, MODULE_TABLE_WORDS).flat_map(move |(module, block)| {
+            pointers(block, BLOCK_WORDS).map(move |(hop, word)| (vec![first, module, hop], word))
+        })
     });
 
     let finds_in = |place: &mut dyn Iterator<Item = (Vec<i32>, u64)>| -> Vec<_> {
         place.filter(|&(_, word)| is_state(word)).take(2).map(|(hops, _)| hops).collect()
     };
-    let mut finds = vec![finds_in(&mut first_keys), finds_in(&mut variables.into_iter().rev())];
+    let mut finds = vec![finds_in(&mut first_keys), finds_in(&mut variables)];
     if finds[0].is_empty() {
         finds.extend([finds_in(&mut later_keys), finds_in(&mut loaded_later)]);
     }
@@ -66,16 +84,28 @@ pub(crate) fn find_paths(
 
 impl LiveMemory {
     /// The first thread's pointer, for a process that has not been sampled. glibc registers a list
-    /// that lies in its record of the thread, and that record has its own address twice.
+    /// that lies in its record of the thread.
     pub fn thread_pointer(&self) -> Option<u64> {
         let (mut list, mut length) = (0u64, 0usize);
         // SAFETY: the call writes one word to each of the two locals.
         let status =
             unsafe { libc::syscall(libc::SYS_get_robust_list, self.pid, &raw mut list, &raw mut length) };
-        let below = (0..RECORD_WORDS as u64).map(|index| list.wrapping_sub(8 * index));
-        below
-            .take_while(|_| status == 0 && is_pointer(list))
-            .find(|&address| [0, 16].map(|offset| self.word(address, offset)) == [Some(address); 2])
+        let mut distances =
+            (0..RECORD_WORDS as u64).map(|index| 8 * index).take_while(|_| status == 0 && is_pointer(list));
+        if IS_ARM64 {
+            // After the record comes the table of modules, whose first has its variables just above.
+            let first_block =
+                |address| self.word(self.word(address, 0).filter(|&table| is_pointer(table))?, 16);
+            distances.map(|distance| list + distance).find(|&address| {
+                first_block(address)
+                    .is_some_and(|block| (16..PAGE_BYTES).contains(&block.wrapping_sub(address)))
+            })
+        } else {
+            // The record starts with its own address, twice.
+            let is_record =
+                |&address: &u64| [0, 16].map(|offset| self.word(address, offset)) == [Some(address); 2];
+            distances.find_map(|distance| Some(list - distance).filter(is_record))
+        }
     }
 }
 
@@ -107,12 +137,14 @@ mod tests {
 
     #[test]
     fn every_kind_of_place_is_found() {
-        assert_eq!(paths_in(&[(THREAD - 16, STATE), (THREAD + 792, STATE)]), [[792], [-16]]);
-        assert_eq!(paths_in(&[(THREAD + 128, 0x3_0000), (0x3_0008, STATE)]), [[128, 8]]);
+        let [variable, key, keys] = [-16, 792, 128].map(|hop| if IS_ARM64 { -hop } else { hop });
+        let (table, at) = (MODULE_TABLES[0], |hop: i32| THREAD.wrapping_add_signed(hop.into()));
+        assert_eq!(paths_in(&[(at(variable), STATE), (at(key), STATE)]), [[key], [variable]]);
+        assert_eq!(paths_in(&[(at(keys), 0x3_0000), (0x3_0008, STATE)]), [[keys, 8]]);
         assert_eq!(
-            paths_in(&[(THREAD + 8, 0x3_0000), (0x3_0020, 0x4_0000), (0x4_0018, STATE)]),
-            [[8, 32, 24]]
+            paths_in(&[(at(table), 0x3_0000), (0x3_0020, 0x4_0000), (0x4_0018, STATE)]),
+            [[table, 32, 24]]
         );
-        assert!(paths_in(&[(THREAD + 8, 0x3_0000)]).is_empty());
+        assert!(paths_in(&[(at(table), 0x3_0000)]).is_empty());
     }
 }

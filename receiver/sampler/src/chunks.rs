@@ -119,12 +119,14 @@ fn pack_frame(FrameRule { cfa, return_address, frame_pointer, base }: FrameRule)
         Cfa::Offset { register, offset } => (packed::RULE_OFFSET, register, offset, 0),
         Cfa::Deref { register, offset, addend } => (packed::RULE_DEREF, register, offset, addend),
         Cfa::Plt { register, offset, pushed_at } => (packed::RULE_PLT, register, offset, pushed_at),
+        Cfa::GoCall { offset } => (packed::RULE_GO_CALL, packed::REG_STACK as u8, offset, 0),
     };
     // In the order of `enum tracked`.
     let saved = [return_address, frame_pointer, base].map(|saved| match saved {
         Saved::Unchanged => (packed::PLACE_UNCHANGED, 0),
         Saved::Lost => (packed::PLACE_LOST, 0),
         Saved::AtCfa(offset) => (packed::PLACE_CFA, offset),
+        Saved::AtCfaBase(offset) => (packed::PLACE_CFA_BASE, offset),
         Saved::AtFramePointer(offset) => (packed::PLACE_FRAME_POINTER, offset),
         Saved::InRegister(number) => (packed::PLACE_REGISTER, number.into()),
     });

@@ -1,13 +1,14 @@
 //! Finds the Go table, and the runtime's `moduledata`, which says what its offsets count from.
 
 use object::LittleEndian as LE;
-use object::elf::{R_X86_64_RELATIVE, Rela64};
+use object::elf::Rela64;
 use object::{U32, U64};
 
 use super::{BAD, GoTable, Layout};
 use crate::elf::Elf;
 use crate::error::{Error, Result};
 use crate::io::{Reader, Region, SortedTable};
+use crate::machine::{INSTRUCTION_UNIT, RELATIVE};
 
 const MAX_SEARCHED_BYTES: u64 = 256 << 20;
 
@@ -27,9 +28,9 @@ const MODULE_TEXT: u64 = 22;
 impl Layout {
     fn of(header: u64) -> Option<Self> {
         // The magic number, two bytes of padding, the instruction size and the pointer size.
-        match header {
-            0x0801_0000_ffff_fff0 => Some(Self::Go118),
-            0x0801_0000_ffff_fff1 => Some(Self::Go120),
+        match header ^ INSTRUCTION_UNIT << 48 {
+            0x0800_0000_ffff_fff0 => Some(Self::Go118),
+            0x0800_0000_ffff_fff1 => Some(Self::Go120),
             _ => None,
         }
     }
@@ -135,7 +136,7 @@ fn find_relocation(elf: &Elf, matches: impl Fn(u64, u64) -> bool) -> Result<Opti
     let mut found = None;
     relocations.slice(0, relocations.len().min(MAX_SEARCHED_BYTES))?.for_each(|relocation: Rela64<LE>| {
         let (place, value) = (relocation.r_offset.get(LE), relocation.r_addend.get(LE) as u64);
-        if relocation.r_type(LE, false) == R_X86_64_RELATIVE && place >> 56 == 0 && matches(place, value) {
+        if relocation.r_type(LE, false) == RELATIVE && place >> 56 == 0 && matches(place, value) {
             found.get_or_insert((place, value));
         }
     })?;

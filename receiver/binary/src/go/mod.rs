@@ -4,6 +4,7 @@ mod build;
 mod lines;
 mod locate;
 mod rows;
+mod rows_arm64;
 
 use std::ops::Range;
 
@@ -11,6 +12,7 @@ pub(crate) use lines::GoLines;
 
 use crate::error::{Error, Result};
 use crate::io::{Reader, Region, SortedTable};
+use crate::machine::INSTRUCTION_UNIT;
 
 const BAD: Error = Error::Malformed("Go line table");
 /// Bounds the work on one function's table.
@@ -123,7 +125,7 @@ impl<'a> GoReader<'a> {
                     continue;
                 }
                 if has_value {
-                    let end = address.checked_add(number.into()).ok_or(BAD)?;
+                    let end = address.checked_add(u64::from(number) * INSTRUCTION_UNIT).ok_or(BAD)?;
                     if !visit(address..end, value) {
                         return Ok(());
                     }

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Function, GoReader, GoTable, field};
+use super::{Function, GoReader, GoTable, field, rows_arm64};
 use crate::error::{Error, Result};
+use crate::machine::IS_ARM64;
 use crate::unwind::{Rule, Saved, Spans};
 
 const IS_TOP_FRAME: u8 = 1;
@@ -48,8 +49,8 @@ fn describe_function(
     sizes: Vec<(Range<u64>, i32)>,
     spans: &mut Spans,
 ) -> Result<()> {
-    let [_, flags, ..] = reader.field(function, reader.table.layout.flags_offset())?.to_le_bytes();
-    let name = if flags == 0 { &[] } else { reader.name(function)? };
+    let [id, flags, ..] = reader.field(function, reader.table.layout.flags_offset())?.to_le_bytes();
+    let name = if flags == 0 && id == 0 { &[] } else { reader.name(function)? };
     let switches_stacks = flags & WRITES_STACK_POINTER != 0;
     let code = function.code.clone();
 
@@ -60,6 +61,8 @@ fn describe_function(
         spans.push((code, Rule::Root));
     } else if switches_stacks && (name == b"runtime.morestack" || sizes.iter().all(|&(_, size)| size == 0)) {
         spans.push((code, Rule::StackSwitch));
+    } else if IS_ARM64 {
+        rows_arm64::describe_frames(name, switches_stacks, sizes, spans);
     } else {
         for (span, size) in sizes {
             let saved = if size > 0 { Saved::AtCfa(-16) } else { Saved::Unchanged };

@@ -158,10 +158,11 @@ impl KernelSymbols {
 fn parse_line(line: &[u8]) -> Option<(u64, &[u8], &str)> {
     let mut fields = line.trim_ascii_end().split(|byte| b" \t".contains(byte));
     let (address, kind, name) = (fields.next()?, fields.next()?, fields.next()?);
-    // The padding before each function has a symbol of its own.
+    // The padding before each function has a symbol of its own, as has the start of code in an arm64 module.
     if !matches!(kind, b"t" | b"T" | b"w" | b"W")
         || name.starts_with(b"__pfx_")
         || name.starts_with(b"__cfi_")
+        || name.starts_with(b"$")
     {
         return None;
     }
@@ -196,13 +197,14 @@ impl ImageBuilder {
         // Markers such as `__entry_text_start` share their address with a function.
         let is_marker =
             |name: &[u8]| name.ends_with(b"text") || name.ends_with(b"_start") || name.ends_with(b"_end");
+        let is_system_call = name.starts_with(b"__x64_sys_") || name.starts_with(b"__arm64_sys_");
         match &mut self.pending {
             _ if self.end.is_some() => {}
             // What follows is start-up code, freed long ago.
             _ if name == b"_etext" => self.end = Some(address),
             Some((pending, _)) if address < *pending => {}
             Some((pending, alias)) if address == *pending => {
-                if is_marker(alias) || name.starts_with(b"__x64_sys_") {
+                if is_marker(alias) || alias.starts_with(b"__pi_") || is_system_call {
                     *alias = name.into();
                 }
             }

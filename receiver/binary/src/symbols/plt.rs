@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use hashbrown::HashMap;
 use object::LittleEndian as LE;
-use object::elf::{self, Rela64, Sym64};
+use object::elf::{Rela64, Sym64};
 
 use super::table::{Symbol, SymbolList};
+use crate::arm64::{self, Instruction, Transfer};
 use crate::elf::Elf;
 use crate::error::Result;
 use crate::io::Allowance;
+use crate::machine::{INDIRECT, IS_ARM64, RELATIVE};
 
 const MAX_PLT_BYTES: u64 = 16 << 20;
 const MAX_RELOCATION_BYTES: u64 = 256 << 20;
@@ -26,7 +28,8 @@ pub(super) fn stubs(elf: &Elf, code: &Range<u64>, known: &[SymbolList]) -> Resul
             let bytes = elf.load_section(section, MAX_PLT_BYTES)?;
             // A stub may be 6 bytes, and is tracked with ten times that.
             allowances.push(Allowance::of(bytes.len() as u64 * 10, "table of stubs")?);
-            find_jumps(&bytes, section.addresses.start, |slot, stub| {
+            let find = if IS_ARM64 { find_arm64_jumps } else { find_jumps };
+            find(&bytes, section.addresses.start, &mut |slot, stub| {
                 by_slot
                     .insert(slot, Symbol { start: start + stub.start, size: stub.end - stub.start, name: 0 });
             });
@@ -39,7 +42,7 @@ pub(super) fn stubs(elf: &Elf, code: &Range<u64>, known: &[SymbolList]) -> Resul
         let entries = elf.raw_data(section)?;
         if !by_slot.is_empty() && entries.len() <= MAX_RELOCATION_BYTES {
             entries.for_each(|entry: Rela64<LE>| {
-                if entry.r_type(LE, false) != elf::R_X86_64_RELATIVE {
+                if entry.r_type(LE, false) != RELATIVE {
                     relocations.extend(by_slot.remove(&entry.r_offset.get(LE)).map(|stub| (stub, entry)));
                 }
             })?;
@@ -50,7 +53,7 @@ pub(super) fn stubs(elf: &Elf, code: &Range<u64>, known: &[SymbolList]) -> Resul
     let dynamic_symbols = elf.section(".dynsym").map(|section| elf.raw_data(section)).transpose()?;
     let mut dynamic_symbols = dynamic_symbols.as_ref().map(crate::io::Reader::new);
     for (stub, relocation) in relocations {
-        if relocation.r_type(LE, false) == elf::R_X86_64_IRELATIVE {
+        if relocation.r_type(LE, false) == INDIRECT {
             let resolver = u32::try_from((relocation.r_addend.get(LE) as u64).wrapping_sub(code.start));
             let aliases =
                 known.first().zip(resolver.ok()).map_or(&[][..], |(list, resolver)| list.aliases(resolver));
@@ -95,7 +98,7 @@ fn uncovered(section: Symbol, stubs: &[Symbol]) -> Vec<Symbol> {
 }
 
 /// Reports the slot that each stub jumps through, and the stub's offsets. Stubs take 8 or 16 bytes.
-fn find_jumps(plt: &[u8], address: u64, mut report: impl FnMut(u64, Range<u32>)) {
+fn find_jumps(plt: &[u8], address: u64, report: &mut dyn FnMut(u64, Range<u32>)) {
     let slot_at = |offset: usize| {
         let stub = plt.get(offset..)?;
         let rest = stub.strip_prefix(&END_BRANCH).unwrap_or(stub);
@@ -110,6 +113,26 @@ fn find_jumps(plt: &[u8], address: u64, mut report: impl FnMut(u64, Range<u32>))
         if let Some(slot) = slot_at(offset) {
             let end = offset + if slot_at(offset + 8).is_some() { 8 } else { 16 };
             report(slot, offset as u32..end.min(plt.len()) as u32);
+        }
+    }
+}
+
+/// The same for arm64, where a stub is `adrp`, `ldr`, `add` and `br`, perhaps with checks around them.
+fn find_arm64_jumps(plt: &[u8], address: u64, report: &mut dyn FnMut(u64, Range<u32>)) {
+    let (mut start, mut page, mut slot) = (0, 0, None);
+    for (offset, word) in (0u32..).step_by(4).zip(arm64::words(plt)) {
+        match Instruction::decode(word) {
+            Instruction::Page { distance, .. } => {
+                page = ((address + u64::from(offset)) & !0xfff).wrapping_add_signed(distance);
+            }
+            Instruction::Transfer(Transfer { is_load: true, offset, .. }) => {
+                slot = Some(page.wrapping_add_signed(offset.into()));
+            }
+            Instruction::JumpThrough(_) | Instruction::Padding => {
+                slot.take().into_iter().for_each(|slot| report(slot, start..offset + 4));
+                start = offset + 4;
+            }
+            _ => {}
         }
     }
 }

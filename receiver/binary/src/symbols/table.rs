@@ -14,6 +14,7 @@ use crate::elf::Elf;
 use crate::error::{Error, Result};
 use crate::executable::Executable;
 use crate::io::{Reader, Region};
+use crate::machine::IS_ARM64;
 
 const MAX_SYMBOL_BYTES: u64 = 384 << 20;
 const MAX_MINI_DEBUG_BYTES: u64 = 64 << 20;
@@ -134,7 +135,10 @@ impl SymbolList {
             let (address, name) = (entry.st_value.get(LE), entry.st_name.get(LE));
             let is_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE].contains(&entry.st_type());
             let is_defined = (1..elf::SHN_LORESERVE).contains(&entry.st_shndx.get(LE));
-            if is_code && is_defined && name != 0 && code.contains(&address) && symbols.len() <= max_symbols {
+            // On arm64 these are `$x` and `$d`, which mark where code and data begin.
+            let is_marker =
+                IS_ARM64 && (entry.st_type(), entry.st_bind()) == (elf::STT_NOTYPE, elf::STB_LOCAL);
+            if is_code && !is_marker && is_defined && name != 0 && code.contains(&address) && symbols.len() <= max_symbols {
                 let size = entry.st_size.get(LE).min(code.end - address) as u32;
                 symbols.push(Symbol { start: (address - code.start) as u32, size, name });
             }

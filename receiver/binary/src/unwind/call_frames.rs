@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gimli::{BaseAddresses, DebugFrame, EhFrame, LittleEndian, UnwindContext, UnwindSection};
+use gimli::{BaseAddresses, DebugFrame, EhFrame, LittleEndian, UnwindContext, UnwindSection, Vendor};
 use object::elf::PT_GNU_EH_FRAME;
 
 use super::Spans;
@@ -10,12 +10,15 @@ use super::dwarf_rules::{Slice, describe_entry};
 use crate::elf::Elf;
 use crate::error::{Error, Result};
 use crate::io::{Allowance, Reader, Region, SortedTable};
+use crate::machine::IS_ARM64;
 
 /// Version 1; a pc-relative pointer, a count and a table of 32-bit offsets. Every linker writes this.
 const USUAL_HEADER: u32 = u32::from_le_bytes([1, 0x1b, 0x03, 0x3b]);
 const MAX_SCANNED_BYTES: u64 = 64 << 20;
 /// Bounds the work that one range of code can cause.
 const MAX_BYTES_PER_RANGE: usize = 4 << 20;
+/// arm64 has an instruction of its own, for return addresses that are signed.
+const VENDOR: Vendor = if IS_ARM64 { Vendor::AArch64 } else { Vendor::Default };
 const BAD: Error = Error::Malformed("call frame information");
 
 pub(crate) struct CallFrames {
@@ -209,6 +212,7 @@ impl<'a> EntryReader<'a> {
             self.cie_offset = None;
             self.pair.clear();
             self.append_entry(cie_offset)?;
+            drop_arm64_letters(&mut self.pair);
             (self.cie_offset, self.cie_bytes) = (Some(cie_offset), self.pair.len());
         }
         let at = self.cie_bytes;
@@ -220,9 +224,28 @@ impl<'a> EntryReader<'a> {
         match self.section.address {
             Some(address) => {
                 let bases = BaseAddresses::default().set_eh_frame((address + offset).wrapping_sub(at as u64));
-                parse(&EhFrame::new(&self.pair, LittleEndian), &bases, at, request)
+                let mut section = EhFrame::new(&self.pair, LittleEndian);
+                section.set_vendor(VENDOR);
+                parse(&section, &bases, at, request)
             }
-            None => parse(&DebugFrame::new(&self.pair, LittleEndian), &BaseAddresses::default(), at, request),
+            None => {
+                let mut section = DebugFrame::new(&self.pair, LittleEndian);
+                section.set_vendor(VENDOR);
+                parse(&section, &BaseAddresses::default(), at, request)
+            }
+        }
+    }
+}
+
+/// gimli refuses a CIE whose augmentation says which key signs return addresses (`B`), or that the
+/// stack is tagged (`G`). Neither has data, or changes a rule. A `DW_CFA_nop` keeps the length.
+fn drop_arm64_letters(cie: &mut [u8]) {
+    const AUGMENTATION: usize = 9;
+    let Some(rest) = cie.get_mut(AUGMENTATION..).filter(|_| IS_ARM64) else { return };
+    for letter in *b"BG" {
+        if let Some(at) = rest.iter().take_while(|&&byte| byte != 0).position(|&byte| byte == letter) {
+            rest[at] = 0;
+            rest[at..].rotate_left(1);
         }
     }
 }

@@ -48,10 +48,9 @@ fn rule<'a>(
     return_address: Register,
     operations: &impl Fn(&UnwindExpression<usize>) -> Option<Operations<'a>>,
 ) -> Option<Rule> {
-    let return_address = match row.register(return_address)? {
-        RegisterRule::Undefined => return Some(Rule::Root),
-        rule => saved(Some(rule), operations).filter(|&saved| saved != Saved::Unchanged)?,
-    };
+    if row.register(return_address) == Some(RegisterRule::Undefined) {
+        return Some(Rule::Root);
+    }
     // `longjmp` and its kin say that the caller's stack pointer is not the CFA.
     if !matches!(row.register(Register(STACK_POINTER.into())), None | Some(RegisterRule::ValOffset(0))) {
         return None;
@@ -62,13 +61,18 @@ fn rule<'a>(
         }
         CfaRule::Expression(expression) => computed_cfa(&operations(expression)?)?,
     };
+    let return_address = match saved(row.register(return_address), cfa, operations)? {
+        // A link register. On x86-64 the number is that of no general register.
+        Saved::Unchanged => Saved::InRegister(general(return_address)?),
+        place => place,
+    };
     let callee_saved =
-        |number: u8| saved(row.register(Register(number.into())), operations).unwrap_or(Saved::Lost);
+        |number: u8| saved(row.register(Register(number.into())), cfa, operations).unwrap_or(Saved::Lost);
     Some(Rule::Frame(FrameRule {
         cfa,
         return_address,
         frame_pointer: callee_saved(FRAME_POINTER),
-        base: callee_saved(BASE),
+        base: BASE.map_or(Saved::Lost, callee_saved),
     }))
 }
 
@@ -78,11 +82,12 @@ fn general(register: Register) -> Option<u8> {
 
 fn saved<'a>(
     rule: Option<RegisterRule<usize>>,
+    cfa: Cfa,
     operations: &impl Fn(&UnwindExpression<usize>) -> Option<Operations<'a>>,
 ) -> Option<Saved> {
     match rule {
         None | Some(RegisterRule::SameValue) => Some(Saved::Unchanged),
-        Some(RegisterRule::Offset(offset)) => offset.try_into().ok().map(Saved::AtCfa),
+        Some(RegisterRule::Offset(offset)) => Saved::at(cfa, offset),
         Some(RegisterRule::Register(register)) => general(register).map(Saved::InRegister),
         // gcc writes this in functions that realign the stack.
         Some(RegisterRule::Expression(expression)) => match operations(&expression)?[..] {

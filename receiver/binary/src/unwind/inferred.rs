@@ -1,4 +1,4 @@
-//! Rules for code that no table describes, worked out from its instructions.
+//! Rules for x86-64 code that no table describes, worked out from its instructions.
 //!
 //! Every process runs some: the dynamic linker's entry, `_init`, the C runtime's constructors, the
 //! system call in `clone`. A stretch of code is trusted only if all its paths agree on the stack's
@@ -10,11 +10,12 @@ use hashbrown::HashMap;
 use yaxpeax_arch::LengthedInstruction;
 use yaxpeax_x86::long_mode::{InstDecoder, Opcode, Operand, RegSpec};
 
-use super::Spans;
 use super::rule::{Cfa, Rule, STACK_POINTER, Saved};
+use super::{Spans, inferred_arm64};
 use crate::elf::Elf;
 use crate::error::Result;
 use crate::io::Reader;
+use crate::machine::IS_ARM64;
 
 /// `mov $15, %rax; syscall`, that is `rt_sigreturn`.
 const SIGNAL_RETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05];
@@ -54,6 +55,10 @@ pub(super) fn describe(elf: &Elf, gaps: &[Range<u64>], spans: &mut Spans) -> Res
         let mut reader = Reader::new(&data);
         for gap in gaps.iter().filter(|gap| segment.addresses.contains(&gap.start)) {
             let code = reader.bytes(gap.start - segment.addresses.start, gap.end - gap.start)?;
+            if IS_ARM64 {
+                inferred_arm64::describe(code, gap.start, elf.entry, spans);
+                continue;
+            }
             let lazy_plt = elf.section(".plt").map(|section| section.addresses.clone());
             Gap { code, address: gap.start, trusted: HashMap::new(), steps_left: 8 * code.len(), spans }
                 .describe(elf.entry, lazy_plt);

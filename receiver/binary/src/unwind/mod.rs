@@ -3,6 +3,7 @@
 mod call_frames;
 mod dwarf_rules;
 mod inferred;
+mod inferred_arm64;
 mod rule;
 
 use std::ops::Range;

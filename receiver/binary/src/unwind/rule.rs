@@ -1,9 +1,12 @@
-//! How to get from a frame to its caller. Registers go by their DWARF numbers on x86-64.
+//! How to get from a frame to its caller. Registers go by their DWARF numbers.
 
-pub(crate) const BASE: u8 = 3;
-pub(crate) const FRAME_POINTER: u8 = 6;
-pub(crate) const STACK_POINTER: u8 = 7;
-pub(crate) const GENERAL_REGISTERS: u8 = 16;
+use crate::arm64;
+use crate::machine::IS_ARM64;
+
+pub(crate) const BASE: Option<u8> = if IS_ARM64 { None } else { Some(3) };
+pub(crate) const FRAME_POINTER: u8 = if IS_ARM64 { arm64::FRAME_POINTER } else { 6 };
+pub(crate) const STACK_POINTER: u8 = if IS_ARM64 { arm64::STACK_POINTER } else { 7 };
+pub(crate) const GENERAL_REGISTERS: u8 = if IS_ARM64 { 32 } else { 16 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
@@ -27,7 +30,7 @@ pub struct FrameRule {
     pub cfa: Cfa,
     pub return_address: Saved,
     pub frame_pointer: Saved,
-    /// `rbx`, which the dynamic linker's trampoline needs.
+    /// `rbx`, which the dynamic linker's trampoline needs on x86-64.
     pub base: Saved,
 }
 
@@ -50,6 +53,10 @@ pub enum Cfa {
         offset: i32,
         pushed_at: i8,
     },
+    /// On arm64, the stack pointer that a goroutine had when it called C, plus `offset`.
+    GoCall {
+        offset: i32,
+    },
 }
 
 /// Where the caller's value of a register is.
@@ -58,10 +65,26 @@ pub enum Saved {
     Unchanged,
     Lost,
     AtCfa(i16),
+    /// From the CFA less its offset. arm64 saves registers at the bottom of a frame, however large.
+    AtCfaBase(i16),
     AtFramePointer(i16),
     InRegister(u8),
 }
 
+impl Saved {
+    /// The place that is `offset` bytes from `cfa`.
+    pub(crate) fn at(cfa: Cfa, offset: i64) -> Option<Self> {
+        match (offset.try_into(), cfa) {
+            (Ok(offset), _) => Some(Self::AtCfa(offset)),
+            (_, Cfa::Offset { offset: size, .. }) if IS_ARM64 => {
+                offset.checked_add(size.into())?.try_into().ok().map(Self::AtCfaBase)
+            }
+            _ => None,
+        }
+    }
+}
+
+/// As x86-64 lays frames out.
 impl Rule {
     /// A frame of `size` bytes, the return address included.
     pub(crate) fn sized(size: i32, frame_pointer: Saved) -> Self {

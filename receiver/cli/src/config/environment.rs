@@ -142,7 +142,7 @@ fn host_attributes() -> Vec<Attribute> {
     let detected = [
         Some(Attribute::text("host.name", host_name())),
         machine_id.map(|id| Attribute::text("host.id", clean_text(id.trim_ascii()))),
-        Some(Attribute::text("host.arch", "amd64")),
+        Some(Attribute::text("host.arch", if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" })),
         Some(Attribute::text("os.type", "linux")),
     ];
     // These would describe the agent, and every profiled process has its own.

@@ -9,6 +9,7 @@ use stacktap_model::clean_text;
 
 use self::lines::LineFormat;
 use crate::memory::{Described, MAX_TEXT_BYTES, Memory, is_pointer};
+use crate::threads::is_thread_at;
 use crate::{Named, ScriptCode, Unsupported};
 
 pub(crate) const EVAL_FUNCTION: &str = "_PyEval_EvalFrameDefault";
@@ -30,7 +31,7 @@ impl Python {
 
     pub fn is_thread_state(&self, memory: &impl Memory, state: u64, thread_pointer: u64) -> bool {
         let is_link = |offset| memory.word(state, offset).is_some_and(|word| word == 0 || is_pointer(word));
-        memory.word(state, self.layout.thread_id) == Some(thread_pointer)
+        memory.word(state, self.layout.thread_id).is_some_and(|id| is_thread_at(id, thread_pointer))
             && memory.word(state, THREAD_INTERPRETER).is_some_and(is_pointer)
             && [0, 8].into_iter().all(is_link)
             && self.has_sound_frame(memory, state)

@@ -22,7 +22,7 @@ pub(super) enum Classes {
     /// The class points at an extension, and that at a hash table.
     Table { extension: u32, table: u32 },
     /// The class points at its values. Its shape, which the VM holds, says what each is.
-    Shaped { values: u32, vm_variable: u64 },
+    Shaped { values: u32, vm_variable: u64, list: u32 },
 }
 
 impl Classes {
@@ -47,7 +47,10 @@ impl Classes {
             vec![Self::Fields]
         } else if objects.layout.vm_shapes != 0 {
             let vm_variable = executable.symbols(["ruby_current_vm_ptr"])[0]?.address;
-            offsets().map(|values| Self::Shaped { values, vm_variable }).collect()
+            // Two locks come before the list in the VM, and glibc's are a word larger on arm64.
+            let lists = [0, 16].map(|extra| objects.layout.vm_shapes + extra);
+            let ways = |list| offsets().map(move |values| Self::Shaped { values, vm_variable, list });
+            lists.into_iter().flat_map(ways).collect()
         } else {
             offsets()
                 .flat_map(|extension| offsets().map(move |table| Self::Table { extension, table }))
@@ -111,9 +114,8 @@ impl Classes {
                     memory.words(memory.word(table, layout.table_entries)?, count * TABLE_ENTRY_WORDS);
                 Some(words.as_chunks().0.iter().map(|&[_, key, value]| (key, value)).collect())
             }
-            Self::Shaped { values, vm_variable } => {
-                let shapes =
-                    memory.word(memory.word(vm_variable.wrapping_sub(bias), 0)?, layout.vm_shapes)?;
+            Self::Shaped { values, vm_variable, list } => {
+                let shapes = memory.word(memory.word(vm_variable.wrapping_sub(bias), 0)?, list)?;
                 let (values, mut variables) = (memory.word(class, values)?, Vec::new());
                 // The high half of an object's flags is its shape. Each shape adds at most one variable to its parent.
                 let mut id = memory.half(class, 4)?;

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use stacktap_binary::Executable;
+use stacktap_binary::arm64::{self, Instruction, Transfer};
+use stacktap_binary::{Executable, IS_ARM64};
 use stacktap_ebpf::shared::RubyLayout;
 use stacktap_model::clean_text;
 use yaxpeax_arch::LengthedInstruction;
@@ -26,7 +27,8 @@ pub(super) fn of(
     else {
         return Err(Unsupported { language: Language::Ruby, version, problem: Unsupported::UNKNOWN });
     };
-    if let Some(flag) = gc_flag(|address| executable.bytes_at(address, 15), gc_function) {
+    let find = if IS_ARM64 { arm64_gc_flag } else { gc_flag };
+    if let Some(flag) = find(|address| executable.bytes_at(address, 15), gc_function) {
         [layout.vm_heap, layout.heap_flags, layout.heap_is_collecting] = flag;
     }
     Ok((version, release, layout))
@@ -70,6 +72,30 @@ fn gc_flag(code_at: impl Fn(u64) -> Option<Vec<u8>>, mut address: u64) -> Option
     Some([heap, flags, 1u32.checked_shl(bit?)?])
 }
 
+/// Here the address of the VM comes from loads too, so only the last two count.
+fn arm64_gc_flag(code_at: impl Fn(u64) -> Option<Vec<u8>>, mut address: u64) -> Option<[u32; 3]> {
+    let mut offsets = Vec::new();
+    for _ in 0..MAX_INSTRUCTIONS {
+        let mut distance = 4;
+        match Instruction::decode(arm64::words(&code_at(address)?).next()?) {
+            Instruction::Transfer(Transfer { is_load: true, base, offset, .. })
+                if base != arm64::STACK_POINTER =>
+            {
+                offsets.push(u32::try_from(offset).ok()?);
+            }
+            Instruction::ExtractBit { bit, .. } => {
+                let &[heap, flags] = offsets.last_chunk()?;
+                return Some([heap, flags, 1u32.checked_shl(bit)?]);
+            }
+            Instruction::Jump(ahead) | Instruction::Call(Some(ahead)) => distance = ahead,
+            Instruction::Return => break,
+            _ => {}
+        }
+        address = address.wrapping_add_signed(distance);
+    }
+    None
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -91,5 +117,11 @@ mod tests {
         let code_at = |address: u64| code.get(address as usize..).map(Vec::from);
         assert_eq!(gc_flag(code_at, 0), Some([0x450, 0x14, 32]));
         assert_eq!(gc_flag(code_at, 19), None);
+
+        // adrp x0, .; ldr x0, [x0, #3072]; ldr x0, [x0]; ldr x0, [x0, #1128]; ldr x0, [x0, #16]; ubfx w0, w0, #5, #1
+        let words = [0xd000_15a0u32, 0xf946_0000, 0xf940_0000, 0xf942_3400, 0xf940_0800, 0x5305_1400];
+        let code_at = |address: u64| Some(words.get(address as usize / 4)?.to_le_bytes().into());
+        assert_eq!(arm64_gc_flag(code_at, 0), Some([1128, 16, 32]));
+        assert_eq!(arm64_gc_flag(code_at, 16), None);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use stacktap_binary::{Demangle, Executable, FunctionEntry, OpenFile, Root, StaticProbe};
+use stacktap_binary::{Demangle, Executable, FunctionEntry, IS_ARM64, OpenFile, Root, StaticProbe};
 use stacktap_ebpf::shared::SITE_CODE_OFFSET;
 use stacktap_ebpf::{EventSource, Handler, Nearest};
 
@@ -16,8 +16,8 @@ const FOLDERS: [&str; 10] = [
     "/usr/sbin",
     "/sbin",
     "/usr/local/lib",
-    "/usr/lib/x86_64-linux-gnu",
-    "/lib/x86_64-linux-gnu",
+    if IS_ARM64 { "/usr/lib/aarch64-linux-gnu" } else { "/usr/lib/x86_64-linux-gnu" },
+    if IS_ARM64 { "/lib/aarch64-linux-gnu" } else { "/lib/x86_64-linux-gnu" },
     "/usr/lib64",
     "/usr/lib",
 ];

@@ -1,0 +1,46 @@
+# What the tests in QEMU guests need. The Makefile includes this.
+
+SUITE_OF_LINUX_5.10 := bullseye
+SUITE_OF_LINUX_6.1 := bookworm
+SUITE_OF_LINUX_6.12 := trixie
+ARM64 := aarch64-unknown-linux-gnu
+ARM64_RUST := $(RIG)/rust-arm64
+
+.PHONY: quick-guest all-guests arm64-build arm64-tools
+
+quick-guest: $(RIG)/linux-5.10/vmlinuz $(RIG)/guest-amd64/.done
+
+all-guests: $(patsubst %,$(RIG)/linux-%/vmlinuz,6.1 6.12 5.10-arm64 6.1-arm64 6.12-arm64) \
+	$(RIG)/guest-arm64/.done $(RIG)/gospin-arm64 $(RIG)/gospans-arm64 arm64-build
+
+$(RIG)/linux-%/vmlinuz: GUEST_ARCH = $(if $(filter %-arm64,$*),arm64,amd64)
+$(RIG)/linux-%/vmlinuz: FLAVOUR = $(if $(filter 6.12-arm64,$*),arm64-16k,cloud-$(GUEST_ARCH))
+$(RIG)/linux-%/vmlinuz: | test-tools
+	scripts/unpack-debian --arch $(GUEST_ARCH) $(SUITE_OF_LINUX_$(*:-arm64=)) $(@D)/root linux-image-$(FLAVOUR)
+	xz --decompress --stdout --force "$$(find $(@D)/root -name 'brd.ko*')" >$(@D)/brd.ko
+	cp $(@D)/root/boot/vmlinuz-* $@
+	rm -rf $(@D)/root
+
+$(RIG)/guest-%/.done: | test-tools
+	rm -rf $(@D)
+	scripts/guest-root $* $(@D)
+	touch $@
+
+arm64-tools: test-tools
+	@scripts/install-tools arm64
+
+# A compiler of its own, with the standard library for arm64. The user's toolchain stays as it is.
+$(ARM64_RUST)/.done: | test-tools
+	rm -rf $(@D)
+	$(CONDA) $(@D) rust=1.94.0 rust-std-$(ARM64)=1.94.0
+	touch $@
+
+arm64-build: $(ARM64_RUST)/.done arm64-tools
+	PATH=$(ARM64_RUST)/bin:$$PATH CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+		$(CARGO) rustc --profile emulated --target $(ARM64) $(STATIC_BINARY)
+
+$(RIG)/gospin-arm64: $(GO_SOURCES) | arm64-tools
+	cd $(WORKLOADS)/gospin && CGO_ENABLED=1 GOARCH=arm64 CC=aarch64-linux-gnu-gcc go build -o $@ .
+
+$(RIG)/gospans-arm64: $(wildcard $(WORKLOADS)/gospans/*) | test-tools
+	cd $(WORKLOADS)/gospans && CGO_ENABLED=0 GOARCH=arm64 go build -o $@ .

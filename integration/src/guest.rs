@@ -1,0 +1,125 @@
+//! A machine under QEMU, with a shell on its console. Tests may change any setting in it.
+
+use std::fs;
+
+use crate::process::{Running, command, run, shell};
+use crate::{Recording, built, decode_request, workloads};
+
+const INIT: &str = "#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
+mount -t cgroup2 none /sys/fs/cgroup
+export TERM=dumb
+stty -echo -onlcr
+cd /app
+echo '<booted>'
+while read -r line; do eval \"$line\"; done
+";
+
+#[derive(Clone, Copy)]
+pub struct Machine {
+    /// A folder of the rig.
+    pub kernel: &'static str,
+    /// QEMU's model, for arm64.
+    pub arm64_cpu: Option<&'static str>,
+}
+
+pub struct Guest {
+    pub machine: Machine,
+    qemu: Running,
+    commands: usize,
+}
+
+impl Machine {
+    pub fn is_arm64(self) -> bool {
+        self.arm64_cpu.is_some()
+    }
+
+    /// Builds a file of `workloads/` into the folder that the guest starts in.
+    pub fn compile(self, name: &str, output: &str, flags: &[&str]) {
+        fs::create_dir_all("guest/app").unwrap();
+        let output = format!("guest/app/{output}");
+        if !self.is_arm64() {
+            return workloads::compile(name, &output, flags);
+        }
+        // The header for USDT probes is one for all architectures.
+        shell("mkdir -p include/sys; cp /usr/include/*/sys/sdt*.h include/sys");
+        run(command(&["aarch64-linux-gnu-gcc", "-O2", "-fomit-frame-pointer", "-Wall", "-Werror"])
+            .args(["-isystem", "include", "-o", &output, &workloads::script(name)])
+            .args(flags));
+    }
+
+    /// Boots with two CPUs, and with whatever has been put under `guest/`.
+    pub fn boot(self) -> Guest {
+        let (root, stacktap, qemu, console) = match self.arm64_cpu {
+            None => ("amd64", "release", "qemu-system-x86_64".into(), "ttyS0"),
+            // With a clock that counts instructions, a timer can interrupt any of them, not only the
+            // first after a branch.
+            Some(cpu) => (
+                "arm64",
+                "aarch64-unknown-linux-gnu/emulated",
+                format!("qemu-system-aarch64 -machine virt -cpu {cpu} -icount shift=2"),
+                "ttyAMA0",
+            ),
+        };
+        let [root, stacktap, kernel] =
+            [format!("rig/guest-{root}"), format!("{stacktap}/stacktap"), format!("rig/{}", self.kernel)]
+                .map(|path| built(&path));
+        fs::create_dir_all("guest/app").unwrap();
+        fs::write("guest/init", INIT).unwrap();
+        shell(&format!(
+            "chmod +x guest/init; cp -r {stacktap} {kernel}/brd.ko {workloads}/{{python,ruby}} guest/app; \
+             for folder in {root} guest; do (cd $folder; find . | cpio --quiet -o -H newc); done >initramfs",
+            workloads = workloads::script("")
+        ));
+        let qemu = format!(
+            "exec {qemu} -accel tcg -nic none -m 1024 -smp 2 -display none -no-reboot -serial stdio \
+             -kernel {kernel}/vmlinuz -initrd initramfs -append 'console={console} quiet loglevel=1 panic=-1'"
+        );
+        let mut qemu = Running::start(&mut command(&["sh", "-c", &qemu]));
+        qemu.wait_for_output("<booted>");
+        Guest { machine: self, qemu, commands: 0 }
+    }
+}
+
+impl Guest {
+    /// Runs one line that must succeed, and returns its output.
+    #[track_caller]
+    pub fn shell(&mut self, line: &str) -> String {
+        self.commands += 1;
+        let (start, end) = (self.qemu.output().len(), format!("<end {}>", self.commands));
+        self.qemu.say(&format!("{line}; echo \"<status $?>{end}\""));
+        self.qemu.wait_for_output(&end);
+        let console = self.qemu.output();
+        let (output, status) = console[start..].rsplit_once("<status ").unwrap();
+        assert!(status.starts_with("0>"), "`{line}` failed:\n{output}");
+        output.trim_start().into()
+    }
+
+    /// Runs `stacktap record` with these arguments.
+    #[track_caller]
+    pub fn record(&mut self, arguments: &str) -> Recording {
+        println!("record {arguments}");
+        let log = self.shell(&format!("./stacktap record --log-level=debug -o /recording.otlp {arguments}"));
+        self.fetch_recording(log)
+    }
+
+    /// Records the whole guest while `work` runs in it.
+    #[track_caller]
+    pub fn record_during(&mut self, flags: &str, work: &str) -> Recording {
+        println!("record {flags} during {work}");
+        self.shell(&format!(
+            ": >/log; ./stacktap record --log-level=debug -o /recording.otlp {flags} >/log 2>&1 & recorder=$!; \
+             while kill -0 $recorder && ! grep -q 'DEBUG recording' /log; do sleep 0.1; done"
+        ));
+        self.shell(work);
+        let log = self.shell("kill $recorder; wait $recorder; cat /log");
+        self.fetch_recording(log)
+    }
+
+    fn fetch_recording(&mut self, log: String) -> Recording {
+        fs::write("packed", self.shell("gzip </recording.otlp | base64 && rm /recording.otlp")).unwrap();
+        shell("base64 -d packed | gunzip >recording.otlp");
+        Recording { samples: decode_request(&fs::read("recording.otlp").unwrap()), log }
+    }
+}

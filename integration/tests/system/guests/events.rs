@@ -1,0 +1,49 @@
+//! Events in a guest, which has the kprobes that the development machine may lack.
+
+use stacktap_integration::*;
+
+pub fn assert_every_kind_is_counted(guest: &mut Guest) {
+    let system_call = if guest.machine.is_arm64() { "__arm64_sys_getppid" } else { "__x64_sys_getppid" };
+    let samples = guest
+        .record(&format!(
+            "-e off_cpu -e kprobe:{system_call} -e tracepoint:syscalls:sys_enter_getppid -e uprobe:./calls:counted \
+             -e usdt:./calls:shop:order -e perf:page-faults -- sh -c './calls 200; sleep 1; true'"
+        ))
+        .samples;
+    let calls = samples.of("calls");
+    for event in ["kprobe", "tracepoint", "uprobe", "usdt"] {
+        let path = ";_start;__libc_start_main;__libc_start_call_main;main;often;counted;";
+        assert_eq!(
+            calls.of_event(event).filter(|sample| sample.path().starts_with(path)).total(),
+            120,
+            "{event}"
+        );
+    }
+    calls.of_event("kprobe").assert_share(1.0, "the probed function and its caller", |sample| {
+        let caller = if guest.machine.is_arm64() { "invoke_syscall" } else { "do_syscall_64" };
+        sample.passes_through(&[caller, system_call])
+            || sample.passes_through(&["el0_svc_common", system_call])
+    });
+    assert!(!calls.of_event("perf_page_faults").within("_start").is_empty());
+    assert!(
+        samples.of_event("off_cpu").filter(|sample| sample.passes_through(&["nanosleep"])).seconds() > 0.9
+    );
+
+    let refusal = guest.shell("! ./stacktap record -e kprobe:vfs_raed -d 1");
+    assert!(refusal.contains("no such function: the nearest are vfs_read"), "{refusal}");
+}
+
+pub fn assert_blocked_threads_are_read(guest: &mut Guest) {
+    let samples =
+        guest.record("-e off_cpu -d 2 -- ruby3.1 --disable-gems -e 'def rest; sleep; end; rest'").samples;
+    let resting = samples
+        .filter(|sample| sample.is_whole() && sample.path().contains(";<main>;Object#rest;Kernel#sleep;"));
+    assert!(resting.seconds() > 0.1, "{:?}", samples.iter().map(Sample::path).collect::<Vec<_>>());
+}
+
+pub fn assert_python_probes_give_stacks(guest: &mut Guest) {
+    let samples = guest
+        .record("-F 199 --no-python --python-probes /usr/bin/python3.11 -- python3.11 -S python/guest.py")
+        .samples;
+    samples.assert_share(0.5, "a stack from the probes", |sample| sample.path().contains(";<module>;rank;"));
+}

@@ -1,0 +1,44 @@
+//! Python and Ruby in a guest.
+
+use stacktap_integration::*;
+
+const RUBY: &str = "ruby3.1 --disable-gems";
+
+pub fn assert_both_have_frames(guest: &mut Guest) {
+    let both = format!(
+        "python3.11 -S python/guest.py; {RUBY} -r ./ruby/oracle.rb -e \"[1].each {{ probe(1000) }}\""
+    );
+    let samples = guest.record(&format!("-F 199 sh -c '{both}'")).samples;
+    for (executable, order) in [
+        ("python3.11", &["__libc_start_main", "<module>", "Ledger.rank"][..]),
+        ("ruby3.1", &["__libc_start_main", "<main>", "Array#each", "block in <main>", "Object#spin"]),
+    ] {
+        samples
+            .of(executable)
+            .assert_share(0.6, executable, |sample| sample.is_whole() && sample.passes_through(order));
+    }
+}
+
+/// Every way to run code, against the interpreters' own backtraces.
+pub fn assert_all(machine: Machine) {
+    let guest = &mut machine.boot();
+    let (mut pythons, mut rubies) = (vec!["python3.11"], vec![RUBY]);
+    if machine.is_arm64() {
+        pythons.push("python3.13");
+        rubies.extend(["ruby3.3 --disable-gems", "ruby3.3 --disable-gems --yjit --yjit-call-threshold=2"]);
+    }
+    for python in pythons {
+        let recording = guest.record(&format!("-F 199 env PYTHONUTF8=1 {python} python/scenes.py"));
+        assert_agrees_with_oracle(&recording, true);
+        assert!(!recording.log.contains("WARN"), "{}", recording.log);
+    }
+    for ruby in rubies {
+        let recording = guest.record(&format!("-F 199 {ruby} -E UTF-8 ruby/scenes.rb"));
+        assert_agrees_with_oracle(&recording, false);
+        let samples = recording.samples;
+        for name in ["Shop::Cart#total", "Array#each", "Zlib.deflate", "(garbage collection)"] {
+            assert!(samples.within(name).len() >= 10, "too few samples in {name}");
+        }
+        assert_eq!(samples.within("[jit]").is_empty(), !ruby.contains("--yjit"));
+    }
+}

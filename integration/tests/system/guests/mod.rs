@@ -1,0 +1,80 @@
+//! Other kernels and the other architecture, under QEMU.
+
+mod events;
+mod hosts;
+mod interpreters;
+mod native;
+mod traces;
+
+use stacktap_integration::*;
+
+const fn x86_64(kernel: &'static str) -> Machine {
+    Machine { kernel, arm64_cpu: None }
+}
+
+const fn arm64(kernel: &'static str, cpu: &'static str) -> Machine {
+    Machine { kernel, arm64_cpu: Some(cpu) }
+}
+
+/// With pointer authentication, by an algorithm that is quick to emulate.
+const SIGNING_CPU: &str = "max,pauth-impdef=on,sve=off";
+
+/// A little of everything, in one boot.
+fn assert_basics(machine: Machine) {
+    machine.compile("recurse.c", "recurse", &["-static"]);
+    machine.compile("calls.c", "calls", &[]);
+    machine.compile("filter.c", "filter", &[]);
+    traces::build(machine);
+    let guest = &mut machine.boot();
+    let (report, series) = (guest.shell("./stacktap doctor"), machine.kernel.split('-').nth(1).unwrap());
+    assert!(report.contains(&format!("ok    Linux {series}.")) && !report.contains("FAIL"), "{report}");
+
+    native::assert_the_kernel_walks_deep_stacks(guest);
+    interpreters::assert_both_have_frames(guest);
+    events::assert_every_kind_is_counted(guest);
+    events::assert_blocked_threads_are_read(guest);
+    events::assert_python_probes_give_stacks(guest);
+    traces::assert_samples_have_links(guest);
+    hosts::assert_the_host_may_change(guest);
+}
+
+macro_rules! guests {
+    ($($(#[$quick:meta])? $name:ident: $machine:expr,)+) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            $(#[$quick])?
+            fn basics() {
+                isolated(|| assert_basics($machine));
+            }
+
+            #[test]
+            #[ignore = "make test-all"]
+            fn native() {
+                isolated(|| native::assert_all($machine));
+            }
+
+            #[test]
+            #[ignore = "make test-all"]
+            fn interpreters() {
+                isolated(|| interpreters::assert_all($machine));
+            }
+        }
+    )+};
+}
+
+guests! {
+    linux_5_10: x86_64("linux-5.10"),
+    #[ignore = "make test-all"]
+    linux_6_1: x86_64("linux-6.1"),
+    #[ignore = "make test-all"]
+    linux_6_12: x86_64("linux-6.12"),
+    #[ignore = "make test-all"]
+    arm64_5_10: arm64("linux-5.10-arm64", "cortex-a72"),
+    #[ignore = "make test-all"]
+    arm64_6_1: arm64("linux-6.1-arm64", SIGNING_CPU),
+    // This kernel has pages of 16 KiB.
+    #[ignore = "make test-all"]
+    arm64_6_12: arm64("linux-6.12-arm64", SIGNING_CPU),
+}
