@@ -51,14 +51,22 @@ impl Machine {
 
     /// Boots with two CPUs, and with whatever has been put under `guest/`.
     pub fn boot(self) -> Guest {
+        self.boot_with("-smp 2")
+    }
+
+    /// Boots with a clock that counts instructions. A timer can then interrupt any of them, not only
+    /// the first after a branch, and a busy host takes no samples away. Two such CPUs starve each other.
+    pub fn boot_exact(self) -> Guest {
+        self.boot_with("-smp 1 -icount shift=2")
+    }
+
+    fn boot_with(self, processors: &str) -> Guest {
         let (root, stacktap, qemu, console) = match self.arm64_cpu {
             None => ("amd64", "release", "qemu-system-x86_64".into(), "ttyS0"),
-            // With a clock that counts instructions, a timer can interrupt any of them, not only the
-            // first after a branch.
             Some(cpu) => (
                 "arm64",
                 "aarch64-unknown-linux-gnu/emulated",
-                format!("qemu-system-aarch64 -machine virt -cpu {cpu} -icount shift=2"),
+                format!("qemu-system-aarch64 -machine virt -cpu {cpu}"),
                 "ttyAMA0",
             ),
         };
@@ -73,7 +81,7 @@ impl Machine {
             workloads = workloads::script("")
         ));
         let qemu = format!(
-            "exec {qemu} -accel tcg -nic none -m 1024 -smp 2 -display none -no-reboot -serial stdio \
+            "exec {qemu} -accel tcg -nic none -m 1024 {processors} -display none -no-reboot -serial stdio \
              -kernel {kernel}/vmlinuz -initrd initramfs -append 'console={console} quiet loglevel=1 panic=-1'"
         );
         let mut qemu = Running::start(&mut command(&["sh", "-c", &qemu]));

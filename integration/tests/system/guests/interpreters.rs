@@ -21,7 +21,7 @@ pub fn assert_both_have_frames(guest: &mut Guest) {
 
 /// Every way to run code, against the interpreters' own backtraces.
 pub fn assert_all(machine: Machine) {
-    let guest = &mut machine.boot();
+    let guest = &mut machine.boot_exact();
     let (mut pythons, mut rubies) = (vec!["python3.11"], vec![RUBY]);
     if machine.is_arm64() {
         pythons.push("python3.13");

@@ -34,7 +34,7 @@ pub fn assert_all(machine: Machine) {
     machine.compile("frames.c", "frames", &[]);
     let go = if machine.is_arm64() { "rig/gospin-arm64" } else { "rig/gospin-cgo" };
     shell(&format!("cp {} guest/app/gospin", built(go)));
-    let guest = &mut machine.boot();
+    let guest = &mut machine.boot_exact();
 
     // The agent is slow to start in a guest, so programs share a recording.
     let work = "for spin in spin-*; do ./$spin 250; done; ./signals; ./signals altstack; ./frames 300; LD_BIND_NOT=1 ./edges 400";
@@ -46,7 +46,10 @@ pub fn assert_all(machine: Machine) {
     }
     let trampoline = if machine.is_arm64() { "__kernel_rt_sigreturn" } else { "__restore_rt" };
     samples.of("signals").assert_calls(&format!("main;interrupted;{trampoline};handler"));
-    samples.of("frames").assert_calls("main;large;[anon];called_back;leaf");
+    let in_leaf = samples.of("frames").within("leaf");
+    let generated =
+        in_leaf.iter().flat_map(|sample| sample.frames.iter()).find(|frame| frame.name.starts_with("[anon]"));
+    in_leaf.assert_calls(&format!("main;large;{};called_back;leaf", generated.expect("generated code").name));
     samples.of("edges").assert_calls("main;rounds");
     samples
         .of("edges")

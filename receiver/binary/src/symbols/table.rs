@@ -138,7 +138,13 @@ impl SymbolList {
             // On arm64 these are `$x` and `$d`, which mark where code and data begin.
             let is_marker =
                 IS_ARM64 && (entry.st_type(), entry.st_bind()) == (elf::STT_NOTYPE, elf::STB_LOCAL);
-            if is_code && !is_marker && is_defined && name != 0 && code.contains(&address) && symbols.len() <= max_symbols {
+            if is_code
+                && !is_marker
+                && is_defined
+                && name != 0
+                && code.contains(&address)
+                && symbols.len() <= max_symbols
+            {
                 let size = entry.st_size.get(LE).min(code.end - address) as u32;
                 symbols.push(Symbol { start: (address - code.start) as u32, size, name });
             }
