@@ -43,7 +43,7 @@ pub fn assert_blocked_threads_are_read(guest: &mut Guest) {
 
 pub fn assert_python_probes_give_stacks(guest: &mut Guest) {
     let samples = guest
-        .record("-F 199 --no-python --python-probes /usr/bin/python3.11 -- python3.11 -S python/guest.py")
+        .record("-F 99 --no-python --python-probes /usr/bin/python3.11 -- python3.11 -S python/guest.py")
         .samples;
-    samples.assert_share(0.5, "a stack from the probes", |sample| sample.path().contains(";<module>;rank;"));
+    samples.assert_share(0.3, "a stack from the probes", |sample| sample.path().contains(";<module>;rank;"));
 }

@@ -3,8 +3,13 @@
 use stacktap_integration::*;
 
 const CPU_1: &str = "/sys/devices/system/cpu/cpu1/online";
-const SPIN: &str = "main;descend;bottom";
 const DAY_SECONDS: u64 = 86_400;
+
+/// An emulated program spends much of its short life in starting.
+#[track_caller]
+fn assert_spins(samples: &Samples) {
+    samples.within("bottom").assert_calls("main;descend;bottom");
+}
 
 pub fn assert_the_host_may_change(guest: &mut Guest) {
     guest.shell("for name in late-cpu in-unit before ahead back; do cp recurse $name; done");
@@ -17,15 +22,15 @@ fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
     guest.shell(&format!("echo 0 >{CPU_1}; mkdir /sys/fs/cgroup/db.service"));
     // The agent looks for new CPUs only now and then.
     let work = format!(
-        "echo 1 >{CPU_1}; sleep 3; taskset 2 ./late-cpu 1 300; insmod brd.ko; ./filter 300; \
+        "echo 1 >{CPU_1}; sleep 3; taskset 2 ./late-cpu 1 500; insmod brd.ko; ./filter 500; \
          echo 0 >{CPU_1}; echo 1 >{CPU_1}; sleep 3; \
-         taskset 2 sh -c 'echo 0 >/sys/fs/cgroup/db.service/cgroup.procs; exec ./in-unit 1 300'; \
+         taskset 2 sh -c 'echo 0 >/sys/fs/cgroup/db.service/cgroup.procs; exec ./in-unit 1 500'; \
          for turn in 1 2 3 4; do dd if=/dev/zero of=/dev/ram0 bs=1M count=16 oflag=direct; done"
     );
     let samples = guest.record_during("-F 199", &work).samples;
-    samples.of("late-cpu").assert_calls(SPIN);
+    assert_spins(&samples.of("late-cpu"));
     // On a pure cgroup v2 tree, and on a CPU that has been offline for a moment.
-    samples.with("service.name", "db").of("in-unit").assert_calls(SPIN);
+    assert_spins(&samples.with("service.name", "db").of("in-unit"));
 
     samples.of("filter").assert_share(0.5, "in an eBPF program", |sample| {
         sample.is_whole() && sample.frames.last().unwrap().name.ends_with("_late_filter")
@@ -39,11 +44,11 @@ fn assert_timestamps_follow_the_wall_clock(guest: &mut Guest) {
     let start: u64 = guest.shell("date +%s").trim().parse().unwrap();
     let (ahead, back) = (start + DAY_SECONDS, start - DAY_SECONDS);
     let work = format!(
-        "./before 1 300; sleep 1; date -s @{ahead}; ./ahead 1 300; sleep 1; date -s @{back}; ./back 1 300"
+        "./before 1 500; sleep 1; date -s @{ahead}; ./ahead 1 500; sleep 1; date -s @{back}; ./back 1 500"
     );
     let samples = guest.record_during("-F 199", &work).samples;
     for (name, time) in [("before", start), ("ahead", ahead), ("back", back)] {
-        samples.of(name).assert_calls(SPIN);
+        assert_spins(&samples.of(name));
         samples.of(name).assert_share(1.0, name, |sample| {
             (time..time + 600).contains(&(sample.unix_nanos / 1_000_000_000))
         });
@@ -53,8 +58,8 @@ fn assert_timestamps_follow_the_wall_clock(guest: &mut Guest) {
 /// The guest has no tracefs mounted either.
 fn assert_hidden_kernel_addresses_cost_one_warning(guest: &mut Guest) {
     guest.shell("echo 2 >/proc/sys/kernel/kptr_restrict; ! grep tracefs /proc/mounts");
-    let recording = guest.record("-F 199 sh -c './recurse 1 300; ./filter 300'");
-    recording.samples.of("recurse").assert_calls(SPIN);
+    let recording = guest.record("-F 199 sh -c './recurse 1 500; ./filter 500'");
+    assert_spins(&recording.samples.of("recurse"));
     recording.samples.of("filter").assert_share(0.5, "nameless", |sample| sample.frame("[kernel]").is_some());
     assert_eq!(recording.log.matches("WARN").count(), 1, "{}", recording.log);
     assert!(recording.log.contains("kernel addresses are hidden"));

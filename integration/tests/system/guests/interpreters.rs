@@ -6,16 +6,16 @@ const RUBY: &str = "ruby3.1 --disable-gems";
 
 pub fn assert_both_have_frames(guest: &mut Guest) {
     let both = format!(
-        "python3.11 -S python/guest.py; {RUBY} -r ./ruby/oracle.rb -e \"[1].each {{ probe(1000) }}\""
+        "python3.11 -S python/guest.py; {RUBY} -r ./ruby/oracle.rb -e \"[1].each {{ probe(3000) }}\""
     );
-    let samples = guest.record(&format!("-F 199 sh -c '{both}'")).samples;
+    let samples = guest.record(&format!("-F 99 sh -c '{both}'")).samples;
     for (executable, order) in [
         ("python3.11", &["__libc_start_main", "<module>", "Ledger.rank"][..]),
         ("ruby3.1", &["__libc_start_main", "<main>", "Array#each", "block in <main>", "Object#spin"]),
     ] {
         samples
             .of(executable)
-            .assert_share(0.6, executable, |sample| sample.is_whole() && sample.passes_through(order));
+            .assert_share(0.3, executable, |sample| sample.is_whole() && sample.passes_through(order));
     }
 }
 

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::Spans;
 use super::rule::{BASE, Cfa, FRAME_POINTER, FrameRule, GENERAL_REGISTERS, Rule, STACK_POINTER, Saved};
 use crate::error::Result;
+use crate::machine::IS_ARM64;
 
 pub(super) type Slice<'a> = EndianSlice<'a, LittleEndian>;
 type Operations<'a> = SmallVec<[Operation<Slice<'a>>; 10]>;
@@ -32,7 +33,7 @@ pub(super) fn describe_entry<'a, S: UnwindSection<Slice<'a>>>(
         let mut stream = expression.get(section).ok()?.operations(entry.cie().encoding());
         std::iter::from_fn(|| stream.next().transpose()).take(10).collect::<Result<_, _>>().ok()
     };
-    let mut table = entry.rows(section, bases, context)?;
+    let (mut table, first) = (entry.rows(section, bases, context)?, spans.len());
     while let Some(row) = table.next_row()?.filter(|row| row.start_address() < range.end) {
         let span = row.start_address()..row.end_address().min(entry.end_address());
         if !span.is_empty() && span.end > range.start {
@@ -40,7 +41,35 @@ pub(super) fn describe_entry<'a, S: UnwindSection<Slice<'a>>>(
             spans.push((span, rule.unwrap_or(Rule::Unsupported)));
         }
     }
+    if IS_ARM64 {
+        count_what_the_plt_pushed(&mut spans[first..]);
+    }
     Ok(())
+}
+
+/// On arm64, glibc's trampoline for lazy binding leaves the two words that the PLT has pushed out of
+/// its CFA. It is known by a return address that lies above its frame.
+fn count_what_the_plt_pushed(rows: &mut [(Range<u64>, Rule)]) {
+    const PUSHED: i16 = 16;
+    let is_above = |(_, rule): &(_, Rule)| {
+        matches!(
+            rule,
+            Rule::Frame(FrameRule {
+                cfa: Cfa::Offset { register: STACK_POINTER, .. },
+                return_address: Saved::AtCfa(8),
+                ..
+            })
+        )
+    };
+    if !rows.iter().any(is_above) {
+        return;
+    }
+    for (_, rule) in rows {
+        if let Rule::Frame(FrameRule { cfa: Cfa::Offset { offset, .. }, return_address, .. }) = rule {
+            *offset = offset.saturating_add(PUSHED.into());
+            *return_address = Saved::AtCfa(8 - PUSHED);
+        }
+    }
 }
 
 fn rule<'a>(

@@ -30,7 +30,7 @@ impl Classes {
     pub fn any(layout: &stacktap_ebpf::shared::RubyLayout) -> Self {
         match (layout.class_path, layout.vm_shapes) {
             (0, 0) => Self::Table { extension: 0, table: 0 },
-            (0, _) => Self::Shaped { values: 0, vm_variable: 0 },
+            (0, list) => Self::Shaped { values: 0, vm_variable: 0, list },
             _ => Self::Fields,
         }
     }
