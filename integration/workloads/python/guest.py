@@ -5,7 +5,7 @@ import time
 
 class Ledger:
     def rank(self):
-        end = time.thread_time() + 2.5
+        end = time.thread_time() + 1
         while time.thread_time() < end:
             sorted(range(500), key=lambda number: -number)
 

@@ -45,5 +45,5 @@ pub fn assert_python_probes_give_stacks(guest: &mut Guest) {
     let samples = guest
         .record("-F 99 --no-python --python-probes /usr/bin/python3.11 -- python3.11 -S python/guest.py")
         .samples;
-    samples.assert_share(0.3, "a stack from the probes", |sample| sample.path().contains(";<module>;rank;"));
+    samples.assert_share(0.5, "a stack from the probes", |sample| sample.path().contains(";<module>;rank;"));
 }

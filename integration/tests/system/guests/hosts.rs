@@ -11,7 +11,10 @@ fn assert_spins(samples: &Samples) {
     samples.within("bottom").assert_calls("main;descend;bottom");
 }
 
-pub fn assert_the_host_may_change(guest: &mut Guest) {
+pub fn assert_all(machine: Machine) {
+    machine.compile("recurse.c", "recurse", &["-static"]);
+    machine.compile("filter.c", "filter", &[]);
+    let guest = &mut machine.boot();
     guest.shell("for name in late-cpu in-unit before ahead back; do cp recurse $name; done");
     assert_cpus_and_code_that_come_later_are_seen(guest);
     assert_timestamps_follow_the_wall_clock(guest);

@@ -6,7 +6,7 @@ const RUBY: &str = "ruby3.1 --disable-gems";
 
 pub fn assert_both_have_frames(guest: &mut Guest) {
     let both = format!(
-        "python3.11 -S python/guest.py; {RUBY} -r ./ruby/oracle.rb -e \"[1].each {{ probe(3000) }}\""
+        "python3.11 -S python/guest.py; {RUBY} -r ./ruby/oracle.rb -e \"[1].each {{ probe(1500) }}\""
     );
     let samples = guest.record(&format!("-F 99 sh -c '{both}'")).samples;
     for (executable, order) in [
@@ -15,8 +15,16 @@ pub fn assert_both_have_frames(guest: &mut Guest) {
     ] {
         samples
             .of(executable)
-            .assert_share(0.3, executable, |sample| sample.is_whole() && sample.passes_through(order));
+            .assert_share(0.5, executable, |sample| sample.is_whole() && sample.passes_through(order));
     }
+}
+
+/// An emulated agent that shares its CPU takes a fifth of a second to prepare for a new interpreter.
+fn once_attached(Recording { samples, log }: Recording) -> Recording {
+    let first = samples.filter(Sample::has_scripts).iter().map(|sample| sample.unix_nanos).min();
+    let later = samples.filter(|sample| first.is_some_and(|first| sample.unix_nanos >= first));
+    assert!(later.len() * 10 > samples.len() * 9, "{log}");
+    Recording { samples: later, log }
 }
 
 /// Every way to run code, against the interpreters' own backtraces.
@@ -28,12 +36,13 @@ pub fn assert_all(machine: Machine) {
         rubies.extend(["ruby3.3 --disable-gems", "ruby3.3 --disable-gems --yjit --yjit-call-threshold=2"]);
     }
     for python in pythons {
-        let recording = guest.record(&format!("-F 199 env PYTHONUTF8=1 {python} python/scenes.py"));
+        let recording =
+            once_attached(guest.record(&format!("-F 199 env PYTHONUTF8=1 {python} python/scenes.py")));
         assert_agrees_with_oracle(&recording, true);
         assert!(!recording.log.contains("WARN"), "{}", recording.log);
     }
     for ruby in rubies {
-        let recording = guest.record(&format!("-F 199 {ruby} -E UTF-8 ruby/scenes.rb"));
+        let recording = once_attached(guest.record(&format!("-F 199 {ruby} -E UTF-8 ruby/scenes.rb")));
         assert_agrees_with_oracle(&recording, false);
         let samples = recording.samples;
         for name in ["Shop::Cart#total", "Array#each", "Zlib.deflate", "(garbage collection)"] {

@@ -23,9 +23,8 @@ const SIGNING_CPU: &str = "max,pauth-impdef=on,sve=off";
 fn assert_basics(machine: Machine) {
     machine.compile("recurse.c", "recurse", &["-static"]);
     machine.compile("calls.c", "calls", &[]);
-    machine.compile("filter.c", "filter", &[]);
     traces::build(machine);
-    let guest = &mut machine.boot();
+    let guest = &mut machine.boot_exact();
     let (report, series) = (guest.shell("./stacktap doctor"), machine.kernel.split('-').nth(1).unwrap());
     assert!(report.contains(&format!("ok    Linux {series}.")) && !report.contains("FAIL"), "{report}");
 
@@ -35,7 +34,6 @@ fn assert_basics(machine: Machine) {
     events::assert_blocked_threads_are_read(guest);
     events::assert_python_probes_give_stacks(guest);
     traces::assert_samples_have_links(guest);
-    hosts::assert_the_host_may_change(guest);
 }
 
 macro_rules! guests {
@@ -47,6 +45,12 @@ macro_rules! guests {
             $(#[$quick])?
             fn basics() {
                 isolated(|| assert_basics($machine));
+            }
+
+            #[test]
+            #[ignore = "make test-all"]
+            fn hosts() {
+                isolated(|| hosts::assert_all($machine));
             }
 
             #[test]

@@ -5,7 +5,7 @@ use stacktap_integration::*;
 const NO_TABLES: [&str; 2] = ["-fno-asynchronous-unwind-tables", "-fno-unwind-tables"];
 
 pub fn assert_the_kernel_walks_deep_stacks(guest: &mut Guest) {
-    let recording = guest.record("-F 99 ./recurse 500 3000");
+    let recording = guest.record("-F 99 ./recurse 500 2000");
     recording.samples.assert_calls(&format!("main;{}bottom", "descend;".repeat(500)));
     assert!(recording.figure("missed") * 4 < recording.figure("taken"), "{}", recording.log);
     let architecture = if guest.machine.is_arm64() { "arm64" } else { "amd64" };
