@@ -9,6 +9,8 @@ const INIT: &str = "#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
 mount -t cgroup2 none /sys/fs/cgroup
+# Ruby would otherwise wait for the first entropy.
+head -c 1 /dev/random >/dev/null
 export TERM=dumb
 stty -echo -onlcr
 cd /app

@@ -23,14 +23,14 @@ pub fn assert_all(machine: Machine) {
 
 fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
     guest.shell(&format!("echo 0 >{CPU_1}; mkdir /sys/fs/cgroup/db.service"));
-    // The agent looks for new CPUs only now and then.
+    // The agent takes up to 4 s to notice.
     let work = format!(
-        "echo 1 >{CPU_1}; sleep 3; taskset 2 ./late-cpu 1 500; insmod brd.ko; ./filter 500; \
-         echo 0 >{CPU_1}; echo 1 >{CPU_1}; sleep 3; \
-         taskset 2 sh -c 'echo 0 >/sys/fs/cgroup/db.service/cgroup.procs; exec ./in-unit 1 500'; \
+        "echo 1 >{CPU_1}; taskset 2 ./late-cpu 1 6000; insmod brd.ko; ./filter 500; \
+         echo 0 >{CPU_1}; echo 1 >{CPU_1}; \
+         taskset 2 sh -c 'echo 0 >/sys/fs/cgroup/db.service/cgroup.procs; exec ./in-unit 1 7000'; \
          for turn in 1 2 3 4; do dd if=/dev/zero of=/dev/ram0 bs=1M count=16 oflag=direct; done"
     );
-    let samples = guest.record_during("-F 199", &work).samples;
+    let samples = guest.record_during("-F 99", &work).samples;
     assert_spins(&samples.of("late-cpu"));
     // On a pure cgroup v2 tree, and on a CPU that has been offline for a moment.
     assert_spins(&samples.with("service.name", "db").of("in-unit"));

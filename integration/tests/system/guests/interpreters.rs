@@ -6,7 +6,7 @@ const RUBY: &str = "ruby3.1 --disable-gems";
 
 pub fn assert_both_have_frames(guest: &mut Guest) {
     let both = format!(
-        "python3.11 -S python/guest.py; {RUBY} -r ./ruby/oracle.rb -e \"[1].each {{ probe(1500) }}\""
+        "python3.11 -S python/guest.py; {RUBY} -r ./ruby/oracle.rb -e \"[1].each {{ probe(3000) }}\""
     );
     let samples = guest.record(&format!("-F 99 sh -c '{both}'")).samples;
     for (executable, order) in [
