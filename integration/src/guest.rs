@@ -114,7 +114,7 @@ impl Guest {
         self.fetch_recording(log)
     }
 
-    /// Records the whole guest while `work` runs in it.
+    /// Records while `work` runs beside the recorder.
     #[track_caller]
     pub fn record_during(&mut self, flags: &str, work: &str) -> Recording {
         println!("record {flags} during {work}");

@@ -11,6 +11,12 @@ fn assert_spins(samples: &Samples) {
     samples.within("bottom").assert_calls("main;descend;bottom");
 }
 
+/// An emulated agent that also sampled itself would fall behind.
+fn record_as_unit(guest: &mut Guest, work: &str) -> Samples {
+    let work = format!("(echo 0 >/sys/fs/cgroup/db.service/cgroup.procs; {work})");
+    guest.record_during("-F 99 --target service.name=db", &work).samples
+}
+
 pub fn assert_all(machine: Machine) {
     machine.compile("recurse.c", "recurse", &["-static"]);
     machine.compile("filter.c", "filter", &[]);
@@ -25,12 +31,12 @@ fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
     guest.shell(&format!("echo 0 >{CPU_1}; mkdir /sys/fs/cgroup/db.service"));
     // The agent takes up to 4 s to notice.
     let work = format!(
-        "echo 1 >{CPU_1}; taskset 2 ./late-cpu 1 6000; insmod brd.ko; ./filter 500; \
+        "echo 1 >{CPU_1}; taskset 2 ./late-cpu 1 6000; insmod brd.ko; ./filter 1000; \
          echo 0 >{CPU_1}; echo 1 >{CPU_1}; \
-         taskset 2 sh -c 'echo 0 >/sys/fs/cgroup/db.service/cgroup.procs; exec ./in-unit 1 7000'; \
+         taskset 2 ./in-unit 1 7000; \
          for turn in 1 2 3 4; do dd if=/dev/zero of=/dev/ram0 bs=1M count=16 oflag=direct; done"
     );
-    let samples = guest.record_during("-F 99", &work).samples;
+    let samples = record_as_unit(guest, &work);
     assert_spins(&samples.of("late-cpu"));
     // On a pure cgroup v2 tree, and on a CPU that has been offline for a moment.
     assert_spins(&samples.with("service.name", "db").of("in-unit"));
@@ -47,9 +53,9 @@ fn assert_timestamps_follow_the_wall_clock(guest: &mut Guest) {
     let start: u64 = guest.shell("date +%s").trim().parse().unwrap();
     let (ahead, back) = (start + DAY_SECONDS, start - DAY_SECONDS);
     let work = format!(
-        "./before 1 500; sleep 1; date -s @{ahead}; ./ahead 1 500; sleep 1; date -s @{back}; ./back 1 500"
+        "./before 1 1000; sleep 1; date -s @{ahead}; ./ahead 1 1000; sleep 1; date -s @{back}; ./back 1 1000"
     );
-    let samples = guest.record_during("-F 199", &work).samples;
+    let samples = record_as_unit(guest, &work);
     for (name, time) in [("before", start), ("ahead", ahead), ("back", back)] {
         assert_spins(&samples.of(name));
         samples.of(name).assert_share(1.0, name, |sample| {
@@ -61,7 +67,7 @@ fn assert_timestamps_follow_the_wall_clock(guest: &mut Guest) {
 /// The guest has no tracefs mounted either.
 fn assert_hidden_kernel_addresses_cost_one_warning(guest: &mut Guest) {
     guest.shell("echo 2 >/proc/sys/kernel/kptr_restrict; ! grep tracefs /proc/mounts");
-    let recording = guest.record("-F 199 sh -c './recurse 1 500; ./filter 500'");
+    let recording = guest.record("-F 199 sh -c './recurse 1 1000; ./filter 1000'");
     assert_spins(&recording.samples.of("recurse"));
     recording.samples.of("filter").assert_share(0.5, "nameless", |sample| sample.frame("[kernel]").is_some());
     assert_eq!(recording.log.matches("WARN").count(), 1, "{}", recording.log);
