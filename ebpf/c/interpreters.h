@@ -1,8 +1,8 @@
 // Finds the recipe for a process.
 #pragma once
+#include "jit_steppers.h"
 #include "script_walk.h"
 #include "tables.h"
-#include "v8.h"
 
 #if WITH_EVENTS
 #include "python_probes.h"

@@ -5,9 +5,8 @@
 #include "shared.h"
 
 #define HOST_SETTINGS { .copy_burst_bytes = 16 << 20 }
-#include "hotspot.h"
+#include "jit_steppers.h"
 #include "script_walk.h"
-#include "v8.h"
 
 // In scripts.rs.
 int stacktap_read_process(void *process, void *to, u64 bytes, u64 address);
@@ -39,7 +38,7 @@ long read_user(void *to, u32 bytes, u64 address)
 	return -1;
 }
 
-static u64 stack_word(u64 address)
+static __attribute__((unused)) u64 stack_word(u64 address)
 {
 	return stacktap_read_stack_word(walk->process, address);
 }

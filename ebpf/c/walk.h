@@ -1,6 +1,5 @@
 // The loop that drives the step function over a live user stack.
 #pragma once
-#include "hotspot.h"
 #include "interpreters.h"
 #include "tables.h"
 

@@ -20,7 +20,7 @@ int main(int count, char **arguments)
 	union bpf_attr load = { .prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = LENGTH,
 				.insns = (long)code, .license = (long)"", .prog_name = "late_filter" };
 	union bpf_attr run = { .test = { .prog_fd = syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof load),
-					 .data_in = (long)packet, .data_size_in = sizeof packet, .repeat = 100 } };
+					 .data_in = (long)packet, .data_size_in = sizeof packet, .repeat = 2000 } };
 
 	FOR_MILLISECONDS(atol(arguments[1]))
 	if (syscall(SYS_bpf, BPF_PROG_TEST_RUN, &run, sizeof run)) {
