@@ -80,8 +80,19 @@ test-all: all-guests $(RIG)/gospin-1.19 \
 	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done) test
 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1"
-bench: build rig
+bench: build rig $(patsubst %,$(RIG)/%/.done,openjdk-21 nodejs-24 python-3.12 ruby-3.3 perf spies)
 	cargo run --locked -p stacktap-integration --bin bench -- $(if $(REFERENCE),--reference $(abspath $(REFERENCE))) $(ARGS)
+
+# What `record` is measured beside, and GNU time to measure with.
+$(RIG)/perf/.done: | test-tools
+	scripts/unpack-debian bookworm $(@D) time linux-perf libbabeltrace1 libcap2 libdw1 libelf1 libnuma1 libopencsd1 \
+		libperl5.36 libpython3.11 libslang2 libunwind8
+	touch $@
+
+$(RIG)/spies/.done: | test-tools
+	rm -rf $(@D)
+	$(CONDA) $(@D) py-spy rbspy
+	touch $@
 
 # make soak ARGS="--minutes 6"
 soak: override ARGS += --parts soak

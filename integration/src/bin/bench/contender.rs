@@ -1,9 +1,12 @@
 //! The profilers, set up alike: the same rate and interval, threads, gRPC and gzip.
 
+use std::fs;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::thread::sleep;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use stacktap_integration::{Agent, Collector, Running};
+use rustix::process::Signal;
+use stacktap_integration::{Agent, Collector, Running, Samples, command, shell, stacktap, wait_until};
 
 pub const EXPORT_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -13,6 +16,15 @@ pub enum Contender {
 }
 
 impl Contender {
+    /// stacktap comes first.
+    pub fn all(reference: Option<PathBuf>) -> Vec<Self> {
+        if reference.is_some() {
+            // It attaches to tracepoints by name. The mount is private to this run.
+            shell("mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing");
+        }
+        [Self::Stacktap].into_iter().chain(reference.map(Self::Reference)).collect()
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Stacktap => "stacktap",
@@ -20,12 +32,15 @@ impl Contender {
         }
     }
 
+    /// Returns at once, before it is sampling.
     pub fn start(&self, rate: u32) -> Running {
         let interval = format!("{}s", EXPORT_INTERVAL.as_secs());
         match self {
             Self::Stacktap => {
-                Agent::start(&format!("frequency: {rate}, collection_interval: {interval}, group_by: thread"))
-                    .0
+                Agent::configure(&format!(
+                    "frequency: {rate}, collection_interval: {interval}, group_by: thread"
+                ));
+                Running::start(&mut stacktap(&["run", "--config", "stacktap.yaml"]))
             }
             Self::Reference(path) => {
                 // Error frames make it mark the stacks that it cut, as stacktap does.
@@ -37,8 +52,36 @@ impl Contender {
                      pipelines: {{ profiles: {{ receivers: [profiling], exporters: [otlp_grpc] }} }}\n",
                     Collector::ENDPOINT
                 );
-                Collector::launch(path.to_str().unwrap(), "reference.yaml", &config)
+                fs::write("reference.yaml", config).unwrap();
+                let gate = "--feature-gates=+service.profilesSupport";
+                Running::start(&mut command(&[path.to_str().unwrap(), gate, "--config", "reference.yaml"]))
             }
         }
     }
+
+    /// What its log says once it is sampling.
+    pub fn ready_line(&self) -> &'static str {
+        match self {
+            Self::Stacktap => "sampling at",
+            Self::Reference(_) => "Everything is ready",
+        }
+    }
+}
+
+pub fn stop(profiler: Running) {
+    profiler.signal(Signal::TERM);
+    profiler.finish();
+}
+
+/// Now, on the clock of the samples.
+pub fn unix_nanos() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64
+}
+
+/// Looks seldom, so as to leave the CPUs to what is being measured.
+pub fn wait_for_samples(collector: &Collector, what: &str, condition: impl Fn(&Samples) -> bool) {
+    wait_until(what, || {
+        sleep(Duration::from_millis(250));
+        condition(&collector.samples())
+    });
 }

@@ -2,12 +2,17 @@
 //! `docs/performance.md` has the method.
 
 mod contender;
+mod depth;
 mod events;
 mod metadata;
 mod mix;
+mod record;
 mod report;
 mod scale;
+mod slowdown;
 mod soak;
+mod start;
+mod steady;
 mod traffic;
 mod trial;
 mod usage;
@@ -18,7 +23,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
-use stacktap_integration::{enter_own_host, shell};
+use stacktap_integration::enter_own_host;
 
 use crate::contender::Contender;
 use crate::mix::Mix;
@@ -43,7 +48,11 @@ struct Arguments {
     mixes: Vec<Mix>,
     #[arg(long, value_delimiter = ',', default_value = "19,997")]
     rates: Vec<u32>,
-    #[arg(long, value_delimiter = ',', default_value = "cost,pods,churn,scale,events,traffic,viewer")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "cost,start,slowdown,depth,record,pods,churn,scale,events,traffic,viewer"
+    )]
     parts: Vec<Part>,
     /// The length of the soak
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(3..))]
@@ -54,6 +63,14 @@ struct Arguments {
 enum Part {
     /// CPU, memory and whole stacks, for each mix and rate
     Cost,
+    /// The time from a profiler's start to its first whole stack, for each rate
+    Start,
+    /// The throughput that a workload loses, for each rate
+    Slowdown,
+    /// The time that a sample takes in the kernel, by the depth of the stack
+    Depth,
+    /// `stacktap record` beside perf, py-spy and rbspy
+    Record,
     /// The memory that 250 pods add
     Pods,
     /// Memory while 1,000 containers come and go
@@ -81,9 +98,16 @@ fn main() -> ExitCode {
     if let Some(status) = enter_own_host(std::env::args_os().skip(1)) {
         return ExitCode::from(u8::from(!status.success()));
     }
+    let contenders = Contender::all(arguments.reference.clone());
     for part in &arguments.parts {
         match part {
-            Part::Cost => compare_costs(&arguments),
+            Part::Cost => compare_costs(&arguments, &contenders),
+            Part::Start => println!("\n{}", start::times(&contenders, &arguments.rates, arguments.runs)),
+            Part::Slowdown => {
+                println!("\n{}", slowdown::losses(&contenders, &arguments.rates, arguments.runs))
+            }
+            Part::Depth => println!("\n{}", depth::costs(&contenders, arguments.runs)),
+            Part::Record => println!("\n{}", record::costs(arguments.runs)),
             Part::Pods => println!("\n{}", metadata::pods()),
             Part::Churn => println!("\n{}", metadata::churn()),
             Part::Scale => println!("\n{}", scale::costs(arguments.runs)),
@@ -96,15 +120,8 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn compare_costs(arguments: &Arguments) {
-    // The reference attaches to tracepoints by name. The mount is private to this run.
-    shell("mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing");
-    let _run_times = aya::sys::enable_stats(aya::sys::Stats::RunTime).expect("eBPF run times can be counted");
-
-    let contenders: Vec<_> = [Contender::Stacktap]
-        .into_iter()
-        .chain(arguments.reference.clone().map(Contender::Reference))
-        .collect();
+fn compare_costs(arguments: &Arguments, contenders: &[Contender]) {
+    let _run_times = usage::count_ebpf_time();
     let (warm_up, window) = (Duration::from_secs(arguments.warm_up), Duration::from_secs(arguments.window));
     let mut rows = Vec::new();
     for &mix in &arguments.mixes {

@@ -1,14 +1,14 @@
 //! The loads. Each keeps two cores busy.
 
 use stacktap_integration::web_apps::WebApp;
-use stacktap_integration::workloads::{perl_script, small_c_project, sql_script, write_text};
-use stacktap_integration::{Running, built, command};
+use stacktap_integration::workloads::{perl_script, script, small_c_project, sql_script, write_text};
+use stacktap_integration::{Running, built, command, run};
 
-const FOR_EVER: u64 = 1_000_000_000;
+pub const FOR_EVER: u64 = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Mix {
-    /// Long-running programs, a Python and a Ruby web application among them. None starts another.
+    /// Long-running programs, with Python, Ruby, Java and Node.js among them. None starts another.
     Services,
     /// A parallel build of small C files, again and again.
     Build,
@@ -25,6 +25,8 @@ impl Mix {
                 redis.wait_for_output("Ready to accept");
                 let endless_text =
                     "open my $file, '<', 'orders.txt'; local $/; my $text = <$file>; print $text while 1";
+                // Before the others, which would slow their start.
+                let services = [java_service(), node_service()];
                 let apps = [WebApp::python(), WebApp::ruby()];
                 let mut programs = vec![
                     start(&[
@@ -39,8 +41,28 @@ impl Mix {
                     start(&[&built("rig/gospin"), &FOR_EVER.to_string()]),
                 ];
                 programs.extend(apps.into_iter().flat_map(|app| [app.load(FOR_EVER), app.server]));
+                programs.extend(services.map(|mut service| {
+                    service.release();
+                    service
+                }));
                 programs
             }
         }
     }
+}
+
+fn java_service() -> Running {
+    let [javac, java] = ["javac", "java"].map(|tool| built(&format!("rig/openjdk-21/bin/{tool}")));
+    if !std::path::Path::new("Orders.class").exists() {
+        run(&mut command(&[&javac, "-J-XX:-UsePerfData", "-d", ".", &script("java/Orders.java")]));
+    }
+    Running::ready(&[&java, "-XX:-UsePerfData", "-cp", ".", "Orders", &FOR_EVER.to_string()])
+}
+
+fn node_service() -> Running {
+    Running::ready(&[
+        &built("rig/nodejs-24/bin/node"),
+        &script("javascript/orders.js"),
+        &FOR_EVER.to_string(),
+    ])
 }

@@ -15,22 +15,37 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
+/// A table's first two lines.
+pub fn header<T: AsRef<str>>(columns: impl IntoIterator<Item = T>) -> String {
+    let cells: Vec<_> = columns.into_iter().map(|column| format!(" {} |", column.as_ref())).collect();
+    format!("|{}\n|{}", cells.concat(), "---|".repeat(cells.len()))
+}
+
+/// stacktap's figure against the reference's, if there is one.
+pub fn ratio_cell(figures: &[f64]) -> String {
+    match figures {
+        [ours, theirs] => format!("**{:.2}**", ours / theirs),
+        _ => String::new(),
+    }
+}
+
 pub fn print(rows: &[Row]) {
     println!(
-        "| Load | Profiler | CPU, % of a core (process + eBPF) | MiB (resident + maps) | Ticks reported | Of those, whole |"
+        "| Load | Profiler | CPU, % of a core (process + eBPF) | MiB (resident + maps) | Peak MiB | Ticks reported | Of those, whole |"
     );
-    println!("|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|");
     for Row { mix, rate, results } in rows {
         let load = format!("{mix:?}, {rate} Hz").to_lowercase().replace("hz", "Hz");
         let mut totals = Vec::new();
         for (name, trials) in results {
             let of = |figure: fn(&Figures) -> f64| median(trials.iter().map(figure).collect());
-            let (cpu, memory) = (
+            let (cpu, memory, peak) = (
                 of(|trial| trial.process_cpu + trial.ebpf_cpu),
                 of(|trial| trial.resident_mib + trial.maps_mib),
+                of(|trial| trial.peak_mib),
             );
             println!(
-                "| {load} | {name} | {cpu:.2} ({:.2} + {:.2}) | {memory:.1} ({:.1} + {:.1}) | {:.1}% | {:.1}% |",
+                "| {load} | {name} | {cpu:.2} ({:.2} + {:.2}) | {memory:.1} ({:.1} + {:.1}) | {peak:.1} | {:.1}% | {:.1}% |",
                 of(|trial| trial.process_cpu),
                 of(|trial| trial.ebpf_cpu),
                 of(|trial| trial.resident_mib),
@@ -38,13 +53,14 @@ pub fn print(rows: &[Row]) {
                 of(|trial| trial.reported),
                 of(|trial| trial.whole),
             );
-            totals.push((cpu, memory));
+            totals.push((cpu, memory, peak));
         }
         if let [ours, theirs] = totals[..] {
             println!(
-                "| {load} | **ratio** | **{:.2}** | **{:.2}** | | |",
+                "| {load} | **ratio** | **{:.2}** | **{:.2}** | **{:.2}** | | |",
                 ours.0 / theirs.0,
-                ours.1 / theirs.1
+                ours.1 / theirs.1,
+                ours.2 / theirs.2
             );
         }
     }

@@ -1,15 +1,15 @@
 //! One profiler under one load.
 
 use std::thread::sleep;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use stacktap_integration::{Collector, Sample};
+use stacktap_integration::{Collector, Sample, wait_until};
 
-use crate::contender::{Contender, EXPORT_INTERVAL};
+use crate::contender::{Contender, EXPORT_INTERVAL, stop, unix_nanos};
 use crate::mix::Mix;
 use crate::report::median;
-use crate::usage;
+use crate::usage::{self, Peak};
 
 const MEMORY_READINGS: u32 = 23;
 
@@ -28,6 +28,8 @@ pub struct Figures {
     pub ebpf_cpu: f64,
     pub resident_mib: f64,
     pub maps_mib: f64,
+    /// Of both together, since the start of the process.
+    pub peak_mib: f64,
     /// In percent of the ticks that the namespace's CPU time calls for.
     pub reported: f64,
     /// In percent of the samples that were reported.
@@ -38,18 +40,23 @@ impl Trial<'_> {
     pub fn run(&self) -> Figures {
         let collector = Collector::start();
         let mut load = self.mix.start();
-        let profiler = self.contender.start(self.rate);
-        let pid = profiler.pid();
+        let mut profiler = self.contender.start(self.rate);
+        let (pid, mut peak) = (profiler.pid(), Peak::default());
+        wait_until("the profiler is sampling", || {
+            assert!(profiler.is_alive(), "{}", profiler.output());
+            peak.read(pid);
+            profiler.output().contains(self.contender.ready_line())
+        });
         // Half an interval more keeps the window's edges away from an export.
-        sleep(self.warm_up + EXPORT_INTERVAL / 2);
+        watch(&mut peak, pid, self.warm_up + EXPORT_INTERVAL / 2);
 
-        let unix_nanos = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64;
         let times = || [usage::process_seconds(pid), usage::ebpf_seconds(pid), usage::namespace_seconds()];
         let (before, start, start_nanos) = (times(), Instant::now(), unix_nanos());
         let read_memory = |reading| {
             sleep(
                 (start + self.window * reading / MEMORY_READINGS).saturating_duration_since(Instant::now()),
             );
+            peak.read(pid);
             usage::memory_mib(pid)
         };
         let (resident, maps): (Vec<_>, Vec<_>) = (1..=MEMORY_READINGS).map(read_memory).unzip();
@@ -58,9 +65,8 @@ impl Trial<'_> {
 
         // A profiler that lags gets the CPUs, and time for one more export, before it is judged.
         load.iter().for_each(|program| program.signal_group(Signal::STOP));
-        sleep(EXPORT_INTERVAL * 3 / 2);
-        profiler.signal(Signal::TERM);
-        profiler.finish();
+        watch(&mut peak, pid, EXPORT_INTERVAL * 3 / 2);
+        stop(profiler);
         let samples = collector.finish().filter(|sample| window.contains(&sample.unix_nanos));
 
         let [process, ebpf, namespace] = [0, 1, 2].map(|index| after[index] - before[index]);
@@ -69,8 +75,17 @@ impl Trial<'_> {
             ebpf_cpu: 100.0 * ebpf / elapsed,
             resident_mib: median(resident),
             maps_mib: median(maps),
+            peak_mib: peak.mib(),
             reported: 100.0 * samples.seconds() / namespace,
             whole: 100.0 * samples.share(Sample::is_whole),
         }
+    }
+}
+
+fn watch(peak: &mut Peak, pid: u32, time: Duration) {
+    let end = Instant::now() + time;
+    while let Some(left) = end.checked_duration_since(Instant::now()) {
+        sleep(left.min(Duration::from_millis(250)));
+        peak.read(pid);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::os::fd::OwnedFd;
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -13,6 +14,17 @@ pub fn process_seconds(pid: u32) -> f64 {
         unsafe { libc::clock_getcpuclockid(pid as i32, &mut clock) | libc::clock_gettime(clock, &mut time) };
     assert_eq!(status, 0, "the profiler has ended");
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+/// The CPU time of the children that this process has waited for, and of theirs.
+pub fn children_seconds() -> f64 {
+    // SAFETY: `rusage` is plain integers, and the call only writes to it.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        usage
+    };
+    [usage.ru_utime, usage.ru_stime].iter().map(|time| time.tv_sec as f64 + time.tv_usec as f64 / 1e6).sum()
 }
 
 /// The CPU time of every process in this PID namespace, and of all that they have waited for.
@@ -43,7 +55,8 @@ pub fn field(text: &str, name: &str) -> Option<u64> {
 /// Sums a field over the distinct eBPF objects that a process holds.
 fn sum_over_objects(pid: u32, id: &str, name: &str) -> u64 {
     let infos = fs::read_dir(format!("/proc/{pid}/fdinfo"))
-        .unwrap()
+        .into_iter()
+        .flatten()
         .flatten()
         .flat_map(|entry| fs::read_to_string(entry.path()));
     infos
@@ -53,26 +66,84 @@ fn sum_over_objects(pid: u32, id: &str, name: &str) -> u64 {
         .sum()
 }
 
+/// The kernel counts the run time of eBPF programs for as long as this is open.
+pub fn count_ebpf_time() -> OwnedFd {
+    aya::sys::enable_stats(aya::sys::Stats::RunTime).expect("eBPF run times can be counted")
+}
+
 pub fn ebpf_seconds(pid: u32) -> f64 {
     sum_over_objects(pid, "prog_id", "run_time_ns") as f64 / 1e9
 }
 
+/// In bytes.
+#[derive(Clone, Copy, Default)]
+struct Memory {
+    /// The resident set without what is shared with the kernel.
+    resident: u64,
+    /// The rest of the resident set.
+    shared: u64,
+    /// eBPF maps and perf rings, in full.
+    kernel: u64,
+}
+
+impl Memory {
+    /// `None` once the process has ended.
+    fn of(pid: u32) -> Option<Self> {
+        let mut memory = Self { kernel: sum_over_objects(pid, "map_id", "memlock"), ..Self::default() };
+        let mut mapping = "";
+        let smaps = fs::read_to_string(format!("/proc/{pid}/smaps")).ok()?;
+        for line in smaps.lines() {
+            let bytes = |name| field(line, name).unwrap_or(0) << 10;
+            if !line.starts_with(|first: char| first.is_ascii_uppercase()) {
+                mapping = line;
+            } else if mapping.ends_with("[perf_event]") {
+                memory.kernel += bytes("Size");
+                memory.shared += bytes("Rss");
+            } else if mapping.ends_with("bpf-map") {
+                memory.shared += bytes("Rss");
+            } else {
+                memory.resident += bytes("Rss");
+            }
+        }
+        (memory.resident > 0).then_some(memory)
+    }
+}
+
 /// The resident set without what is shared with the kernel, then eBPF maps and perf rings in full.
 pub fn memory_mib(pid: u32) -> (f64, f64) {
-    let (mut resident, mut kernel) = (0, sum_over_objects(pid, "map_id", "memlock"));
-    let mut mapping = "";
-    let smaps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
-    for line in smaps.lines() {
-        let is_perf_ring = mapping.ends_with("[perf_event]");
-        if !line.starts_with(|first: char| first.is_ascii_uppercase()) {
-            mapping = line;
-        } else if is_perf_ring {
-            kernel += field(line, "Size").unwrap_or(0) << 10;
-        } else if !mapping.ends_with("bpf-map") {
-            resident += field(line, "Rss").unwrap_or(0) << 10;
+    let memory = Memory::of(pid).expect("the profiler has ended");
+    (memory.resident as f64 / MIB, memory.kernel as f64 / MIB)
+}
+
+/// The most that the two parts of [`memory_mib`] have come to together.
+#[derive(Default)]
+pub struct Peak {
+    bytes: u64,
+    last: Memory,
+    high_water_kib: u64,
+}
+
+impl Peak {
+    pub fn read(&mut self, pid: u32) {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        if let Some((high_water, memory)) = field(&status, "VmHWM").zip(Memory::of(pid)) {
+            self.last = memory;
+            self.bytes = self.bytes.max(memory.resident + memory.kernel);
+            self.note_high_water(high_water);
         }
     }
-    (resident as f64 / MIB, kernel as f64 / MIB)
+
+    /// A mark that has risen shows a peak between two readings, which gets the maps of the last.
+    pub fn note_high_water(&mut self, kib: u64) {
+        if kib > self.high_water_kib {
+            self.high_water_kib = kib;
+            self.bytes = self.bytes.max((kib << 10).saturating_sub(self.last.shared) + self.last.kernel);
+        }
+    }
+
+    pub fn mib(&self) -> f64 {
+        self.bytes as f64 / MIB
+    }
 }
 
 /// The anonymous part of the resident set. The rest is code, which is read in as it is first run.
