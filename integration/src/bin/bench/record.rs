@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::process::{Pid, WaitOptions, waitpgid};
 use stacktap_integration::{Running, built, command, wait_until};
 
 use crate::report::{header, median};
@@ -131,7 +132,10 @@ impl Tool {
             }
             !time.is_alive()
         });
+        let group = Pid::from_raw(time.pid() as i32).unwrap();
         let printed = time.finish();
+        // perf does not wait for its addr2line processes. They fall to this one, the namespace's first.
+        while waitpgid(group, WaitOptions::empty()).is_ok() {}
         peak.note_high_water(fs::read_to_string("peak.txt").unwrap().trim().parse().unwrap());
         (usage::children_seconds() - before + ebpf, peak.mib(), printed)
     }
