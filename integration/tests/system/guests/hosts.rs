@@ -41,7 +41,8 @@ fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
     // On a pure cgroup v2 tree, and on a CPU that has been offline for a moment.
     assert_spins(&samples.with("service.name", "db").of("in-unit"));
 
-    samples.of("filter").assert_share(0.5, "in an eBPF program", |sample| {
+    let running = samples.of("filter").filter(|sample| sample.passes_through(&["test_run"]));
+    running.assert_share(0.8, "in an eBPF program", |sample| {
         sample.is_whole() && sample.frames.last().unwrap().name.ends_with("_late_filter")
     });
     samples.within("brd_submit_bio").assert_share(1.0, "in a module, under a system call", |sample| {
