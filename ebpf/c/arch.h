@@ -10,3 +10,6 @@
 
 #define REGISTER_BIT(number) (1ULL << (number))
 #define ALL_REGISTERS (REGISTER_BIT(REGISTER_COUNT) - 1)
+
+// Only then is the address exact, and the frame perhaps half built.
+#define is_leaf(regs) ((regs)->known == ALL_REGISTERS)

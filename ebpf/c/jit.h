@@ -15,12 +15,6 @@ GLOBAL u64 stack_word(u64 address)
 static u64 stack_word(u64 address);
 #endif
 
-// Only then is the address exact, and the frame perhaps half built.
-INLINE int is_leaf(const struct registers *regs)
-{
-	return regs->known == ALL_REGISTERS;
-}
-
 INLINE int has_room_for_frames(struct script_scratch *script)
 {
 	return script->header.count < MAX_SCRIPT_FRAMES - 1;

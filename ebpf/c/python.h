@@ -51,16 +51,16 @@ GLOBAL int examine_python_string(u64 string)
 INLINE void examine_python_file(struct script_scratch *script)
 {
 	u64 file = COPIED(u64, script->object, PYTHON(script)->code_file);
+	u64 tag = memo_tag(script, file);
+	struct memo *memo = memo_for(script, tag);
 
-	if (script->is_describing) {
-		examine_python_string(file);
-	} else if (file != script->last_file) {
+	if (script->is_describing || memo->tag != tag) {
 		script->hash = 0;
 		examine_python_string(file);
-		script->last_file = file;
-		script->last_file_hash = script->hash;
+		if (!script->is_describing)
+			*memo = (struct memo){ tag, script->hash };
 	}
-	script->hash = script->last_file_hash;
+	script->hash = memo->value;
 }
 
 // Visits the rest of what names that code.

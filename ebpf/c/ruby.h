@@ -238,9 +238,17 @@ GLOBAL int ruby_step(void)
 		return failure;
 	}
 
-	u64 method = find_ruby_method(scope.method, scope.outer, scope.flags);
+	// Deep stacks pass through the same methods again and again.
+	u64 tag = memo_tag(script, combine(combine(iseq, scope.method), scope.flags & SCOPE_IS_OUTERMOST ? 0 : scope.outer));
+	struct memo *memo = memo_for(script, tag);
 
-	return add_ruby_frame(iseq, method, position, flags) ? SCRIPT_CONTINUE : failure;
+	if (memo->tag == tag)
+		add_script_frame(script, memo->value, position, flags);
+	else if (add_ruby_frame(iseq, find_ruby_method(scope.method, scope.outer, scope.flags), position, flags))
+		*memo = (struct memo){ tag, script->last_key };
+	else
+		return failure;
+	return SCRIPT_CONTINUE;
 }
 
 // Says whether `thread` is the sampled thread, and if so points the cursor at the leaf of its present fiber.

@@ -11,6 +11,14 @@
 #define OBJECT_COPY_BYTES 256
 #define HASHED_BYTES 256
 
+#define MEMO_BITS 6
+
+// What has been worked out for other frames of this sample. The thread stands still, so it holds.
+struct memo {
+	u64 tag;
+	u64 value;
+};
+
 struct script_scratch {
 	struct recipe recipe;
 	u64 cursor;     // the frame to read next
@@ -20,6 +28,7 @@ struct script_scratch {
 	u64 needs_reader; // something must be read from the live process, and soon
 	// What the frame before found, which holds for this one if the addresses are the same.
 	u64 last_code, last_identity, last_type, last_file, last_file_hash, last_key;
+	struct memo memos[1 << MEMO_BITS];
 	struct window frames_window, values_window;
 	// Each is padded for a word at any masked offset.
 	u8 frame[FRAME_COPY_BYTES + 8];
@@ -73,6 +82,19 @@ INLINE u64 combine(u64 hash, u64 value)
 {
 	hash = (hash ^ value) * 0x9e3779b97f4a7c15;
 	return hash ^ hash >> 29;
+}
+
+INLINE u64 memo_tag(struct script_scratch *script, u64 subject)
+{
+	return combine(combine(script->header.time, 0), subject) | 1;
+}
+
+INLINE struct memo *memo_for(struct script_scratch *script, u64 tag)
+{
+	u64 index = tag >> (64 - MEMO_BITS);
+
+	OPAQUE(index);
+	return &script->memos[index % (1 << MEMO_BITS)];
 }
 
 GLOBAL int is_known(u64 key)

@@ -38,6 +38,7 @@ struct scratch {
 	struct mapping mapping; // of the frame before
 	u32 list_position;
 	u32 list_count;
+	u64 list_salt;
 	u64 language; // of the recipe that is loaded
 	s64 copy_allowance;
 	u64 copy_allowance_time;

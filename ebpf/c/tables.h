@@ -60,6 +60,7 @@ INLINE void open_mapping_list(struct scratch *state)
 	struct slab *slab = slab_of(position);
 
 	state->list_count = 0;
+	state->list_salt = header->process_key;
 	state->mapping.end = 0;
 	if (!slab)
 		return;
@@ -71,6 +72,7 @@ INLINE void open_mapping_list(struct scratch *state)
 		return;
 	header->mappings_as_of = list->as_of;
 	state->list_count = list->count;
+	state->list_salt = mix(header->process_key ^ list->as_of) + position;
 	state->list_position = position + WORDS(struct mapping_list);
 }
 

@@ -1,6 +1,7 @@
 // The loop that drives the step function over a live user stack.
 #pragma once
 #include "interpreters.h"
+#include "rule_cache.h"
 #include "tables.h"
 
 struct memory;
@@ -34,12 +35,12 @@ GLOBAL int leave_signal_frame(void)
 	return state ? step_over_signal(0, &state->regs) : OUTCOME_MISS;
 }
 
-// Records the current frame and moves to its caller.
-GLOBAL int walk_frame(void)
-{
-	struct scratch *state = this_cpu();
+#define HAS_RULE (-1)
 
-	if (!state || !(in_mapping(state) || (load_mapping() && in_mapping(state))))
+// Loads the rule for the current frame. Where there is none to load, it takes the whole step.
+INLINE int find_rule(struct scratch *state)
+{
+	if (!(in_mapping(state) || (load_mapping() && in_mapping(state))))
 		return OUTCOME_MISS;
 
 	switch (state->mapping.stepper) {
@@ -67,6 +68,28 @@ GLOBAL int walk_frame(void)
 	default:
 		state->rule.kind = RULE_END;
 		state->rule.operand = OUTCOME_UNREADABLE_FILE;
+	}
+	return HAS_RULE;
+}
+
+// Records the current frame and moves to its caller.
+GLOBAL int walk_frame(void)
+{
+	struct scratch *state = this_cpu();
+	struct cached_rule *cached = state ? cached_rule(rule_tag(state)) : 0;
+
+	if (!state || !cached)
+		return OUTCOME_MISS;
+	// A leaf is seldom seen twice.
+	if (!is_leaf(&state->regs) && cached->tag == rule_tag(state)) {
+		state->rule = cached->rule;
+	} else {
+		int outcome = find_rule(state);
+
+		if (outcome != HAS_RULE)
+			return outcome;
+		if (!is_leaf(&state->regs))
+			cache_rule();
 	}
 	if (state->language == LANGUAGE_JAVASCRIPT && state->rule.kind == RULE_FRAME_POINTER &&
 	    add_v8_frame(state->header.user_frames) != OUTCOME_CONTINUE)
