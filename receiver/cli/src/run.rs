@@ -109,6 +109,7 @@ async fn reread(source: Source, is_in_force: impl Fn(&stacktap_sampler::Options)
 
 fn announce(config: &Config) {
     process::release_free_memory();
+    process::release_code();
     tracing::info!(
         "sampling at {} Hz; a profile goes to {} every {:?}",
         config.sampler.kernel.frequency,
