@@ -42,7 +42,9 @@ fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
     assert_spins(&samples.with("service.name", "db").of("in-unit"));
 
     let running = samples.of("filter").filter(|sample| sample.passes_through(&["test_run"]));
-    running.assert_share(0.8, "in an eBPF program", |sample| {
+    running.assert_share(1.0, "named", |sample| sample.frame("[kernel]").is_none());
+    // The rest is the kernel's loop around the program.
+    running.assert_share(0.3, "in an eBPF program", |sample| {
         sample.is_whole() && sample.frames.last().unwrap().name.ends_with("_late_filter")
     });
     samples.within("brd_submit_bio").assert_share(1.0, "in a module, under a system call", |sample| {

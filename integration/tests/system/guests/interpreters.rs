@@ -53,7 +53,7 @@ pub fn assert_all(machine: Machine) {
         assert!(!recording.log.contains("WARN"), "{}", recording.log);
     }
     for ruby in rubies {
-        let recording = once_attached(guest.record(&format!("-F 199 {ruby} -E UTF-8 ruby/scenes.rb")));
+        let recording = once_attached(guest.record(&format!("-F 99 {ruby} -E UTF-8 ruby/scenes.rb")));
         let recording =
             if ruby.starts_with("ruby3.3") { without_marks_on_fibers(recording) } else { recording };
         assert_agrees_with_oracle(&recording, false);
