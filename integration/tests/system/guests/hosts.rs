@@ -34,7 +34,7 @@ fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
         "echo 1 >{CPU_1}; taskset 2 ./late-cpu 1 6000; insmod brd.ko; ./filter 1000; \
          echo 0 >{CPU_1}; echo 1 >{CPU_1}; \
          taskset 2 ./in-unit 1 7000; \
-         for turn in 1 2 3 4; do dd if=/dev/zero of=/dev/ram0 bs=1M count=16 oflag=direct; done"
+         for turn in $(seq 16); do dd if=/dev/zero of=/dev/ram0 bs=1M count=16 oflag=direct; done"
     );
     let samples = record_as_unit(guest, &work);
     assert_spins(&samples.of("late-cpu"));
