@@ -52,8 +52,11 @@ pub fn assert_all(machine: Machine) {
         assert_agrees_with_oracle(&recording, true);
         assert!(!recording.log.contains("WARN"), "{}", recording.log);
     }
+    // So that the first scene comes after the agent has prepared.
+    guest.shell("echo 'sleep 1' >pause.rb");
     for ruby in rubies {
-        let recording = once_attached(guest.record(&format!("-F 99 {ruby} -E UTF-8 ruby/scenes.rb")));
+        let recording =
+            once_attached(guest.record(&format!("-F 99 {ruby} -r ./pause -E UTF-8 ruby/scenes.rb")));
         let recording =
             if ruby.starts_with("ruby3.3") { without_marks_on_fibers(recording) } else { recording };
         assert_agrees_with_oracle(&recording, false);
