@@ -6,6 +6,7 @@
 #define OBJECT_HEAD_BYTES 40
 #define MAX_NESTED_SCOPES 32
 #define MAX_STACK_BYTES (1 << 30)
+#define USUAL_STACK_BYTES (1 << 20)
 // The index of lines ranks this many instructions directly, and the rest in blocks.
 #define DIRECT_RANKS 54
 #define DIRECT_RANK_BYTES 48
@@ -207,8 +208,12 @@ GLOBAL int ruby_step(void)
 	    read_through(frames, &environment, frame + layout->frame_environment))
 		return SCRIPT_UNREADABLE;
 	script->cursor += layout->frame_bytes;
-	if (read_through(values, &scope.flags, environment) || read_through(values, &scope.outer, environment - sizeof(u64)) ||
-	    read_through(values, &scope.method, environment - 2 * sizeof(u64)))
+	// One that a closure has moved to the heap has no neighbours, and would only displace the others.
+	if (script->end - environment > USUAL_STACK_BYTES
+		    ? read_scope(&scope, environment)
+		    : read_through(values, &scope.flags, environment) ||
+			      read_through(values, &scope.outer, environment - sizeof(u64)) ||
+			      read_through(values, &scope.method, environment - 2 * sizeof(u64)))
 		return failure;
 
 	u32 flags = scope.flags & SCOPE_ENDS_EVAL_LOOP ? SCRIPT_ENTRY : 0;
