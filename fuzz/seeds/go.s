@@ -26,6 +26,11 @@ second:	.long 32, switch - names, 0, 0, sizes - steps, file - steps, lines - ste
 	.byte 0, 2, 0, 0
 tree:	.long 0, inner - names, 4, 9
 
+	.section .go.buildinfo, "aw"
+	.ascii "\377 Go buildinf:\10\2"
+	.fill 16, 1, 0
+	.ascii "\10go1.20.1"
+
 	.section .noptrdata, "aw"
 	.quad table, names
 	.fill 20, 8, 0

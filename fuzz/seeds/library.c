@@ -1,6 +1,7 @@
-// A little of all that is read from a file: calls through stubs, an inlined function, a probe, a frame
-// that is realigned, and code that no table describes.
+// A little of all that is read from a file: calls through stubs, an inlined function, a probe, a thread's
+// variable, a frame that is realigned, and code that no table describes.
 extern int imported(volatile void *);
+__thread int in_thread;
 
 __asm__(".section .note.stapsdt, \"\", \"note\"\n.balign 4\n.long 8, 2f - 1f, 3\n.asciz \"stapsdt\"\n"
 	"1: .quad bare, 0, 0\n.asciz \"shop\", \"order\", \"8@%rdi -4@8(%rbp)\"\n2: .balign 4\n"
@@ -8,7 +9,7 @@ __asm__(".section .note.stapsdt, \"\", \"note\"\n.balign 4\n.long 8, 2f - 1f, 3\
 
 static inline int inlined(int number)
 {
-	return imported(&number) + 1;
+	return imported(&number) + in_thread;
 }
 
 int _ZN4shop5totalEi(int count)

@@ -61,8 +61,9 @@ fn fuzz_unwind_rows() {
 #[test]
 fn fuzz_go_tables() {
     stacktap_fuzz::run("go_tables", &[seed("go.s", &["-s"])], |bytes| {
-        open(bytes)
-            .is_some_and(|file| file.is_go() && has_rows(&file) & has_inlined_call(&frames(&file, false)))
+        let Some(file) = open(bytes).filter(Executable::is_go) else { return false };
+        let _ = (file.go_version(), file.has_go_function("runtime.systemstack"));
+        has_rows(&file) & has_inlined_call(&frames(&file, false))
     });
 }
 
@@ -75,6 +76,7 @@ fn fuzz_symbols() {
             file.bytes_at(symbol.address, 16);
             file.functions_at([symbol.address]);
         }
+        file.thread_variable("in_thread", true, &[16, 18, 36]);
         file.bias(0x1000..0x2000, 0);
         has_inlined_call(&frames(&file, true))
     });

@@ -186,6 +186,14 @@ mod tests {
         }
     }
 
+    #[test]
+    fn fuzz_process_contexts() {
+        stacktap_fuzz::run("process_contexts", &[published("shop")], |memory| {
+            find_context(memory);
+            matches!(read(&memory.to_vec(), 0, 0), Reading::New(_))
+        });
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 

@@ -129,6 +129,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn fuzz_thread_variables() {
+        stacktap_fuzz::run("thread_variables", &stacktap_fuzz::Reads::seeds(), |input| {
+            let memory = stacktap_fuzz::Reads::new(input);
+            let [choice, address, addend, in_block] = [(); 4].map(|()| memory.word().unwrap_or(0));
+            let kind = [THREAD_OFFSET, DESCRIPTOR, MODULE_NUMBER][choice as usize % 3];
+            let relocation = Relocation { kind, address, addend: addend as i64, has_symbol: true };
+            let slot = Slot { relocation, in_block: (choice & 4 != 0).then_some(in_block) };
+            slot.read(&memory, Some(if choice & 8 == 0 { CLibrary::Glibc } else { CLibrary::Musl })).is_some()
+        });
+    }
+
+    #[test]
     fn a_word_that_is_not_bound_yet_gives_no_place() {
         let read = |kind, words: [u64; 5]| {
             let relocation = Relocation { kind, address: 0, addend: 0, has_symbol: true };
