@@ -24,9 +24,13 @@ impl Cgroups {
 
     /// Its own folder has the quota.
     pub fn with_a_fifth_of_a_cpu() -> Self {
+        Self::with_cpu_percent(20)
+    }
+
+    pub fn with_cpu_percent(percent: u32) -> Self {
         let (own, file, quota) = match Self::with_controller("cgroup", "cpu") {
-            Some(own) => (own, "cpu.cfs_quota_us", "20000"),
-            None => (Self::new(), "cpu.max", "20000 100000"),
+            Some(own) => (own, "cpu.cfs_quota_us", format!("{percent}000")),
+            None => (Self::new(), "cpu.max", format!("{percent}000 100000")),
         };
         fs::create_dir_all(&own.0).unwrap();
         fs::write(own.0.join(file), quota).expect("the cpu controller is enabled below the root cgroup");

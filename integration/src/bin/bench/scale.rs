@@ -21,7 +21,7 @@ enum Host {
         processes: usize,
         binaries: usize,
     },
-    /// All take turns on one CPU.
+    /// All take turns.
     Busy {
         processes: usize,
         binaries: usize,
@@ -80,7 +80,7 @@ impl Host {
     }
 
     /// One shell starts them all, and dropping it ends them.
-    fn start(self) -> Running {
+    fn start(self, cgroup: &Cgroups) -> Running {
         let each = |processes: usize, binaries: usize, arguments: &str| {
             format!("for ((n = 0; n < {processes}; n++)); do ./spin-$((n % {binaries})) {arguments} & done")
         };
@@ -100,18 +100,22 @@ impl Host {
                     .into()
             }
         };
-        Running::ready(&["taskset", "-c", "0", "bash", "-c", &format!("{script} echo ready; wait")])
+        let mut shell =
+            Running::start(&mut cgroup.command("", &["bash", "-c", &format!("{script} echo ready; wait")]));
+        shell.wait_for_output("ready");
+        shell
     }
 
     /// Samples a second, cores, MiB, and the share of whole stacks.
     fn trial(self) -> [f64; 4] {
-        let collector = Collector::start();
+        // Every host has the same CPU time, and thousands of processes cannot crowd the agent out.
+        let (cgroup, collector) = (Cgroups::with_cpu_percent(100), Collector::start());
         // A limit that is never reached makes the agent time its eBPF programs.
         let agent = Agent::start(&format!(
             "frequency: 99, collection_interval: {}s, cpu_limit: 1000%",
             INTERVAL.as_secs()
         ));
-        let (load, pid) = (self.start(), agent.0.pid());
+        let (load, pid) = (self.start(&cgroup), agent.0.pid());
         sleep(WARM_UP);
         let read = || {
             let metrics = Metrics::scrape();
