@@ -37,6 +37,10 @@ impl<'a> Reads<'a> {
 
     /// Returns how many bytes there were: all or none.
     pub fn read(&self, out: &mut [u8]) -> usize {
+        // Larger tables would only make each run slow.
+        if out.len() > 4096 {
+            return 0;
+        }
         // Structs come in whole words. The rest is taken for text or a table.
         if out.len() > 1024 || !out.len().is_multiple_of(4) {
             let pattern = self.word().map_or(&[][..], |length| self.take(length as usize));

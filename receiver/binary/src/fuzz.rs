@@ -15,7 +15,13 @@ fn seed(source: &str, flags: &[&str]) -> Vec<u8> {
         .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../fuzz/seeds"))
         .args([source, "-o"])
         .arg(output.path());
-    clang.args(["-shared", "-nostdlib", "-Wl,--build-id,-z,noseparate-code,-z,norelro,-z,max-page-size=16"]);
+    clang.args([
+        "-shared",
+        "-fPIC",
+        "-Wno-unused-command-line-argument",
+        "-nostdlib",
+        "-Wl,--build-id,-z,noseparate-code,-z,norelro,-z,max-page-size=16",
+    ]);
     assert!(clang.args(flags).status().expect("clang is installed").success());
     std::fs::read(output.path()).unwrap()
 }
