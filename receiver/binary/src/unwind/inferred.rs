@@ -22,6 +22,9 @@ const SIGNAL_RETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05];
 /// `push %rbp; mov %rsp, %rbp`
 const FRAME_SETUP: [u8; 4] = [0x55, 0x48, 0x89, 0xe5];
 const MAX_ENTRY_BYTES: usize = 128;
+/// In a gap this long, such as all of Chromium, decoding every function would take too long.
+const LONG_GAP_BYTES: usize = 16 << 10;
+const FUNCTION_ALIGNMENT: u64 = 16;
 
 /// What an instruction does to the stack and to the flow of control.
 #[derive(Clone, Copy, PartialEq)]
@@ -98,6 +101,9 @@ impl Gap<'_> {
             } else if let Some(end) = (address == entry).then(|| self.end_of_entry(at)).flatten() {
                 self.add(at..end, Rule::Root);
                 end
+            } else if self.code.len() > LONG_GAP_BYTES && self.code[at..].starts_with(&FRAME_SETUP) {
+                keeps_frame_pointer = true;
+                self.add_framed_function(at)
             } else {
                 // The cases of a `switch` show no prologue: they go by the last one that was seen.
                 let (end, sets_frame_pointer) = self.scan_run(at, entry);
@@ -117,6 +123,36 @@ impl Gap<'_> {
 
     fn add(&mut self, offsets: Range<usize>, rule: Rule) {
         self.spans.push((self.address + offsets.start as u64..self.address + offsets.end as u64, rule));
+    }
+
+    /// Goes by bytes, not instructions, up to the next place where a function may start. Returns that.
+    fn add_framed_function(&mut self, start: usize) -> usize {
+        const POP_FRAME_POINTER: u8 = 0x5d;
+        let (code, body) = (self.code, start + FRAME_SETUP.len());
+        let aligned =
+            ((self.address + body as u64).next_multiple_of(FUNCTION_ALIGNMENT) - self.address) as usize;
+        let may_start = |&at: &usize| {
+            let follows_end =
+                matches!(code[..at], [.., 0xcc | 0xc3] | [.., 0xe9, _, _, _, _] | [.., 0x0f, 0x0b]);
+            follows_end || code[at..].starts_with(&FRAME_SETUP)
+        };
+        let end =
+            (aligned..code.len()).step_by(FUNCTION_ALIGNMENT as usize).find(may_start).unwrap_or(code.len());
+
+        self.add(start..start + 1, AT_ENTRY.rule());
+        self.add(start + 1..body, Rule::sized(16, Saved::AtCfa(-16)));
+        let mut from = body;
+        // A return or a tail call. Such a pair inside an instruction does no harm: no address is there.
+        let pops = memchr::memchr_iter(POP_FRAME_POINTER, &code[body..end]).map(|at| body + at + 1);
+        for exit in pops.filter(|&at| at < end && matches!(code[at], 0xc3 | 0xe9)) {
+            self.add(from..exit, Rule::GuessFramePointer);
+            self.add(exit..exit + 1, AT_ENTRY.rule());
+            from = exit + 1;
+        }
+        if from < end {
+            self.add(from..end, Rule::GuessFramePointer);
+        }
+        end
     }
 
     /// lld writes no call frame information for the PLT.
@@ -338,6 +374,20 @@ mod tests {
         assert_eq!(rule_at(&code, 1), Rule::sized(16, Saved::AtCfa(-16)));
         assert_eq!(rule_at(&code, 8), Rule::framed());
         assert_eq!(rule_at(&code, 10), Rule::sized(8, Saved::Unchanged));
+    }
+
+    #[test]
+    fn a_long_gap_is_as_exact_without_decoding() {
+        // The same function, and then a leaf without a frame: xor %eax,%eax; ret
+        let mut code = vec![0x55, 0x48, 0x89, 0xe5, 0xe8, 0, 0, 0, 0, 0x5d, 0xc3];
+        code.resize(16, 0xcc);
+        code.extend([0x31, 0xc0, 0xc3]);
+        code.resize(2 * LONG_GAP_BYTES, 0xcc);
+        let (bare, pushed) = (AT_ENTRY.rule(), Rule::sized(16, Saved::AtCfa(-16)));
+        assert_eq!(
+            [0, 1, 8, 10, 16].map(|at| rule_at(&code, at)),
+            [bare, pushed, Rule::GuessFramePointer, bare, bare]
+        );
     }
 
     #[test]
