@@ -39,9 +39,8 @@ shares! {
     FileContents "file_contents" 6 "compressed or unindexed debug information is skipped",
     UnwindTables "unwind_tables" 10 "more stacks are finished in user space",
     Processes "processes" 8 "idle processes are forgotten, and read from /proc when they are next sampled",
-    ScriptNames "script_names" 8 "script code is read again",
+    ScriptNames "script_names" 9 "script code is read again",
     JitNames "jit_names" 8 "compiled code is read again, or gets no names",
-    TraceLinks "trace_links" 1 "some samples get no link to a trace",
     Metadata "metadata" 3 "containers that have ended are forgotten early",
     Queues "queues" 12 "the oldest profiles that wait for a backend or a viewer are dropped",
 }

@@ -1,7 +1,7 @@
 //! What the fuzz targets of all runtimes share.
 
-use stacktap_ebpf::shared::{Recipe, SampleHeader, ThreadPath};
-use stacktap_ebpf::{Description, walk_script};
+use stacktap_ebpf::shared::{REG_STACK, Recipe, Registers, SampleHeader, ThreadPath};
+use stacktap_ebpf::{Description, StackCopy, walk_script};
 use stacktap_fuzz::Reads;
 use zerocopy::IntoBytes;
 
@@ -20,7 +20,15 @@ pub(crate) fn walk(language: u32, layout: &[u8], memory: &Reads<'_>) -> Vec<Desc
     recipe.paths[0] = ThreadPath { length: 1, ..ThreadPath::default() };
     recipe.layout.as_mut_bytes()[..layout.len()].copy_from_slice(layout);
     let mut header = SampleHeader { thread_pointer: Reads::POINTER, ..SampleHeader::default() };
-    walk_script(&recipe, &mut header, Reads::POINTER + 0x100, &|_, out| memory.read(out)).descriptions
+    let mut registers = Registers::default();
+    registers.value[REG_STACK as usize] = Reads::POINTER + 0x100;
+    walk_script(&recipe, &mut header, (&registers, &StackCopy::default()), &|_, out| memory.read(out))
+        .descriptions
+}
+
+/// A small offset or constant for any name, which differs between names.
+pub(crate) fn constant(name: &str) -> u32 {
+    name.bytes().map(u32::from).sum::<u32>() % 6 + 1
 }
 
 /// Whether there is code. If so, it must be fit to export.

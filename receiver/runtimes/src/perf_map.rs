@@ -107,6 +107,18 @@ mod tests {
         assert_eq!((names, index.bad_lines), ([Some(&b"a b"[..]), None, None, None, None], 4));
     }
 
+    #[test]
+    fn fuzz_perf_maps() {
+        stacktap_fuzz::run("perf_maps", &["1000 10 first\n0x1008 0x20 second rule\n2000 1 half"], |file| {
+            let mut index = PerfMapIndex::default();
+            for end in (0..file.len()).step_by(7).chain([file.len()]) {
+                index.extend(&file[index.consumed as usize..end]);
+            }
+            assert!(index.entries.keys().all(|&start| name_at(&index, file, start).is_some()));
+            index.size_bytes() > 0
+        });
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 

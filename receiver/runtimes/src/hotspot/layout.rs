@@ -2,7 +2,6 @@
 
 use stacktap_ebpf::shared::{CODE_HEAPS, CodeHeap, HotspotOffsets};
 
-use super::tables::Tables;
 use crate::memory::Memory;
 
 /// How much of a blob, and of a method's constant part, the kernel side copies.
@@ -57,9 +56,9 @@ struct Heaps {
 
 impl Layout {
     /// `None` if the tables lack something.
-    pub fn new(tables: &Tables, bias: u64, major: u32) -> Option<Self> {
-        let get = |name: &str| tables.get(&[name]);
-        let either = |name, other| tables.get(&[name, other]);
+    pub fn new(tables: impl Fn(&str) -> Option<u64>, bias: u64, major: u32) -> Option<Self> {
+        let get = |name: &str| u16::try_from(tables(name)?).ok();
+        let either = |name, other| get(name).or(get(other));
         let count = either("Symbol::_refcount", "Symbol::_hash_and_refcount").filter(|&offset| offset < 8)?;
         let offsets = HotspotOffsets {
             symbol_mask: !(0xffff << (8 * count)),
@@ -115,8 +114,8 @@ impl Layout {
             },
         };
         let heaps = Heaps {
-            list: tables.address("CodeCache::_heaps")?.wrapping_add(bias),
-            interpreter: tables.address("AbstractInterpreter::_code")?.wrapping_add(bias),
+            list: tables("CodeCache::_heaps")?.wrapping_add(bias),
+            interpreter: tables("AbstractInterpreter::_code")?.wrapping_add(bias),
             list_length: either("GrowableArrayBase::_len", "GenericGrowableArray::_len")?,
             list_items: get("GrowableArray<int>::_data")?,
             memory: get("CodeHeap::_memory")?,

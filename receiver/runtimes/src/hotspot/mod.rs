@@ -75,14 +75,15 @@ fn read_layout(
     bias: u64,
 ) -> Option<Result<Layout, Unsupported>> {
     let tables = Tables::read(memory, executable, bias)?;
-    let number = |name| memory.half(tables.address(&format!("Abstract_VM_Version::_vm_{name}_version"))?, 0);
+    let number = |name| memory.half(tables.get(&format!("Abstract_VM_Version::_vm_{name}_version"))?, 0);
     let major = number("major").filter(|&major| major != 0)?;
     // Up to JDK 8, HotSpot had version numbers of its own, and one code heap.
-    let is_old = tables.address("CodeCache::_heaps").is_none();
+    let is_old = tables.get("CodeCache::_heaps").is_none();
     let version = if is_old { "8 or older".into() } else { major.to_string() };
     let unsupported = |problem| Unsupported { language: Language::Java, version: version.clone(), problem };
     Some(match RELEASES.contains(&major) && !is_old {
-        true => Layout::new(&tables, bias, major).ok_or_else(|| unsupported(Unsupported::OTHER_LAYOUT)),
+        true => Layout::new(|name| tables.get(name), bias, major)
+            .ok_or_else(|| unsupported(Unsupported::OTHER_LAYOUT)),
         false => Err(unsupported(Unsupported::UNKNOWN)),
     })
 }
@@ -92,4 +93,37 @@ pub fn is_machinery(function: &str) -> bool {
     ["JavaCalls::", "jni_invoke_", "os::os_exception_wrapper", "Reflection::invoke", "invoke("]
         .iter()
         .any(|prefix| function.starts_with(prefix))
+}
+
+#[cfg(test)]
+mod tests {
+    use stacktap_fuzz::Reads;
+
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn fuzz_hotspot_memory() {
+        // The answers to the reads of a method `A.f` that has no file and no lines.
+        let (pointers, zero, symbol) = ([0x80; 3], [1, 0], |letter| [0x80, 2, 1, 0, 1, letter]);
+        let method =
+            [&[0, 2][..], &pointers, &symbol(b'A'), &zero, &symbol(b'f'), &zero, &zero, &[16], &zero]
+                .concat();
+        let seeds = [vec![method; 32], Reads::seeds()].concat();
+        stacktap_fuzz::run("hotspot_memory", &seeds, |input| {
+            let [release, part, input @ ..] = input else { return false };
+            let tables = |name: &str| match name {
+                "nmethod::_immutable_data" if release & 1 == 0 => None,
+                "nmethod" => Some(64),
+                _ => Some(fuzz::constant(name).into()),
+            };
+            let layout = Layout::new(tables, 0, (*release).into()).unwrap();
+            let (memory, at) = (Reads::new(input), Reads::POINTER);
+            match part % 3 {
+                0 => layout.locate(&memory, 0).is_some(),
+                1 => fuzz::is_code(nmethod::read(&memory, &layout, at, 0).map(|named| named.code)),
+                _ => fuzz::is_code(methods::read(&memory, &layout, at)),
+            }
+        });
+    }
 }

@@ -44,12 +44,7 @@ impl Tables {
         Some(Self(values))
     }
 
-    pub fn address(&self, name: &str) -> Option<u64> {
+    pub fn get(&self, name: &str) -> Option<u64> {
         self.0.get(name).copied()
-    }
-
-    /// An offset or a size, under the first of these names that the release has.
-    pub fn get(&self, names: &[&str]) -> Option<u16> {
-        names.iter().find_map(|name| self.address(name))?.try_into().ok()
     }
 }

@@ -59,6 +59,10 @@ impl Layout {
                     .map_or(0, u32::from_le_bytes),
             )
         };
+        Self::from_constants(get, major)
+    }
+
+    pub fn from_constants(get: impl Fn(&str) -> Option<u32>, major: u32) -> Option<Self> {
         let field = |name: &str| get(&format!("class_{name}")).filter(|&offset| offset < 1024);
         let slot = |name: &str| get(&format!("off_fp_{name}")).map(|offset| offset as i32);
         let index = |name: &str| get(&format!("DeoptimizationData{name}Index")).filter(|&index| index < 64);

@@ -90,3 +90,39 @@ pub fn is_machinery(function: &str) -> bool {
         None => entries.iter().any(|prefix| function.starts_with(prefix)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use stacktap_fuzz::Reads;
+
+    use super::optimised::Inliner;
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn fuzz_v8_memory() {
+        stacktap_fuzz::run("v8_memory", &Reads::seeds(), |input| {
+            let [release, part, input @ ..] = input else { return false };
+            let constant = |name: &str| match name {
+                "TaggedSize" => Some(8),
+                "FirstNonstringType" => Some(128),
+                _ => Some(if name.starts_with("type_") { 1 } else { fuzz::constant(name) }),
+            };
+            let layout = Layout::from_constants(constant, 11 + u32::from(release % 4)).unwrap();
+            let (version, builtins, bytecode_sizes, line_indexes) = Default::default();
+            let v8 = V8 { version, layout, builtins, bytecode_sizes, line_indexes, full_paths: true };
+            let (memory, at) = (Reads::new(input), Object(Reads::POINTER));
+            let mut reader = Reader::new(&v8, &memory);
+            match part % 5 {
+                0 => reader.heap.text(at).is_some(),
+                1 => reader.function(at).is_some_and(|function| reader.lines(&function).1 > 0),
+                2 => Inliner::read(&mut reader, at, Reads::POINTER, input).is_some(),
+                3 => safepoints::frames(input, (*release).into()).is_some(),
+                _ => {
+                    positions::bytecode_offsets(input, input, input).at(100)
+                        < positions::positions(input, 1).count() as u32
+                }
+            }
+        });
+    }
+}
