@@ -3,6 +3,7 @@ use std::collections::HashSet;
 use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
 use proptest::prelude::*;
 use prost::Message;
+use stacktap_model::Link;
 
 use super::*;
 use crate::encode::testing::{self, Flat};

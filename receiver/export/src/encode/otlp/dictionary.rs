@@ -1,0 +1,194 @@
+//! The tables that a request's samples point into.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
+use opentelemetry_proto::tonic::profiles::v1development as proto;
+use stacktap_model::{FrameKind, Function, Mapping, Profile, Sample};
+
+use super::table::Table;
+
+pub enum Scalar<'a> {
+    Text(&'a str),
+    Integer(i64),
+}
+
+impl From<Scalar<'_>> for AnyValue {
+    fn from(scalar: Scalar<'_>) -> Self {
+        let value = match scalar {
+            Scalar::Text(text) => any_value::Value::StringValue(text.into()),
+            Scalar::Integer(number) => any_value::Value::IntValue(number),
+        };
+        Self { value: Some(value) }
+    }
+}
+
+fn frame_type(kind: FrameKind) -> &'static str {
+    match kind {
+        FrameKind::Native => "native",
+        FrameKind::Kernel => "kernel",
+        FrameKind::Go => "go",
+        FrameKind::Rust => "rust",
+        FrameKind::Python => "cpython",
+        FrameKind::Ruby => "ruby",
+        FrameKind::Java => "jvm",
+        FrameKind::JavaScript => "v8js",
+        // No standard value fits. This is the one that OpenTelemetry's own profiler uses.
+        FrameKind::Truncated => "abort-marker",
+    }
+}
+
+pub struct Dictionary<'a> {
+    profile: &'a Profile,
+    // Kept apart because like entries compress best together.
+    mappings: Table,
+    locations: Table,
+    functions: Table,
+    links: Table,
+    strings: Table,
+    attributes: Table,
+    stacks: Table,
+    // By the profile's own indices; 0 until first needed.
+    location_of_frame: Vec<i32>,
+    index_of_stack: Vec<i32>,
+    attributes_of_thread: Vec<[i32; 2]>,
+    index_of_mapping: HashMap<*const Mapping, i32>,
+    index_of_function: HashMap<*const Function, i32>,
+    attribute_of_kind: HashMap<FrameKind, i32>,
+    // Kept for their buffers.
+    location: proto::Location,
+    stack: proto::Stack,
+}
+
+impl<'a> Dictionary<'a> {
+    pub fn new(profile: &'a Profile) -> Self {
+        Self {
+            profile,
+            mappings: Table::new(1),
+            locations: Table::new(2),
+            functions: Table::new(3),
+            links: Table::new(4),
+            strings: Table::new(5),
+            attributes: Table::new(6),
+            stacks: Table::new(7),
+            location_of_frame: vec![0; profile.frames.len()],
+            index_of_stack: vec![0; profile.stacks.len()],
+            attributes_of_thread: vec![[0; 2]; profile.threads.len()],
+            index_of_mapping: HashMap::new(),
+            index_of_function: HashMap::new(),
+            attribute_of_kind: HashMap::new(),
+            location: proto::Location::default(),
+            stack: proto::Stack::default(),
+        }
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        let Self { mappings, locations, functions, links, strings, attributes, stacks, .. } = { self };
+        [mappings, locations, functions, links, strings, attributes, stacks].map(|table| table.bytes).concat()
+    }
+
+    pub fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {
+        let [type_strindex, unit_strindex] = [name, unit].map(|text| self.strings.index_of_text(text));
+        proto::ValueType { type_strindex, unit_strindex }
+    }
+
+    pub fn attribute(&mut self, key: &str, value: Scalar<'_>) -> i32 {
+        self.attributes.index_of(&proto::KeyValueAndUnit {
+            key_strindex: self.strings.index_of_text(key),
+            value: Some(value.into()),
+            unit_strindex: 0,
+        })
+    }
+
+    pub fn thread(&mut self, index: u32) -> [i32; 2] {
+        let (index, profile) = (index as usize, self.profile);
+        if self.attributes_of_thread[index] == [0; 2] {
+            let thread = &profile.threads[index];
+            self.attributes_of_thread[index] = [
+                self.attribute("thread.id", Scalar::Integer(thread.id.into())),
+                self.attribute("thread.name", Scalar::Text(&thread.name)),
+            ];
+        }
+        self.attributes_of_thread[index]
+    }
+
+    pub fn link(&mut self, sample: &Sample) -> i32 {
+        self.profile.link(sample).map_or(0, |link| {
+            self.links.index_of(&proto::Link { trace_id: link.trace_id.into(), span_id: link.span_id.into() })
+        })
+    }
+
+    fn mapping(&mut self, mapping: &Arc<Mapping>) -> i32 {
+        if let Some(&index) = self.index_of_mapping.get(&Arc::as_ptr(mapping)) {
+            return index;
+        }
+        let ids = [
+            ("process.executable.build_id.gnu", &mapping.build_ids.gnu),
+            ("process.executable.build_id.go", &mapping.build_ids.go),
+            ("process.executable.build_id.htlhash", &mapping.build_ids.htlhash),
+        ];
+        let entry = proto::Mapping {
+            memory_start: mapping.start,
+            memory_limit: mapping.limit,
+            file_offset: mapping.file_offset,
+            filename_strindex: self.strings.index_of_text(&mapping.file_name),
+            attribute_indices: ids
+                .into_iter()
+                .filter_map(|(key, id)| Some(self.attribute(key, Scalar::Text(id.as_ref()?))))
+                .collect(),
+        };
+        *self.index_of_mapping.entry(Arc::as_ptr(mapping)).or_insert(self.mappings.index_of(&entry))
+    }
+
+    fn function(&mut self, function: &Arc<Function>) -> i32 {
+        *self.index_of_function.entry(Arc::as_ptr(function)).or_insert_with(|| {
+            self.functions.index_of(&proto::Function {
+                name_strindex: self.strings.index_of_text(&function.name),
+                system_name_strindex: self.strings.index_of_text(&function.system_name),
+                filename_strindex: self.strings.index_of_text(&function.file),
+                start_line: 0,
+            })
+        })
+    }
+
+    fn frame_type(&mut self, kind: FrameKind) -> i32 {
+        if let Some(&index) = self.attribute_of_kind.get(&kind) {
+            return index;
+        }
+        let index = self.attribute("profile.frame.type", Scalar::Text(frame_type(kind)));
+        *self.attribute_of_kind.entry(kind).or_insert(index)
+    }
+
+    fn location(&mut self, frame_index: u32) -> i32 {
+        let (index, profile) = (frame_index as usize, self.profile);
+        if self.location_of_frame[index] == 0 {
+            let frame = &profile.frames[index];
+            self.location.lines.clear();
+            for line in &frame.lines {
+                let function_index = self.function(&line.function);
+                self.location.lines.push(proto::Line { function_index, line: line.number.into(), column: 0 });
+            }
+            self.location.mapping_index = frame.mapping.as_ref().map_or(0, |mapping| self.mapping(mapping));
+            self.location.address = frame.address;
+            let frame_type = self.frame_type(frame.kind);
+            self.location.attribute_indices.clear();
+            self.location.attribute_indices.push(frame_type);
+            self.location_of_frame[index] = self.locations.index_of(&self.location);
+        }
+        self.location_of_frame[index]
+    }
+
+    pub fn stack(&mut self, stack_index: u32) -> i32 {
+        let (index, profile) = (stack_index as usize, self.profile);
+        if self.index_of_stack[index] == 0 {
+            self.stack.location_indices.clear();
+            for &frame in profile.stacks.get(stack_index) {
+                let location = self.location(frame);
+                self.stack.location_indices.push(location);
+            }
+            self.index_of_stack[index] = self.stacks.index_of(&self.stack);
+        }
+        self.index_of_stack[index]
+    }
+}
