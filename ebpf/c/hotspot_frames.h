@@ -68,6 +68,8 @@ GLOBAL u64 examine_method(u64 method)
 // `instruction` is the address of the bytecode that is being run. Returns 0 if `method` is none.
 INLINE int add_interpreted_frame(struct script_scratch *script, struct scratch *state, u64 method, u64 instruction)
 {
+	if (!method)
+		return 0;
 	if (method != script->last_code) {
 		script->last_code = 0;
 		if (!(script->cursor = examine_method(method)))

@@ -47,15 +47,23 @@ fn a_map_that_is_not_the_process_s_own_names_nothing() {
 
         shell(&format!("{lines} >outside.map && touch -d tomorrow outside.map"));
         let outside = std::fs::canonicalize("outside.map").unwrap();
-        for prepare in [
-            format!("{lines} >perf-1.map && touch -d yesterday perf-1.map"),
-            format!("{lines} >perf-1.map && {future} && chown nobody perf-1.map"),
-            format!("ln -s /proc/{}/root{} perf-1.map", std::process::id(), outside.display()),
-            format!("{lines} >perf-1.map && truncate -s 100G perf-1.map && {future}"),
-            "mkfifo perf-1.map".into(),
+        for (prepare, warning) in [
+            (format!("{lines} >perf-1.map && touch -d yesterday perf-1.map"), ""),
+            (
+                format!("{lines} >perf-1.map && {future} && chown nobody perf-1.map"),
+                "belongs to another user",
+            ),
+            (format!("ln -s /proc/{}/root{} perf-1.map", std::process::id(), outside.display()), ""),
+            (format!("{lines} >perf-1.map && truncate -s 100G perf-1.map && {future}"), "too large"),
+            ("mkfifo perf-1.map".into(), "not a regular file"),
         ] {
-            let samples = in_loop(&record_generated(&prepare, "silent"));
-            samples.assert_share(1.0, &prepare, |sample| leaf(sample) != "wrong");
+            let recording = record_generated(&prepare, "silent");
+            in_loop(&recording).assert_share(1.0, &prepare, |sample| leaf(sample) != "wrong");
+            assert!(
+                recording.log.contains(warning) && recording.log.matches("WARN").count() <= 1,
+                "{}",
+                recording.log
+            );
         }
     });
 }

@@ -3,10 +3,15 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
+use stacktap_memory::Share;
+
 use crate::ScriptCode;
 
 /// Of places, and of calls. HotSpot's largest methods have a few thousand.
 const MAX_ENTRIES: usize = 1 << 16;
+/// Of the names and lines that are read for one piece of code.
+const MAX_READ_BYTES: usize = 4 << 20;
+const MAX_SHARED_BYTES: usize = 8 << 20;
 const MAX_DEPTH: usize = 64;
 const NO_CALLER: u32 = u32::MAX;
 
@@ -56,6 +61,7 @@ pub(crate) struct Builder {
     numbers: HashMap<Call, u32>,
     functions: Vec<Arc<ScriptCode>>,
     name_bytes: usize,
+    read_bytes: usize,
 }
 
 impl Builder {
@@ -69,12 +75,20 @@ impl Builder {
         builder
     }
 
-    pub fn function(&mut self, code: &ScriptCode) -> u32 {
+    /// Counts what the reader keeps beside the builder. `None` beyond the limit.
+    pub fn charge(&mut self, bytes: usize) -> Option<()> {
+        self.read_bytes += bytes;
+        (self.read_bytes <= MAX_READ_BYTES).then_some(())
+    }
+
+    /// `None` beyond the limits.
+    pub fn function(&mut self, code: &ScriptCode) -> Option<u32> {
+        self.charge(code.size_bytes())?;
         let name = ScriptCode { name: code.name.clone(), file: code.file.clone(), ..ScriptCode::default() };
         let (name, new_bytes) = intern(name);
         self.name_bytes += new_bytes;
         self.functions.push(name);
-        self.functions.len() as u32 - 1
+        Some(self.functions.len() as u32 - 1)
     }
 
     /// `None` beyond the limits.
@@ -98,28 +112,42 @@ impl Builder {
         (last.is_none_or(|(before, _)| before < start) && self.spans.len() <= MAX_ENTRIES).then_some(())
     }
 
-    pub fn finish(self) -> Compiled {
+    /// `None` if a function was refused.
+    pub fn finish(mut self) -> Option<Compiled> {
+        self.charge(0)?;
         let Self { spans, calls, functions, name_bytes, .. } = self;
-        Compiled { spans: spans.into(), calls: calls.into(), functions: functions.into(), name_bytes }
+        Some(Compiled { spans: spans.into(), calls: calls.into(), functions: functions.into(), name_bytes })
     }
 }
 
-/// A small function is inlined into hundreds. Also gives its size, if it is new.
+/// A small function is inlined into hundreds. Only the first of them is charged for its name.
+#[derive(Default)]
+struct SharedNames {
+    names: HashSet<Arc<ScriptCode>>,
+    bytes: usize,
+    /// New names that may come before the unused ones are next dropped.
+    until_purge: usize,
+}
+
+/// Also gives the name's size, if it is new.
 fn intern(name: ScriptCode) -> (Arc<ScriptCode>, usize) {
-    static NAMES: LazyLock<Mutex<HashSet<Arc<ScriptCode>>>> = LazyLock::new(Mutex::default);
-    let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(known) = names.get(&name) {
+    static SHARED: LazyLock<Mutex<SharedNames>> = LazyLock::new(Mutex::default);
+    let shared = &mut *SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(known) = shared.names.get(&name) {
         return (Arc::clone(known), 0);
     }
-    if names.len() == names.capacity() {
-        names.retain(|name| Arc::strong_count(name) > 1);
-        let count = names.len();
-        names.shrink_to(2 * count);
-        names.reserve(count);
+    if shared.until_purge == 0 {
+        shared.names.retain(|name| Arc::strong_count(name) > 1);
+        shared.bytes = shared.names.iter().map(|name| name.size_bytes()).sum();
+        shared.until_purge = shared.names.len() + 1;
+        shared.names.shrink_to(2 * shared.names.len());
     }
-    let name = Arc::new(name);
-    names.insert(Arc::clone(&name));
-    let bytes = name.size_bytes();
+    shared.until_purge -= 1;
+    let (bytes, name) = (name.size_bytes(), Arc::new(name));
+    if shared.bytes + bytes <= MAX_SHARED_BYTES.min(Share::JitNames.bytes() / 2) {
+        shared.names.insert(Arc::clone(&name));
+        shared.bytes += bytes;
+    }
     (name, bytes)
 }
 
@@ -135,16 +163,23 @@ mod tests {
     fn each_place_has_its_calls_innermost_first() {
         let mut builder = Builder::new(&named("outer"));
         let (inner, site) = (builder.function(&named("inner")), builder.call(None, Builder::OUTERMOST, 7));
-        let inlined = builder.call(site, inner, 3).unwrap();
+        let inlined = builder.call(site, inner.unwrap(), 3).unwrap();
         builder.span(10, inlined).unwrap();
         builder.span(20, site.unwrap()).unwrap();
-        let compiled = builder.finish();
+        let compiled = builder.finish().unwrap();
         let at = |offset| compiled.frames(offset).map(|(code, line)| (&*code.name, line)).collect::<Vec<_>>();
         assert_eq!(at(Some(19)), [("inner", 3), ("outer", 7)]);
         assert_eq!(
             (at(Some(20)), at(Some(9)), at(None)),
             (vec![("outer", 7)], vec![("outer", 0)], vec![("outer", 0)])
         );
+    }
+
+    #[test]
+    fn code_with_endless_names_is_refused_whole() {
+        let (mut builder, long) = (Builder::new(&named("outer")), "x".repeat(4096));
+        let taken = (0..).map_while(|number| builder.function(&named(&format!("{long}{number}")))).count();
+        assert!(taken <= MAX_READ_BYTES / long.len() && builder.finish().is_none());
     }
 
     #[test]

@@ -65,6 +65,8 @@ impl Interpreter {
             [.., Some(_)] if options.javascript && has_steppers => {
                 (Runtime::V8(Box::new(V8::new(executable, options.full_paths)?)), None)
             }
+            [.., Some(_), _] if options.java => return Err(Unsupported::on_arm64(Language::Java)),
+            [.., Some(_)] if options.javascript => return Err(Unsupported::on_arm64(Language::JavaScript)),
             _ => return Ok(None),
         };
         let (language, layout) = match &runtime {

@@ -86,4 +86,8 @@ impl Unsupported {
     pub(crate) const UNKNOWN: &str = "is not a version that stacktap knows";
     pub const NOT_FOUND: &str = "has threads that cannot be read or are laid out unusually";
     pub(crate) const OTHER_LAYOUT: &str = "is not laid out as that version usually is";
+
+    pub(crate) fn on_arm64(language: Language) -> Self {
+        Self { language, version: "on arm64".into(), problem: "is not supported" }
+    }
 }

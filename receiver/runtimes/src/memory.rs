@@ -130,6 +130,9 @@ impl Memory for Snapshot<'_> {
 
 impl Memory for LiveMemory {
     fn read(&self, address: u64, out: &mut [u8]) -> usize {
+        if stacktap_binary::is_abandoned() {
+            return 0;
+        }
         let remote = [RemoteIoVec { base: address as usize, len: out.len() }];
         let mut through =
             |task: u32| process_vm_readv(Pid::from_raw(task as i32), &mut [IoSliceMut::new(out)], &remote);

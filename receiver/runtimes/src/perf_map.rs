@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// A longer line is skipped.
+/// A longer line names nothing.
 pub const MAX_LINE_BYTES: usize = 4096;
 const MAX_CODE_BYTES: u64 = 256 << 20;
 
@@ -47,27 +47,26 @@ impl PerfMapIndex {
                 return;
             }
             let place = PerfMapLine { offset: self.consumed, length: line.len() as u16 };
-            match parse_perf_map_line(line).filter(|_| !is_long) {
-                Some((start, size, _)) => self.insert(start, size, place),
-                None => self.bad_lines += u64::from(is_whole && !line.trim_ascii().is_empty()),
+            let code = parse_perf_map_line(line).filter(|&(_, size, _)| size > 0 && !self.is_in_long_line);
+            if let Some((start, size, _)) = code {
+                self.forget(start, size);
+                self.entries.extend((!is_long).then_some((start, (size, place))));
             }
+            let is_bad = is_long || (code.is_none() && parse_perf_map_line(line).is_none());
+            self.bad_lines += u64::from(is_bad && is_whole && !line.trim_ascii().is_empty());
             self.is_in_long_line = !is_whole;
             self.consumed = self.consumed.saturating_add(line.len() as u32);
         }
     }
 
     /// New code proves that all it touches is gone.
-    fn insert(&mut self, start: u64, size: u32, line: PerfMapLine) {
-        if size == 0 {
-            return;
-        }
+    fn forget(&mut self, start: u64, size: u32) {
         while let Some((&other, _)) = self
             .last_before(start + u64::from(size))
             .filter(|&(other, entry)| other + u64::from(entry.0) > start)
         {
             self.entries.remove(&other);
         }
-        self.entries.insert(start, (size, line));
     }
 
     fn last_before(&self, address: u64) -> Option<(&u64, &(u32, PerfMapLine))> {
@@ -98,7 +97,7 @@ mod tests {
 
     #[test]
     fn good_lines_are_used_and_bad_ones_skipped() {
-        let long = format!("3000 10 {}\n", "x".repeat(MAX_LINE_BYTES));
+        let long = format!("3000 10 old\n3000 10 {}\n", "x".repeat(MAX_LINE_BYTES));
         let file = format!("0x1000 0x10 a b\r\nnonsense\n2000 10\n{long}ffffffffffffffff 2 c\n4000 10 half");
         let mut index = PerfMapIndex::default();
         index.extend(file.as_bytes());

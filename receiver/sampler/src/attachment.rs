@@ -13,6 +13,7 @@ use stacktap_runtimes::{Interpreter, Language, LiveMemory, Unsupported};
 use crate::address_space::Opened;
 use crate::code::{Code, RawFrame};
 use crate::jvm::Jvm;
+use crate::patience::Patience;
 use crate::{SECOND, procfs};
 
 const FIRST_DELAY: u64 = SECOND / 1000;
@@ -42,6 +43,8 @@ pub struct Hosted {
     /// A process whose code takes long to read has to wait before more of it is.
     next_reading: u64,
     slow_readings: u32,
+    /// For the readings that are not slow.
+    patience: Patience,
     pub jvm: Jvm,
     attempts: u32,
     next_attempt: u64,
@@ -68,6 +71,7 @@ impl Hosted {
                 parent: None,
                 next_reading: 0,
                 slow_readings: 0,
+                patience: Patience::default(),
                 jvm: Jvm::Sought,
                 attempts: 0,
                 next_attempt: 0,
@@ -92,11 +96,13 @@ impl Hosted {
 
     /// Reads code for a sample of this time, unless the process has made that too slow.
     pub fn read<T>(&mut self, time: u64, clock: Clock, read: impl FnOnce() -> T) -> Option<T> {
-        let start = (time >= self.next_reading).then(|| clock.now())?;
+        let start = (time >= self.next_reading && self.patience.lasts_at(time)).then(|| clock.now())?;
         let (value, spent) = (read(), clock.now() - start);
         if spent > SLOW_READING {
             self.slow_readings += 1;
             self.next_reading = if self.slow_readings > FREE_SLOW_READINGS { start + 10 * spent } else { 0 };
+        } else {
+            self.patience.spend(start, start + spent);
         }
         Some(value)
     }

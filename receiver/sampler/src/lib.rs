@@ -21,6 +21,7 @@ mod jvm;
 mod limits;
 mod mapping_lists;
 mod naming;
+mod patience;
 mod perf_maps;
 mod probes;
 mod processes;

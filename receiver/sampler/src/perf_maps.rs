@@ -1,11 +1,13 @@
 //! Names generated code from the perf map that its process writes.
 
+use std::fmt::Display;
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::{Arc, Once};
 
 use hashbrown::HashMap;
-use stacktap_binary::OpenFile;
+use stacktap_binary::{Error, OpenFile, Stamp};
 use stacktap_ebpf::shared::SampleHeader;
 use stacktap_memory::{Lease, Share};
 use stacktap_model::{FrameKind, clean_text};
@@ -17,7 +19,7 @@ use crate::unwinder::{Stack, Walked};
 use crate::{SECOND, procfs};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// For all maps together, and V8's code.
+/// For all maps together, and V8's code. One map may have half.
 const MAX_BYTES: usize = 16 << 20;
 const LEASE_BYTES: usize = 32 << 10;
 const BLOCK_BYTES: u64 = 64 << 10;
@@ -83,15 +85,25 @@ impl PerfMaps {
         walked: &mut Walked<'_>,
         interval: &mut Interval,
     ) -> Option<RawFrame> {
-        let source = self.source.as_ref()?;
+        let source =
+            self.source.as_ref().filter(|_| walked.process.perf_map_patience.lasts_at(header.time))?;
+        let start = walked.timeline.clock.now();
         let mut map = walked.process.perf_map.take().unwrap_or_default();
         if header.time > map.complete_until && header.time >= map.next_look {
             map.refresh(header, walked);
         }
         let map = walked.process.perf_map.insert(map);
-        let index = interval.script_index((header.time <= map.complete_until).then(|| map.name(address))??);
+        let name = (header.time <= map.complete_until).then(|| map.name(address));
+        walked.process.perf_map_patience.spend(start, walked.timeline.clock.now());
+        let index = interval.script_index(name??);
         Some((Rc::clone(source), ScriptAddress { name_of: index, file_of: index, line: 0 }.pack()))
     }
+}
+
+fn refuse(pid: u32, reason: impl Display) -> Option<OpenFile> {
+    static WARNING: Once = Once::new();
+    WARNING.call_once(|| tracing::warn!("the perf map of process {pid} is not read: {reason}"));
+    None
 }
 
 impl PerfMap {
@@ -112,19 +124,28 @@ impl PerfMap {
         }
     }
 
-    /// A file from before the process was born is another's, as is that of another user.
+    /// A file from before the program began is another's, as is that of another user.
     fn open(&mut self, header: &SampleHeader, walked: &mut Walked<'_>) -> Option<OpenFile> {
         self.writer = self.writer.or_else(|| procfs::own_pid_and_user(header.pid));
         let (pid, user) = self.writer?;
         walked.roots.refresh(header.tid, &mut walked.process.root);
         let path = PathBuf::from(format!("/tmp/perf-{pid}.map"));
-        let file = walked.process.root.as_ref()?.open_file(&path, procfs::lane_of(header.pid)).ok()?;
-        let born = header.generation.start_time.wrapping_add(walked.timeline.clock.unix_offset());
+        let file = match walked.process.root.as_ref()?.open_file(&path, procfs::lane_of(header.pid)) {
+            Ok(file) => file,
+            Err(Error::Io(error)) if error.kind() == ErrorKind::NotFound => return None,
+            Err(error) => return refuse(header.pid, error),
+        };
+        let began = header.generation.start_time.max(walked.process.executed_at);
+        let born = began.wrapping_add(walked.timeline.clock.unix_offset());
         let is_recent = file.stamp().modified_unix_nanos + i128::from(CLOCK_SLACK) >= born.into();
         // It may have given up its privileges since.
         let is_own = [0, user].contains(&file.owner())
             || procfs::own_pid_and_user(header.pid) == Some((pid, file.owner()));
-        (is_recent && is_own).then_some(file)
+        match (is_recent, is_own) {
+            (true, true) => Some(file),
+            (true, false) => refuse(header.pid, "it belongs to another user"),
+            (false, _) => None,
+        }
     }
 
     /// Says whether it got to the end. `None` if the file cannot be used.
@@ -136,7 +157,9 @@ impl PerfMap {
         };
         let tail_of = |index: &PerfMapIndex| u64::from(index.consumed.saturating_sub(TAIL_BYTES));
         let known = self.file.as_ref().map(OpenFile::stamp);
-        if known.is_none_or(|known| known.inode != stamp.inode)
+        let is_rewritten =
+            |known: Stamp| known.size >= stamp.size && known.modified_unix_nanos != stamp.modified_unix_nanos;
+        if known.is_none_or(|known| known.inode != stamp.inode || is_rewritten(known))
             || read(tail_of(&self.index), self.index.consumed.into()).is_none_or(|tail| tail != self.tail)
         {
             *self = Self { writer: self.writer, delay: self.delay, ..Self::default() };
@@ -165,12 +188,13 @@ impl PerfMap {
     }
 
     fn make_room(&mut self) -> bool {
-        let missing = (self.index.size_bytes() + self.name_bytes)
-            .div_ceil(LEASE_BYTES)
-            .saturating_sub(self.leases.len());
-        (0..missing).all(|_| {
-            Share::JitNames.lease(LEASE_BYTES, MAX_BYTES).map(|lease| self.leases.push(lease)).is_some()
-        })
+        let bytes = self.index.size_bytes() + self.name_bytes;
+        let missing = bytes.div_ceil(LEASE_BYTES).saturating_sub(self.leases.len());
+        bytes <= MAX_BYTES / 2
+            && !Share::JitNames.is_exceeded_by(2 * bytes)
+            && (0..missing).all(|_| {
+                Share::JitNames.lease(LEASE_BYTES, MAX_BYTES).map(|lease| self.leases.push(lease)).is_some()
+            })
     }
 
     fn name(&mut self, address: u64) -> Option<&Arc<ScriptCode>> {

@@ -12,6 +12,7 @@ use stacktap_memory::Share;
 use crate::address_space::{AddressSpace, Region};
 use crate::attachment::Hosted;
 use crate::identity::Identity;
+use crate::patience::Patience;
 use crate::perf_maps::PerfMap;
 use crate::roots::Roots;
 use crate::timeline::Timeline;
@@ -37,6 +38,9 @@ pub struct Process {
     pub hosted: Option<Hosted>,
     /// Once a sample has hit generated code.
     pub perf_map: Option<Box<PerfMap>>,
+    pub perf_map_patience: Patience,
+    /// 0 unless its exec was seen.
+    pub executed_at: u64,
     /// Whether its files have been searched for one by their names.
     pub has_sought_interpreter: bool,
     pub publisher: Publisher,
@@ -67,6 +71,8 @@ impl Process {
             generation: None,
             hosted: None,
             perf_map: None,
+            perf_map_patience: Patience::default(),
+            executed_at: 0,
             has_sought_interpreter: false,
             publisher: Publisher::default(),
             has_own_root: false,
@@ -217,10 +223,9 @@ impl Processes {
             Change::Exec { name } => {
                 let root = self.remove(pid, tables).and_then(|process| process.root);
                 if self.table.len() < MAX_PROCESSES {
-                    self.table.insert(
-                        pid,
-                        Process::new(Identity::new(pid, name, None), AddressSpace::default(), root, time),
-                    );
+                    let process =
+                        Process::new(Identity::new(pid, name, None), AddressSpace::default(), root, time);
+                    self.table.insert(pid, Process { executed_at: time, ..process });
                     self.newcomers.push(pid);
                 }
             }

@@ -1,20 +1,28 @@
 //! Runs file system calls on a helper thread, since NFS and FUSE can block a caller for ever.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 
 const DEADLINE: Duration = Duration::from_secs(2);
+/// A call that is merely slow may still fill a cache.
+const GRACE: Duration = Duration::from_secs(8);
 const MAX_STUCK_THREADS: usize = 32;
 
 type Job = Box<dyn FnOnce() + Send>;
 
 thread_local! {
     static HELPER: RefCell<Option<Sender<Job>>> = const { RefCell::new(None) };
+    static ABANDONED_AT: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// Whether this thread runs a call that was given up long ago, and should fail as soon as it can.
+pub fn is_abandoned() -> bool {
+    ABANDONED_AT.get().is_some_and(|time| Instant::now() > time)
 }
 
 /// The devices on which a helper is stuck. Further calls to them fail at once.
@@ -39,7 +47,10 @@ pub fn within_deadline<T: Send + 'static>(
         _ => spawn_helper()?,
     };
     let (reply, result) = mpsc::sync_channel(1);
-    let _ = helper.send(Box::new(move || drop(reply.send(call()))));
+    let _ = helper.send(Box::new(move || {
+        ABANDONED_AT.set(Some(Instant::now() + DEADLINE + GRACE));
+        drop(reply.send(call()));
+    }));
     match result.recv_timeout(DEADLINE) {
         Ok(result) => {
             let _ = HELPER.try_with(|slot| slot.replace(Some(helper)));

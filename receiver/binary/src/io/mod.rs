@@ -7,7 +7,7 @@ mod region;
 mod sorted_table;
 
 pub(crate) use allowance::Allowance;
-pub use deadline::within_deadline;
+pub use deadline::{is_abandoned, within_deadline};
 pub use file::{OpenFile, Root, Stamp};
 pub(crate) use region::{Reader, Region};
 pub(crate) use sorted_table::SortedTable;

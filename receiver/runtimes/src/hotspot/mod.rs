@@ -24,8 +24,8 @@ const MAX_STUB_NAME_BYTES: usize = 64;
 
 #[derive(Default)]
 pub struct HotSpot {
-    /// From the first JVM that has started far enough.
-    layout: OnceLock<Result<Layout, Unsupported>>,
+    /// From the first JVM that has started far enough, and is understood.
+    layout: OnceLock<Layout>,
 }
 
 impl HotSpot {
@@ -39,14 +39,13 @@ impl HotSpot {
         if self.layout.get().is_none()
             && let Some(layout) = read_layout(&Cached::new(live), executable, bias)
         {
-            let _ = self.layout.set(layout);
+            let _ = self.layout.set(layout?);
         }
-        let layout = self.layout.get().map(Result::as_ref).transpose().map_err(Clone::clone)?;
-        Ok(layout.and_then(|layout| layout.locate(live, bias)))
+        Ok(self.layout.get().and_then(|layout| layout.locate(live, bias)))
     }
 
     pub fn name(&self, memory: &Described<'_>) -> Option<Named> {
-        let (layout, header) = (self.layout.get()?.as_ref().ok()?, &memory.description.header);
+        let (layout, header) = (self.layout.get()?, &memory.description.header);
         let code = match header.owner as u32 {
             JAVA_METHOD => {
                 memory.read_consistently(header.code, &[layout.offsets.method_constant.into()], |memory| {

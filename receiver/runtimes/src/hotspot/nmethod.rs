@@ -9,7 +9,6 @@ use crate::memory::{Cached, Memory, Snapshot};
 use crate::{Named, ScriptCode};
 
 const MAX_NESTING: usize = 64;
-const MAX_METHODS: usize = 2048;
 
 struct Scopes<'a, M> {
     memory: &'a M,
@@ -37,9 +36,9 @@ impl<M: Memory> Scopes<'_, M> {
         };
         let method =
             Snapshot { start: 0, bytes: &self.metadata }.word(u64::from(index.checked_sub(1)?) * 8, 0)?;
-        if !self.methods.contains_key(&method) && self.methods.len() < MAX_METHODS {
+        if !self.methods.contains_key(&method) {
             let code = methods::read(self.memory, self.layout, method)?;
-            self.methods.insert(method, (self.builder.function(&code), code));
+            self.methods.insert(method, (self.builder.function(&code)?, code));
         }
         let (function, code) = self.methods.get(&method)?;
         // Positions count from the entry, which comes before the first instruction.
@@ -124,7 +123,7 @@ pub fn read(live: &impl Memory, layout: &Layout, blob: u64, compile_id: u32) -> 
     read_head()?;
 
     let code = if offsets.has_offsets != 0 { inside(offsets.blob_code)? } else { word(offsets.blob_code)? };
-    let compiled = Some(Box::new(scopes.builder.finish()));
+    let compiled = Some(Box::new(scopes.builder.finish()?));
     let base = code.wrapping_sub(blob) as u32;
     Some(Named {
         code: ScriptCode { name, file, compiled, ..ScriptCode::default() },

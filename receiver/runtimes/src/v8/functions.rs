@@ -14,6 +14,7 @@ use crate::{Lines, Named, ScriptCode};
 const ANONYMOUS: &str = "(anonymous)";
 /// From this many, the names of a scope's variables are in a table of their own.
 const MAX_INLINE_NAMES: u32 = 75;
+const MAX_SOURCES: usize = 16;
 
 pub struct Function {
     /// With no lines.
@@ -91,6 +92,9 @@ impl<'a, M: Memory> Reader<'a, M> {
     /// 0 where it is unknown.
     pub fn line(&mut self, function: &Function, position: Position) -> u32 {
         let (heap, layout, script) = (&self.heap, self.heap.layout, function.script);
+        if self.sources.len() == MAX_SOURCES && !self.sources.contains_key(&script) {
+            self.sources.clear();
+        }
         let source = self.sources.entry(script).or_insert_with(|| {
             let [text] = heap.parts(heap.object(script, layout.script_source)?, u32::MAX)?[..] else {
                 return None;

@@ -1,6 +1,7 @@
 //! Which functions Maglev or Turbofan has inlined at each place of its code.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use zerocopy::FromBytes;
 
@@ -79,7 +80,7 @@ impl<'r, 'a, M: Memory> Inliner<'r, 'a, M> {
         }
         let Self { mut builder, spans, .. } = inliner;
         spans.into_iter().try_for_each(|(start, call)| builder.span(start, call))?;
-        Some(builder.finish())
+        builder.finish()
     }
 
     fn exits(&self) -> Option<Vec<Exit>> {
@@ -101,7 +102,7 @@ impl<'r, 'a, M: Memory> Inliner<'r, 'a, M> {
     fn function(&mut self, shared: Object) -> Option<u32> {
         if !self.functions.contains_key(&shared) {
             let function = self.reader.function(shared)?;
-            let number = self.builder.function(&function.code);
+            let number = self.builder.function(&function.code)?;
             self.functions.insert(shared, (function, number));
         }
         Some(self.functions[&shared].1)
@@ -176,9 +177,14 @@ impl<'r, 'a, M: Memory> Inliner<'r, 'a, M> {
                 for (literal, offset) in safepoints::frames(&table, translation)? {
                     let shared = self.reader.heap.item(self.literals, literal)?;
                     let number = self.function(shared)?;
-                    let lines = lines
-                        .entry(shared)
-                        .or_insert_with(|| self.reader.lines(&self.functions[&shared].0).0);
+                    let lines = match lines.entry(shared) {
+                        Entry::Occupied(known) => known.into_mut(),
+                        Entry::Vacant(place) => {
+                            let (read, _) = self.reader.lines(&self.functions[&shared].0);
+                            self.builder.charge(read.size_bytes())?;
+                            place.insert(read)
+                        }
+                    };
                     call = Some(self.builder.call(call, number, lines.at(offset))?);
                 }
                 calls.insert(translation, call.unwrap_or(Builder::NO_LINE));

@@ -18,6 +18,7 @@ type Instruction = (u8, [u64; 2]);
 
 fn instructions(table: &[u8], start: usize, may_repeat: bool) -> Option<Vec<Instruction>> {
     let (mut bytes, mut found, mut earlier) = (table.get(start..)?, Vec::new(), Vec::new());
+    let mut steps = 0;
     while let Some(&kind) =
         bytes.split_off_first().filter(|kind| found.is_empty() || !BEGINNINGS.contains(kind))
     {
@@ -36,7 +37,8 @@ fn instructions(table: &[u8], start: usize, may_repeat: bool) -> Option<Vec<Inst
                 found.extend_from_slice(earlier.get(found.len()..)?.get(..count)?);
             }
         }
-        if found.len() > MAX_INSTRUCTIONS {
+        steps += 1;
+        if found.len().max(steps) > MAX_INSTRUCTIONS {
             return None;
         }
     }

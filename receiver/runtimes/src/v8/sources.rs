@@ -13,6 +13,7 @@ const MAX_CHARACTERS: u32 = 64 << 20;
 const MAX_KEPT_BYTES: usize = 512 << 10;
 /// A shorter script is counted again each time.
 const MIN_KEPT_BLOCKS: usize = 8;
+const MAX_READ_BLOCKS: usize = 16;
 
 /// The offsets at which lines end. `text` has one more character than is searched, unless it is the end.
 fn line_ends(text: &[u16], searched: usize) -> impl Iterator<Item = usize> {
@@ -78,6 +79,9 @@ impl Source {
         let (block, within) = (offset / BLOCK, offset % BLOCK);
         if !self.blocks.contains_key(&block) {
             let characters = self.text.read(memory, block * BLOCK, BLOCK + 1)?;
+            if self.blocks.len() == MAX_READ_BLOCKS {
+                self.blocks.clear();
+            }
             self.blocks.insert(block, line_ends(&characters, BLOCK as usize).map(|at| at as u32).collect());
         }
         Some(
