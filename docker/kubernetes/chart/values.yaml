@@ -14,7 +14,8 @@ logLevel: info
 # `make images` builds it. Push it to a registry of your own.
 image:
   repository: stacktap
-  tag: latest
+  # By default, the chart's appVersion.
+  tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 

@@ -39,16 +39,19 @@ impl Report {
     }
 }
 
-pub async fn examine(verbose: bool) -> ExitCode {
+pub async fn examine(verbose: bool, allow_unsafe_kernel: bool) -> ExitCode {
     let mut report = Report::default();
     let version =
         host::KernelVersion::running().map_or("of an unknown version".into(), |version| version.to_string());
-    report.require(format_args!("Linux {version}"), host::check_kernel(false));
+    report.require(format_args!("Linux {version}"), host::check_kernel(allow_unsafe_kernel));
     report.require("the kernel describes its types (BTF)", host::check_btf());
     report.require("this process may use eBPF and perf", host::check_capabilities());
     report.require("/proc shows this PID namespace", host::check_proc());
     if !report.has_failed {
-        report.require("a trial recording of this process has whole stacks", trial(verbose).await);
+        report.require(
+            "a trial recording of this process has whole stacks",
+            trial(verbose, allow_unsafe_kernel).await,
+        );
     }
 
     let can = host::has_capability;
@@ -84,9 +87,10 @@ pub async fn examine(verbose: bool) -> ExitCode {
     ExitCode::from(u8::from(report.has_failed))
 }
 
-async fn trial(verbose: bool) -> Result<(), String> {
+async fn trial(verbose: bool, allow_unsafe_kernel: bool) -> Result<(), String> {
     let mut options = default_sampler();
     options.kernel.frequency = 199;
+    options.kernel.allow_unsafe_kernel = allow_unsafe_kernel;
     options.kernel.kernel_stacks = false;
     options.kernel.targets = Some(Targets { pids: vec![std::process::id()], ..Targets::default() });
     (options.discovery.docker, options.discovery.kubernetes) = (None, None);

@@ -70,6 +70,9 @@ enum Command {
         /// Also print the kernel's whole answer if it refuses the sampler
         #[arg(long)]
         verbose: bool,
+        /// Try a kernel that is known to deadlock, because its vendor has patched it
+        #[arg(long)]
+        allow_unsafe_kernel: bool,
     },
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
@@ -129,7 +132,9 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             process::print(format_args!("{} is valid", config.display()));
             Ok(ExitCode::SUCCESS)
         }
-        Command::Doctor { verbose } => Ok(doctor::examine(verbose).await),
+        Command::Doctor { verbose, allow_unsafe_kernel } => {
+            Ok(doctor::examine(verbose, allow_unsafe_kernel).await)
+        }
         Command::Completions { shell } => Ok(manual::print_completions(shell)),
         Command::Manual { folder } => manual::write_pages(&folder),
         Command::Receiver { socket } => collector::serve(socket).await,

@@ -1,5 +1,6 @@
 //! One stream of profiles, across the samplers that reloads replace.
 
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use stacktap_model::{Measure, Profile};
@@ -11,13 +12,15 @@ pub struct Started {
     sampler: Sampler,
     /// Options have no `PartialEq`, but their `Debug` shows every field.
     options: String,
+    /// From its start to the handover, when the sampler before it ran too. That one reports this time.
+    overlap: Range<u64>,
     _keeps_thread: oneshot::Sender<()>,
 }
 
 impl Started {
     pub async fn new(options: Options) -> anyhow::Result<Self> {
         let ((started, start), (keeps_thread, dropped)) = (oneshot::channel(), oneshot::channel());
-        let described = format!("{options:?}");
+        let (described, now) = (format!("{options:?}"), unix_nanos());
         std::thread::Builder::new().name("stacktap-watch".into()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => runtime.block_on(async {
@@ -27,7 +30,12 @@ impl Started {
                 Err(error) => drop(started.send(Err(error.into()))),
             }
         })?;
-        Ok(Self { sampler: start.await??, options: described, _keeps_thread: keeps_thread })
+        Ok(Self {
+            sampler: start.await??,
+            options: described,
+            overlap: now..now,
+            _keeps_thread: keeps_thread,
+        })
     }
 }
 
@@ -35,10 +43,6 @@ pub struct Sampling {
     current: Started,
     /// The one before, until it has given its last profile.
     previous: Option<Started>,
-    /// Both sample for a moment. What is before this time is taken from the one, the rest from the other.
-    handover_unix_nanos: Option<u64>,
-    /// The handover before that, if the old sampler has given no profile since.
-    previous_from: u64,
     /// The totals of the samplers that have ended.
     earlier: Statistics,
     /// Samples that were left out because the other sampler covers their time.
@@ -48,15 +52,7 @@ pub struct Sampling {
 
 impl Sampling {
     pub fn new(current: Started, interval: Duration) -> Self {
-        Self {
-            current,
-            previous: None,
-            handover_unix_nanos: None,
-            previous_from: 0,
-            earlier: Statistics::default(),
-            overlapping: 0,
-            interval,
-        }
+        Self { current, previous: None, earlier: Statistics::default(), overlapping: 0, interval }
     }
 
     /// A test of whether other options are the ones in force.
@@ -69,9 +65,8 @@ impl Sampling {
         self.previous.is_some()
     }
 
-    pub fn replace(&mut self, next: Started, interval: Duration) {
-        self.previous_from = self.handover_unix_nanos.unwrap_or(0);
-        self.handover_unix_nanos = SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_nanos() as u64);
+    pub fn replace(&mut self, mut next: Started, interval: Duration) {
+        next.overlap.end = unix_nanos();
         self.stop();
         (self.previous, self.interval) = (Some(std::mem::replace(&mut self.current, next)), interval);
     }
@@ -82,28 +77,24 @@ impl Sampling {
 
     /// An empty profile marks the end of a handover. `None` once the last sampler has ended.
     pub async fn next(&mut self) -> Option<Profile> {
-        let (mut profile, handover) = match &mut self.previous {
+        let (mut profile, overlap, end) = match &mut self.previous {
             Some(previous) => match previous.sampler.next().await {
-                Some(profile) => (profile, self.handover_unix_nanos),
+                Some(profile) => (profile, &previous.overlap, self.current.overlap.end),
                 None => {
                     add_totals(&mut self.earlier, &previous.sampler.statistics());
                     self.previous = None;
                     return Some(Profile::default());
                 }
             },
-            None => (self.current.sampler.next().await?, self.handover_unix_nanos.take()),
+            None => (self.current.sampler.next().await?, &self.current.overlap, u64::MAX),
         };
-        if let Some(handover) = handover {
-            let before = profile.samples.len();
-            // The old sampler's last word on the threads that are still blocked comes after the handover.
-            let (events, is_old) = (&profile.events, self.previous.is_some());
-            let is_block = |event: u32| events[event as usize].measure == Measure::Blocked;
-            profile.samples.retain(|sample| match is_old {
-                true => (self.previous_from..handover).contains(&sample.unix_nanos) || is_block(sample.event),
-                false => sample.unix_nanos >= handover,
-            });
-            self.overlapping += (before - profile.samples.len()) as u64;
-        }
+        let (before, events) = (profile.samples.len(), &profile.events);
+        // The old sampler's last word on the threads that are still blocked comes after the handover.
+        let is_block = |event: u32| events[event as usize].measure == Measure::Blocked;
+        profile.samples.retain(|sample| {
+            !overlap.contains(&sample.unix_nanos) && (sample.unix_nanos < end || is_block(sample.event))
+        });
+        self.overlapping += (before - profile.samples.len()) as u64;
         Some(profile)
     }
 
@@ -114,6 +105,10 @@ impl Sampling {
         statistics.reported -= self.overlapping;
         statistics
     }
+}
+
+fn unix_nanos() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
 }
 
 /// Adds the counters, and not the sizes.

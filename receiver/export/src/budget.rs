@@ -4,7 +4,28 @@
 //! their values by k. That leaves every expected total as it was, however many rounds it takes.
 //! Drawing afresh until a draw fits would not: it would favour short stacks.
 
+use std::time::Duration;
+
 use stacktap_model::Sample;
+
+#[derive(Clone, Copy)]
+pub struct Budget {
+    /// For each interval, before the transport's compression.
+    pub bytes: usize,
+    pub interval: Duration,
+    /// The pipelines that each hand over a profile of the same time.
+    pub users: usize,
+}
+
+impl Budget {
+    /// What a profile may take. One that has left early earns only its part of an interval's bytes.
+    pub(crate) fn room(self, spent_bytes: &mut usize, duration_nanos: u64) -> usize {
+        let own = self.bytes / self.users.max(1);
+        let earned = own as u128 * u128::from(duration_nanos) / self.interval.as_nanos().max(1);
+        *spent_bytes -= earned.min(*spent_bytes as u128) as usize;
+        own.saturating_sub(*spent_bytes)
+    }
+}
 
 /// `encode` gives its result and the size of that. Returns the first that fits, and the number of
 /// samples that were left out.
@@ -31,6 +52,17 @@ pub fn fit<T>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn profiles_that_leave_early_share_the_budget_of_their_interval() {
+        let (budget, mut spent) = (Budget { bytes: 2000, interval: Duration::from_nanos(100), users: 2 }, 0);
+        let rooms = [100, 25, 25, 50, 300].map(|nanos| {
+            let room = budget.room(&mut spent, nanos);
+            spent += room;
+            room
+        });
+        assert_eq!(rooms, [1000, 250, 250, 500, 1000]);
+    }
 
     #[test]
     fn rare_and_costly_stacks_keep_their_expected_weight() {

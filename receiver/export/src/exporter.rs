@@ -8,12 +8,13 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
+use crate::SetupError;
 use crate::backend::Backend;
+use crate::budget::{self, Budget};
 use crate::delivery::{Delivery, DropReason};
-use crate::queue::{Queue, QueueOptions};
+use crate::queue::{Queue, QueueOptions, Request};
 use crate::retry::RetryOptions;
 use crate::sender::{Route, Sender};
-use crate::{SetupError, budget};
 
 /// What the disk queue gets for its last writes and deletions, once sending has ended.
 const KEEPER_GRACE: Duration = Duration::from_secs(1);
@@ -27,8 +28,7 @@ pub struct ExporterOptions {
     pub consumers: usize,
     /// Before compression.
     pub max_request_bytes: usize,
-    /// For each profile, before the transport's compression.
-    pub budget_bytes: Option<usize>,
+    pub budget: Option<Budget>,
     /// Requests are held for a random part of this, drawn once, so that a fleet is not in step.
     pub spread: Duration,
 }
@@ -43,7 +43,7 @@ impl ExporterOptions {
             retry: RetryOptions::default(),
             // gRPC servers and Pyroscope commonly refuse more than 4 MiB.
             max_request_bytes: 4_000_000,
-            budget_bytes: None,
+            budget: None,
             spread: Duration::ZERO,
         }
     }
@@ -60,6 +60,8 @@ pub struct Exporter {
     options: ExporterOptions,
     /// From 0 to 1: where in the spread its requests leave.
     phase: f64,
+    /// What its profiles have used of the budget, and time has not given back.
+    spent_bytes: usize,
     queue: Arc<Queue>,
     routes: mpsc::UnboundedSender<Route>,
     deadline: watch::Sender<Option<Instant>>,
@@ -102,7 +104,7 @@ impl Exporter {
         let ((routes, new_routes), (deadline, watched)) = (mpsc::unbounded_channel(), watch::channel(None));
         let sender = Sender { queue: Arc::clone(&queue), route, new_routes, deadline: watched, failures: 0 };
         let (sender, keeper) = (tokio::spawn(sender.run()), tokio::spawn(Arc::clone(&queue).keep()));
-        Self { options, phase: fastrand::f64(), queue, routes, deadline, sender, keeper }
+        Self { options, phase: fastrand::f64(), spent_bytes: 0, queue, routes, deadline, sender, keeper }
     }
 
     /// For what [`Prepared::continues`] this exporter. Waiting requests go to the new destination.
@@ -114,18 +116,26 @@ impl Exporter {
     }
 
     /// `filtered` is the number of samples that the pipeline's processors took out of `profile`.
-    pub fn submit(&self, profile: &Profile, filtered: u64) {
-        let ExporterOptions { backend, max_request_bytes, budget_bytes, spread, .. } = &self.options;
+    pub fn submit(&mut self, profile: &Profile, filtered: u64) {
+        let ExporterOptions { backend, max_request_bytes, budget, spread, .. } = &self.options;
         let is_supported = |sample: &&Sample| backend.takes(&profile.events[sample.event as usize]);
         let supported: Vec<_> = profile.samples.iter().filter(is_supported).copied().collect();
         let encode = |samples: &[Sample]| backend.encode(profile, samples, *max_request_bytes);
-        let (requests, thinned) = match budget_bytes {
+        let (requests, thinned) = match budget {
             None => (encode(&supported), 0),
-            Some(budget) => budget::fit(&supported, *budget, &mut fastrand::Rng::new(), |samples| {
-                let requests = encode(samples);
-                let bytes = requests.iter().map(|request| request.body.len()).sum();
-                (requests, bytes)
-            }),
+            Some(budget) => {
+                let size =
+                    |requests: &[Request]| requests.iter().map(|request| request.body.len()).sum::<usize>();
+                let room = budget.room(&mut self.spent_bytes, profile.duration_nanos);
+                let (requests, thinned) =
+                    budget::fit(&supported, room, &mut fastrand::Rng::new(), |samples| {
+                        let requests = encode(samples);
+                        let bytes = size(&requests);
+                        (requests, bytes)
+                    });
+                self.spent_bytes += size(&requests);
+                (requests, thinned)
+            }
         };
         let encoded: usize = requests.iter().map(|request| request.samples as usize).sum();
         let too_large = supported.len() - thinned - encoded;

@@ -18,6 +18,7 @@ mod summary;
 mod transport;
 
 pub use backend::Backend;
+pub use budget::Budget;
 pub use delivery::{Delivery, DropReason};
 pub use exporter::{Exporter, ExporterOptions, Prepared};
 pub use file::{FileFormat, FileOptions};

@@ -113,6 +113,9 @@ impl Attributor {
             false
         });
         self.count_undecided(undecided, counts);
+        if held.len() == max_held && max_held < MAX_HELD_SAMPLES {
+            Share::Batches.note_shedding();
+        }
         if !held.is_empty() {
             let (profile, kept) = profile.subset(&held);
             self.held = Some(Unattributed {

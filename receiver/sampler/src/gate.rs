@@ -7,6 +7,7 @@ use hashbrown::HashMap;
 use stacktap_discovery::{Discovery, Membership, Subject, Verdict};
 use stacktap_ebpf::shared::{EVENT_KEY_STEP, FLAG_HAS_PROGRAM, SampleHeader};
 use stacktap_ebpf::{KeySet, RawSample};
+use stacktap_memory::{Lease, Share};
 
 use crate::cgroups::Cgroups;
 use crate::identity::{Identity, StartUp};
@@ -19,6 +20,8 @@ const EXCLUSION_LIFE: u64 = 120 * SECOND;
 
 const START_UP_RETRY_DELAY: u64 = 5 * SECOND;
 const MAX_COMMAND_LINE_BYTES: usize = 128 << 10;
+/// Of command lines. A process that does not fit is excluded here, and not in the kernel.
+const MAX_EXCLUDED_BYTES: usize = 8 << 20;
 
 pub struct Gate {
     pub cgroups: Cgroups,
@@ -44,6 +47,7 @@ struct Exclusion {
     /// `None` for all events.
     event: Option<usize>,
     since: u64,
+    command_line_memory: Option<Lease>,
 }
 
 impl Gate {
@@ -113,12 +117,17 @@ impl Gate {
         let verdict = judge(&self.discovery, event, &membership, Some(&subject));
         if verdict == Verdict::Excluded {
             let offset = event.map_or(0, |event| (event as u64 + 1) * EVENT_KEY_STEP);
-            let mut exclusion = Exclusion { membership, subject: None, event, since: header.time };
+            let mut exclusion =
+                Exclusion { membership, subject: None, event, since: header.time, command_line_memory: None };
             if judge(&self.discovery, event, &exclusion.membership, None) == Verdict::Excluded {
                 self.exclude(header.cgroup_key.wrapping_add(offset), exclusion);
             } else if header.has(FLAG_HAS_PROGRAM) || subject.is_kernel_thread {
+                let bytes = subject.command_line.as_ref().map_or(0, |words| words.len());
+                exclusion.command_line_memory = Share::Metadata.lease(bytes, MAX_EXCLUDED_BYTES);
                 exclusion.subject = Some(subject);
-                self.exclude(header.process_key.wrapping_add(offset), exclusion);
+                if bytes == 0 || exclusion.command_line_memory.is_some() {
+                    self.exclude(header.process_key.wrapping_add(offset), exclusion);
+                }
             }
         }
         verdict
@@ -165,7 +174,7 @@ impl Gate {
         } else {
             EXCLUSION_LIFE
         };
-        self.excluded.retain(|&key, Exclusion { membership, subject, event, since }| {
+        self.excluded.retain(|&key, Exclusion { membership, subject, event, since, .. }| {
             let holds = *since + life > now
                 && (!has_news
                     || judge(&self.discovery, *event, membership, subject.as_ref()) == Verdict::Excluded);

@@ -105,9 +105,14 @@ impl Identity {
         });
     }
 
+    pub fn command_line(&self) -> Option<&Arc<[u8]>> {
+        self.start_up.get()?.command_line.as_ref()
+    }
+
     pub fn size_bytes(&self) -> usize {
-        let command_line = self.start_up.get().and_then(|start_up| start_up.command_line.as_ref());
-        size_of::<Self>() + 128 + command_line.map_or(0, |words| words.len() / Arc::strong_count(words))
+        size_of::<Self>()
+            + 128
+            + self.command_line().map_or(0, |words| words.len() / Arc::strong_count(words))
     }
 
     /// What is known of it by now.
@@ -121,7 +126,7 @@ impl Identity {
             environment: start_up.map(|start_up| Arc::clone(&start_up.environment)),
             is_environment_borrowed: false,
             published: self.published.get().cloned(),
-            command_line: start_up.and_then(|start_up| start_up.command_line.clone()),
+            command_line: self.command_line().cloned(),
             membership: placement
                 .map(|placed| Arc::clone(&placed.cgroup.membership.borrow()))
                 .unwrap_or_default(),

@@ -51,7 +51,8 @@ pub struct Interval {
     codes: Shared<Rc<Code>>,
     identities: Shared<Rc<Identity>>,
     scripts: Shared<Arc<ScriptCode>>,
-    script_bytes: usize,
+    /// Of script code and command lines, which the interval keeps alive.
+    pinned_bytes: usize,
     location_index: HashTable<u32>,
     stack_index: HashTable<u32>,
     link_index: HashTable<u32>,
@@ -97,7 +98,7 @@ fn intern<'a, T: Hash + Eq + ?Sized + 'a>(
 impl Interval {
     pub fn script_index(&mut self, code: &Arc<ScriptCode>) -> u32 {
         let (next, index) = (self.scripts.values.len(), self.scripts.index_of(code));
-        self.script_bytes += if index as usize == next { code.size_bytes() } else { 0 };
+        self.pinned_bytes += if index as usize == next { code.size_bytes() } else { 0 };
         index
     }
 
@@ -135,10 +136,14 @@ impl Interval {
                 threads.len() as u32 - 1
             })
         });
+        let (next, resource) = (self.identities.values.len(), self.identities.index_of(identity));
+        if resource as usize == next {
+            self.pinned_bytes += identity.command_line().map_or(0, |words| words.len());
+        }
         samples.push(Sample {
             event: header.event,
             value: header.value,
-            resource: self.identities.index_of(identity),
+            resource,
             thread,
             stack,
             link: 0,
@@ -169,7 +174,7 @@ impl Interval {
             + threads.len()
             + kernel_symbols.len()
             + self.identities.values.len();
-        stacks.size_bytes() + size_of_val(&**samples) + records * 128 + self.script_bytes
+        stacks.size_bytes() + size_of_val(&**samples) + records * 128 + self.pinned_bytes
     }
 
     pub fn finish(self, unix_nanos: std::ops::Range<u64>) -> Batch {

@@ -3,10 +3,14 @@
 use std::collections::VecDeque;
 
 use stacktap_ebpf::{Change, Clock, CpuClocks, Event, Mmap};
+use stacktap_memory::Share;
 
 use crate::procfs;
 
 const MAX_NOTICES: usize = 4096;
+/// Beyond what may wait, changes are treated as if the kernel had lost them.
+const PENDING: std::ops::Range<usize> = 8192..262_144;
+const EVENT_BYTES: usize = 256;
 
 pub enum Notice {
     Exec,
@@ -40,7 +44,13 @@ impl Timeline {
 
     pub fn refill(&mut self) {
         self.complete_until = self.clock.now();
+        let room = (Share::Processes.bytes() / EVENT_BYTES).clamp(PENDING.start, PENDING.end);
+        let mut first_dropped = u64::MAX;
         self.clocks.drain(self.clock, |event| {
+            if self.pending.len() >= room {
+                first_dropped = first_dropped.min(event.time);
+                return;
+            }
             let notice = match &event.change {
                 _ if self.notices.len() >= MAX_NOTICES => None,
                 Change::Exec { .. } => Some(Notice::Exec),
@@ -53,6 +63,10 @@ impl Timeline {
             self.notices.extend(notice.map(|notice| (event.pid, notice)));
             self.pending.push_back(event);
         });
+        if first_dropped != u64::MAX {
+            let change = Change::Lost { until: self.clock.now() };
+            self.pending.push_back(Event { time: first_dropped, pid: 0, change });
+        }
         self.pending.make_contiguous().sort_by_key(|event| event.time);
     }
 

@@ -31,7 +31,7 @@ spec:
       affinity: {{ toJson .Values.affinity }}
       containers:
         - name: stacktap
-          image: {{ printf "%s:%v" .Values.image.repository .Values.image.tag | quote }}
+          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [run, --config=/etc/stacktap/stacktap.yaml]
           terminationMessagePolicy: FallbackToLogsOnError

@@ -1,7 +1,7 @@
 //! Symbol tables and DWARF, by build id, under one byte budget.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use moka::policy::EvictionPolicy;
 use stacktap_memory::Share;
@@ -13,6 +13,8 @@ use crate::executable::Executable;
 
 /// A table keeps its file open, so one that is no longer used must not linger.
 const TIME_TO_IDLE: Duration = Duration::from_secs(90);
+/// What was built while memory was short is built again after this.
+const RETRY_DELAY: Duration = Duration::from_secs(300);
 /// The least that an entry weighs, which bounds the open files too.
 const MIN_WEIGHT: usize = 16 << 10;
 
@@ -39,8 +41,13 @@ impl Entry {
     }
 }
 
+fn sheddings() -> u64 {
+    Share::Symbols.sheddings() + Share::FileContents.sheddings()
+}
+
 pub(super) struct Cache {
-    entries: moka::sync::Cache<(Box<str>, Part), Entry>,
+    /// Each with the time at which it lapses.
+    entries: moka::sync::Cache<(Box<str>, Part), (Entry, Option<Instant>)>,
     budget_bytes: u64,
     pub tables_built: u64,
     pub table_hits: u64,
@@ -50,7 +57,7 @@ impl Cache {
     pub fn new(budget_bytes: u64) -> Self {
         let entries = moka::sync::Cache::builder()
             .max_capacity(budget_bytes)
-            .weigher(|_, entry: &Entry| entry.weight())
+            .weigher(|_, (entry, _): &(Entry, _)| entry.weight())
             .eviction_policy(EvictionPolicy::lru())
             .time_to_idle(TIME_TO_IDLE)
             .build();
@@ -58,12 +65,15 @@ impl Cache {
     }
 
     fn get(&self, executable: &Executable, part: Part) -> Option<Entry> {
-        self.entries.get(&(executable.cache_key()?.into(), part))
+        let (entry, lapses_at) = self.entries.get(&(executable.cache_key()?.into(), part))?;
+        lapses_at.is_none_or(|time| Instant::now() < time).then_some(entry)
     }
 
-    fn insert(&self, executable: &Executable, part: Part, entry: Entry) {
+    /// `before` is what [`sheddings`] gave before the entry was built.
+    fn insert(&self, executable: &Executable, part: Part, entry: Entry, before: u64) {
         if let Some(key) = executable.cache_key() {
-            self.entries.insert((key.into(), part), entry);
+            let lapses_at = (sheddings() != before).then(|| Instant::now() + RETRY_DELAY);
+            self.entries.insert((key.into(), part), (entry, lapses_at));
             self.evict();
         }
     }
@@ -77,9 +87,10 @@ impl Cache {
             self.table_hits += 1;
             return Some(table);
         }
+        let before = sheddings();
         let table = Arc::new(SymbolTable::build(executable, debug).ok()?);
         self.tables_built += 1;
-        self.insert(executable, Part::Symbols, Entry::Symbols(Arc::clone(&table)));
+        self.insert(executable, Part::Symbols, Entry::Symbols(Arc::clone(&table)), before);
         Some(table)
     }
 
@@ -88,11 +99,12 @@ impl Cache {
             return dwarf;
         }
         let file = [&executable.elf].into_iter().chain(debug).find(|file| Dwarf::is_in(file))?;
+        let before = sheddings();
         let dwarf = executable
             .tolerate(Dwarf::load(file, executable.supplement.as_ref(), self.budget_bytes))
             .ok()?
             .map(Arc::new);
-        self.insert(executable, Part::Dwarf, Entry::Dwarf(dwarf.clone()));
+        self.insert(executable, Part::Dwarf, Entry::Dwarf(dwarf.clone()), before);
         dwarf
     }
 
@@ -103,7 +115,7 @@ impl Cache {
         // order any victim is better than the oldest.
         let mut bytes = self.size_bytes() as usize;
         if Share::Symbols.is_exceeded_by(bytes) {
-            for (key, entry) in &self.entries {
+            for (key, (entry, _)) in &self.entries {
                 if bytes <= Share::Symbols.bytes() {
                     break;
                 }

@@ -213,6 +213,9 @@ fn mini_debug_info(elf: &Elf) -> Result<Option<Elf>> {
         .take(limit + 1)
         .read_to_end(&mut image)?;
     if image.len() as u64 > limit {
+        if limit < MAX_MINI_DEBUG_BYTES {
+            Share::Symbols.note_shedding();
+        }
         return Err(Error::TooLarge("MiniDebugInfo"));
     }
     image.shrink_to_fit();

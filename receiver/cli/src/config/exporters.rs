@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde::de::{self, MapAccess};
 use serde_saphyr::{Location, Spanned};
 use stacktap_export::{
-    Backend, ClientOptions, Compression, ExporterOptions, FileFormat, FileOptions, Protocol, SetupError,
+    Backend, Budget, ClientOptions, Compression, ExporterOptions, FileFormat, FileOptions, Protocol,
+    SetupError,
 };
 
 use super::MIB;
@@ -68,7 +69,12 @@ impl Exporter {
     pub fn into_config(self, location: Location, interval: Duration) -> Result<ExporterConfig, Mistake> {
         let options = match self {
             Self::Server(kind, server) => {
-                ExporterOptions { spread: interval, ..server.into_options(kind, location)? }
+                let budget = server.max_bytes_per_interval.as_ref().map(|Value(Bytes(bytes))| Budget {
+                    bytes: *bytes as usize,
+                    interval,
+                    users: 1,
+                });
+                ExporterOptions { spread: interval, budget, ..server.into_options(kind, location)? }
             }
             Self::File(file) => ExporterOptions::new(Backend::File(file.into_options(location)?)),
             Self::Direct(direct) => return Ok(ExporterConfig::Direct(direct)),
@@ -179,7 +185,6 @@ impl Server {
         // A request must leave the queue room for another, or a large batch would be dropped whole.
         let limit = or(self.max_request_bytes, RequestBytes(options.max_request_bytes)).0;
         options.max_request_bytes = limit.min(options.queue.memory_bytes as usize / 2);
-        options.budget_bytes = self.max_bytes_per_interval.map(|Value(Bytes(bytes))| bytes as usize);
         Ok(options)
     }
 }

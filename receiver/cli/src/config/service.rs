@@ -142,8 +142,7 @@ impl Service {
         exporters.retain_mut(|(id, exporter)| {
             let users = pipelines.iter().filter(|pipeline| pipeline.exporters.contains(id)).count();
             if let ExporterConfig::Queued(options) = exporter {
-                // Each pipeline hands it a profile in each interval.
-                options.budget_bytes = options.budget_bytes.and_then(|bytes| bytes.checked_div(users));
+                options.budget.iter_mut().for_each(|budget| budget.users = users);
             }
             users > 0
         });

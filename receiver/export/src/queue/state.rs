@@ -91,6 +91,7 @@ impl State {
         if bytes > self.options.memory_bytes {
             return self.settle(name.id, Err(DropReason::QueueFull));
         }
+        self.hurry_if_filling();
         let mut dropped = 0;
         while self.delivery.memory_bytes > self.options.memory_bytes
             && let Some(&oldest) = self.in_memory.iter().find(|&&id| !self.in_flight.contains(&id))
@@ -105,6 +106,15 @@ impl State {
             dropped += self.settle(oldest, Err(DropReason::QueueFull));
         }
         dropped
+    }
+
+    /// Requests are held back to spread a fleet's load, which is not worth losing one for.
+    fn hurry_if_filling(&mut self) {
+        let (now, bound) = (Instant::now(), self.options.memory_bytes.min(self.memory.bytes() as u64));
+        if self.delivery.memory_bytes > bound / 4 {
+            let held = self.entries.values_mut().rev().take_while(|entry| entry.not_before > now);
+            held.for_each(|entry| entry.not_before = now);
+        }
     }
 
     /// With the entries of the requests that are on disk.
@@ -240,6 +250,16 @@ mod tests {
         assert_eq!([push(&mut state, 700, 8), push(&mut state, 9000, 16)], [2, 16]);
         state.put_back(0, true);
         assert_eq!([(); 4].map(|()| take(&mut state)), [Some(2), Some(3), Some(0), None]);
+    }
+
+    #[test]
+    fn requests_are_not_held_back_in_a_queue_that_is_filling() {
+        let (mut state, later) = (state(), Instant::now() + std::time::Duration::from_secs(3600));
+        let request = Request { route: String::new(), body: vec![0; 400].into(), samples: 1 };
+        state.push(request.clone(), later);
+        assert_eq!(take(&mut state), None);
+        state.push(request, later);
+        assert_eq!([(); 2].map(|()| take(&mut state)), [Some(0), Some(1)]);
     }
 
     proptest! {
