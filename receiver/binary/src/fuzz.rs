@@ -5,7 +5,7 @@ use std::process::Command;
 
 use stacktap_model::Frame;
 
-use crate::{Demangle, Executable, Faults, Symbolizer, SymbolizerOptions};
+use crate::{Demangle, Executable, Faults, Symbolizer, SymbolizerOptions, debug_file};
 
 /// Builds a file of `fuzz/seeds`, with as little padding as can be.
 fn seed(source: &str, flags: &[&str]) -> Vec<u8> {
@@ -75,7 +75,8 @@ fn fuzz_go_tables() {
 
 #[test]
 fn fuzz_symbols() {
-    let seeds = ["-gz=none", "-gz=zlib"].map(|compression| seed("library.c", &["-O2", "-g", compression]));
+    let seeds = ["-gz=none", "-gz=zlib", "-Wl,--compress-debug-sections=zstd"]
+        .map(|compression| seed("library.c", &["-O2", "-g", compression]));
     stacktap_fuzz::run("symbols", &seeds, |bytes| {
         let Some(file) = open(bytes) else { return false };
         for symbol in file.symbols(["bare", "imported"]).into_iter().flatten() {
@@ -85,6 +86,23 @@ fn fuzz_symbols() {
         file.thread_variable("in_thread", true, &[16, 18, 36]);
         file.bias(0x1000..0x2000, 0);
         has_inlined_call(&frames(&file, true))
+    });
+}
+
+#[test]
+fn fuzz_debug_links() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("full"), seed("library.c", &["-O2"])).unwrap();
+    let split = "printf 'shared\\0abcd' >supplement && xz --keep --lzma2=dict=4KiB full && \
+        objcopy --strip-all --add-gnu-debuglink=full --add-section .gnu_debugdata=full.xz \
+        --add-section .gnu_debugaltlink=supplement full stripped";
+    let status = Command::new("sh").args(["-c", split]).current_dir(&folder).status();
+    assert!(status.unwrap().success(), "binutils and xz are installed");
+    stacktap_fuzz::run("debug_links", &[std::fs::read(folder.path().join("stripped")).unwrap()], |bytes| {
+        let Some(file) = open(bytes) else { return false };
+        debug_file::find(&file.elf, Path::new("/hostile"), file.build_ids().gnu.as_deref(), &[], 0);
+        debug_file::supplement(&file.elf, Path::new("/hostile"), &[], 0);
+        frames(&file, false).iter().any(|frame| &*frame.lines[0].function.name == "bare")
     });
 }
 

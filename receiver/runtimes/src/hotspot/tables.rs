@@ -17,7 +17,10 @@ pub struct Tables(HashMap<String, u64>);
 impl Tables {
     pub fn read(memory: &impl Memory, executable: &Executable, bias: u64) -> Option<Self> {
         let symbols: HashMap<_, _> = executable.exported_with_prefix(PREFIX).into_iter().collect();
-        let variable = |name: &str| memory.word(symbols.get(name)?.address.wrapping_sub(bias), 0);
+        Self::from_variables(memory, |name| memory.word(symbols.get(name)?.address.wrapping_sub(bias), 0))
+    }
+
+    fn from_variables(memory: &impl Memory, variable: impl Fn(&str) -> Option<u64>) -> Option<Self> {
         let entries = |table: &str, entry: &str| {
             let (first, stride) = (variable(table)?, variable(&format!("{entry}ArrayStride"))?);
             Some((0..MAX_ENTRIES).map(move |index| first.wrapping_add(index.wrapping_mul(stride))))
@@ -46,5 +49,20 @@ impl Tables {
 
     pub fn get(&self, name: &str) -> Option<u64> {
         self.0.get(name).copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use stacktap_fuzz::Reads;
+
+    use super::*;
+
+    #[test]
+    fn fuzz_hotspot_tables() {
+        stacktap_fuzz::run("hotspot_tables", &Reads::seeds(), |input| {
+            let memory = Reads::new(input);
+            Tables::from_variables(&memory, |_| memory.word()).is_some()
+        });
     }
 }

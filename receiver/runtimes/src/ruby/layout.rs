@@ -98,6 +98,8 @@ fn arm64_gc_flag(code_at: impl Fn(u64) -> Option<Vec<u8>>, mut address: u64) -> 
 
 #[cfg(test)]
 mod tests {
+    use zerocopy::IntoBytes;
+
     use super::*;
 
     #[test]
@@ -109,19 +111,29 @@ mod tests {
         assert!(status([3, 0, 7]).is_some());
     }
 
+    /// mov rax, [rip+1]; mov rdi, [rax+0x450]; jmp +0; movzx eax, byte [rdi+0x14]; shr al, 5; ret
+    const X86_64_CODE: &[u8] =
+        b"\x48\x8b\x05\x01\0\0\0\x48\x8b\xb8\x50\x04\0\0\xe9\0\0\0\0\x0f\xb6\x47\x14\xc0\xe8\x05\xc3";
+    /// adrp x0, .; ldr x0, [x0, #3072]; ldr x0, [x0]; ldr x0, [x0, #1128]; ldr x0, [x0, #16]; ubfx w0, w0, #5, #1
+    const ARM64_CODE: [u32; 6] =
+        [0xd000_15a0, 0xf946_0000, 0xf940_0000, 0xf942_3400, 0xf940_0800, 0x5305_1400];
+
+    fn reader(code: &[u8]) -> impl Fn(u64) -> Option<Vec<u8>> {
+        |address| code.get(address as usize..).map(Vec::from)
+    }
+
     #[test]
     fn the_collectors_flag_is_read_from_code() {
-        // mov rax, [rip+1]; mov rdi, [rax+0x450]; jmp +0; movzx eax, byte [rdi+0x14]; shr al, 5; ret
-        let code =
-            b"\x48\x8b\x05\x01\0\0\0\x48\x8b\xb8\x50\x04\0\0\xe9\0\0\0\0\x0f\xb6\x47\x14\xc0\xe8\x05\xc3";
-        let code_at = |address: u64| code.get(address as usize..).map(Vec::from);
-        assert_eq!(gc_flag(code_at, 0), Some([0x450, 0x14, 32]));
-        assert_eq!(gc_flag(code_at, 19), None);
+        assert_eq!(gc_flag(reader(X86_64_CODE), 0), Some([0x450, 0x14, 32]));
+        assert_eq!(gc_flag(reader(X86_64_CODE), 19), None);
+        assert_eq!(arm64_gc_flag(reader(ARM64_CODE.as_bytes()), 0), Some([1128, 16, 32]));
+        assert_eq!(arm64_gc_flag(reader(ARM64_CODE.as_bytes()), 16), None);
+    }
 
-        // adrp x0, .; ldr x0, [x0, #3072]; ldr x0, [x0]; ldr x0, [x0, #1128]; ldr x0, [x0, #16]; ubfx w0, w0, #5, #1
-        let words = [0xd000_15a0u32, 0xf946_0000, 0xf940_0000, 0xf942_3400, 0xf940_0800, 0x5305_1400];
-        let code_at = |address: u64| Some(words.get(address as usize / 4)?.to_le_bytes().into());
-        assert_eq!(arm64_gc_flag(code_at, 0), Some([1128, 16, 32]));
-        assert_eq!(arm64_gc_flag(code_at, 16), None);
+    #[test]
+    fn fuzz_ruby_code() {
+        stacktap_fuzz::run("ruby_code", &[X86_64_CODE, ARM64_CODE.as_bytes()], |code| {
+            gc_flag(reader(code), 0).is_some() | arm64_gc_flag(reader(code), 0).is_some()
+        });
     }
 }

@@ -63,7 +63,23 @@ pub(super) fn link_in(record: &SpanRecord) -> Result<Option<Link>, Problem> {
 
 #[cfg(test)]
 mod tests {
+    use zerocopy::{FromBytes, IntoBytes};
+
     use super::*;
+
+    #[test]
+    fn fuzz_go_labels() {
+        let mut seed = SpanRecord::default();
+        for (label, length) in [(&mut seed.trace_label, 32), (&mut seed.span_label, 16)] {
+            label.bytes.fill(b'a');
+            label.length = length;
+        }
+        stacktap_fuzz::run("go_labels", &[seed.as_bytes(), b"go1.24.1"], |bytes| {
+            layout_of(&String::from_utf8_lossy(bytes));
+            SpanRecord::read_from_prefix(bytes)
+                .is_ok_and(|(record, _)| matches!(link_in(&record), Ok(Some(_))))
+        });
+    }
 
     #[test]
     fn only_known_releases_have_a_layout() {

@@ -101,6 +101,7 @@ mod tests {
 
     #[test]
     fn fuzz_v8_memory() {
+        let executable = Executable::vdso(&Default::default()).unwrap();
         stacktap_fuzz::run("v8_memory", &Reads::seeds(), |input| {
             let [release, part, input @ ..] = input else { return false };
             let constant = |name: &str| match name {
@@ -113,11 +114,13 @@ mod tests {
             let v8 = V8 { version, layout, builtins, bytecode_sizes, line_indexes, full_paths: true };
             let (memory, at) = (Reads::new(input), Object(Reads::POINTER));
             let mut reader = Reader::new(&v8, &memory);
-            match part % 5 {
+            match part % 7 {
                 0 => reader.heap.text(at).is_some(),
                 1 => reader.function(at).is_some_and(|function| reader.lines(&function).1 > 0),
                 2 => Inliner::read(&mut reader, at, Reads::POINTER, input).is_some(),
                 3 => safepoints::frames(input, (*release).into()).is_some(),
+                4 => v8.machine_code(&memory, &executable, at.0 + 0x100, at.0).identity != 0,
+                5 => v8.identity_at(&memory, at.0 + 0x100).is_some(),
                 _ => {
                     positions::bytecode_offsets(input, input, input).at(100)
                         < positions::positions(input, 1).count() as u32
