@@ -172,7 +172,7 @@ impl<'r, 'a, M: Memory> Inliner<'r, 'a, M> {
         let (mut from, mut calls, mut lines) = (0, HashMap::new(), HashMap::<Object, Lines>::new());
         for (end, exit) in places {
             let translation = exits.get(exit as usize)?.translation;
-            if !calls.contains_key(&translation) {
+            if let Entry::Vacant(place) = calls.entry(translation) {
                 let mut call = None;
                 for (literal, offset) in safepoints::frames(&table, translation)? {
                     let shared = self.reader.heap.item(self.literals, literal)?;
@@ -187,7 +187,7 @@ impl<'r, 'a, M: Memory> Inliner<'r, 'a, M> {
                     };
                     call = Some(self.builder.call(call, number, lines.at(offset))?);
                 }
-                calls.insert(translation, call.unwrap_or(Builder::NO_LINE));
+                place.insert(call.unwrap_or(Builder::NO_LINE));
             }
             self.spans.push((std::mem::replace(&mut from, end), calls[&translation]));
         }
