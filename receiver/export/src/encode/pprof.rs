@@ -31,6 +31,10 @@ pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
         (builder.out.period_type, builder.out.period) = (Some(column), period);
     }
     (builder.out.time_nanos, builder.out.duration_nanos) = (profile.start_unix_nanos, profile.duration_nanos);
+    // pprof takes the first mapping for the program.
+    if let Some(program) = busiest_program(profile) {
+        builder.mapping(program);
+    }
     for equal in super::sorted_samples(profile).chunk_by(super::differ_only_in_time) {
         builder.add_sample(&equal[0], super::total(equal));
     }
@@ -38,6 +42,15 @@ pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
     let mut gzip = GzEncoder::new(out, flate2::Compression::default());
     gzip.write_all(&builder.out.encode_to_vec())?;
     gzip.finish().map(drop)
+}
+
+fn busiest_program(profile: &Profile) -> Option<&Mapping> {
+    let mut counts = vec![0usize; profile.resources.len()];
+    profile.samples.iter().for_each(|sample| counts[sample.resource as usize] += 1);
+    let (resource, _) = profile.resources.iter().zip(counts).max_by_key(|&(_, count)| count)?;
+    let mut mappings = profile.frames.iter().filter_map(|frame| frame.mapping.as_deref());
+    // A process's name is cut short.
+    mappings.find(|mapping| mapping.file_name.starts_with(&*resource.name))
 }
 
 /// One event as a backend wants it: a single column, of nanoseconds or of counts.
