@@ -22,7 +22,8 @@ pub fn enter_own_host(arguments: impl IntoIterator<Item = OsString>) -> Option<E
     let folder = tempfile::Builder::new().prefix("stacktap-test-").tempdir().unwrap();
     let as_root = || if rustix::process::geteuid().is_root() { Command::new("env") } else { sudo_env() };
     let status = as_root()
-        .args(["-i", "LC_ALL=C", "HOME=/nonexistent", "PYTHONDONTWRITEBYTECODE=1"])
+        // Under nohup, or in the background, some signals would be ignored.
+        .args(["--default-signal", "-i", "LC_ALL=C", "HOME=/nonexistent", "PYTHONDONTWRITEBYTECODE=1"])
         .arg(format!("PATH={}:/usr/sbin:/usr/bin:/sbin:/bin", crate::built("rig")))
         .arg(format!("{MARKER}={}", folder.path().display()))
         .args(["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--net"])
