@@ -99,13 +99,7 @@ INLINE struct memo *memo_for(struct script_scratch *script, u64 tag)
 
 GLOBAL int is_known(u64 key)
 {
-	struct bucket *bucket = array_entry(&known_keys, (key >> 32) % KNOWN_KEY_BUCKETS);
-
-	for (int way = 0; bucket && way < DIRECTORY_WAYS; way++) {
-		if (READ_ONCE(bucket->entry[way]) == key)
-			return 1;
-	}
-	return 0;
+	return has_key(array_entry(&known_keys, (key >> 32) % KNOWN_KEY_BUCKETS), key);
 }
 
 GLOBAL int make_known(u64 key)

@@ -130,6 +130,15 @@ INLINE u64 mix(u64 value)
 	return value ^ value >> 32;
 }
 
+INLINE int has_key(struct bucket *bucket, u64 key)
+{
+	for (int way = 0; bucket && way < DIRECTORY_WAYS; way++) {
+		if (READ_ONCE(bucket->entry[way]) == key)
+			return 1;
+	}
+	return 0;
+}
+
 // The slot after the last frame.
 INLINE u64 *next_frame(struct scratch *state)
 {

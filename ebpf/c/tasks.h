@@ -53,13 +53,7 @@ struct {
 
 GLOBAL int is_excluded(u64 key)
 {
-	struct bucket *bucket = array_entry(&exclusions, (key >> 32) % EXCLUSION_BUCKETS);
-
-	for (int way = 0; bucket && way < DIRECTORY_WAYS; way++) {
-		if (READ_ONCE(bucket->entry[way]) == key)
-			return 1;
-	}
-	return 0;
+	return has_key(array_entry(&exclusions, (key >> 32) % EXCLUSION_BUCKETS), key);
 }
 
 // A bit for each PID. The loader shrinks it to nothing when no process is named.
