@@ -188,7 +188,7 @@ $(RIG)/static-ruby/.done: | test-tools
 
 $(RIG)/names-rs: $(WORKLOADS)/names.rs | test-tools
 	mkdir -p $(@D)
-	rustc --edition 2024 -O -g -D warnings -o $@ $<
+	MAKEFLAGS= rustc --edition 2024 -O -g -D warnings -o $@ $<
 
 GO_SOURCES := $(wildcard $(WORKLOADS)/gospin/*)
 $(RIG)/gospin: GO_BUILD := CGO_ENABLED=0 go build

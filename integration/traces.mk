@@ -27,7 +27,7 @@ $(RIG)/example-c: $(EXAMPLES)/service.c $(RIG)/otel_context.o
 	cc -O2 -Wall -Werror -o $@ $^ -Wl,--export-dynamic-symbol=otel_thread_ctx_v1
 
 $(RIG)/example-rust: $(EXAMPLES)/service.rs $(RIG)/otel_context.o
-	rustc --edition 2024 -O -D warnings -o $@ $< -C link-arg=$(RIG)/otel_context.o \
+	MAKEFLAGS= rustc --edition 2024 -O -D warnings -o $@ $< -C link-arg=$(RIG)/otel_context.o \
 		-C link-arg=-Wl,--export-dynamic-symbol=otel_thread_ctx_v1
 
 $(RIG)/example-go: $(wildcard $(EXAMPLES)/go/*) | test-tools
