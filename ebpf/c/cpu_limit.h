@@ -40,7 +40,8 @@ GLOBAL u64 begin_limited(u32 index, u64 value)
 	// A long block is still taken as it is.
 	value = event->kind == EVENT_OFF_CPU ? stratify(&pace->strata, value, slowdown * event->unit)
 					     : stratify(&pace->strata, 1, slowdown) * value;
-	counts->skipped_by_cpu_limit += !value;
+	if (!value)
+		count_one(&counts->skipped_by_cpu_limit);
 	return value;
 }
 

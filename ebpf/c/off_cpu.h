@@ -67,7 +67,7 @@ INLINE struct block *block_of(struct task_struct *task, struct switches *switche
 
 	switches->blocks_since = 0;
 	if (counts)
-		counts->untracked_blocks++;
+		count_one(&counts->untracked_blocks);
 	return 0;
 }
 
@@ -123,7 +123,7 @@ INLINE int on_switch_in(void *context)
 	if (value)
 		sample(context, event, value, block->state % HAS_REGISTERS);
 	else if (counts)
-		counts->skipped_by_every++;
+		count_one(&counts->skipped_by_every);
 	value = stratify(&block->strata, waited, event_settings(event)->unit);
 	if (value)
 		sample(context, event, value, BLOCK_WAITING);
@@ -164,7 +164,7 @@ SECTION("iter/task") int on_each_thread(struct task_struct **context)
 		struct sample_header *header = &state->header;
 		long bytes = settings.kernel_stacks ? get_task_stack(typed, state->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0) : 0;
 
-		counts->taken++;
+		count_one(&counts->taken);
 		header->value = header->time - block->since;
 		header->block_state = block->state;
 		header->switch_count = KERNEL(task->nvcsw) + KERNEL(task->nivcsw);

@@ -118,7 +118,7 @@ INLINE void send(struct scratch *state, struct counters *counts, int is_urgent)
 	is_urgent |= ring_query(&ring, RING_BYTES_UNREAD) >= settings.wake_at_bytes;
 
 	if (ring_output(&ring, header, bytes, is_urgent ? RING_FORCE_WAKEUP : RING_NO_WAKEUP))
-		counts->ring_full++;
+		count_one(&counts->ring_full);
 }
 
 INLINE int is_ruled_out(struct sample_header *header, int has_process_key, u64 key_offset)
@@ -157,12 +157,12 @@ INLINE struct recent_process *admit(struct scratch *state, struct counters *coun
 	if ((!was_named && (header->time - header->generation.start_time < settings.min_process_age ||
 			    is_ruled_out(header, !!recent, 0))) ||
 	    (WITH_EVENTS && is_ruled_out(header, !!recent, (event + 1) * EVENT_KEY_STEP))) {
-		counts->excluded++;
+		count_one(&counts->excluded);
 		return 0;
 	}
 	if (!recent) {
-		counts->taken++;
-		counts->ring_full++;
+		count_one(&counts->taken);
+		count_one(&counts->ring_full);
 	}
 	return recent;
 }
@@ -205,7 +205,7 @@ INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 	header->value = value;
 	if (WITH_EVENTS && !thin(event))
 		return;
-	counts->taken++;
+	count_one(&counts->taken);
 	if (detail == HAS_REGISTERS) {
 #pragma unroll
 		for (u32 word = 0; word < sizeof *saved / sizeof(u64); word++)

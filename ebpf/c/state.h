@@ -59,6 +59,15 @@ struct {
 	MAP_NUMBER(max_entries, 1 << 20);
 } ring SECTION(".maps");
 
+// A tick may come between another program's load and its store.
+INLINE void count_one(u64 *counter)
+{
+	if (WITH_EVENTS)
+		__sync_fetch_and_add(counter, 1);
+	else
+		++*counter;
+}
+
 // Programs interrupt each other, and each that does takes the next level of scratch space.
 struct claims {
 	u32 depth;
@@ -107,7 +116,7 @@ INLINE int claim_scratch(u32 is_preemptible)
 	struct counters *counts = is_free ? 0 : array_entry(&counters, 0);
 
 	if (counts)
-		counts->collisions++;
+		count_one(&counts->collisions);
 	return is_free;
 }
 

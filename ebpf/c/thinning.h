@@ -84,11 +84,11 @@ GLOBAL int thin(u32 index)
 
 	// Blocks have been through the strata of their threads.
 	if (event->kind != EVENT_OFF_CPU && !(header->value = stratify(&limiter->strata, header->value, event->unit))) {
-		counts->skipped_by_every++;
+		count_one(&counts->skipped_by_every);
 		return 0;
 	}
 	if (event->cost_nanos && !(header->value = limit_rate(limiter, event, header->value, header->time))) {
-		counts->skipped_by_rate_limit++;
+		count_one(&counts->skipped_by_rate_limit);
 		return 0;
 	}
 	return 1;
