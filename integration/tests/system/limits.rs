@@ -52,8 +52,11 @@ fn in_a_small_cgroup_with_no_backend_it_sheds_says_so_and_lives() {
         }
         let [exported, dropped] = ["exported", "dropped"].map(|name| recording.figure_of("otlp_grpc", name));
         assert_eq!(recording.figure("reported"), exported + dropped, "{}", recording.log);
-        collector.finish().of("maze").assert_share(0.99, "whole and named", |sample| {
-            sample.is_whole() && sample.frame("main").is_some()
+        // The crowds share the small ring, so some stacks are cut while tables are being loaded.
+        let maze = collector.finish().of("maze");
+        maze.assert_share(0.9, "whole", Sample::is_whole);
+        maze.assert_share(0.99, "named, or marked as cut", |sample| {
+            sample.frame("main").is_some() || sample.frame("[truncated: copy budget]").is_some()
         });
     });
 }
