@@ -1,7 +1,6 @@
 //! The packed form of unwind rows. `c/tables.h` reads the same layout.
 
-use std::collections::HashMap;
-
+use hashbrown::HashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::shared::{

@@ -18,10 +18,12 @@ use crate::interval::Batch;
 use crate::limits::{Governor, Limits};
 use crate::naming::Namer;
 use crate::probes::Follower;
-use crate::{GroupBy, ProbeOptions, Statistics};
+use crate::{GroupBy, ProbeOptions, SECOND, Statistics};
 
 /// Batches that may wait to be named. Further ones are dropped and counted.
 const MAX_BACKLOG: usize = 4;
+/// Reading the kernel's counters costs as much as a quiet drain does.
+const REPORT_PERIOD: u64 = SECOND;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -160,7 +162,7 @@ fn sample(
 ) {
     let (clock, interval) = (engine.clock(), options.interval.as_nanos() as u64);
     let mut governor = Governor::new(options, &engine);
-    let mut deadline = clock.now() + interval;
+    let (mut deadline, mut next_report) = (clock.now() + interval, 0);
     loop {
         let timeout = options.poll_period.min(Duration::from_nanos(deadline.saturating_sub(clock.now())));
         match engine.wait(timeout, stopped.as_fd()) {
@@ -172,16 +174,20 @@ fn sample(
             }
         }
         let overdue = clock.now().checked_sub(deadline);
-        if overdue.is_some() || engine.is_full() {
+        let is_over = overdue.is_some() || engine.is_full();
+        governor.act(&mut engine);
+        if is_over || clock.now() >= next_report {
+            next_report = clock.now() + REPORT_PERIOD;
+            governor.report(&mut statistics.lock());
+            engine.report(&mut statistics.lock());
+        }
+        if is_over {
             deadline += overdue.map_or(0, |overdue| (overdue / interval + 1) * interval);
             if let Err(mpsc::TrySendError::Full(batch)) = batches.try_send(engine.end_interval()) {
                 tracing::warn!("naming has fallen behind: {} samples are dropped", batch.samples.len());
                 statistics.lock().dropped_backlog += batch.samples.len() as u64;
             }
         }
-        governor.act(&mut engine);
-        governor.report(&mut statistics.lock());
-        engine.report(&mut statistics.lock());
     }
 
     engine.stop_sampling();

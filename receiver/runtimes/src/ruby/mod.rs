@@ -15,7 +15,7 @@ use stacktap_ebpf::shared::RubyLayout;
 use self::classes::Classes;
 use self::objects::Objects;
 use self::symbols::Symbols;
-use crate::memory::{Described, LiveMemory, Memory, is_pointer};
+use crate::memory::{Cached, Described, LiveMemory, Memory, is_pointer};
 use crate::{Named, ScriptCode, Unsupported};
 
 pub(crate) const GC_FUNCTION: &str = "rb_during_gc";
@@ -74,6 +74,7 @@ impl Ruby {
             return true;
         };
         let fields = [layout.definition_function, layout.definition_id, layout.definition_serial];
+        let live = Cached::new(&live);
         fields
             .into_iter()
             .filter(|&field| field != 0)
@@ -89,20 +90,21 @@ impl Ruby {
     pub fn name(&self, memory: &Described<'_>, executable: &Executable, bias: u64) -> Option<Named> {
         let (layout, header) = (&self.layout, &memory.description.header);
         let definition = memory.word(header.owner, layout.method_definition).filter(|_| header.owner != 0);
-        let tables =
-            definition.and(memory.live).and_then(|live| Some((live, self.tables(live, executable, bias)?)));
+        let cached = memory.live.as_ref().map(Cached::new);
+        let tables = definition.and(memory.live).and_then(|live| self.tables(live, executable, bias));
+        let tables = cached.as_ref().zip(tables);
         let qualify = |name: &str| {
             let (live, (symbols, classes)) = tables?;
             let owner = memory.word(header.owner, layout.method_owner)?;
             let (class, is_singleton) =
-                classes.as_ref()?.name(&Objects { memory: &live, layout }, symbols, bias, owner)?;
+                classes.as_ref()?.name(&Objects { memory: live, layout }, symbols, bias, owner)?;
             Some(format!("{class}{}{name}", if is_singleton { '.' } else { '#' }))
         };
 
         if header.code == 0 {
             let (definition, (live, (symbols, _))) = definition.zip(tables)?;
             let name = symbols.name(
-                &Objects { memory: &live, layout },
+                &Objects { memory: live, layout },
                 bias,
                 memory.word(definition, layout.definition_id)?,
             )?;
