@@ -7,6 +7,7 @@ mod objects;
 mod symbols;
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use stacktap_binary::Executable;
 use stacktap_ebpf::Description;
@@ -27,6 +28,8 @@ const PASSES_FOR_C: u32 = 8;
 /// From 3.4 evaluated code has this label, and backtraces give it that of the code around it.
 const UNNAMED_EVAL: &str = "<compiled>";
 const MAX_NESTED_EVALS: usize = 16;
+/// A search for the names of classes can fail because the process moves a table meanwhile.
+const CLASS_SEARCH_RETRIES: u32 = 3;
 const MAX_STACK_WORDS: u64 = 1 << 27;
 
 pub(crate) struct Ruby {
@@ -35,12 +38,17 @@ pub(crate) struct Ruby {
     pub layout: RubyLayout,
     /// What is learnt from the first process that is far enough. It holds for the file.
     tables: OnceLock<(Symbols, Option<Classes>)>,
+    failed_class_searches: AtomicU32,
 }
 
 impl Ruby {
     pub fn new(executable: &Executable, gc_function: u64) -> Result<Self, Unsupported> {
         let (version, release, layout) = layout::of(executable, gc_function)?;
-        Ok(Self { version, release, layout, tables: OnceLock::new() })
+        Ok(Self::with_layout(version, release, layout))
+    }
+
+    fn with_layout(version: String, release: [u32; 3], layout: RubyLayout) -> Self {
+        Self { version, release, layout, tables: OnceLock::new(), failed_class_searches: AtomicU32::new(0) }
     }
 
     pub fn hides_built_in_files(&self) -> bool {
@@ -189,6 +197,11 @@ impl Ruby {
             let classes = Classes::find(&objects, &symbols, executable, bias, string_class);
             // Nor has one that has just ended.
             symbols.string_class(&objects, bias)?;
+            if classes.is_none()
+                && self.failed_class_searches.fetch_add(1, Ordering::Relaxed) < CLASS_SEARCH_RETRIES
+            {
+                return None;
+            }
             let _ = self.tables.set((symbols, classes));
         }
         self.tables.get()
@@ -239,10 +252,8 @@ mod tests {
     fn fuzz_ruby_memory() {
         let releases =
             [[2, 6, 0], [2, 7, 0], [3, 0, 0], [3, 1, 0], [3, 2, 0], [3, 3, 0], [3, 4, 0], [4, 0, 0]];
-        let rubies = releases.map(|release| {
-            let layout = layout::generated(release).unwrap();
-            Ruby { version: String::new(), release, layout, tables: OnceLock::new() }
-        });
+        let rubies = releases
+            .map(|release| Ruby::with_layout(String::new(), release, layout::generated(release).unwrap()));
         let executable = Executable::vdso(&Default::default()).unwrap();
         stacktap_fuzz::run("ruby_memory", &Reads::seeds(), |input| {
             let [version, part, input @ ..] = input else { return false };
