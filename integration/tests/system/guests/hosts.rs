@@ -22,6 +22,8 @@ pub fn assert_all(machine: Machine) {
     machine.compile("filter.c", "filter", &[]);
     let guest = &mut machine.boot();
     guest.shell("for name in late-cpu in-unit before ahead back; do cp recurse $name; done");
+    // Linux 5.10 charges the agent's maps and the filter to one account.
+    guest.shell("ulimit -l unlimited");
     assert_cpus_and_code_that_come_later_are_seen(guest);
     assert_timestamps_follow_the_wall_clock(guest);
     assert_hidden_kernel_addresses_cost_one_warning(guest);
@@ -34,7 +36,7 @@ fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
         "echo 1 >{CPU_1}; taskset 2 ./late-cpu 1 6000; insmod brd.ko; ./filter 1000; \
          echo 0 >{CPU_1}; echo 1 >{CPU_1}; \
          taskset 2 ./in-unit 1 7000; \
-         for turn in $(seq 16); do dd if=/dev/zero of=/dev/ram0 bs=1M count=16 oflag=direct; done"
+         for turn in $(seq 96); do dd if=/dev/zero of=/dev/ram0 bs=1M count=16 oflag=direct; done"
     );
     let samples = record_as_unit(guest, &work);
     assert_spins(&samples.of("late-cpu"));
