@@ -51,7 +51,7 @@ GLOBAL u64 examine_method(u64 method)
 	u64 lines = layout->constant_bytes + COPIED(u16, script->object, layout->constant_code_bytes);
 	u64 name = pool + layout->pool_bytes + COPIED(u16, script->object, layout->constant_name) * sizeof(u64);
 
-	script->hash = combine(combine(method, constant), bytes << 32 | lines);
+	script->hash = combine(hash_pair(method, constant), bytes << 32 | lines);
 	if (!examine_symbol(holder + layout->class_name) || !examine_symbol(name))
 		return 0;
 	if (script->is_describing) {
@@ -91,7 +91,7 @@ INLINE int add_interpreted_frame(struct script_scratch *script, struct scratch *
 INLINE void add_compiled_frame(struct script_scratch *script, struct scratch *state, u64 blob, u32 position)
 {
 	u64 owner = user_word(blob + HOTSPOT(script)->compile_id) << 32 | JAVA_NMETHOD;
-	u64 key = code_key(state, combine(blob, owner));
+	u64 key = code_key(state, hash_pair(blob, owner));
 
 	if (begin_description(script, key, blob, owner)) {
 		script->needs_reader = 1;
@@ -109,7 +109,7 @@ GLOBAL int add_stub_frame(u64 name)
 	if (!script || !state)
 		return 0;
 
-	u64 key = code_key(state, combine(name, JAVA_STUB));
+	u64 key = code_key(state, hash_pair(name, JAVA_STUB));
 
 	if (begin_description(script, key, name, JAVA_STUB)) {
 		long bytes = read_user_string(script->text, STUB_NAME_BYTES, name);

@@ -244,7 +244,7 @@ GLOBAL int ruby_step(void)
 	}
 
 	// Deep stacks pass through the same methods again and again.
-	u64 tag = memo_tag(script, combine(combine(iseq, scope.method), scope.flags & SCOPE_IS_OUTERMOST ? 0 : scope.outer));
+	u64 tag = memo_tag(script, combine(hash_pair(iseq, scope.method), scope.flags & SCOPE_IS_OUTERMOST ? 0 : scope.outer));
 	struct memo *memo = memo_for(script, tag);
 
 	if (memo->tag == tag)

@@ -84,9 +84,15 @@ INLINE u64 combine(u64 hash, u64 value)
 	return hash ^ hash >> 29;
 }
 
+// `combine` takes a hash. Given two addresses it would see only their difference, which others share.
+INLINE u64 hash_pair(u64 first, u64 second)
+{
+	return combine(combine(0, first), second);
+}
+
 INLINE u64 memo_tag(struct script_scratch *script, u64 subject)
 {
-	return combine(combine(script->header.time, 0), subject) | 1;
+	return hash_pair(script->header.time, subject) | 1;
 }
 
 INLINE struct memo *memo_for(struct script_scratch *script, u64 tag)

@@ -72,7 +72,7 @@ INLINE void open_mapping_list(struct scratch *state)
 		return;
 	header->mappings_as_of = list->as_of;
 	state->list_count = list->count;
-	state->list_salt = mix(header->process_key ^ list->as_of) + position;
+	state->list_salt = mix(mix(header->process_key ^ list->as_of) + position);
 	state->list_position = position + WORDS(struct mapping_list);
 }
 

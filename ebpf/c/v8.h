@@ -57,7 +57,7 @@ GLOBAL int examine_function(u64 function, u64 positions)
 	// Scripts are numbered, as are the functions of each. The address tells one isolate from another.
 	u64 owner = script->last_file_hash | number;
 
-	script->last_identity = code_key(state, combine(combine(file, positions), owner));
+	script->last_identity = code_key(state, combine(hash_pair(file, positions), owner));
 	if (begin_description(script, script->last_identity, shared, owner)) {
 		script->needs_reader = 1;
 		send_description();
