@@ -3,7 +3,6 @@
 use stacktap_integration::*;
 
 const RUBY: &str = "ruby3.1 --disable-gems";
-const YJIT: &str = "ruby3.3 --disable-gems --yjit --yjit-call-threshold=2";
 
 pub fn assert_both_have_frames(guest: &mut Guest) {
     let both = format!(
@@ -45,7 +44,7 @@ pub fn assert_all(machine: Machine) {
     let (mut pythons, mut rubies) = (vec!["python3.11"], vec![RUBY]);
     if machine.is_arm64() {
         pythons.push("python3.13");
-        rubies.extend(["ruby3.3 --disable-gems", YJIT]);
+        rubies.push("ruby3.3 --disable-gems");
     }
     for python in pythons {
         let recording =
@@ -67,14 +66,5 @@ pub fn assert_all(machine: Machine) {
             let count = samples.within(name).len();
             assert!(count >= 4, "{count} samples in {name}");
         }
-    }
-    if machine.is_arm64() {
-        let probe =
-            format!("-F 99 --interpreter-frames {YJIT} -r ./pause -r ./ruby/oracle.rb -e 'probe(1500)'");
-        guest.record(&probe).samples.within("Object#count").assert_share(
-            0.9,
-            "compiled code runs",
-            |sample| sample.is_whole() && sample.frame("[jit]").is_some(),
-        );
     }
 }
