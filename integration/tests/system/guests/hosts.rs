@@ -49,7 +49,8 @@ fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
     running.assert_share(0.3, "in an eBPF program", |sample| {
         sample.is_whole() && sample.frames.last().unwrap().name.ends_with("_late_filter")
     });
-    samples.within("brd_submit_bio").assert_share(1.0, "in a module, under a system call", |sample| {
+    // Other calls than the writes reach the disk now and then.
+    samples.within("brd_submit_bio").assert_share(0.9, "in a module, under a system call", |sample| {
         sample.passes_through(&["busybox", "vfs_write", "brd_submit_bio"])
     });
 }
