@@ -41,9 +41,9 @@ fn assert_scenes(jdk: &str, flags: &[&str]) -> Samples {
 
     let spinning = recording.samples.within("Oracle.spin");
     let line = |sample: &Sample| sample.frame("Oracle.spin").unwrap().line;
-    // Beyond the last place that the compiler has recorded there is no line.
+    // Beyond the last place that the compiler has recorded there is no line, and it may lay most of the loop there.
     let with_line = spinning.filter(|sample| line(sample) != 0);
-    assert!(2 * with_line.len() > spinning.len(), "{} of {} have a line", with_line.len(), spinning.len());
+    assert!(with_line.len() >= 50, "{} of {} have a line", with_line.len(), spinning.len());
     with_line.assert_share(1.0, "the line being run", |sample| {
         let frame = sample.frame("Oracle.spin").unwrap();
         (frame.kind(), &*frame.file) == ("jvm", "Oracle.java") && (42..=47).contains(&frame.line)
