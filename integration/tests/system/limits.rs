@@ -40,9 +40,6 @@ fn in_a_small_cgroup_with_no_backend_it_sheds_says_so_and_lives() {
             sheddings("queues") >= 10.0 && sheddings("processes") >= 2.0
         });
 
-        Agent::configure("frequency: 99");
-        agent.reload("leaves no room to load a second sampler");
-
         let collector = Collector::start();
         wait_until("export resumes", || Metrics::scrape().of("otlp_grpc", "samples_exported_total") > 0);
         drop(load);
@@ -58,6 +55,24 @@ fn in_a_small_cgroup_with_no_backend_it_sheds_says_so_and_lives() {
         maze.assert_share(0.99, "named, or marked as cut", |sample| {
             sample.frame("main").is_some() || sample.frame("[truncated: copy budget]").is_some()
         });
+    });
+}
+
+#[test]
+fn a_reload_under_that_load_is_refused_unless_it_fits() {
+    isolated(|| {
+        let cgroup = Cgroups::with_memory(LIMIT_BYTES);
+        let (mut agent, _load) = start_under_load(&cgroup, "");
+        wait_until("the queue is full", || Metrics::scrape().sum("memory_sheddings_total", "queues") >= 10.0);
+        Agent::configure("frequency: 99");
+        agent.0.signal(rustix::process::Signal::HUP);
+        // Which of the two depends on what has just been shed.
+        wait_until("the reload has ended", || {
+            let log = agent.0.output();
+            assert!(agent.0.is_alive(), "{log}");
+            log.contains("leaves no room to load a second sampler") || log.contains("sampling at 99 Hz")
+        });
+        assert!(Metrics::scrape().sum("memory_used_bytes", "") < LIMIT_BYTES as f64);
     });
 }
 
