@@ -229,7 +229,7 @@ fn debuginfod_fills_in_names_in_the_background() {
         let _silent = std::net::TcpListener::bind("127.0.0.1:8001").unwrap();
         let collector = Collector::start();
         let agent = Agent::start(
-            "frequency: 199, collection_interval: 200ms, symbols: { dwarf: true, debuginfod: { \
+            "frequency: 199, collection_interval: 500ms, symbols: { dwarf: true, debuginfod: { \
              urls: ['https://127.0.0.1:8001', 'http://127.0.0.1:8002/'], timeout: 1s, cache_directory: cache } }",
         );
         let _spin = Running::start(&mut command(&["./spin", "600000"]));
