@@ -54,8 +54,7 @@ pub fn assert_stacks_agree(recording: &Recording, oracle_has_classes: bool) {
 pub fn assert_agrees_with_oracle(recording: &Recording, oracle_has_classes: bool) {
     assert_stacks_agree(recording, oracle_has_classes);
     // A sample that lacks its script frames says so. How soon the agent attaches is a matter of speed.
-    let attached = recording.samples.iter().filter(|sample| sample.has_scripts());
-    let attached_at = attached.map(|sample| sample.unix_nanos).min().unwrap();
+    let attached_at = recording.samples.attached_at().unwrap();
     recording.samples.assert_share(0.99, "whole", |sample| {
         sample.is_whole() || (sample.unix_nanos < attached_at && sample.path().contains(" not attached]"))
     });

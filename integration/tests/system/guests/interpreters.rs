@@ -21,7 +21,7 @@ pub fn assert_both_have_frames(guest: &mut Guest) {
 
 /// An emulated agent that shares its CPU takes a fifth of a second to prepare for a new interpreter.
 fn once_attached(Recording { samples, log }: Recording) -> Recording {
-    let first = samples.filter(Sample::has_scripts).iter().map(|sample| sample.unix_nanos).min();
+    let first = samples.attached_at();
     let later = samples.filter(|sample| first.is_some_and(|first| sample.unix_nanos >= first));
     assert!(later.len() * 10 > samples.len() * 9, "{log}");
     Recording { samples: later, log }
