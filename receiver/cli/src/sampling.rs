@@ -24,7 +24,7 @@ impl Started {
         std::thread::Builder::new().name("stacktap-watch".into()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => runtime.block_on(async {
-                    // The agent is never larger than while it holds the kernel's type information.
+                    // Lowers the peak at the start, when the loader holds the kernel's type information.
                     crate::process::release_code();
                     let _ = started.send(Sampler::start(options));
                     let _ = dropped.await;
