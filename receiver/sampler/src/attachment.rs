@@ -1,6 +1,7 @@
 //! Gives the kernel side a recipe for each interpreter, once a live process has borne it out.
 
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -245,6 +246,14 @@ impl Attacher {
             !(has_recipe && attempt.prepare()) && *delay <= LAST_EAGER_DELAY
         });
     }
+}
+
+/// What the samples of this process will have as their `executable_key`.
+pub fn executable_key(pid: u32) -> Option<u64> {
+    let status =
+        within_deadline(procfs::lane_of(pid), move || Ok(std::fs::metadata(format!("/proc/{pid}/exe"))?))
+            .ok()?;
+    Some(stacktap_ebpf::executable_key(status.ino(), status.size()))
 }
 
 /// Once for each language and version.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use stacktap_binary::Executable;
 use stacktap_model::FrameKind;
-use stacktap_runtimes::{Interpreter, Language};
+use stacktap_runtimes::Interpreter;
 
 use crate::chunks::ChunkKeys;
+use crate::cut::Cut;
 
 /// Compared by address: each file, and each reason for a cut, has one.
 pub struct Code {
@@ -56,71 +57,6 @@ impl ScriptAddress {
             name_of: bits(Self::LINE_BITS + Self::INDEX_BITS, Self::INDEX_BITS),
             file_of: bits(Self::LINE_BITS, Self::INDEX_BITS),
             line: bits(0, Self::LINE_BITS),
-        }
-    }
-}
-
-/// Why a stack does not reach the thread's first function, or lacks script frames.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Cut {
-    TooDeep,
-    NoUnwindInfo,
-    UnsupportedRule,
-    UnsupportedAbi,
-    UnreadableStack,
-    UnreadableFile,
-    StackSwitch,
-    CopyBudget,
-    UnknownCode,
-    CodeReplaced,
-    LostRecords,
-    /// Whole if the thread is known to run a coroutine, else an unreadable stack.
-    NullReturn,
-    Script(Language, ScriptCut),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum ScriptCut {
-    NotAttached,
-    TooDeep,
-    UnreadableStack,
-    UnreadableCode,
-    NoRoot,
-}
-
-impl Cut {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::TooDeep => "too deep",
-            Self::NoUnwindInfo => "no unwind information",
-            Self::UnsupportedRule => "unsupported unwind rule",
-            Self::UnsupportedAbi => "32-bit process",
-            Self::UnreadableStack | Self::NullReturn => "unreadable stack",
-            Self::UnreadableFile => "unreadable file",
-            Self::StackSwitch => "stack switch",
-            Self::CopyBudget => "copy budget",
-            Self::UnknownCode => "unknown code",
-            Self::CodeReplaced => "code replaced",
-            Self::LostRecords => "lost records",
-            Self::Script(language, cut) => {
-                macro_rules! of {
-                    ($name:literal) => {
-                        match cut {
-                            ScriptCut::NotAttached => concat!($name, " not attached"),
-                            ScriptCut::TooDeep => concat!($name, " too deep"),
-                            ScriptCut::UnreadableStack => concat!($name, " unreadable stack"),
-                            ScriptCut::UnreadableCode => concat!($name, " unreadable code"),
-                            ScriptCut::NoRoot => concat!($name, " calls missed"),
-                        }
-                    };
-                }
-                match language {
-                    Language::Python => of!("python"),
-                    Language::Ruby => of!("ruby"),
-                    Language::Java => of!("java"),
-                    Language::JavaScript => of!("javascript"),
-                }
-            }
         }
     }
 }

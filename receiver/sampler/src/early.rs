@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use stacktap_ebpf::Control;
 
+use crate::SECOND;
+use crate::attachment::executable_key;
 use crate::engine::State;
 use crate::probes::FollowerHandle;
 use crate::timeline::Notice;
 use crate::unwinder::Walked;
-use crate::{SECOND, procfs};
 
 const MAX_SEARCHED_PROCESSES: usize = 4096;
 const MAX_PROGRAMS_AHEAD: usize = 16;
@@ -42,8 +43,7 @@ impl Lookout {
                     .for_each(|follower| follower.notify(pid, matches!(notice, Notice::Exec))),
                 Notice::LikelyInterpreter(_) if !self.wants_scripts => {}
                 Notice::LikelyInterpreter(mmap) => {
-                    let Some(key) =
-                        procfs::executable_key(pid).filter(|&key| state.tables.recipe(key).is_none())
+                    let Some(key) = executable_key(pid).filter(|&key| state.tables.recipe(key).is_none())
                     else {
                         continue;
                     };
@@ -67,7 +67,7 @@ impl State {
     pub fn attach_ahead(&mut self, pids: impl Iterator<Item = u32>, now: u64) {
         let mut programs = Vec::new();
         for pid in pids.take(MAX_SEARCHED_PROCESSES) {
-            let Some(key) = procfs::executable_key(pid).filter(|key| !programs.contains(key)) else {
+            let Some(key) = executable_key(pid).filter(|key| !programs.contains(key)) else {
                 continue;
             };
             self.processes.learn(pid, now, &mut self.timeline, &mut self.tables);

@@ -11,7 +11,8 @@ use stacktap_model::FrameKind;
 use stacktap_runtimes::{CodeKind, Language, MachineCode, ScriptCode};
 
 use crate::attachment::Hosted;
-use crate::code::{Code, RawFrame, ScriptAddress, ScriptCut, Source};
+use crate::code::{Code, RawFrame, ScriptAddress, Source};
+use crate::cut::ScriptCut;
 use crate::interval::Interval;
 use crate::perf_maps::PerfMaps;
 use crate::script_names::ScriptNames;

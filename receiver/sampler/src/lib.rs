@@ -10,6 +10,7 @@ mod blocked;
 mod cgroups;
 mod chunks;
 mod code;
+mod cut;
 mod early;
 mod engine;
 mod files;

@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::MetadataExt;
 
 use hashbrown::HashMap;
 use stacktap_binary::within_deadline;
@@ -96,12 +95,6 @@ pub fn likely_interpreters() -> impl Iterator<Item = u32> {
         fs::read_link(format!("/proc/{pid}/exe"))
             .is_ok_and(|path| may_be_interpreter(path.as_os_str().as_bytes()))
     })
-}
-
-/// What the samples of this process will have as their `executable_key`.
-pub fn executable_key(pid: u32) -> Option<u64> {
-    let status = within_deadline(lane_of(pid), move || Ok(fs::metadata(format!("/proc/{pid}/exe"))?)).ok()?;
-    Some(stacktap_ebpf::executable_key(status.ino(), status.size()))
 }
 
 /// What to give [`within_deadline`] for a call that this process can hold up.

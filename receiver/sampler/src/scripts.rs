@@ -9,7 +9,8 @@ use stacktap_model::FrameKind;
 use stacktap_runtimes::{Language, LiveMemory, Role, ScriptCode, Slot, Step, interleave};
 
 use crate::attachment::{Attacher, Hosted};
-use crate::code::{Code, Cut, RawFrame, ScriptAddress, ScriptCut, Source};
+use crate::code::{Code, RawFrame, ScriptAddress, Source};
+use crate::cut::{Cut, ScriptCut};
 use crate::interval::Interval;
 use crate::jit_frames::{JitFrames, Merge, is_anonymous};
 use crate::jvm::Jvm;
