@@ -1,0 +1,1 @@
+//! Forked workers share their code, and so its names.

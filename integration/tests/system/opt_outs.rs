@@ -1,0 +1,1 @@
+//! An opt-out holds while the source that knows it is silent, slow or unusable.

@@ -1,0 +1,1 @@
+//! What one process says of its runtime names no other's frames.

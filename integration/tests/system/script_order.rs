@@ -1,0 +1,1 @@
+//! Script frames are in their true order, or the stack is marked.
