@@ -51,11 +51,7 @@ impl Programs {
         if options.targets.is_some() {
             programs.attached.hook(ebpf, "on_fork", "sched_process_fork")?;
         }
-        if options.targets.as_ref().is_some_and(|targets| targets.own_children)
-            || options.needs_early_notice()
-        {
-            programs.attached.hook(ebpf, "on_exec", "sched_process_exec")?;
-        }
+        programs.attached.hook(ebpf, "on_exec", "sched_process_exec")?;
         if options.python_probes {
             programs.attached.hook(ebpf, "on_thread_exit", "sched_process_exit")?;
             let handlers = [
@@ -156,7 +152,7 @@ impl Attached {
     }
 }
 
-fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P, Error>
+pub(crate) fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P, Error>
 where
     &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
 {
