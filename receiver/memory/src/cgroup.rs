@@ -2,18 +2,60 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use crate::MIB;
 
 const LIMIT_FILES: [&str; 3] = ["memory.max", "memory.high", "memory.limit_in_bytes"];
 /// Version 1 has no word for "none", only a huge number.
 const UNLIMITED: usize = 1 << 60;
+/// A shell, an init or a pod's pause process takes less, and needs no part of the limit.
+const NEGLIGIBLE_BYTES: usize = 8 * MIB;
+/// A tree of more cgroups is not one process's.
+const MAX_FOLDERS: usize = 64;
 
-/// The least limit of the cgroup and of those above it, as far as they can be seen.
-pub fn cgroup_limit() -> Option<usize> {
-    let read = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).ok();
-    let folders = folders(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?);
-    let files = folders.iter().flat_map(|folder| LIMIT_FILES.map(|name| folder.join(name)));
-    let limits = files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
-    limits.filter(|&bytes| bytes < UNLIMITED).min()
+/// From its own upwards, as far as they can be seen.
+static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
+    let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+    folders(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo"))
+});
+
+/// Each cgroup that limits this process, from its own upwards, with its limit.
+pub fn limits() -> impl Iterator<Item = (&'static Path, usize)> {
+    FOLDERS.iter().filter_map(|folder| {
+        let read = |name| fs::read_to_string(folder.join(name)).ok()?.trim().parse().ok();
+        let least = LIMIT_FILES.into_iter().filter_map(read).filter(|&bytes| bytes < UNLIMITED).min()?;
+        Some((&**folder, least))
+    })
+}
+
+/// Whether other processes, in this cgroup or below it, use its memory too.
+pub fn is_shared(folder: &Path) -> bool {
+    let (mut folders, mut others_bytes) = (vec![folder.to_owned()], 0);
+    for _ in 0..MAX_FOLDERS {
+        let Some(folder) = folders.pop() else { return false };
+        let members = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+        for pid in members.lines().filter_map(|pid| pid.parse::<u32>().ok()).filter(|&pid| pid != std::process::id()) {
+            let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+            others_bytes += anonymous_bytes(&status);
+            // 0 stands for a process of another PID namespace, whose size cannot be seen.
+            if pid == 0 || others_bytes > NEGLIGIBLE_BYTES {
+                return true;
+            }
+        }
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        let below = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        folders.extend(below.map(|entry| entry.path()).take(MAX_FOLDERS));
+    }
+    true
+}
+
+/// From the text of a process's `status`.
+pub fn anonymous_bytes(status: &[u8]) -> usize {
+    let kibibytes = String::from_utf8_lossy(status)
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<usize>().ok());
+    kibibytes.unwrap_or(0) << 10
 }
 
 fn folders(memberships: &str, mounts: &str) -> Vec<PathBuf> {

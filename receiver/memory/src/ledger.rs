@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::MIB;
+use crate::{Allowance, MIB, cgroup};
 
 /// Loading the eBPF programs takes most of this for a moment.
 pub const MIN_LIMIT: usize = 48 * MIB;
@@ -21,18 +21,24 @@ static ROOM: AtomicUsize = AtomicUsize::new(usize::MAX);
 static LEDGER: Mutex<Ledger> = Mutex::new(Ledger { limits: Vec::new(), kernel_bytes: 0, halvings: 0 });
 
 struct Ledger {
-    /// During a reload there are two.
-    limits: Vec<usize>,
+    /// Each with what it comes to at present. During a reload there are two.
+    limits: Vec<(Allowance, Option<usize>)>,
     kernel_bytes: usize,
     halvings: u32,
+}
+
+impl Ledger {
+    fn limit(&self) -> Option<usize> {
+        self.limits.iter().filter_map(|&(_, bytes)| bytes).min()
+    }
 }
 
 fn with_ledger<T>(change: impl FnOnce(&mut Ledger) -> T) -> T {
     let mut ledger = LEDGER.lock().unwrap_or_else(PoisonError::into_inner);
     let result = change(&mut ledger);
     let spent = CODE_BYTES + BASE_HEAP_BYTES + ledger.kernel_bytes;
-    let room = |&limit: &usize| high_mark(limit).saturating_sub(spent).max(MIN_ROOM) >> ledger.halvings;
-    ROOM.store(ledger.limits.iter().min().map_or(usize::MAX, room), Ordering::Relaxed);
+    let room = |limit| high_mark(limit).saturating_sub(spent).max(MIN_ROOM) >> ledger.halvings;
+    ROOM.store(ledger.limit().map_or(usize::MAX, room), Ordering::Relaxed);
     result
 }
 
@@ -46,7 +52,7 @@ pub(crate) fn room() -> usize {
 }
 
 pub fn limit() -> Option<usize> {
-    with_ledger(|ledger| ledger.limits.iter().min().copied())
+    with_ledger(|ledger| ledger.limit())
 }
 
 /// What counts against the limit: anonymous memory as the kernel tells it, eBPF maps, perf rings and code.
@@ -54,10 +60,7 @@ pub fn used_bytes() -> usize {
     static STATUS: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/status").ok());
     let mut text = [0; 4096];
     let length = STATUS.as_ref().and_then(|file| file.read_at(&mut text, 0).ok()).unwrap_or(0);
-    let kibibytes = String::from_utf8_lossy(&text[..length])
-        .lines()
-        .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<usize>().ok());
-    (kibibytes.unwrap_or(0) << 10) + CODE_BYTES + with_ledger(|ledger| ledger.kernel_bytes)
+    cgroup::anonymous_bytes(&text[..length]) + CODE_BYTES + with_ledger(|ledger| ledger.kernel_bytes)
 }
 
 /// What can be taken for a moment, at the cost of the executable's pages.
@@ -66,19 +69,44 @@ pub fn free_bytes() -> usize {
 }
 
 /// In force until it is dropped. Of several, the least holds.
-pub struct Limit(usize);
+pub struct Limit(Allowance);
 
 impl Limit {
-    pub fn impose(bytes: usize) -> Self {
-        with_ledger(|ledger| ledger.limits.push(bytes));
-        Self(bytes)
+    pub fn impose(allowance: Allowance) -> Self {
+        let bytes = allowance.bytes();
+        with_ledger(|ledger| ledger.limits.push((allowance, bytes)));
+        bytes.into_iter().for_each(announce);
+        Self(allowance)
     }
+}
+
+fn announce(bytes: usize) {
+    match bytes / MIB {
+        mebibytes if bytes < MIN_LIMIT => tracing::warn!(
+            "the cgroup leaves {mebibytes} MiB of memory, and stacktap may be killed with less than {} MiB",
+            MIN_LIMIT / MIB
+        ),
+        mebibytes => tracing::info!("memory is limited to {mebibytes} MiB"),
+    }
+}
+
+/// A cgroup can be resized, and joined by other processes. Returns whether the limit has fallen.
+fn review_limits() -> bool {
+    let before = limit();
+    for (allowance, _) in with_ledger(|ledger| ledger.limits.clone()) {
+        let bytes = allowance.bytes();
+        with_ledger(|ledger| {
+            ledger.limits.iter_mut().filter(|limit| limit.0 == allowance).for_each(|limit| limit.1 = bytes)
+        });
+    }
+    let news = limit().filter(|&bytes| Some(bytes) != before);
+    news.inspect(|&bytes| announce(bytes)).is_some_and(|bytes| before.is_none_or(|before| bytes < before))
 }
 
 impl Drop for Limit {
     fn drop(&mut self) {
         with_ledger(|ledger| {
-            let own = ledger.limits.iter().position(|&bytes| bytes == self.0);
+            let own = ledger.limits.iter().position(|&(allowance, _)| allowance == self.0);
             own.map(|index| ledger.limits.swap_remove(index))
         });
     }
@@ -104,22 +132,30 @@ impl Drop for KernelMemory {
 pub struct Watch {
     last_look: Instant,
     last_change: Instant,
+    last_review: Instant,
 }
 
 impl Default for Watch {
     fn default() -> Self {
-        Self { last_look: Instant::now(), last_change: Instant::now() }
+        Self { last_look: Instant::now(), last_change: Instant::now(), last_review: Instant::now() }
     }
 }
 
 impl Watch {
     const LOOK_PERIOD: Duration = Duration::from_millis(20);
+    const REVIEW_PERIOD: Duration = Duration::from_secs(5);
     /// Lets one halving take effect before the next.
     const HALVING_PERIOD: Duration = Duration::from_millis(500);
     const DOUBLING_PERIOD: Duration = Duration::from_secs(30);
 
     /// Call it often. Returns true when the shares have shrunk, and caches should be swept at once.
     pub fn look(&mut self) -> bool {
+        if self.last_review.elapsed() >= Self::REVIEW_PERIOD {
+            self.last_review = Instant::now();
+            if review_limits() {
+                return true;
+            }
+        }
         if room() == usize::MAX || self.last_look.elapsed() < Self::LOOK_PERIOD {
             return false;
         }

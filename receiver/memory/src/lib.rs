@@ -14,11 +14,12 @@
 //!
 //! Asking costs one load. The answer changes: shares shrink while the process is close to its limit.
 
+mod allowance;
 mod cgroup;
 mod ledger;
 mod share;
 
-pub use cgroup::cgroup_limit;
+pub use allowance::Allowance;
 pub use ledger::{KernelMemory, Limit, MIN_LIMIT, Watch, free_bytes, limit, used_bytes};
 pub use share::{Lease, Portion, Share};
 

@@ -140,16 +140,16 @@ impl Drop for Portion {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{KernelMemory, Limit, MIB};
+    use crate::{Allowance, KernelMemory, Limit, MIB};
 
     // One test, since the limit is the process's.
     #[test]
     fn shares_follow_the_least_limit_and_what_the_kernel_takes() {
         let total = || Share::ALL.iter().map(|share| share.bytes()).sum::<usize>();
         assert!(!Share::Queues.is_exceeded_by(1 << 40));
-        let wide = Limit::impose(1000 * MIB);
+        let wide = Limit::impose(Allowance::Bytes(1000 * MIB));
         let under_wide = total();
-        let narrow = Limit::impose(100 * MIB);
+        let narrow = Limit::impose(Allowance::Bytes(100 * MIB));
         let under_narrow = total();
         assert!((50 * MIB..100 * MIB).contains(&under_narrow) && under_wide > 800 * MIB);
         let maps = KernelMemory::new(20 * MIB);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use stacktap_ebpf::EventSource;
 use stacktap_ebpf::shared::Slowdowns;
-use stacktap_memory::{Limit, MIN_LIMIT, Watch};
+use stacktap_memory::{Allowance, Limit, Watch};
 
 use crate::engine::Engine;
 use crate::{Options, Statistics};
@@ -27,6 +27,8 @@ pub struct Limits {
 pub enum MemoryLimit {
     #[default]
     OfCgroup,
+    /// For a cgroup that is known to be shared.
+    PartOfCgroup,
     /// Or the cgroup's, if that is less.
     Bytes(usize),
     None,
@@ -34,20 +36,12 @@ pub enum MemoryLimit {
 
 impl MemoryLimit {
     pub(crate) fn impose(self) -> Option<Limit> {
-        let own = match self {
+        Some(Limit::impose(match self {
             Self::None => return None,
-            Self::OfCgroup => None,
-            Self::Bytes(bytes) => Some(bytes),
-        };
-        let bytes = own.into_iter().chain(stacktap_memory::cgroup_limit()).min()?;
-        match bytes >> 20 {
-            mebibytes if bytes < MIN_LIMIT => tracing::warn!(
-                "the cgroup allows {mebibytes} MiB of memory, and stacktap may be killed with less than {} MiB",
-                MIN_LIMIT >> 20
-            ),
-            mebibytes => tracing::info!("memory is limited to {mebibytes} MiB"),
-        }
-        Some(Limit::impose(bytes))
+            Self::OfCgroup => Allowance::Cgroup,
+            Self::PartOfCgroup => Allowance::PartOfCgroup,
+            Self::Bytes(bytes) => Allowance::Bytes(bytes),
+        }))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use stacktap_sampler::MemoryLimit;
 
 use super::file::Mistake;
 use super::{Config, ExporterConfig};
@@ -30,6 +31,10 @@ impl Config {
         escape_dollars(&mut file);
         let text = format!("{file:#}");
         let mut config = Self::from_bytes(text.as_bytes()).map_err(|mistake| by_key(&text, mistake))?;
+        // The Collector is in the same cgroup, and grows long after this has started.
+        if config.sampler.limits.memory == MemoryLimit::OfCgroup {
+            config.sampler.limits.memory = MemoryLimit::PartOfCgroup;
+        }
         for (_, exporter) in &mut config.exporters {
             // What is held back here would be lost in a crash, and no other agent shares this server.
             if let ExporterConfig::Queued(options) = exporter {
