@@ -16,7 +16,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::config::{self, LogEncoding, Telemetry};
-use crate::process;
+use crate::{process, standard_error};
 
 const WINDOW: Duration = Duration::from_secs(60);
 const REPEATS_PER_WINDOW: u64 = 5;
@@ -42,11 +42,14 @@ fn is_json() -> bool {
     state().encodings.into_iter().flatten().next() == Some(LogEncoding::Json)
 }
 
-pub fn start(level: Option<LevelFilter>, encoding: Option<LogEncoding>) {
+pub fn start(level: Option<LevelFilter>, encoding: Option<LogEncoding>) -> std::io::Result<()> {
     let from_environment = config::variable("OTEL_LOG_LEVEL").and_then(|level| level.parse().ok());
     *state() =
         State { levels: [level, None, from_environment], encodings: [encoding, None], ..State::default() };
     tracing_subscriber::registry().with(Logger).init();
+    standard_error::start(|count| {
+        format_line(Level::WARN, &format!("{count} lines were dropped, because the log was not read"), 0)
+    })
 }
 
 pub fn configure(telemetry: &Telemetry) {
@@ -57,7 +60,7 @@ pub fn configure(telemetry: &Telemetry) {
 /// Is written at any level.
 pub fn report_fatal(error: &anyhow::Error) {
     if is_json() {
-        write_line(Level::ERROR, &format!("{error:#}"), 0);
+        process::say(format_line(Level::ERROR, &format!("{error:#}"), 0));
     } else {
         process::say(format_args!("stacktap: {error:#}"));
     }
@@ -91,15 +94,15 @@ impl<S: Subscriber> Layer<S> for Logger {
             Some(0)
         };
         if let Some(held_back) = held_back {
-            write_line(level, &message, held_back);
+            standard_error::write_line(format_line(level, &message, held_back));
         }
     }
 }
 
-fn write_line(level: Level, message: &str, held_back: u64) {
+fn format_line(level: Level, message: &str, held_back: u64) -> String {
     let mut time = String::new();
     let _ = SystemTime.format_time(&mut Writer::new(&mut time));
-    let line = if is_json() {
+    if is_json() {
         let mut line =
             serde_json::json!({ "ts": time, "level": level.as_str().to_lowercase(), "msg": message });
         if held_back > 0 {
@@ -112,9 +115,7 @@ fn write_line(level: Level, message: &str, held_back: u64) {
         let note =
             if held_back > 0 { format!(" ({held_back} like it were suppressed)") } else { String::new() };
         format!("{time} {level:>5} {message}{note}")
-    };
-    // In one write, so that it does not mix with the output of a recorded command.
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), (line + "\n").as_bytes());
+    }
 }
 
 /// For each kind of message: when its window began, and how often it has come in that.

@@ -13,6 +13,7 @@ mod process;
 mod record;
 mod run;
 mod sampling;
+mod standard_error;
 mod view;
 
 use std::io::Write;
@@ -97,7 +98,10 @@ fn main() -> ExitCode {
     process::tune_allocator();
     name_service::use_only_built_in_sources();
     let arguments = Arguments::parse();
-    logging::start(arguments.log_level, arguments.log_format);
+    if let Err(error) = logging::start(arguments.log_level, arguments.log_format) {
+        eprintln!("stacktap: cannot start a thread: {error}");
+        return ExitCode::FAILURE;
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(arguments.command));
@@ -105,11 +109,13 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|error| {
+    let code = outcome.unwrap_or_else(|error| {
         logging::report_fatal(&error);
         let is_about_event = error.downcast_ref().is_some_and(stacktap_sampler::StartError::is_about_event);
         ExitCode::from(if error.is::<UsageError>() || is_about_event { 2 } else { 1 })
-    })
+    });
+    standard_error::flush();
+    code
 }
 
 async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {

@@ -11,9 +11,9 @@ pub fn print(line: impl Display) {
     let _ = writeln!(io::stdout(), "{line}");
 }
 
-/// The same, to standard error.
+/// Writes a line to standard error, in order with the log.
 pub fn say(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    crate::standard_error::write_line(line.to_string());
 }
 
 /// Each file that was sampled is held open, and a large host has thousands.

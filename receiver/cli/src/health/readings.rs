@@ -203,6 +203,12 @@ fn of_agent(reloads: Reloads, ebpf: &Usage, counts_run_time: bool) -> Vec<Metric
         metric(Counter, "stacktap_cpu_seconds", "The agent's CPU time, without eBPF.", seconds(cpu_nanos)),
         metric(Gauge, "stacktap_resident_memory_bytes", "The agent's resident set.", resident),
         metric(Gauge, "stacktap_ebpf_map_memory_bytes", "What its eBPF maps take.", alone(ebpf.map_bytes)),
+        metric(
+            Counter,
+            "stacktap_log_lines_dropped",
+            "Lines that standard error did not take.",
+            alone(crate::standard_error::dropped_lines()),
+        ),
     ];
     if counts_run_time {
         metrics.extend([

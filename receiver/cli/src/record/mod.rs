@@ -193,7 +193,8 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
             },
             _ = ticks.tick(), if !progress.is_hidden() => progress.set_message("naming frames"),
             _ = signals.next() => {
-                progress.suspend(|| process::say("interrupted: the samples that have no names yet are left out"));
+                progress.finish_and_clear();
+                process::say("interrupted: the samples that have no names yet are left out");
                 break;
             }
         }

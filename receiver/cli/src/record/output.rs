@@ -112,7 +112,11 @@ impl Output {
 
     pub fn write_with(self, content: Content<'_>) -> anyhow::Result<()> {
         let written = match &self.destination {
-            Destination::Stdout => content(&mut io::stdout().lock()),
+            Destination::Stdout => {
+                // The two streams may be one.
+                crate::standard_error::flush();
+                content(&mut io::stdout().lock())
+            }
             Destination::Stream(stream) => content(&mut &*stream),
             Destination::Regular(path) => self
                 .replace(path, content)
