@@ -90,6 +90,17 @@ fn one_file_gives_named_python_and_native_stacks_with_their_containers() {
 }
 
 #[test]
+fn most_of_the_cgroups_memory_is_left_to_the_collector() {
+    isolated(|| {
+        let (cgroup, plain) = (Cgroups::with_memory(512 << 20), distribution("", TO_FILE));
+        let mut limited = cgroup.command("", &[]);
+        let collector = start(limited.arg(plain.get_program()).args(plain.get_args()));
+        assert_eq!(telemetry::Metrics::scrape().sum("memory_limit_bytes", ""), f64::from(128 << 20));
+        finish(collector);
+    });
+}
+
+#[test]
 fn what_stacktap_refuses_stops_the_collector_in_stacktaps_words() {
     isolated(|| {
         let assert_stops = |distribution: &mut Command, message: &str| {

@@ -87,6 +87,22 @@ fn without_its_limit_the_same_load_gets_it_killed() {
 }
 
 #[test]
+fn the_limit_follows_its_cgroup_and_leaves_most_of_a_shared_one_to_the_others() {
+    isolated(|| {
+        let cgroup = Cgroups::with_memory(256 << 20);
+        let _small = Running::start(&mut cgroup.command("", &["sleep", "600"]));
+        let _agent = Agent::launch(&mut cgroup.command("", &[&built("release/stacktap"), "run"]));
+        let mebibytes = || Metrics::scrape().sum("memory_limit_bytes", "") as u64 >> 20;
+        assert_eq!(mebibytes(), 256);
+
+        let hoard = "import time; kept = b'x' * (32 << 20); time.sleep(600)";
+        let _large = Running::start(&mut cgroup.command("below", &["python3", "-c", hoard]));
+        shell(&format!("cd {}; echo 400M >$(ls memory.max memory.limit_in_bytes || true)", cgroup.folder()));
+        wait_until("it takes a quarter of the new limit", || mebibytes() == 100);
+    });
+}
+
+#[test]
 fn under_a_cpu_limit_there_are_fewer_samples_and_the_same_totals() {
     isolated(|| {
         const CALLS: u64 = 1_000_000;

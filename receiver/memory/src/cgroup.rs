@@ -35,7 +35,9 @@ pub fn is_shared(folder: &Path) -> bool {
     for _ in 0..MAX_FOLDERS {
         let Some(folder) = folders.pop() else { return false };
         let members = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-        for pid in members.lines().filter_map(|pid| pid.parse::<u32>().ok()).filter(|&pid| pid != std::process::id()) {
+        for pid in
+            members.lines().filter_map(|pid| pid.parse::<u32>().ok()).filter(|&pid| pid != std::process::id())
+        {
             let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
             others_bytes += anonymous_bytes(&status);
             // 0 stands for a process of another PID namespace, whose size cannot be seen.
