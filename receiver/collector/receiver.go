@@ -29,6 +29,7 @@ type profiler struct {
 	id       component.ID
 	block    []byte
 	logger   *zap.Logger
+	logs     *logQueue
 	restarts metric.Int64Counter
 	server   server
 
@@ -52,11 +53,13 @@ func newReceiver(_ context.Context, settings receiver.Settings, config component
 	if err := errors.Join(blockErr, reportErr, restartsErr); err != nil {
 		return nil, err
 	}
+	logs := &logQueue{}
 	return &profiler{
 		id:    settings.ID,
 		block: block,
 		// A line or a stack of this package says nothing about an event in stacktap.
-		logger:   settings.Logger.WithOptions(zap.WithCaller(false), zap.AddStacktrace(zapcore.FatalLevel)),
+		logger:   settings.Logger.WithOptions(zap.WithCaller(false), zap.AddStacktrace(zapcore.FatalLevel), zap.WrapCore(logs.wrap)),
+		logs:     logs,
 		restarts: restarts,
 		server:   server{next: next, report: report},
 	}, nil
@@ -64,6 +67,7 @@ func newReceiver(_ context.Context, settings receiver.Settings, config component
 
 // Start fails if the first stacktap does: what is missing then, such as a capability, will stay so.
 func (p *profiler) Start(ctx context.Context, host component.Host) error {
+	defer p.logs.flush()
 	err := p.server.listen(func(err error) {
 		componentstatus.ReportStatus(host, componentstatus.NewFatalErrorEvent(err))
 	})
@@ -123,6 +127,7 @@ func (p *profiler) Shutdown(ctx context.Context) error {
 	if p.stopSupervising == nil {
 		return nil
 	}
+	defer p.logs.flush()
 	p.stopSupervising()
 	p.stopSupervising = nil
 	var err error

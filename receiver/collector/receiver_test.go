@@ -24,6 +24,7 @@ import (
 	"go.opentelemetry.io/collector/receiver/receivertest"
 	"go.opentelemetry.io/collector/receiver/xreceiver"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 	"go.uber.org/zap/zaptest/observer"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -86,6 +87,30 @@ func TestFailedRestartsAreReportedUntilOneWorks(t *testing.T) {
 	require.NoError(t, p.Shutdown(t.Context()))
 	require.FileExists(t, "block")
 	require.NoDirExists(t, filepath.Dir(p.server.socket))
+}
+
+func TestAStuckLogHoldsUpNoRestartAndItsLossIsTold(t *testing.T) {
+	p := withScript(t, `echo >>runs; echo ready; if [ $(wc -l <runs) = 1 ]; then seq 20000 >&2; exit 1; fi; cat >block; echo last >&2`,
+		consumertest.NewNop())
+	core, logs := observer.New(zap.InfoLevel)
+	stuck := make(chan struct{})
+	p.logger = zap.New(p.logs.wrap(zapcore.RegisterHooks(core, func(zapcore.Entry) error { <-stuck; return nil })))
+	host := statusHost{componenttest.NewNopHost(), make(chan *componentstatus.Event, 8)}
+	require.NoError(t, p.Start(t.Context(), host))
+	require.Equal(t, componentstatus.StatusRecoverableError, (<-host.events).Status())
+	require.Equal(t, componentstatus.StatusOK, (<-host.events).Status())
+
+	close(stuck)
+	require.NoError(t, p.Shutdown(t.Context()))
+	var dropped uint64
+	notices := logs.FilterMessageSnippet("were dropped")
+	for _, notice := range notices.All() {
+		dropped += notice.ContextMap()["count"].(uint64)
+	}
+	require.Positive(t, dropped)
+	// With the line on the restart, and the last.
+	require.EqualValues(t, 20002, uint64(logs.Len()-notices.Len())+dropped)
+	require.Equal(t, "last", logs.All()[logs.Len()-1].Message)
 }
 
 func TestPausesGrowToALimit(t *testing.T) {
