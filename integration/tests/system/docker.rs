@@ -158,7 +158,7 @@ fn record_finds_a_container_by_name_or_id_even_if_it_has_opted_out() {
 }
 
 #[test]
-fn an_absent_then_hanging_then_restarted_daemon_only_delays_names() {
+fn an_absent_then_hanging_then_restarted_daemon_only_delays_samples() {
     isolated(|| {
         let mut docker = Docker::start();
         let id = docker.run("-d --name=patient", FOR_EVER);
@@ -166,20 +166,20 @@ fn an_absent_then_hanging_then_restarted_daemon_only_delays_names() {
         shell(&format!("mv {0} {0}.away", Docker::SOCKET));
 
         let collector = Collector::start();
-        let mut agent =
-            Agent::start("frequency: 99, collection_interval: 200ms, targets: { metadata_wait: 1s }");
+        let mut agent = Agent::start("frequency: 99, collection_interval: 200ms");
         let named = |name| collector.samples().with("container.id", &id).with("container.name", name).len();
-        wait_until("samples go out with the id alone", || named("") > 50);
         agent.0.wait_for_output("Docker is not answering");
 
         shell(&format!("mv {0}.away {0}", Docker::SOCKET));
-        let so_far = named("");
+        let taken = || telemetry::Metrics::scrape().sum("samples_taken_total", "");
+        let so_far = taken();
         // Long enough for a request to time out.
-        wait_until("they go on while it hangs", || named("") > so_far + 700);
+        wait_until("sampling goes on while it hangs", || taken() > so_far + 700.0);
         assert_eq!(agent.0.output().matches("WARN").count(), 1, "{}", agent.0.output());
+        assert!(collector.samples().with("container.id", &id).is_empty());
 
         docker.signal(Signal::CONT);
-        wait_until("the name fills in", || named("patient") > 20);
+        wait_until("the samples arrive, with the name", || named("patient") > 500);
         docker.stop();
         let so_far = named("patient");
         wait_until("the name outlasts the daemon", || named("patient") > so_far + 50);

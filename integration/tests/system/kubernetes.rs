@@ -199,7 +199,7 @@ fn in_a_pod_it_needs_no_configuration() {
 
 #[test]
 #[ignore = "make test-all"]
-fn a_hanging_or_restarting_api_server_only_delays_names() {
+fn a_hanging_or_restarting_api_server_only_delays_samples() {
     isolated(|| {
         compile("spin.c", "spin", &[]);
         let (cgroups, mut cluster) = (Cgroups::new(), Kubernetes::start());
@@ -209,12 +209,12 @@ fn a_hanging_or_restarting_api_server_only_delays_names() {
 
         cluster.signal(Signal::STOP);
         let collector = Collector::start();
-        let mut agent = start_agent("targets: { metadata_wait: 1s }", "");
+        let mut agent = start_agent("", "");
         let named = |name| collector.samples().with("k8s.pod.uid", &uid).with("k8s.pod.name", name).len();
-        wait_until("samples go out with the ids alone", || named("") > 100);
         agent.0.wait_for_output("Kubernetes is not answering");
+        assert!(collector.samples().with("k8s.pod.uid", &uid).is_empty());
         cluster.signal(Signal::CONT);
-        wait_until("the name fills in", || named("patient") > 20);
+        wait_until("the samples arrive, with the name", || named("patient") > 500);
         assert_eq!(agent.0.output().matches("WARN").count(), 1, "{}", agent.0.output());
 
         // In mid-watch too: a pod that is not known shows that the server hangs.
@@ -235,7 +235,8 @@ fn a_hanging_or_restarting_api_server_only_delays_names() {
         wait_until("the watch has resumed", || !collector.samples().with("k8s.pod.name", "later").is_empty());
 
         let recording = agent.finish(collector);
-        assert_eq!(recording.figure("reported"), recording.figure("taken"));
+        assert!(of_container(&recording.samples, 3).is_empty() && recording.figure("dropped_undecided") > 0);
+        assert!(recording.log.contains("Check `kubernetes.node_name`"), "{}", recording.log);
         assert!(recording.log.matches("WARN").count() <= 2, "{}", recording.log);
     });
 }

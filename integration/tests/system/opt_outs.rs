@@ -1,1 +1,413 @@
 //! An opt-out holds while the source that knows it is silent, slow or unusable.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::thread;
+use std::time::Duration;
+
+use rustix::process::{Signal, Uid};
+use stacktap_integration::mock::{Mock, Reply};
+use stacktap_integration::telemetry::Metrics;
+use stacktap_integration::workloads::{compile, spin_with_leaf};
+use stacktap_integration::*;
+
+use crate::delivery::BRISK;
+
+const FOR_EVER: &str = "/spin 600000";
+const SHY: &str = "--name=shy --label=stacktap/profile=false";
+const SHY_POD: &str = "annotations: { stacktap/profile: 'false' }";
+
+/// A busy process in no container. It shows that intervals go by.
+fn start_plain() -> Running {
+    spin_with_leaf("outside", "plain", &[]);
+    Running::start(&mut command(&["./plain", "600000"]))
+}
+
+fn spin_in(cgroups: &Cgroups, path: &str) -> Running {
+    Running::start(&mut cgroups.command(path, &["./plain", "600000"]))
+}
+
+fn of_container(samples: &Samples, id: &str) -> Samples {
+    samples.with("container.id", id)
+}
+
+fn wait_for_more(collector: &Collector, id: &str) {
+    let count = || of_container(&collector.samples(), id).len();
+    let before = count();
+    wait_until(&format!("more samples of `{id}` arrive"), || count() > before + 20);
+}
+
+fn let_intervals_pass(collector: &Collector) {
+    let before = collector.requests().len();
+    wait_until("three more batches arrive", || collector.requests().len() >= before + 3);
+}
+
+#[track_caller]
+fn assert_none_of(samples: &Samples, ids: &[&str]) {
+    ids.iter().for_each(|id| assert_eq!(of_container(samples, id).len(), 0, "samples of {id}"));
+}
+
+/// Stops both, and checks that every sample has arrived or is counted, across reloads too.
+fn finish(agent: Agent, collector: Collector) -> Recording {
+    let recording = Recording { log: agent.stop(), samples: collector.finish() };
+    let left_out = ["excluded", "dropped_undecided", "dropped_overlap"].map(|name| recording.figure(name));
+    let arrived = recording.samples.len() as u64;
+    assert_eq!(recording.figure("taken"), arrived + left_out.iter().sum::<u64>(), "{}", recording.log);
+    assert_eq!(recording.figure("reported"), arrived, "{}", recording.log);
+    recording
+}
+
+/// Each is a stream's reading and its writing end.
+fn relay(
+    one: (impl Read + Send + 'static, impl Write + Send + 'static),
+    other: (impl Read + Send + 'static, impl Write + Send + 'static),
+) {
+    let ((mut from_one, mut to_one), (mut from_other, mut to_other)) = (one, other);
+    thread::spawn(move || io::copy(&mut from_one, &mut to_other));
+    thread::spawn(move || io::copy(&mut from_other, &mut to_one));
+}
+
+#[test]
+fn a_silent_docker_lets_no_container_out_and_a_reload_loses_nothing() {
+    isolated(|| {
+        let (docker, _plain) = (Docker::start(), start_plain());
+        let [shy, open] = [SHY, "--name=open"].map(|flags| docker.run(&format!("-d {flags}"), FOR_EVER));
+        docker.signal(Signal::STOP);
+
+        let collector = Collector::start();
+        let configure = |receiver: &str| {
+            let exporters = [("otlp_grpc", Agent::TO_COLLECTOR), ("file", "path: copy.otlp")];
+            Agent::configure_with(&format!("collection_interval: 200ms, {receiver}"), &exporters, "");
+        };
+        configure("frequency: 199");
+        let agent = Agent::from_file();
+        wait_for_more(&collector, "");
+        configure("frequency: 97");
+        agent.reload("the sampler is restarted");
+        wait_for_more(&collector, "");
+        assert_none_of(&collector.samples(), &[&shy, &open]);
+
+        docker.signal(Signal::CONT);
+        let at = |rate: u64| collector.samples().filter(|sample| sample.period_nanos == 1_000_000_000 / rate);
+        wait_until("what was held arrives, at its own rate", || {
+            [199, 97].iter().all(|&rate| at(rate).with("container.name", "open").len() > 10)
+        });
+
+        // What is known outlasts a reload in the next outage.
+        docker.signal(Signal::STOP);
+        configure("frequency: 149");
+        agent.reload("the sampler is restarted");
+        wait_until("it goes on", || at(149).with("container.name", "open").len() > 20);
+        let recording = finish(agent, collector);
+        assert_none_of(&recording.samples, &[&shy]);
+        Collector::requests_in("copy.otlp").iter().for_each(|samples| assert_none_of(samples, &[&shy]));
+        assert_eq!(recording.figure("dropped_undecided"), 0, "{}", recording.log);
+    });
+}
+
+#[test]
+fn a_rule_on_a_label_that_a_reload_brings_waits_for_that_label() {
+    isolated(|| {
+        let (docker, _plain) = (Docker::start(), start_plain());
+        let id = docker.run("-d --label=tier=secret", FOR_EVER);
+        let (collector, agent) = (Collector::start(), Agent::start(BRISK));
+        wait_for_more(&collector, &id);
+        docker.signal(Signal::STOP);
+        let rules = "targets: { exclude: [{ container.label.tier: secret }], metadata_wait: 200ms }";
+        Agent::configure(&format!("frequency: 97, collection_interval: 200ms, {rules}"));
+        agent.reload("the sampler is restarted");
+        wait_until("its samples are dropped", || {
+            Metrics::scrape().sum("samples_dropped_total", "undecided") > 0.0
+        });
+        let samples = finish(agent, collector).samples;
+        assert_none_of(&samples.filter(|sample| sample.period_nanos == 1_000_000_000 / 97), &[&id]);
+    });
+}
+
+#[test]
+fn an_early_end_drops_and_counts_what_docker_has_not_spoken_for() {
+    isolated(|| {
+        let (docker, _plain) = (Docker::start(), start_plain());
+        let shy = docker.run(&format!("-d {SHY}"), FOR_EVER);
+        docker.signal(Signal::STOP);
+        let recorder = Recorder::start(&["-d", "300ms"]);
+        let (collector, agent) = (Collector::start(), Agent::start(BRISK));
+        wait_for_more(&collector, "");
+        for recording in [finish(agent, collector), recorder.finish()] {
+            assert_none_of(&recording.samples, &[&shy]);
+            assert!(!recording.samples.of("plain").is_empty());
+            assert!(recording.figure("dropped_undecided") > 0, "{}", recording.log);
+            assert!(
+                recording.log.contains("may have opted out: Docker has not answered"),
+                "{}",
+                recording.log
+            );
+        }
+    });
+}
+
+#[test]
+fn what_does_not_fit_in_memory_is_dropped_and_counted() {
+    isolated(|| {
+        compile("maze.c", "maze", &[]);
+        let (cgroups, id) = (Cgroups::new(), container_id(1));
+        let _silent = UnixListener::bind(Docker::SOCKET).unwrap();
+        let collector = Collector::start();
+        let agent = Agent::start(
+            "frequency: 4999, collection_interval: 200ms, memory_limit: 48MiB, targets: { metadata_wait: 1h }",
+        );
+        let maze = Running::start(&mut cgroups.command(&format!("docker/{id}"), &["./maze"]));
+        wait_until("samples are dropped", || {
+            Metrics::scrape().sum("samples_dropped_total", "undecided") > 0.0
+        });
+        drop(maze);
+        agent.stop();
+        assert_none_of(&collector.finish(), &[&id]);
+    });
+}
+
+#[test]
+fn containers_that_come_and_go_while_the_socket_is_away_are_judged_when_it_is_back() {
+    isolated(|| {
+        let (cgroups, docker, _plain) = (Cgroups::new(), Docker::start(), start_plain());
+        let lasting = docker.run(&format!("-d {SHY}"), "/busybox sleep 600");
+        // As with `--cgroup-parent`, as in a container inside it, and as under another runtime.
+        let [nested, other] = [1, 2].map(container_id);
+        let _busy = [
+            format!("parent/{lasting}"),
+            format!("docker/{lasting}/crio-{nested}"),
+            format!("parent/{other}"),
+        ]
+        .map(|path| spin_in(&cgroups, &path));
+        fs::rename(Docker::SOCKET, "/run/away").unwrap();
+
+        let (collector, agent) = (Collector::start(), Agent::start(BRISK));
+        for flags in ["--name=brief", "--name=coy --label=stacktap/profile=false"] {
+            let line =
+                format!("-H unix:///run/away run --rm --network=none {flags} {} /spin 200", Docker::IMAGE);
+            docker.cli(&Vec::from_iter(line.split(' ')));
+        }
+        wait_for_more(&collector, &other);
+        let early = collector.samples();
+        fs::rename("/run/away", Docker::SOCKET).unwrap();
+        assert!(early.of("spin").is_empty());
+        wait_until("the open one arrives", || {
+            !collector.samples().with("container.name", "brief").is_empty()
+        });
+
+        let recording = finish(agent, collector);
+        assert_none_of(&recording.samples, &[&lasting, &nested]);
+        recording
+            .samples
+            .of("spin")
+            .assert_share(1.0, "brief", |sample| sample.attribute("container.name") == "brief");
+        assert_eq!(recording.figure("dropped_undecided"), 0, "{}", recording.log);
+    });
+}
+
+#[test]
+fn a_dead_socket_holds_back_only_its_own_containers() {
+    isolated(|| {
+        let (cgroups, _plain) = (Cgroups::new(), start_plain());
+        drop(UnixListener::bind(Docker::SOCKET).unwrap());
+        let (collector, agent) = (Collector::start(), Agent::start(BRISK));
+        for (number, prefix) in (1..).zip(["cri-containerd-", "libpod-", "default/"]) {
+            let _busy = spin_in(&cgroups, &format!("{prefix}{}", container_id(number)));
+            wait_for_more(&collector, &container_id(number));
+        }
+        assert!(!agent.0.output().contains("not answering"), "{}", agent.0.output());
+
+        let _busy = spin_in(&cgroups, &format!("docker/{}", container_id(9)));
+        wait_until("it is missed", || agent.0.output().contains("Docker is not answering"));
+        let_intervals_pass(&collector);
+        assert_none_of(&finish(agent, collector).samples, &[&container_id(9)]);
+    });
+}
+
+#[test]
+fn a_forbidden_socket_and_a_container_of_another_daemon_fail_closed_with_the_remedy() {
+    isolated(|| {
+        let (docker, _plain) = (Docker::start(), start_plain());
+        let [shy, open] = [SHY, "--name=open"].map(|flags| docker.run(&format!("-d {flags}"), FOR_EVER));
+        let assert_closed = |agent: Agent, collector: Collector, remedy: &str| {
+            let has_remedy = |line: &str| line.contains("ERROR") && line.contains(remedy);
+            wait_until(remedy, || agent.0.output().lines().any(has_remedy));
+            let_intervals_pass(&collector);
+            let recording = finish(agent, collector);
+            assert_none_of(&recording.samples, &[&shy, &open]);
+            assert!(recording.figure("dropped_undecided") > 0 && !recording.samples.of("plain").is_empty());
+        };
+
+        let receiver = format!("{BRISK}, targets: {{ metadata_wait: 200ms }}");
+        shell(&format!("chown nobody:nogroup {}", Docker::SOCKET));
+        Agent::configure(&receiver);
+        let mut confined = command(&["setpriv", "--bounding-set=-dac_override", &built("release/stacktap")]);
+        let (collector, agent) =
+            (Collector::start(), Agent::launch(confined.args(["run", "--config=stacktap.yaml"])));
+        assert_closed(agent, collector, "in the socket's group");
+
+        let idle = Mock::start(false, |_, request| match &*request.target {
+            path if path.ends_with("/version") => {
+                Reply { body: r#"{"ApiVersion":"1.41"}"#.into(), ..Reply::default() }
+            }
+            path if path.contains("/containers/json") => Reply { body: "[]".into(), ..Reply::default() },
+            path if path.contains("until=") => Reply::default(),
+            path if path.contains("/events") => Reply { delay: Duration::from_secs(600), ..Reply::default() },
+            _ => Reply::status(404, &[]),
+        });
+        let idle = idle.endpoint.replace("http", "tcp");
+        let (collector, agent) =
+            (Collector::start(), Agent::start(&format!("{receiver}, docker: {{ endpoint: '{idle}' }}")));
+        assert_closed(agent, collector, "list all their sockets in `docker.endpoint`");
+
+        let both = format!("{BRISK}, docker: {{ endpoint: '{idle}, unix://{}' }}", Docker::SOCKET);
+        let (collector, agent) = (Collector::start(), Agent::start(&both));
+        wait_for_more(&collector, &open);
+        assert_none_of(&finish(agent, collector).samples, &[&shy]);
+    });
+}
+
+#[test]
+fn a_rootless_daemon_speaks_for_its_users_containers_alone() {
+    isolated(|| {
+        let (cgroups, docker, _plain) = (Cgroups::new(), Docker::start(), start_plain());
+        let [shy, open, linked] = [SHY, "--name=open", "--name=linked"]
+            .map(|flags| docker.run(&format!("-d {flags}"), "/busybox sleep 600"));
+        shell(
+            "mkdir -p /run/user/100{0,1}; chown 1000 /run/user/1000; ln -s ../1000/docker.sock /run/user/1001",
+        );
+        let listen = || {
+            rustix::thread::set_thread_uid(Uid::from_raw(1000)).unwrap();
+            UnixListener::bind("/run/user/1000/docker.sock").unwrap()
+        };
+        let listener = thread::spawn(listen).join().unwrap();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let daemon = UnixStream::connect("/run/away").unwrap();
+                relay((client.try_clone().unwrap(), client), (daemon.try_clone().unwrap(), daemon));
+            }
+        });
+        fs::rename(Docker::SOCKET, "/run/away").unwrap();
+
+        // The last user has no socket at all.
+        let unserved = container_id(1);
+        let _busy = [(1000, &shy), (1000, &open), (1001, &linked), (1002, &unserved)].map(|(user, id)| {
+            spin_in(&cgroups, &format!("user.slice/user@{user}.service/user.slice/docker-{id}.scope"))
+        });
+        let (collector, agent) = (Collector::start(), Agent::start(BRISK));
+        [&open, &unserved].iter().for_each(|id| wait_for_more(&collector, id));
+        let recording = finish(agent, collector);
+        fs::rename("/run/away", Docker::SOCKET).unwrap();
+        assert_none_of(&recording.samples, &[&shy, &linked]);
+        of_container(&recording.samples, &open)
+            .assert_share(1.0, "named", |sample| sample.attribute("container.name") == "open");
+        assert!(recording.log.contains("another user listens on it"), "{}", recording.log);
+    });
+}
+
+fn in_pod(uid: &str, number: u32) -> String {
+    format!("kubepods/pod{uid}/cri-containerd-{}", container_id(number))
+}
+
+/// Lets the agent find the cluster through this file. Containers are never reported, so names are not waited for.
+fn configure_cluster(kubeconfig: &str, frequency: u32, wait: &str) {
+    Agent::configure(&format!(
+        "frequency: {frequency}, collection_interval: 200ms, targets: {{ metadata_wait: {wait} }}, \
+         kubernetes: {{ kubeconfig: {kubeconfig}, node_name: {} }}",
+        Kubernetes::NODE
+    ));
+}
+
+#[test]
+fn a_silent_or_refusing_api_server_lets_no_pod_out() {
+    isolated(|| {
+        let (cgroups, cluster, _plain) = (Cgroups::new(), Kubernetes::start(), start_plain());
+        let [shy_pod, open_pod] =
+            [("shy", SHY_POD), ("open", "")].map(|(name, keys)| cluster.create_pod(name, keys));
+        let [shy, open, nested] = [1, 2, 3].map(container_id);
+        let _busy =
+            [in_pod(&shy_pod, 1), in_pod(&open_pod, 2), format!("{}/docker/{nested}", in_pod(&shy_pod, 1))]
+                .map(|path| spin_in(&cgroups, &path));
+
+        cluster.signal(Signal::STOP);
+        configure_cluster(Kubernetes::KUBECONFIG, 199, "0s");
+        let (collector, mut agent) = (Collector::start(), Agent::from_file());
+        agent.0.wait_for_output("may have opted out: Kubernetes has not answered");
+        wait_for_more(&collector, "");
+        assert_none_of(&collector.samples(), &[&shy, &open, &nested]);
+        cluster.signal(Signal::CONT);
+        wait_for_more(&collector, &open);
+
+        cluster.signal(Signal::STOP);
+        configure_cluster(Kubernetes::KUBECONFIG, 97, "0s");
+        agent.reload("the sampler is restarted");
+        wait_until("the known pod goes on", || {
+            let samples = collector.samples().with("k8s.pod.name", "open");
+            samples.filter(|sample| sample.period_nanos == 1_000_000_000 / 97).len() > 10
+        });
+        assert_none_of(&finish(agent, collector).samples, &[&shy, &nested]);
+        cluster.signal(Signal::CONT);
+
+        // As a sidecar with no role, which is for its own pod.
+        cluster.kubectl(&["delete", "clusterrolebinding", "stacktap"]);
+        let may_list = || {
+            shell(&format!(
+                "{} --kubeconfig={} auth can-i list pods || true",
+                built("rig/kubernetes/bin/kubectl"),
+                Kubernetes::KUBECONFIG
+            ))
+        };
+        wait_until("the role is gone", || may_list().starts_with("no"));
+        let collector = Collector::start();
+        let words = [&built("release/stacktap"), "run", "--config=stacktap.yaml"];
+        let mut agent = Agent::launch(&mut cgroups.command(&in_pod(&open_pod, 4), &words));
+        agent.0.wait_for_output("ERROR Kubernetes cannot be used");
+        wait_for_more(&collector, &open);
+        let recording = finish(agent, collector);
+        assert_none_of(&recording.samples, &[&shy, &nested]);
+        assert!(
+            recording.log.contains("`list` and `watch` pods") && recording.figure("dropped_undecided") > 0
+        );
+    });
+}
+
+#[test]
+fn a_kubeconfig_works_beside_a_proxy() {
+    isolated(|| {
+        let (cgroups, cluster, _plain) = (Cgroups::new(), Kubernetes::start(), start_plain());
+        let _busy = [("shy", SHY_POD, 1), ("open", "", 2)]
+            .map(|(name, keys, number)| spin_in(&cgroups, &in_pod(&cluster.create_pod(name, keys), number)));
+        let proxy = TcpListener::bind("127.0.0.1:3128").unwrap();
+        thread::spawn(move || {
+            for mut client in proxy.incoming().flatten() {
+                let mut reader = BufReader::new(client.try_clone().unwrap());
+                let head: Vec<_> =
+                    (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+                assert_eq!(head[0], "CONNECT api.invalid:6443 HTTP/1.1");
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+                let server = TcpStream::connect("127.0.0.1:6443").unwrap();
+                relay((reader, client), (server.try_clone().unwrap(), server));
+            }
+        });
+
+        // Nothing listens on port 1. 0.0.0.0 leads to this host, and is not loopback.
+        for (server, proxy, exempt) in [
+            ("127.0.0.1", "http://127.0.0.1:1", ""),
+            ("0.0.0.0", "http://127.0.0.1:1", "0.0.0.0/8"),
+            ("api.invalid", "127.0.0.1:3128", "other.invalid"),
+        ] {
+            let text = fs::read_to_string(Kubernetes::KUBECONFIG).unwrap();
+            let moved =
+                text.replace("127.0.0.1:6443'", &format!("{server}:6443', tls-server-name: 127.0.0.1"));
+            fs::write("moved.kubeconfig", moved).unwrap();
+            configure_cluster("moved.kubeconfig", 199, "0s");
+            let collector = Collector::start();
+            let variables = [("HTTPS_PROXY", proxy), ("NO_PROXY", exempt)];
+            let agent = Agent::launch(stacktap(&["run", "--config=stacktap.yaml"]).envs(variables));
+            wait_until(server, || collector.samples().with("k8s.pod.name", "open").len() > 10);
+            assert_none_of(&finish(agent, collector).samples, &[&container_id(1)]);
+        }
+    });
+}

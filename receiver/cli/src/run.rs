@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::bail;
+use stacktap_discovery::Handover;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -71,7 +72,8 @@ pub async fn run(source: Source) -> anyhow::Result<ExitCode> {
             }
             question = agent.health.next_question() => agent.answer(question),
             _ = hang_up.recv(), if may_reload => {
-                rereading.spawn(reread(source.clone(), agent.sampling.same_options()));
+                let sampling = &agent.sampling;
+                rereading.spawn(reread(source.clone(), sampling.same_options(), sampling.next_handover()));
             }
             Some(reread) = rereading.join_next(), if is_running => {
                 agent.reload(reread.unwrap_or_else(|error| Err(error.into())));
@@ -95,14 +97,19 @@ pub async fn run(source: Source) -> anyhow::Result<ExitCode> {
 }
 
 /// Runs beside the agent, which goes on with the configuration that it has.
-async fn reread(source: Source, is_in_force: impl Fn(&stacktap_sampler::Options) -> bool) -> Reread {
-    let config = tokio::task::spawn_blocking(move || source.read()).await??;
+async fn reread(
+    source: Source,
+    is_in_force: impl Fn(&stacktap_sampler::Options) -> bool,
+    handover: Handover,
+) -> Reread {
+    let mut config = tokio::task::spawn_blocking(move || source.read()).await??;
     if is_in_force(&config.sampler) {
         return Ok((config, None));
     }
     if stacktap_memory::free_bytes() < LOADING_BYTES {
         bail!("`memory_limit` leaves no room to load a second sampler: restart stacktap instead");
     }
+    config.sampler.discovery.handover = handover;
     let sampler = Started::new(config.sampler.clone()).await?;
     Ok((config, Some(sampler)))
 }

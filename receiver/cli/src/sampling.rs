@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
+use stacktap_discovery::{Handover, Released};
 use stacktap_model::{Measure, Profile};
 use stacktap_sampler::{Options, Sampler, Statistics};
 use tokio::sync::oneshot;
@@ -14,12 +15,14 @@ pub struct Started {
     options: String,
     /// From its start to the handover, when the sampler before it ran too. That one reports this time.
     overlap: Range<u64>,
+    handover: Handover,
     _keeps_thread: oneshot::Sender<()>,
 }
 
 impl Started {
     pub async fn new(options: Options) -> anyhow::Result<Self> {
         let ((started, start), (keeps_thread, dropped)) = (oneshot::channel(), oneshot::channel());
+        let handover = options.discovery.handover.clone();
         let (described, now) = (format!("{options:?}"), unix_nanos());
         std::thread::Builder::new().name("stacktap-watch".into()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
@@ -36,6 +39,7 @@ impl Started {
             sampler: start.await??,
             options: described,
             overlap: now..now,
+            handover,
             _keeps_thread: keeps_thread,
         })
     }
@@ -49,12 +53,14 @@ pub struct Sampling {
     earlier: Statistics,
     /// Samples that were left out because the other sampler covers their time.
     pub overlapping: u64,
+    /// Samples that were held for a while, and so are in no sampler's `reported`.
+    late: u64,
     pub interval: Duration,
 }
 
 impl Sampling {
     pub fn new(current: Started, interval: Duration) -> Self {
-        Self { current, previous: None, earlier: Statistics::default(), overlapping: 0, interval }
+        Self { current, previous: None, earlier: Statistics::default(), overlapping: 0, late: 0, interval }
     }
 
     /// A test of whether other options are the ones in force.
@@ -63,12 +69,18 @@ impl Sampling {
         move |options| format!("{options:?}") == current
     }
 
+    /// For the options of the next sampler.
+    pub fn next_handover(&self) -> Handover {
+        self.current.handover.successor()
+    }
+
     pub fn is_handing_over(&self) -> bool {
         self.previous.is_some()
     }
 
     pub fn replace(&mut self, mut next: Started, interval: Duration) {
         next.overlap.end = unix_nanos();
+        self.current.handover.mark_replaced();
         self.stop();
         (self.previous, self.interval) = (Some(std::mem::replace(&mut self.current, next)), interval);
     }
@@ -79,34 +91,59 @@ impl Sampling {
 
     /// An empty profile marks the end of a handover. `None` once the last sampler has ended.
     pub async fn next(&mut self) -> Option<Profile> {
-        let (mut profile, overlap, end) = match &mut self.previous {
-            Some(previous) => match previous.sampler.next().await {
-                Some(profile) => (profile, &previous.overlap, self.current.overlap.end),
-                None => {
-                    add_totals(&mut self.earlier, &previous.sampler.statistics());
-                    self.previous = None;
-                    return Some(Profile::default());
-                }
-            },
-            None => (self.current.sampler.next().await?, &self.current.overlap, u64::MAX),
+        let end = if self.previous.is_some() { self.current.overlap.end } else { u64::MAX };
+        let oldest = self.previous.as_mut().unwrap_or(&mut self.current);
+        let mut trim = |profile: &mut Profile| {
+            let samples = leave_out_overlap(profile, &oldest.overlap, end);
+            self.overlapping += samples;
+            samples
         };
-        let (before, events) = (profile.samples.len(), &profile.events);
-        // The old sampler's last word on the threads that are still blocked comes after the handover.
-        let is_block = |event: u32| events[event as usize].measure == Measure::Blocked;
-        profile.samples.retain(|sample| {
-            !overlap.contains(&sample.unix_nanos) && (sample.unix_nanos < end || is_block(sample.event))
-        });
-        self.overlapping += (before - profile.samples.len()) as u64;
-        Some(profile)
+        if let Some(Released { mut profile, is_inherited }) = oldest.handover.take_released() {
+            self.late += profile.samples.len() as u64;
+            if !is_inherited {
+                trim(&mut profile);
+            }
+            return Some(profile);
+        }
+        if let Some(mut profile) = oldest.sampler.next().await {
+            trim(&mut profile);
+            return Some(profile);
+        }
+
+        let mut remains = oldest.handover.take_remains();
+        self.late += remains
+            .iter_mut()
+            .filter(|held| !held.is_inherited)
+            .map(|held| trim(&mut held.profile))
+            .sum::<u64>();
+        let Some(previous) = self.previous.take() else {
+            self.earlier.dropped_undecided +=
+                remains.iter().map(|held| held.profile.samples.len() as u64).sum::<u64>();
+            return None;
+        };
+        remains.into_iter().for_each(|held| self.current.handover.inherit(held));
+        add_totals(&mut self.earlier, &previous.sampler.statistics());
+        Some(Profile::default())
     }
 
     pub fn statistics(&self) -> Statistics {
         let mut statistics = self.current.sampler.statistics();
         add_totals(&mut statistics, &self.earlier);
         self.previous.iter().for_each(|previous| add_totals(&mut statistics, &previous.sampler.statistics()));
-        statistics.reported -= self.overlapping;
+        statistics.reported = statistics.reported + self.late - self.overlapping;
         statistics
     }
+}
+
+/// Takes out the samples whose time another sampler covers, and returns how many they were.
+fn leave_out_overlap(profile: &mut Profile, overlap: &Range<u64>, end: u64) -> u64 {
+    let (before, events) = (profile.samples.len(), &profile.events);
+    // The old sampler's last word on the threads that are still blocked comes after the handover.
+    let is_block = |event: u32| events[event as usize].measure == Measure::Blocked;
+    profile.samples.retain(|sample| {
+        !overlap.contains(&sample.unix_nanos) && (sample.unix_nanos < end || is_block(sample.event))
+    });
+    (before - profile.samples.len()) as u64
 }
 
 fn unix_nanos() -> u64 {

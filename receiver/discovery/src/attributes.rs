@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use stacktap_model::{Attribute, Value};
 
-use crate::docker::{Container, label};
+use crate::docker::label;
 use crate::environment::{Environment, SERVICE_KEYS};
-use crate::kubernetes::{Pod, PodContainer, key};
+use crate::kubernetes::key;
 use crate::rules::{Lookup, prefix};
 use crate::selection::{Pairs, Selection, bounded};
+use crate::sources::Answers;
 use crate::{Membership, Published};
 
 /// A sampled process.
@@ -47,30 +48,6 @@ impl Subject {
             None => self.name.split('/').next(),
         };
         name.unwrap_or_default()
-    }
-}
-
-/// What Docker and Kubernetes have said of a cgroup.
-#[derive(Default)]
-pub(crate) struct Answers {
-    pub docker: Option<Arc<Option<Container>>>,
-    pub pod: Option<Arc<Pod>>,
-    pub pod_container: Option<Arc<PodContainer>>,
-    pub awaits_docker: bool,
-    /// It has, or may have, a name that the daemon does not know.
-    pub is_nameless: bool,
-    pub awaits_pod: bool,
-    pub awaits_pod_container: bool,
-}
-
-impl Answers {
-    pub fn container(&self) -> Option<&Container> {
-        self.docker.as_deref()?.as_ref()
-    }
-
-    pub fn opts_out(&self) -> bool {
-        self.container().is_some_and(|container| container.labels.opts_out())
-            || self.pod.as_ref().is_some_and(|pod| pod.annotations.opts_out())
     }
 }
 
@@ -114,12 +91,12 @@ impl<'a> Attributes<'a> {
 
     fn image(&self) -> Option<&'a crate::image::Image> {
         let from_pod = self.answers.pod_container.as_ref().map(|container| &container.image);
-        from_pod.or(self.answers.container().map(|container| &container.image))
+        from_pod.or(self.answers.container.as_deref().map(|container| &container.image))
     }
 
     /// For each of the service's attributes, the first match wins.
     fn add_service(&mut self, subject: &Subject) {
-        let (pod, container) = (self.answers.pod.as_deref(), self.answers.container());
+        let (pod, container) = (self.answers.pod.as_deref(), self.answers.container.as_deref());
         let own = |index: usize| {
             subject
                 .published(SERVICE_KEYS[index])
@@ -175,7 +152,7 @@ impl<'a> Attributes<'a> {
     }
 
     fn add_container(&mut self, membership: &Membership) {
-        let (container, image) = (self.answers.container(), self.image());
+        let (container, image) = (self.answers.container.as_deref(), self.image());
         self.add("container.id", membership.container_id.as_deref());
         self.add("container.name", container.map(|container| &*container.name));
         let runtime = self.answers.pod_container.as_ref().map(|container| &*container.runtime);
@@ -242,6 +219,10 @@ impl<'a> Attributes<'a> {
         let awaits_docker = awaits_docker || self.answers.is_nameless;
         if self.subject.is_some_and(|subject| subject.published(key).is_some()) {
             return false;
+        }
+        let selected = [prefix::CONTAINER_LABEL, prefix::POD_LABEL, prefix::POD_ANNOTATION];
+        if self.answers.is_stale && !has_value && selected.iter().any(|prefix| key.starts_with(prefix)) {
+            return true;
         }
         let lacks = |is_known: fn(&Subject) -> bool| {
             self.subject.is_none_or(|subject| !subject.is_kernel_thread && !is_known(subject))

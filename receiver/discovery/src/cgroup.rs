@@ -9,6 +9,8 @@ pub struct Membership {
     pub pod_uid: Option<String>,
     /// Only outside containers.
     pub unit: Option<String>,
+    /// Whose service manager it runs under, as a rootless container does.
+    pub(crate) user: Option<u32>,
     /// How many containers lie one inside the other.
     nesting: usize,
     /// The container that this one lies in.
@@ -44,6 +46,7 @@ impl Membership {
                         runtime,
                         pod_uid: pod_uid.take(),
                         unit: None,
+                        user: found.user.filter(|_| found.nesting == 0),
                         unit_depth: 0,
                         nesting: found.nesting + 1,
                         outer: (found.nesting > 0).then(|| Box::new(found)),
@@ -52,6 +55,10 @@ impl Membership {
             } else if let Some(uid) = pod(name) {
                 pod_uid = Some(uid);
             } else if found.container_id.is_none() {
+                let user =
+                    name.strip_prefix("user@").and_then(|rest| rest.strip_suffix(".service")?.parse().ok());
+                // The first, since a user can name the cgroups below it.
+                found.user = found.user.or(user.filter(|&user| user != 0));
                 let is_talos_service =
                     ["system", "podruntime"].iter().any(|top| path == format!("/{top}/{name}"));
                 if name.ends_with(".service") || is_talos_service {
@@ -74,6 +81,7 @@ impl Membership {
             *self = other;
         } else if other.nesting == self.nesting {
             self.runtime = self.runtime.or(other.runtime);
+            self.user = self.user.or(other.user);
             self.pod_uid = self.pod_uid.take().or(other.pod_uid);
             // The hierarchy of a controller may stop short of the unit.
             if other.unit_depth > self.unit_depth {

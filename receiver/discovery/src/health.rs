@@ -17,6 +17,7 @@ pub(crate) struct Health {
 #[derive(Default)]
 struct State {
     is_down: bool,
+    is_refused: bool,
     up_since: Option<Instant>,
     down_since: Option<Instant>,
     outage: Outage,
@@ -25,6 +26,7 @@ struct State {
 #[derive(Default)]
 struct Outage {
     has_warned: bool,
+    has_named_remedy: bool,
     has_told_of_end: bool,
     retry_delay: Duration,
 }
@@ -40,6 +42,28 @@ impl Health {
 
     pub fn is_down(&self) -> bool {
         self.lock().is_down
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.lock().up_since.is_some()
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.lock().is_refused
+    }
+
+    /// For a failure that only the user can mend.
+    pub fn refused(&self, cause: &str, remedy: &str) {
+        self.down(cause, false);
+        let mut state = self.lock();
+        (state.is_refused, state.outage.has_warned) = (true, true);
+        if !std::mem::replace(&mut state.outage.has_named_remedy, true) {
+            let cause = crate::selection::bounded(cause);
+            tracing::error!(
+                "{} cannot be used, so containers that may have opted out are not profiled: {remedy} ({cause:.400})",
+                self.source
+            );
+        }
     }
 
     /// A source that nobody has asked for or needed yet goes down without a word.
@@ -59,27 +83,26 @@ impl Health {
         if is_needed && !std::mem::replace(&mut state.outage.has_warned, true) {
             let cause = crate::selection::bounded(cause);
             tracing::warn!(
-                "{} is not answering, so its containers have only their ids for now: {cause:.400}",
+                "{} is not answering, so the samples of containers that it has not told of are held back: {cause:.400}",
                 self.source
             );
         }
     }
 
-    /// Reports a failure, and waits before the next try: with jitter, so that nodes do not return together.
-    pub async fn back_off(&self, cause: &str) {
-        self.down(cause, true);
+    /// Before the next try: with jitter, so that nodes do not return together.
+    pub fn next_pause(&self) -> Duration {
         let delay = {
             let delay = &mut self.lock().outage.retry_delay;
             *delay = (*delay * 2).clamp(FIRST_RETRY_DELAY, LAST_RETRY_DELAY);
             *delay
         };
         let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
-        tokio::time::sleep(delay.mul_f64(0.5 + random as f64 / u64::MAX as f64)).await;
+        delay.mul_f64(0.5 + random as f64 / u64::MAX as f64)
     }
 
     pub fn up(&self) {
         let mut state = self.lock();
-        state.is_down = false;
+        (state.is_down, state.is_refused) = (false, false);
         state.up_since.get_or_insert_with(Instant::now);
         if state.outage.has_warned && !std::mem::replace(&mut state.outage.has_told_of_end, true) {
             tracing::info!("{} is answering again", self.source);

@@ -8,22 +8,27 @@ mod cgroup;
 mod discovery;
 mod docker;
 mod environment;
+mod handover;
 mod health;
 mod image;
 mod kubernetes;
+mod own;
 mod published;
 mod registry;
 mod rules;
 mod selection;
+mod sources;
 
 pub use attributes::Subject;
 pub use cgroup::Membership;
 pub use discovery::{Description, Discovery, Options};
 pub use docker::DockerOptions;
 pub use environment::{Environment, key_value_list};
+pub use handover::{Handover, Held, Released};
 pub use kubernetes::KubernetesOptions;
 pub use published::Published;
 pub use rules::{Condition, Rule, Targets, Verdict};
+pub use sources::Doubt;
 
 /// A container label or pod annotation with this key and the value `false` opts out of profiling.
 const OPT_OUT_KEY: &str = "stacktap/profile";

@@ -51,8 +51,10 @@ pub struct Targets {
     pub exclude: Vec<Rule>,
     pub containers_only: bool,
     pub honours_opt_out: bool,
-    /// How long samples wait for Docker or Kubernetes to say whose they are.
+    /// How long a container's samples wait for its names.
     pub metadata_wait: Duration,
+    /// How long a sample waits for what decides whether it may leave at all.
+    pub verdict_wait: Duration,
 }
 
 /// All must match.
@@ -69,7 +71,7 @@ pub struct Condition {
 pub enum Verdict {
     Included,
     Excluded,
-    /// A rule needs an attribute that is not known.
+    /// A rule needs an attribute that is not known, or a source has yet to say whether it has opted out.
     Undecided,
 }
 
@@ -140,6 +142,7 @@ impl Default for Targets {
             containers_only: false,
             honours_opt_out: true,
             metadata_wait: Duration::from_secs(10),
+            verdict_wait: Duration::from_secs(60),
         }
     }
 }
@@ -149,8 +152,13 @@ impl Targets {
         self.include.iter().chain(&self.exclude).flatten().map(|condition| &*condition.key).collect()
     }
 
-    pub(crate) fn excludes(&self, lookup: impl Fn(&str) -> Lookup) -> bool {
-        any_matches(&self.exclude, &lookup) == Some(Match::Yes)
+    /// By the `exclude` rules alone.
+    pub(crate) fn spares(&self, lookup: impl Fn(&str) -> Lookup) -> Verdict {
+        match any_matches(&self.exclude, &lookup) {
+            Some(Match::Yes) => Verdict::Excluded,
+            Some(Match::Maybe) => Verdict::Undecided,
+            Some(Match::No) | None => Verdict::Included,
+        }
     }
 
     pub(crate) fn judge(&self, lookup: impl Fn(&str) -> Lookup) -> Verdict {

@@ -1,5 +1,7 @@
 //! Which labels, annotations and variables are kept. The rest are never stored.
 
+use std::sync::Arc;
+
 use stacktap_model::clean_text;
 use wildmatch::WildMatch;
 
@@ -12,11 +14,15 @@ pub(crate) struct Selection {
     prefix: &'static str,
     exported: Vec<WildMatch>,
     /// Keys that stacktap itself or a target rule reads.
-    consulted: Vec<String>,
+    consulted: Arc<[String]>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Pairs(Box<[(Box<str>, Box<str>)]>);
+pub(crate) struct Pairs {
+    list: Box<[(Box<str>, Box<str>)]>,
+    /// Of the selection that kept them.
+    consulted: Arc<[String]>,
+}
 
 /// Text from a process or an API, as it may be exported.
 pub(crate) fn bounded(text: impl AsRef<[u8]>) -> Box<str> {
@@ -58,19 +64,30 @@ impl Selection {
         consulted.append(&mut exported);
         // The order must not tell two equal resources apart.
         consulted.sort();
-        Pairs(consulted.into())
+        Pairs { list: consulted.into(), consulted: Arc::clone(&self.consulted) }
+    }
+
+    /// Whether a key that is consulted, and is not among the pairs, is really absent.
+    pub fn has_kept(&self, pairs: &Pairs) -> bool {
+        self.consulted.iter().all(|key| pairs.consulted.contains(key))
     }
 
     /// Each pair as an attribute's name and value, and whether it was chosen for export.
     pub fn attributes<'a>(&'a self, pairs: &'a Pairs) -> impl Iterator<Item = (String, &'a str, bool)> {
-        pairs.0.iter().map(|(key, value)| (format!("{}{key}", self.prefix), &**value, self.is_exported(key)))
+        pairs
+            .list
+            .iter()
+            .map(|(key, value)| (format!("{}{key}", self.prefix), &**value, self.is_exported(key)))
     }
 }
 
 impl Pairs {
     /// An empty value counts as none.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().find(|(known, value)| **known == *key && !value.is_empty()).map(|(_, value)| &**value)
+        self.list
+            .iter()
+            .find(|(known, value)| **known == *key && !value.is_empty())
+            .map(|(_, value)| &**value)
     }
 
     pub fn opts_out(&self) -> bool {

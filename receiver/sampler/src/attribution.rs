@@ -1,20 +1,20 @@
-//! Gives samples their resources, and holds back those whose container has not been named yet.
+//! Gives samples their resources, and holds back those that Docker or Kubernetes has yet to speak for.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use stacktap_discovery::{Description, Discovery, Verdict};
+use stacktap_discovery::{Description, Discovery, Doubt, Held, Released, Subject, Verdict};
 use stacktap_ebpf::Clock;
 use stacktap_memory::Share;
-use stacktap_model::{Attribute, Profile, Resource};
+use stacktap_model::{Attribute, Event, Profile, Resource};
 
 use crate::identity::Owner;
 
-/// Beyond this, samples are treated as if their wait were over.
-const MAX_HELD_SAMPLES: usize = 200_000;
-/// With its part of the stacks and names.
-const HELD_SAMPLE_BYTES: usize = 512;
+/// Beyond this, the oldest samples are treated as if their wait were over.
+const MAX_HELD_BYTES: usize = 32 << 20;
+/// A frame, a thread or a link, with its text.
+const HELD_RECORD_BYTES: usize = 192;
 /// How long the last profile waits for a source that is up.
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
@@ -44,115 +44,184 @@ pub struct Attributor {
     discovery: Arc<Discovery>,
     group_by: GroupBy,
     clock: Clock,
-    held: Option<Unattributed>,
-    has_warned: bool,
+    /// The newest first.
+    held: Vec<Held>,
+    /// This sampler's. Inherited samples may have others.
+    events: Vec<Event>,
+    /// The causes of drops that have been logged.
+    told: Vec<Option<Doubt>>,
+}
+
+/// What is known of one owner.
+struct Judgement {
+    verdict: Verdict,
+    is_incomplete: bool,
+    doubt: Option<Doubt>,
+    resource: u32,
 }
 
 impl Attributor {
     pub fn new(discovery: Arc<Discovery>, group_by: GroupBy) -> Self {
-        Self { discovery, group_by, clock: Clock::default(), held: None, has_warned: false }
+        Self {
+            discovery,
+            group_by,
+            clock: Clock::default(),
+            held: Vec::new(),
+            events: Vec::new(),
+            told: Vec::new(),
+        }
     }
 
-    /// Returns what may be exported now, from this interval and from earlier ones.
+    /// Returns what may be exported now of this interval. What is set free of earlier ones goes to the handover.
     pub fn attribute(
         &mut self,
-        Unattributed { mut profile, mut owners }: Unattributed,
+        Unattributed { mut profile, owners }: Unattributed,
         is_last: bool,
         counts: &mut Counts,
     ) -> Profile {
         let span = profile.start_unix_nanos..profile.start_unix_nanos + profile.duration_nanos;
         profile.resources = vec![Resource::default(); owners.len()];
-        if let Some(held) = self.held.take() {
-            profile.append(held.profile);
-            owners.extend(held.owners);
+        self.events.clone_from(&profile.events);
+        let owners = owners.into_iter().map(|owner| (owner.subject, owner.first_seen)).collect();
+        let fresh = Held { profile, owners, is_inherited: false };
+        let handover = self.discovery.handover().clone();
+        let mut earlier = std::mem::take(&mut self.held);
+        earlier.extend(handover.take_inherited());
+        let may_wait = !is_last || handover.is_replaced();
+        if !may_wait {
+            self.await_answers(earlier.iter().chain([&fresh]));
+        }
+
+        let release = |mut profile: Profile, is_inherited| {
+            if let Some(first) = profile.samples.iter().map(|sample| sample.unix_nanos).min() {
+                profile.set_span(first..first);
+                handover.release(Released { profile, is_inherited });
+            }
+        };
+        let (mut profile, rest) = self.settle(fresh, may_wait, counts);
+        let mut waiting = Vec::from_iter(rest);
+        for held in earlier {
+            let is_inherited = held.is_inherited;
+            let (ready, rest) = self.settle(held, may_wait, counts);
+            release(ready, is_inherited);
+            waiting.extend(rest);
+        }
+        let (max_bytes, mut bytes) = (MAX_HELD_BYTES.min(Share::Batches.bytes() / 2), 0);
+        for held in waiting {
+            bytes += size_bytes(&held);
+            if bytes <= max_bytes {
+                self.held.push(held);
+                continue;
+            }
+            if max_bytes < MAX_HELD_BYTES {
+                Share::Batches.note_shedding();
+            }
+            let is_inherited = held.is_inherited;
+            release(self.settle(held, false, counts).0, is_inherited);
         }
         if is_last {
-            self.await_answers(&owners);
+            handover.leave(std::mem::take(&mut self.held));
         }
 
-        let (now, wait) = (self.clock.now(), self.discovery.metadata_wait().as_nanos() as u64);
-        let unix_now = now.wrapping_add(self.clock.unix_offset());
+        let unix_now = self.clock.now().wrapping_add(self.clock.unix_offset());
+        self.discovery.sweep(Duration::from_nanos(unix_now.saturating_sub(span.end)));
+        profile.set_span(span);
+        profile
+    }
+
+    /// Parts the samples that may leave from those that go on waiting, and counts the others.
+    fn settle(&mut self, mut all: Held, may_wait: bool, counts: &mut Counts) -> (Profile, Option<Held>) {
+        let Held { profile, owners, is_inherited } = &mut all;
         let mut resources = Resources::default();
-        let mut judge = |owner: &Owner| {
-            let description = self.discovery.describe(&owner.subject);
-            let (verdict, is_incomplete) = (description.verdict, description.is_incomplete);
-            (verdict, is_incomplete, resources.intern(self.resource(owner, description)))
+        let mut judge = |(subject, _): &(Subject, u64)| {
+            let description = self.discovery.describe(subject);
+            let Description { verdict, is_incomplete, doubt, .. } = description;
+            Judgement {
+                verdict,
+                is_incomplete,
+                doubt,
+                resource: resources.intern(self.resource(subject, description)),
+            }
         };
         let judged: Vec<_> = owners.iter().map(&mut judge).collect();
-        let mut event_verdicts = HashMap::new();
-        for sample in
-            profile.samples.iter().filter(|sample| self.discovery.has_rules_for(sample.event as usize))
-        {
-            let subject = &owners[sample.resource as usize].subject;
-            let judge =
-                || self.discovery.judge_for_event(sample.event as usize, &subject.membership, Some(subject));
-            event_verdicts.entry((sample.event, sample.resource)).or_insert_with(judge);
-        }
-        self.discovery.sweep(Duration::from_nanos(unix_now.saturating_sub(span.end)));
+        let own_index = |event: &Event| self.events.iter().position(|own| own.name == event.name);
+        let events: Vec<_> = profile.events.iter().map(own_index).collect();
 
-        let (total, mut held, mut undecided) = (profile.samples.len(), Vec::new(), 0);
-        let max_held = MAX_HELD_SAMPLES.min(Share::Batches.bytes() / HELD_SAMPLE_BYTES);
+        let (now, targets) = (self.clock.now(), self.discovery.targets());
+        let [names_wait, verdict_wait] =
+            [targets.metadata_wait, targets.verdict_wait].map(|wait| wait.as_nanos() as u64);
+        let unix_now = now.wrapping_add(self.clock.unix_offset());
+        let (total, mut held, mut event_verdicts) = (profile.samples.len(), Vec::new(), HashMap::new());
         profile.samples.retain(|sample| {
-            let (verdict, is_incomplete, _) = judged[sample.resource as usize];
-            let verdict =
-                event_verdicts.get(&(sample.event, sample.resource)).map_or(verdict, |&own| verdict.and(own));
-            let may_wait = is_incomplete && !is_last && held.len() < max_held;
-            match verdict {
-                Verdict::Excluded => counts.excluded += 1,
-                // Names and opt-outs are waited for once for each container; rules, for each sample.
-                Verdict::Included
-                    if !may_wait || owners[sample.resource as usize].first_seen + wait <= now =>
-                {
-                    return true;
+            let (judgement, (subject, first_seen)) =
+                (&judged[sample.resource as usize], &owners[sample.resource as usize]);
+            let by_event = match events[sample.event as usize] {
+                Some(event) if self.discovery.has_rules_for(event) => {
+                    *event_verdicts.entry((event, sample.resource)).or_insert_with(|| {
+                        self.discovery.judge_for_event(event, &subject.membership, Some(subject))
+                    })
                 }
-                Verdict::Undecided if !may_wait || unix_now.abs_diff(sample.unix_nanos) >= wait => {
-                    undecided += 1
+                Some(_) => Verdict::Included,
+                // A reload has removed the event, and with it the rules that could let these go.
+                None => Verdict::Excluded,
+            };
+            let may_wait = may_wait && judgement.is_incomplete;
+            match judgement.verdict.and(by_event) {
+                Verdict::Excluded => counts.excluded += 1,
+                // Names are waited for once for each container; a verdict, for each sample.
+                Verdict::Included if !may_wait || first_seen + names_wait <= now => return true,
+                Verdict::Undecided if !may_wait || unix_now.abs_diff(sample.unix_nanos) >= verdict_wait => {
+                    counts.dropped_undecided += 1;
+                    if !self.told.contains(&judgement.doubt) {
+                        self.told.push(judgement.doubt);
+                        tell_of_drops(judgement.doubt);
+                    }
                 }
                 _ => held.push(*sample),
             }
             false
         });
-        self.count_undecided(undecided, counts);
-        if held.len() == max_held && max_held < MAX_HELD_SAMPLES {
-            Share::Batches.note_shedding();
-        }
-        if !held.is_empty() {
-            let (profile, kept) = profile.subset(&held);
-            self.held = Some(Unattributed {
-                profile,
-                owners: kept.iter().map(|&index| owners[index as usize].clone()).collect(),
-            });
-        }
 
-        profile.samples.iter_mut().for_each(|sample| sample.resource = judged[sample.resource as usize].2);
+        let empty = || Profile { events: profile.events.clone(), ..Profile::default() };
+        if total > 0 && held.len() == total {
+            let nothing = empty();
+            profile.samples = held;
+            return (nothing, Some(all));
+        }
+        let rest = (!held.is_empty()).then(|| {
+            let (profile, kept) = profile.subset(&held);
+            let owners = kept.iter().map(|&index| owners[index as usize].clone()).collect();
+            Held { profile, owners, is_inherited: *is_inherited }
+        });
+        let mut profile = all.profile;
+        profile
+            .samples
+            .iter_mut()
+            .for_each(|sample| sample.resource = judged[sample.resource as usize].resource);
         profile.resources = resources.into_list();
         // Not even a name of what was left out stays behind.
         if profile.samples.len() < total {
             profile = profile.subset(&profile.samples).0;
         }
-        profile.set_span(span);
-        profile
+        (profile, rest)
     }
 
-    fn await_answers(&self, owners: &[Owner]) {
-        let (deadline, wait) = (Instant::now() + LAST_WAIT, self.discovery.metadata_wait().as_nanos() as u64);
-        for owner in owners.iter().filter(|owner| owner.first_seen + wait > self.clock.now()) {
-            while self.discovery.describe(&owner.subject).expects_answer && Instant::now() < deadline {
+    fn await_answers<'a>(&self, all: impl Iterator<Item = &'a Held>) {
+        let deadline = Instant::now() + LAST_WAIT;
+        let names_wait = self.discovery.targets().metadata_wait.as_nanos() as u64;
+        for (subject, first_seen) in all.flat_map(|held| &held.owners) {
+            let is_worth_waiting = |Description { verdict, expects_answer, .. }| match verdict {
+                Verdict::Included => expects_answer && first_seen + names_wait > self.clock.now(),
+                Verdict::Undecided => expects_answer,
+                Verdict::Excluded => false,
+            };
+            while Instant::now() < deadline && is_worth_waiting(self.discovery.describe(subject)) {
                 std::thread::sleep(Duration::from_millis(20));
             }
         }
     }
 
-    fn count_undecided(&mut self, samples: u64, counts: &mut Counts) {
-        counts.dropped_undecided += samples;
-        if samples > 0 && !std::mem::replace(&mut self.has_warned, true) {
-            tracing::warn!(
-                "samples are being dropped because the target rules need attributes that are not known for them"
-            );
-        }
-    }
-
-    fn resource(&self, Owner { subject, .. }: &Owner, description: Description) -> Resource {
+    fn resource(&self, subject: &Subject, description: Description) -> Resource {
         let name = if self.group_by == GroupBy::Service { subject.program() } else { &subject.name };
         let mut resource =
             Resource { name: name.into(), attributes: Vec::with_capacity(description.attributes.len() + 1) };
@@ -160,6 +229,30 @@ impl Attributor {
         pid.into_iter().chain(description.attributes).for_each(|attribute| resource.insert(attribute));
         resource
     }
+}
+
+fn tell_of_drops(doubt: Option<Doubt>) {
+    match doubt {
+        Some(doubt) => tracing::error!(
+            "samples are being dropped because their container may have opted out: {}",
+            doubt.cause_and_remedy()
+        ),
+        None => tracing::warn!(
+            "samples are being dropped because the target rules need attributes that are not known for them"
+        ),
+    }
+}
+
+fn size_bytes(Held { profile, owners, .. }: &Held) -> usize {
+    let owner_bytes = |(subject, _): &(Subject, u64)| {
+        size_of::<Subject>()
+            + HELD_RECORD_BYTES
+            + subject.command_line.as_ref().map_or(0, |words| words.len())
+    };
+    (profile.frames.len() + profile.threads.len() + profile.links.len()) * HELD_RECORD_BYTES
+        + profile.stacks.size_bytes()
+        + size_of_val(&*profile.samples)
+        + owners.iter().map(owner_bytes).sum::<usize>()
 }
 
 /// Merges the owners that `group_by` does not tell apart.

@@ -9,7 +9,7 @@ use serde_saphyr::Spanned;
 use stacktap_discovery::{Condition, DockerOptions, KubernetesOptions, Options, Rule};
 
 use super::file::Mistake;
-use super::value::{DockerEndpoint, Value, Wait, or};
+use super::value::{DockerEndpoints, Value, Wait, or};
 
 type Globs = Option<Vec<Value<String>>>;
 type Rules = Option<Vec<Spanned<BTreeMap<String, Spanned<Value<String>>>>>>;
@@ -28,7 +28,7 @@ pub struct Targets {
 #[serde(deny_unknown_fields)]
 pub struct Docker {
     enabled: Option<Value<bool>>,
-    endpoint: Option<Value<DockerEndpoint>>,
+    endpoint: Option<Value<DockerEndpoints>>,
     labels: Globs,
 }
 
@@ -58,7 +58,7 @@ impl Docker {
     pub fn apply(self, options: &mut Options) {
         options.docker =
             options.docker.take().filter(|_| or(self.enabled, true)).map(|defaults| DockerOptions {
-                endpoint: self.endpoint.map(|Value(DockerEndpoint(endpoint))| endpoint).or(defaults.endpoint),
+                endpoints: self.endpoint.map_or(defaults.endpoints, |Value(DockerEndpoints(named))| named),
                 labels: texts(self.labels),
             });
     }
@@ -96,7 +96,9 @@ impl Targets {
         let targets = &mut options.targets;
         (targets.include, targets.exclude) = (include, exclude);
         targets.containers_only = or(self.containers_only, false);
-        targets.metadata_wait = or(self.metadata_wait, Wait(targets.metadata_wait)).0;
+        if let Some(Value(Wait(wait))) = self.metadata_wait {
+            (targets.metadata_wait, targets.verdict_wait) = (wait, wait);
+        }
         Ok(())
     }
 

@@ -112,7 +112,7 @@ pub fn default_discovery() -> stacktap_discovery::Options {
     let endpoint = variable("DOCKER_HOST").filter(|host| host.starts_with("unix://"));
     let node_name = variable("NODE_NAME").or_else(|| variable("K8S_NODE_NAME"));
     stacktap_discovery::Options {
-        docker: Some(DockerOptions { endpoint, labels: Vec::new() }),
+        docker: Some(DockerOptions { endpoints: Vec::from_iter(endpoint), labels: Vec::new() }),
         kubernetes: Some(KubernetesOptions {
             node_name,
             host_name: host_name(),

@@ -153,16 +153,18 @@ impl FromText for Wait {
     }
 }
 
-pub struct DockerEndpoint(pub String);
+pub struct DockerEndpoints(pub Vec<String>);
 
-impl FromText for DockerEndpoint {
-    const EXPECTED: &str = "`unix:///path/to/socket` or `tcp://host:port`";
+impl FromText for DockerEndpoints {
+    const EXPECTED: &str =
+        "`unix:///path/to/socket` or `tcp://host:port`, or several with commas between them";
 
     fn from_text(text: &str) -> Option<Self> {
-        ["unix:///", "tcp://"]
-            .iter()
-            .any(|start| text.len() > start.len() && text.starts_with(start))
-            .then(|| Self(text.into()))
+        let endpoint = |text: &str| {
+            let has_scheme = |start: &&str| text.len() > start.len() && text.starts_with(start);
+            ["unix:///", "tcp://"].iter().any(has_scheme).then(|| text.into())
+        };
+        text.split(',').map(str::trim).map(endpoint).collect::<Option<_>>().map(Self)
     }
 }
 

@@ -157,7 +157,9 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let output = Output::prepare(arguments.output.as_deref(), arguments.format, user.as_ref())?;
     let mut subjects = Subjects::of(&arguments.pids)?;
     let mut signals = StopSignals::new()?.or_hang_up()?;
-    let mut sampler = Sampler::start(arguments.sampler_options(&subjects.pids()))?;
+    let options = arguments.sampler_options(&subjects.pids());
+    let handover = options.discovery.handover.clone();
+    let mut sampler = Sampler::start(options)?;
     if let Err(failure) = subjects.launch(&arguments.command, user.as_ref(), output.is_stdout()) {
         process::say(format_args!("stacktap: cannot run {}: {failure}", arguments.command[0].display()));
         // As a shell does.
@@ -201,7 +203,11 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     }
     progress.finish_and_clear();
 
-    let statistics = sampler.statistics();
+    let mut statistics = sampler.statistics();
+    while let Some(late) = handover.take_released() {
+        statistics.reported += late.profile.samples.len() as u64;
+        profile.append(late.profile);
+    }
     tracing::debug!("{statistics}");
     process::say(Summary::of(&profile));
     if statistics.dropped_behind() > 0 {

@@ -18,7 +18,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::health::{Health, explain};
 use crate::image::Image;
-use crate::registry::Registry;
+use crate::registry::{self, Registries, Registry};
+use crate::rules::prefix;
 use crate::selection::{Pairs, Selection, bounded};
 
 const WATCH_SECONDS: u32 = 60;
@@ -31,6 +32,10 @@ const LIST_PATIENCE: Duration = Duration::from_secs(30);
 const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 const PROBE_PAUSE: Duration = Duration::from_secs(15);
 const NO_REPLY: &str = "no reply in time";
+
+const ROLE_REMEDY: &str = "let its credentials `list` and `watch` pods, as docker/kubernetes/rbac.yaml does, or set `kubernetes.enabled: false`";
+const CREDENTIALS_REMEDY: &str =
+    "mend the kubeconfig, or mount the pod's service account token, or set `kubernetes.enabled: false`";
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -86,24 +91,60 @@ pub(crate) struct PodContainer {
     pub runtime: Box<str>,
 }
 
+impl registry::Value for Pod {
+    fn opts_out(&self) -> bool {
+        self.annotations.opts_out()
+    }
+}
+
+impl registry::Value for PodContainer {}
+
 pub(crate) struct Kubernetes {
     /// By uid. A static pod is also under the uid that its cgroups have.
     pub pods: Registry<Pod>,
     pub containers: Registry<PodContainer>,
     pub labels: Selection,
-    pub service_labels: Selection,
+    service_labels: Selection,
     pub annotations: Selection,
     pub health: Health,
     /// The node's name, if the agent runs in a pod.
     pub host_name: OnceLock<String>,
-    pub is_needed: Notify,
-    pub options: KubernetesOptions,
+    /// That of the node's containers.
+    pub runtime: OnceLock<Box<str>>,
+    /// Without any, the host is taken to have no Kubernetes.
+    pub has_credentials: bool,
+    is_needed: Notify,
+    options: KubernetesOptions,
 }
 
 impl Kubernetes {
-    pub fn start(self) -> Arc<Self> {
-        let kubernetes = Arc::new(self);
-        if kubernetes.options.has_credentials() {
+    /// It begins with all that `earlier` knows. `keys` are the attributes in the target rules.
+    pub fn start(
+        options: &KubernetesOptions,
+        keys: &[&str],
+        registries: &Registries,
+        earlier: Option<&Self>,
+    ) -> Arc<Self> {
+        let service_labels = if options.service_from_labels { &key::SERVICE_LABELS[..] } else { &[] };
+        let kubernetes = Arc::new(Self {
+            pods: registries.create(earlier.map(|earlier| &earlier.pods)),
+            containers: registries.create(earlier.map(|earlier| &earlier.containers)),
+            labels: Selection::new(prefix::POD_LABEL, &options.labels, &[], keys),
+            service_labels: Selection::new("", &[], service_labels, &[]),
+            annotations: Selection::new(
+                prefix::POD_ANNOTATION,
+                &options.annotations,
+                &key::ANNOTATIONS,
+                keys,
+            ),
+            health: Health::new("Kubernetes"),
+            host_name: earlier.map(|earlier| earlier.host_name.clone()).unwrap_or_default(),
+            runtime: earlier.map(|earlier| earlier.runtime.clone()).unwrap_or_default(),
+            has_credentials: options.has_credentials(),
+            is_needed: Notify::new(),
+            options: options.clone(),
+        });
+        if kubernetes.has_credentials {
             tokio::spawn(Arc::clone(&kubernetes).follow());
         } else {
             kubernetes.health.down("", false);
@@ -114,11 +155,9 @@ impl Kubernetes {
     /// Called when a pod is sampled that is not known.
     pub fn note_unknown_pod(&self) {
         self.is_needed.notify_one();
-        if self.health.is_down() && !self.options.has_credentials() {
-            self.health.down(
-                "there are no credentials: run in a pod with a service account, or set KUBECONFIG",
-                true,
-            );
+        static ONCE: Once = Once::new();
+        if !self.has_credentials {
+            ONCE.call_once(|| tracing::warn!("there are no credentials for Kubernetes, so pods have only their ids, and cannot opt out: run in a pod with a service account, or set KUBECONFIG"));
         }
     }
 
@@ -127,7 +166,15 @@ impl Kubernetes {
         let mut version = None;
         loop {
             let Err(failure) = self.session(&mut version).await;
-            self.health.back_off(&explain(&*failure)).await;
+            let cause = explain(&*failure);
+            match failure.downcast_ref() {
+                Some(kube::Error::Api(status)) if [401, 403].contains(&status.code) => {
+                    self.health.refused(&cause, ROLE_REMEDY)
+                }
+                _ if failure.is::<connection::Unusable>() => self.health.refused(&cause, CREDENTIALS_REMEDY),
+                _ => self.health.down(&cause, true),
+            }
+            sleep(self.health.next_pause()).await;
         }
     }
 
@@ -201,7 +248,7 @@ impl Kubernetes {
                 WatchEvent::Error(status) => {
                     *version = None;
                     // "Gone" only says that the server has forgotten that version.
-                    return if status.code == 410 { Ok(()) } else { Err(status.message.into()) };
+                    return if status.code == 410 { Ok(()) } else { Err(kube::Error::Api(status).into()) };
                 }
             };
             version.clone_from(&pod.metadata.resource_version);
@@ -261,6 +308,7 @@ impl Kubernetes {
                 .into_iter()
                 .filter_map(|id| id.split_once("://"))
             {
+                self.runtime.get_or_init(|| bounded(runtime));
                 let container = PodContainer {
                     pod_uid: pod.uid.clone(),
                     name: bounded(&status.name),
