@@ -9,7 +9,7 @@
 // The word at `address`, which also goes into the description that is being made.
 INLINE u64 described_word(struct script_scratch *script, u64 address)
 {
-	if (script->is_describing)
+	if (script->visit == DESCRIBE)
 		excerpt(address, sizeof(u64));
 	return user_word(address);
 }
@@ -26,7 +26,7 @@ GLOBAL int examine_symbol(u64 place)
 	u64 symbol = described_word(script, place), head = user_word(symbol);
 
 	script->hash = combine(combine(script->hash, symbol), head & layout->symbol_mask);
-	if (script->is_describing)
+	if (script->visit == DESCRIBE)
 		excerpt(symbol, layout->symbol_text + (u16)(head >> layout->symbol_length * 8));
 	return head != 0;
 }
@@ -54,7 +54,7 @@ GLOBAL u64 examine_method(u64 method)
 	script->hash = combine(hash_pair(method, constant), bytes << 32 | lines);
 	if (!examine_symbol(holder + layout->class_name) || !examine_symbol(name))
 		return 0;
-	if (script->is_describing) {
+	if (script->visit == DESCRIBE) {
 		u16 file = described_word(script, layout->pool_file ? pool + layout->pool_file : holder + layout->class_file);
 
 		if (file)

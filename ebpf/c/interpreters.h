@@ -10,7 +10,14 @@
 #define walk_probed_stack() 0
 #endif
 
-// User space computes the same key from the file's status.
+#ifdef TARGET_ARM64
+#define SAVED_FRAME_POINTER(saved) ((saved)->x[REG_FRAME])
+#else
+#define SAVED_FRAME_POINTER(saved) ((saved)->bp)
+#endif
+
+// User space computes the same key from the file's status. Two files may have the same, so the recipe
+// under it is only a suggestion, which each process has to bear out.
 INLINE u64 executable_key(struct mm_struct *mm)
 {
 	struct file *file = KERNEL(mm->exe_file);
@@ -29,14 +36,20 @@ GLOBAL int load_recipe(u64 key)
 	       script->recipe.key == key;
 }
 
-// A process and its forks have one lineage: they share their executable and the start of their stack.
+// Stands for an executable in one set of cgroups. No process can choose another's.
+INLINE u64 service_key(u64 executable_key, u64 cgroup_key)
+{
+	return mix(executable_key ^ cgroup_key) | 1;
+}
+
+// A process and its forks have one lineage: they share that key and the start of their stack.
 INLINE void note_program(struct scratch *state, struct task_struct *task, struct recent_process *recent)
 {
 	if (!recent->executable_key) {
 		struct mm_struct *mm = KERNEL(task->mm);
 
 		recent->executable_key = executable_key(mm);
-		recent->lineage_key = mix(recent->executable_key ^ KERNEL(mm->start_stack)) | 1;
+		recent->lineage_key = mix(service_key(recent->executable_key, recent->cgroup_key) ^ KERNEL(mm->start_stack)) | 1;
 	}
 	state->header.executable_key = recent->executable_key;
 	state->header.lineage_key = recent->lineage_key;
@@ -49,8 +62,20 @@ GLOBAL int choose_recipe(void)
 	struct script_scratch *script = this_script();
 	struct scratch *state = this_cpu();
 
-	if (!script || !state || !(load_recipe(state->header.lineage_key) || load_recipe(state->header.executable_key)))
+	if (!script || !state)
 		return 0;
+
+	struct sample_header *header = &state->header;
+
+	script->is_forked = 0;
+	if (find_record(KEY_RECIPE | header->executable_key >> 1) == NO_RECORD ||
+	    !(load_recipe(header->lineage_key) || load_recipe(service_key(header->executable_key, header->cgroup_key)) ||
+	      load_recipe(header->executable_key)))
+		return 0;
+
+	struct task_struct *task = current_task(), *leader = KERNEL(task->group_leader);
+
+	script->is_forked = script->recipe.language < LANGUAGE_JAVA && KERNEL(leader->flags) & PF_FORKNOEXEC;
 	state->language = script->recipe.language;
 	if (state->language == LANGUAGE_JAVASCRIPT)
 		begin_v8(script, &state->header);
@@ -83,7 +108,7 @@ INLINE int add_script_stack(struct scratch *state)
 	if (settings.python_probes && walk_probed_stack())
 		return 0;
 	if (state->language)
-		return walk_script(state->saved.sp);
+		return walk_script(state->saved.sp, SAVED_FRAME_POINTER(&state->saved));
 	// It may be an interpreter, whose samples lack their script frames until there is a recipe.
 	if (state->list_count || is_known(header->executable_key))
 		return 0;

@@ -1,8 +1,7 @@
 // Walks the frames of CPython.
 #pragma once
-#include "scripts.h"
+#include "python_links.h"
 
-#define PYTHON(script) ((struct python_layout *)(script)->recipe.layout)
 #define STRING_HEAD_BYTES 64
 #define SMALL_OBJECT_BYTES 128
 // From 3.14 the low bits of a reference say how it is counted.
@@ -17,13 +16,16 @@ INLINE u64 load_with_content(struct script_scratch *script, u64 object, u64 head
 	u64 in_page = 4096 - object % 4096, bytes = in_page < SMALL_OBJECT_BYTES ? in_page : SMALL_OBJECT_BYTES;
 
 	bytes = bytes > head_bytes ? bytes : head_bytes;
-	return copy_up_to(script->text, SMALL_OBJECT_BYTES, bytes, object) ? 0 : bytes;
+	if (!copy_up_to(script->text, SMALL_OBJECT_BYTES, bytes, object))
+		return bytes;
+	script->is_unshared = 1;
+	return 0;
 }
 
 // Visits the content of the object whose first `loaded` bytes are in `text`.
 INLINE int examine_content(struct script_scratch *script, u64 object, u64 loaded, u64 offset, u64 length)
 {
-	if (script->is_describing || length > loaded || offset + length > loaded)
+	if (script->visit == DESCRIBE || length > loaded || offset + length > loaded)
 		return examine(object + offset, length);
 	hash_text(script, offset / sizeof(u64), length);
 	return 0;
@@ -41,10 +43,12 @@ GLOBAL int examine_python_string(u64 string)
 	u32 state = *(u32 *)masked((u8 *)script->text, STRING_HEAD_BYTES, layout->string_state);
 	u64 length = *(u64 *)masked((u8 *)script->text, STRING_HEAD_BYTES, layout->string_length);
 	u64 offset = state & layout->string_is_ascii ? layout->string_ascii_data : layout->string_wide_data;
+	u64 width = state / (layout->string_width_unit ?: 1) & 7;
 
-	if (script->is_describing)
+	script->hash += width;
+	if (script->visit == DESCRIBE)
 		excerpt(string, layout->string_ascii_data);
-	return examine_content(script, string, loaded, offset, length * (state / (layout->string_width_unit ?: 1) & 7));
+	return examine_content(script, string, loaded, offset, length * width);
 }
 
 // Starts the hash with the file of the code in `object`.
@@ -54,11 +58,10 @@ INLINE void examine_python_file(struct script_scratch *script)
 	u64 tag = memo_tag(script, file);
 	struct memo *memo = memo_for(script, tag);
 
-	if (script->is_describing || memo->tag != tag) {
+	if (memo->tag != tag) {
 		script->hash = 0;
 		examine_python_string(file);
-		if (!script->is_describing)
-			*memo = (struct memo){ tag, script->hash };
+		*memo = (struct memo){ tag, script->hash };
 	}
 	script->hash = memo->value;
 }
@@ -75,7 +78,7 @@ GLOBAL int examine_python_code(void)
 	u64 lines = COPIED(u64, script->object, layout->code_lines);
 
 	examine_python_string(COPIED(u64, script->object, layout->code_name));
-	if (script->is_describing)
+	if (script->visit == DESCRIBE)
 		excerpt(lines, layout->bytes_data);
 
 	u64 loaded = load_with_content(script, lines, layout->bytes_data);
@@ -193,6 +196,14 @@ INLINE void mark_python_entry(struct script_scratch *script)
 		add_script_frame(script, 0, 0, SCRIPT_ENTRY);
 }
 
+INLINE void examine_python_names(struct script_scratch *script, u64 class_name, long class_name_bytes)
+{
+	if (class_name_bytes > 0)
+		examine(class_name, class_name_bytes);
+	examine_python_string(COPIED(u64, script->object, PYTHON(script)->code_file));
+	examine_python_code();
+}
+
 GLOBAL int add_python_frame(u64 frame, u64 code, u32 position, u32 flags)
 {
 	struct script_scratch *script = this_script();
@@ -210,11 +221,16 @@ GLOBAL int add_python_frame(u64 frame, u64 code, u32 position, u32 flags)
 
 	u64 key = code_key(state, script->hash);
 
+	if (script->is_forked && find_alias(key)) {
+		key = script->last_key;
+	} else if (script->is_forked) {
+		script->hash = COPIED(u32, script->object, PYTHON(script)->code_first_line);
+		examine_python_names(script, class_name, name_bytes);
+		key = share_key(key);
+	}
 	if (begin_description(script, key, code, name_bytes > 0 ? class_name : 0)) {
 		excerpt(code, PYTHON(script)->code_bytes);
-		excerpt(class_name, name_bytes > 0 ? name_bytes : 0);
-		examine_python_file(script);
-		examine_python_code();
+		examine_python_names(script, class_name, name_bytes);
 		send_description();
 	}
 	add_script_frame(script, key, position, flags);
@@ -232,22 +248,24 @@ GLOBAL int python_step(void)
 	u64 frame = script->cursor;
 
 	if (frame == script->end)
-		return SCRIPT_WHOLE;
+		return script->is_at_entry && !script->outer_frame ? SCRIPT_WHOLE : pass_loose_end(script);
+	script->is_at_entry = 0;
 	if (copy_up_to(script->frame, FRAME_COPY_BYTES, layout->frame_bytes, frame))
-		return SCRIPT_UNREADABLE;
+		return python_fault(script);
 	script->cursor = COPIED(u64, script->frame, layout->frame_previous);
 
 	u8 owner = COPIED(u8, script->frame, layout->frame_owner);
 
 	if (layout->frame_owner && owner >= layout->shim_owner) {
 		mark_python_entry(script);
-		return SCRIPT_CONTINUE;
+		script->record = script->record ?: frame;
+		return pass_python_entry(script);
 	}
 
 	u64 code = COPIED(u64, script->frame, layout->frame_code) & ~REFERENCE_TAG;
 
 	if (!code || (code != script->last_code && !load_python_code(code)))
-		return SCRIPT_UNREADABLE;
+		return python_fault(script);
 
 	s32 position = python_position(script, code);
 	int is_entry = !layout->frame_owner || (layout->frame_is_entry && COPIED(u8, script->frame, layout->frame_is_entry));
@@ -258,7 +276,7 @@ GLOBAL int python_step(void)
 		add_python_frame(frame, code, position, is_entry ? SCRIPT_ENTRY : 0);
 	else if (is_entry)
 		mark_python_entry(script);
-	return SCRIPT_CONTINUE;
+	return is_entry ? pass_python_entry(script) : SCRIPT_CONTINUE;
 }
 
 // Says whether `thread` is the state of the sampled thread, and if so points the cursor at its leaf.
@@ -275,5 +293,29 @@ GLOBAL int begin_python(u64 thread, u64 thread_pointer)
 	if (read_user(&script->cursor, sizeof script->cursor, holder + layout->thread_frame))
 		return 0;
 	script->end = layout->thread_base_frame && script->cursor ? user_word(thread + layout->thread_base_frame) : 0;
+	script->is_at_entry = 1;
+	script->thread = thread;
+	script->leaf_frame = layout->thread_stack_top ? script->cursor : 0;
+	if (layout->thread_cframe) {
+		script->record = holder;
+		script->outer_record = user_word(holder + layout->cframe_previous);
+		script->outer_frame = user_word(script->outer_record + layout->thread_frame);
+	} else {
+		script->record = script->outer_record = script->outer_frame = 0;
+	}
 	return 1;
+}
+
+INLINE u32 distance_in_words(u64 from, u64 to)
+{
+	u64 words = (to - from) / sizeof(u64);
+
+	return to < from ? 0 : words < MAX_DISTANCE_WORDS ? words : MAX_DISTANCE_WORDS;
+}
+
+// Lets user space tell whether the innermost frames belong to the innermost call of the eval loop.
+INLINE void note_python_record(struct script_scratch *script, u64 stack_pointer, u64 frame_pointer)
+{
+	script->frames[0].flags |= distance_in_words(stack_pointer, script->record) << RECORD_DISTANCE_SHIFT |
+				   distance_in_words(stack_pointer, frame_pointer) << FRAME_DISTANCE_SHIFT;
 }

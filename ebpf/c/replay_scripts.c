@@ -73,7 +73,7 @@ void stacktap_walk_script(void *process, const struct recipe *recipe, struct sam
 		own.state.header.layout_id = recipe->layout_id;
 		send_script_stack(&own.script, &own.state.header, SCRIPT_WHOLE);
 	} else {
-		walk_script(regs->value[REG_STACK]);
+		walk_script(regs->value[REG_STACK], regs->value[REG_FRAME]);
 	}
 	*header = own.state.header;
 }

@@ -1,17 +1,10 @@
 // Walks the control frames of CRuby.
 #pragma once
-#include "scripts.h"
+#include "ruby_names.h"
 
-#define RUBY(script) ((struct ruby_layout *)(script)->recipe.layout)
-#define OBJECT_HEAD_BYTES 40
 #define MAX_NESTED_SCOPES 32
 #define MAX_STACK_BYTES (1 << 30)
 #define USUAL_STACK_BYTES (1 << 20)
-// The index of lines ranks this many instructions directly, and the rest in blocks.
-#define DIRECT_RANKS 54
-#define DIRECT_RANK_BYTES 48
-#define RANK_BLOCK 512
-#define RANK_BLOCK_BYTES 80
 
 // The three words at and below a frame's environment pointer.
 struct ruby_scope {
@@ -38,82 +31,6 @@ enum {
 INLINE long read_scope(struct ruby_scope *scope, u64 environment)
 {
 	return read_user(scope, sizeof *scope, (environment & ~3) - 2 * sizeof(u64));
-}
-
-INLINE u64 head_word(struct script_scratch *script, u64 offset)
-{
-	return *(u64 *)masked((u8 *)script->text, 64, offset);
-}
-
-// Copies the head of an object to `text`, and returns its flags.
-INLINE u64 load_head(struct script_scratch *script, u64 object)
-{
-	read_user(script->text, OBJECT_HEAD_BYTES, object);
-	return script->text[0];
-}
-
-INLINE int is_memo(u64 flags, u32 kind)
-{
-	return (flags & (RUBY_TYPE_MASK | RUBY_MEMO_MASK << RUBY_USER_SHIFT)) == (RUBY_MEMO | kind << RUBY_USER_SHIFT);
-}
-
-GLOBAL int examine_ruby_string(u64 string)
-{
-	struct script_scratch *script = this_script();
-
-	if (!script)
-		return 0;
-
-	struct ruby_layout *layout = RUBY(script);
-	u64 flags = load_head(script, string);
-
-	// A file may be a pair: as it was named, and its real path.
-	if ((flags & RUBY_TYPE_MASK) == RUBY_ARRAY) {
-		u64 items = flags & RUBY_STORAGE_FLAG ? string + layout->array_inline : head_word(script, layout->array_pointer);
-
-		excerpt(string, OBJECT_HEAD_BYTES);
-		excerpt(items, sizeof(u64));
-		string = user_word(items);
-		flags = load_head(script, string);
-	}
-	excerpt(string, OBJECT_HEAD_BYTES);
-	if (flags & RUBY_STORAGE_FLAG)
-		return examine(head_word(script, layout->string_pointer), head_word(script, layout->string_length));
-	return examine(string + layout->string_inline,
-		       layout->string_inline_length ? head_word(script, layout->string_inline_length)
-						    : flags >> RUBY_STRING_LENGTH_SHIFT & RUBY_STRING_LENGTH_MASK);
-}
-
-// Visits what names an iseq. Returns 0 if it is none.
-GLOBAL int examine_iseq(u64 iseq)
-{
-	struct script_scratch *script = this_script();
-
-	if (!script || !is_memo(load_head(script, iseq), RUBY(script)->memo_iseq))
-		return 0;
-
-	struct ruby_layout *layout = RUBY(script);
-	u64 body = head_word(script, layout->iseq_body);
-
-	if (copy_up_to(script->object, OBJECT_COPY_BYTES, layout->body_bytes, body))
-		return 0;
-
-	u64 words = COPIED(u32, script->object, layout->body_words);
-	u64 blocks = words > DIRECT_RANKS ? (words - DIRECT_RANKS + RANK_BLOCK - 1) / RANK_BLOCK : 0;
-
-	script->hash = combine(combine(script->hash, COPIED(u64, script->object, layout->body_instructions)), words);
-	excerpt(iseq, OBJECT_HEAD_BYTES);
-	excerpt(body, layout->body_bytes);
-	examine_ruby_string(COPIED(u64, script->object, layout->body_label));
-	examine_ruby_string(COPIED(u64, script->object, layout->body_path));
-	if (script->is_describing)
-		examine_ruby_string(COPIED(u64, script->object, layout->body_base_label));
-	examine(COPIED(u64, script->object, layout->body_lines),
-		(u64)COPIED(u32, script->object, layout->body_line_count) * layout->line_bytes);
-	excerpt(COPIED(u64, script->object, layout->body_line_index),
-		blocks ? DIRECT_RANK_BYTES + blocks * RANK_BLOCK_BYTES : (words + 8) / 9 * sizeof(u64));
-	excerpt(COPIED(u64, script->object, layout->body_instructions), sizeof(u64));
-	return 1;
 }
 
 // Set in the result of `find_ruby_method` if the method does not keep the frame's code alive.
@@ -143,7 +60,8 @@ GLOBAL u64 find_ruby_method(u64 method, u64 outer, u64 flags)
 	return 0;
 }
 
-GLOBAL int add_ruby_frame(u64 iseq, u64 found, u32 position, u32 flags)
+// The process's own key for a frame, or 0 if it is none. Makes it the frame at hand.
+GLOBAL u64 identify_ruby_frame(u64 iseq, u64 found)
 {
 	struct script_scratch *script = this_script();
 	struct scratch *state = this_cpu();
@@ -165,22 +83,51 @@ GLOBAL int add_ruby_frame(u64 iseq, u64 found, u32 position, u32 flags)
 	// No two definitions have the same serial number. Other code is known by its content.
 	if (iseq ? (!serial || found & IS_EVALUATED) && !examine_iseq(iseq) : !method)
 		return 0;
+	script->iseq = iseq;
+	script->method = method;
+	script->name_flags = script->class_name = script->method_name = 0;
+	return code_key(state, script->hash);
+}
 
-	u64 key = code_key(state, script->hash);
+// The key that the frame at hand has in all forks of the family, or else its own.
+GLOBAL u64 share_ruby_frame(u64 own_key)
+{
+	struct script_scratch *script = this_script();
 
-	if (begin_description(script, key, iseq, method)) {
-		if (iseq)
-			examine_iseq(iseq);
-		if (method) {
-			excerpt(method, OBJECT_HEAD_BYTES);
-			excerpt(definition, layout->definition_bytes);
+	if (!script)
+		return own_key;
+	if (find_alias(own_key))
+		return script->last_key;
+	if ((script->method && !find_method_names()) || (script->iseq && !examine_iseq(script->iseq)))
+		script->is_unshared = 1;
+	examine_method_names(script);
+	script->name_flags |= script->is_unshared ? 0 : DESCRIPTION_HAS_NAMES;
+	return share_key(own_key);
+}
+
+GLOBAL int add_ruby_frame(u64 key, u32 position, u32 flags)
+{
+	struct script_scratch *script = this_script();
+
+	if (!script)
+		return 0;
+	if (begin_description(script, key, script->iseq, script->method)) {
+		if (script->iseq)
+			examine_iseq(script->iseq);
+		if (script->method) {
+			excerpt(script->method, OBJECT_HEAD_BYTES);
+			excerpt(user_word(script->method + RUBY(script)->method_definition), RUBY(script)->definition_bytes);
 		}
-		// The names of classes and of C methods are too far away to send.
-		script->needs_reader = 1;
+		examine_method_names(script);
+		script->description.flags = script->name_flags;
+		script->description.class_name = script->class_name;
+		script->description.method_name = script->method_name;
+		// Otherwise the names of classes and of C methods are read from the process.
+		script->needs_reader |= ~script->name_flags & DESCRIPTION_HAS_NAMES;
 		send_description();
 	}
 	add_script_frame(script, key, position, flags);
-	return 1;
+	return 0;
 }
 
 GLOBAL int ruby_step(void)
@@ -247,12 +194,20 @@ GLOBAL int ruby_step(void)
 	u64 tag = memo_tag(script, combine(hash_pair(iseq, scope.method), scope.flags & SCOPE_IS_OUTERMOST ? 0 : scope.outer));
 	struct memo *memo = memo_for(script, tag);
 
-	if (memo->tag == tag)
+	if (memo->tag == tag) {
 		add_script_frame(script, memo->value, position, flags);
-	else if (add_ruby_frame(iseq, find_ruby_method(scope.method, scope.outer, scope.flags), position, flags))
-		*memo = (struct memo){ tag, script->last_key };
-	else
+		return SCRIPT_CONTINUE;
+	}
+
+	u64 key = identify_ruby_frame(iseq, find_ruby_method(scope.method, scope.outer, scope.flags));
+
+	if (!key)
 		return failure;
+	// Evaluated code may take its name from the code around it.
+	if (script->is_forked && layout->symbols_low | layout->symbols_high && (scope.flags & SCOPE_KIND_MASK) != SCOPE_EVAL)
+		key = share_ruby_frame(key);
+	add_ruby_frame(key, position, flags);
+	*memo = (struct memo){ tag, key };
 	return SCRIPT_CONTINUE;
 }
 
@@ -278,9 +233,10 @@ GLOBAL int begin_ruby(u64 thread, u64 stack_pointer)
 	// A thread that is starting or ending has no stack.
 	if (script->end - script->cursor > MAX_STACK_BYTES || !script->cursor)
 		script->cursor = script->end;
+	script->vm = user_word(thread + layout->thread_vm);
 
 	// The flag is the whole VM's. A thread that has given up the VM's lock is not "runnable", which is 0.
-	u64 heap = user_word(user_word(thread + layout->thread_vm) + layout->vm_heap);
+	u64 heap = user_word(script->vm + layout->vm_heap);
 
 	if (user_word(heap + layout->heap_flags) & layout->heap_is_collecting &&
 	    !(user_word(thread + layout->thread_status) & 3))

@@ -21,7 +21,7 @@ GLOBAL int begin_script(u64 thread_pointer, u64 stack_pointer)
 }
 
 // Sends the script frames of the sampled thread. Returns whether user space should come at once.
-GLOBAL int walk_script(u64 stack_pointer)
+GLOBAL int walk_script(u64 stack_pointer, u64 frame_pointer)
 {
 	struct script_scratch *script = this_script();
 	struct scratch *state = this_cpu();
@@ -38,6 +38,7 @@ GLOBAL int walk_script(u64 stack_pointer)
 	if (script->recipe.language == LANGUAGE_PYTHON) {
 		for (; step < MAX_SCRIPT_FRAMES && outcome == SCRIPT_CONTINUE; step++)
 			outcome = python_step();
+		note_python_record(script, stack_pointer, frame_pointer);
 	} else {
 		for (; step < MAX_SCRIPT_FRAMES && outcome == SCRIPT_CONTINUE; step++)
 			outcome = ruby_step();

@@ -4,6 +4,10 @@
 // carries a key that is a hash of what identifies the code, and the first frame with a key is
 // preceded by the memory that names it. One function of each language visits that memory, once to
 // hash it and, if the key is new, once more to send it.
+//
+// That key is cheap, and holds for one process: two workers of a server can create different code at
+// one address. So a forked process exchanges it for a hash of all the content that names the code,
+// which is the same in its siblings. The code is then described once, and not once for each worker.
 #pragma once
 #include "miss.h"
 
@@ -12,6 +16,7 @@
 #define HASHED_BYTES 256
 
 #define MEMO_BITS 6
+#define ALIAS_SLOTS 4096
 
 // What has been worked out for other frames of this sample. The thread stands still, so it holds.
 struct memo {
@@ -19,15 +24,25 @@ struct memo {
 	u64 value;
 };
 
+// What a visit to the memory that names code does with it.
+enum visit { HASH_ENDS, HASH_ALL, DESCRIBE };
+
 struct script_scratch {
 	struct recipe recipe;
 	u64 cursor;     // the frame to read next
 	u64 end;        // where the frames end
 	u64 hash;
-	u64 is_describing;
+	u64 visit;
+	u64 is_forked;
+	u64 is_unshared; // the hash does not cover all that names the code
 	u64 needs_reader; // something must be read from the live process, and soon
 	// What the frame before found, which holds for this one if the addresses are the same.
 	u64 last_code, last_identity, last_type, last_file, last_file_hash, last_key;
+	// Python: the eval loop's innermost record on the native stack, and what must follow that call's frames.
+	u64 record, outer_record, outer_frame, is_at_entry;
+	u64 thread, leaf_frame; // the second only until its caller has been sought
+	// Ruby: the VM, and the frame at hand.
+	u64 vm, iseq, method, class_name, method_name, name_flags;
 	struct memo memos[1 << MEMO_BITS];
 	struct window frames_window, values_window;
 	// Each is padded for a word at any masked offset.
@@ -48,6 +63,16 @@ struct {
 struct {
 	ARRAY_FIELDS(MAP_ARRAY, struct bucket, KNOWN_KEY_BUCKETS, MAP_MMAPABLE);
 } known_keys SECTION(".maps");
+
+// From a process's own key to the one that it shares.
+struct alias {
+	u64 shared;
+	u64 check; // both keys, so that a slot which two CPUs write at once matches neither
+};
+
+struct {
+	ARRAY_FIELDS(MAP_ARRAY, struct alias, ALIAS_SLOTS, 0);
+} aliases SECTION(".maps");
 
 INLINE struct script_scratch *this_script(void)
 {
@@ -129,7 +154,7 @@ GLOBAL int make_known(u64 key)
 // Adds memory to the description, if one is being made. What is left out is read from the process.
 INLINE int add_excerpt(struct script_scratch *script, u64 address, u64 length)
 {
-	if (!script || !script->is_describing || !length)
+	if (!script || script->visit != DESCRIBE || !length)
 		return 0;
 
 	u64 used = script->description.length;
@@ -165,25 +190,28 @@ INLINE void hash_text(struct script_scratch *script, u64 first, u64 length)
 	script->hash = combine(hash, rest & ((1ULL << length % sizeof(u64) * 8) - 1));
 }
 
-// Adds memory to the description or, if none is being made, its end to the hash.
+// Adds memory to the description or to the hash.
 GLOBAL int examine(u64 address, u64 length)
 {
 	struct script_scratch *script = this_script();
 
 	if (!script)
 		return 0;
-	if (script->is_describing)
+	if (script->visit == DESCRIBE)
 		return add_excerpt(script, address, length);
 
-	u64 hash = combine(script->hash, length), tail = length < HASHED_BYTES ? length : HASHED_BYTES;
+	u64 limit = script->visit == HASH_ALL ? EXCERPT_BYTES : HASHED_BYTES, tail = length < limit ? length : limit;
+	u64 hash = combine(script->hash, length), *words = (u64 *)script->excerpts;
 
+	script->is_unshared |= length - tail;
+	address += length - tail;
 	OPAQUE(tail);
-	if (tail > HASHED_BYTES)
+	if (tail > EXCERPT_BYTES)
 		return 0;
-	script->text[tail / sizeof(u64)] = 0;
-	read_user(script->text, tail, address + length - tail);
-	for (u64 word = 0; word < HASHED_BYTES / sizeof(u64) && word * sizeof(u64) < tail; word++)
-		hash = combine(hash, script->text[word]);
+	words[tail / sizeof(u64)] = 0;
+	script->is_unshared |= read_user(words, tail, address);
+	for (u64 word = 0; word < EXCERPT_BYTES / sizeof(u64) && word * sizeof(u64) < tail; word++)
+		hash = combine(hash, words[word]);
 	script->hash = hash;
 	return 0;
 }
@@ -193,13 +221,55 @@ INLINE u64 code_key(struct scratch *state, u64 identity)
 	return mix(identity ^ state->header.process_key) | 1;
 }
 
+INLINE struct alias *alias_of(u64 own_key)
+{
+	return array_entry(&aliases, (own_key >> 32) % ALIAS_SLOTS);
+}
+
+// Says whether the key has an alias whose code has been described, and leaves that in `last_key`.
+// Otherwise the caller must visit the code's memory, and then call `share_key`.
+GLOBAL int find_alias(u64 own_key)
+{
+	struct script_scratch *script = this_script();
+	struct alias *alias = alias_of(own_key);
+
+	if (!script || !alias)
+		return 0;
+
+	u64 shared = READ_ONCE(alias->shared);
+
+	if ((READ_ONCE(alias->check) ^ shared) == own_key && is_known(shared)) {
+		script->last_key = shared;
+		return 1;
+	}
+	script->visit = HASH_ALL;
+	script->hash = script->is_unshared = 0;
+	return 0;
+}
+
+GLOBAL u64 share_key(u64 own_key)
+{
+	struct script_scratch *script = this_script();
+	struct scratch *state = this_cpu();
+	struct alias *alias = alias_of(own_key);
+
+	if (!script || !state || !alias)
+		return own_key;
+
+	u64 key = script->is_unshared ? own_key : mix(script->hash ^ state->header.lineage_key) | 1;
+
+	script->visit = HASH_ENDS;
+	*alias = (struct alias){ key, key ^ own_key };
+	return key;
+}
+
 // Says whether the caller must now visit the code's memory, and then call `send_description`.
 INLINE int begin_description(struct script_scratch *script, u64 key, u64 code, u64 owner)
 {
 	if (key == script->last_key || is_known(key))
 		return 0;
 	script->description = (struct description_header){ .kind = RECORD_DESCRIPTION, .key = key, .code = code, .owner = owner };
-	script->is_describing = 1;
+	script->visit = DESCRIBE;
 	return 1;
 }
 
@@ -213,9 +283,12 @@ GLOBAL int send_description(void)
 
 	u64 bytes = sizeof script->description + script->description.length;
 
-	script->is_describing = 0;
+	script->visit = HASH_ENDS;
 	refill_allowance(state);
-	if (!spend_allowance(state, bytes))
+	// What spares every sibling a description may take the part of the ring that is kept for samples.
+	if (script->is_forked && state->copy_allowance >= (s64)bytes)
+		state->copy_allowance -= bytes;
+	else if (!spend_allowance(state, bytes))
 		return 0;
 	OPAQUE(bytes);
 	if (bytes <= sizeof script->description + sizeof script->excerpts &&

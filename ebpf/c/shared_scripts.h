@@ -18,7 +18,8 @@ enum script_outcome {
 
 // A layout is offsets, sizes and masks from scripts/add-layout. What a release lacks is 0.
 struct python_layout {
-	u32 thread_id, thread_cframe, thread_frame, thread_base_frame;
+	u32 thread_id, thread_cframe, cframe_previous, thread_frame, thread_base_frame;
+	u32 thread_stack_chunk, thread_stack_top, thread_exception, exception_previous, exception_to_frame, code_frame_words;
 	u32 frame_bytes, frame_previous, frame_code, frame_instruction, frame_locals;
 	u32 frame_owner, frame_is_entry, frame_copy_index, generator_owner, shim_owner;
 	u32 instruction_unit; // 0 where a frame holds a pointer, not an index
@@ -46,6 +47,9 @@ struct ruby_layout {
 	u32 class_is_singleton, class_path, class_attached;
 	u32 vm_shapes, shape_bytes, shape_name, shape_count, shape_parent;
 	u32 vm_heap, heap_flags, heap_is_collecting; // from the code of rb_during_gc
+	// The ways to names, which only the recipe of one fork family has.
+	u32 symbols_low, symbols_high; // the halves of the address of the variable that holds the table
+	u32 block_pointer, block_first_name, class_extension, class_variables, id_class_path, id_attached;
 };
 
 // What the flags of a Ruby object mean in every supported release.
@@ -56,11 +60,18 @@ struct ruby_layout {
 #define RUBY_STORAGE_FLAG (2 << RUBY_USER_SHIFT)
 #define RUBY_STRING_LENGTH_SHIFT (RUBY_USER_SHIFT + 2)
 #define RUBY_STRING_LENGTH_MASK 0x1f
+// The table of symbols is an array of blocks, each with a name and a symbol for this many ids.
+#define RUBY_BLOCK_IDS 512
+#define RUBY_SYMBOL_ENTRY_BYTES 16
+// Below its number, an id that is no operator says what kind of name it is.
+#define RUBY_ID_KIND_BITS 4
+// The low bits of a method's definition say what kind it is.
+#define RUBY_DEFINITION_KIND_MASK 15
 enum ruby_type { RUBY_CLASS = 2, RUBY_MODULE = 3, RUBY_STRING = 5, RUBY_ARRAY = 7, RUBY_SYMBOL = 0x14, RUBY_MEMO = 0x1a };
 
 #define MAX_HOPS 3
 #define THREAD_PATHS 4
-#define LAYOUT_WORDS 60
+#define LAYOUT_WORDS 68
 
 // From the thread pointer to the interpreter's state for that thread: add a hop, load, repeat.
 struct thread_path {
@@ -68,7 +79,7 @@ struct thread_path {
 	u32 length;
 };
 
-// All that a walk needs. It holds no address, so it serves every process of an executable.
+// All that a walk needs. One that holds no address can be tried on every process of an executable.
 struct recipe {
 	u64 key;
 	u32 language;
@@ -92,8 +103,16 @@ enum script_flag {
 	SCRIPT_IS_MOVING = 16,
 };
 
+// From Python 3.11 each call of the eval loop keeps a record on the native stack. The first frame's `flags`
+// say how many words above the stack pointer the innermost record is, and the frame pointer. 0 is unknown,
+// and the highest number stands for any beyond it too.
+#define RECORD_DISTANCE_SHIFT 8
+#define FRAME_DISTANCE_SHIFT 20
+#define MAX_DISTANCE_WORDS 0xfff
+
 struct script_frame {
 	// Stands for one piece of code in one process, never for its successor at the same address.
+	// Or for all code with the same names and lines in the forked processes of one family.
 	// 0 in a frame that is there only for its flags.
 	u64 key;
 	// Python: bytes into the bytecode. Ruby: the low half of the instruction's address.
@@ -121,13 +140,21 @@ struct excerpt_header {
 	u64 length;
 };
 
+enum description_flag {
+	// Ruby: the excerpts have the names of class and method too.
+	DESCRIPTION_HAS_NAMES = 1,
+	DESCRIPTION_IS_SINGLETON = 2,
+};
+
 // Precedes the first sample with this key. Followed by `length` bytes of excerpts: the memory
 // that names the code, as it was at that moment.
 struct description_header {
 	u16 kind;
-	u16 is_from_probes; // then `code` and `owner` are the texts of its name and its file
+	u8 is_from_probes; // then `code` and `owner` are the texts of its name and its file
+	u8 flags;
 	u32 length;
 	u64 key;
 	u64 code;  // Python: the code object. Ruby: the iseq, or 0 for a C method
 	u64 owner; // Python before 3.11: the name of the class. Ruby: the method entry. May be 0
+	u64 class_name, method_name; // Ruby's strings, or 0 for an anonymous class and for an iseq
 };

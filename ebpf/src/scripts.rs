@@ -6,8 +6,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::StackCopy;
 use crate::shared::{
-    DescriptionHeader, ExcerptHeader, MAX_USER_FRAMES, Outcome, RECORD_DESCRIPTION, Recipe, Registers,
-    SampleHeader, ScriptFrame, ScriptHeader,
+    DESCRIPTION_HAS_NAMES, DescriptionHeader, ExcerptHeader, MAX_USER_FRAMES, Outcome, RECORD_DESCRIPTION,
+    Recipe, Registers, SampleHeader, ScriptFrame, ScriptHeader,
 };
 
 /// The memory that names one piece of script code, as it was when the code was first sampled.
@@ -36,6 +36,11 @@ impl Description {
             .max_by_key(|bytes| bytes.len())
     }
 
+    /// Whether the excerpts have the names of a Ruby method and its class.
+    pub fn has_names(&self) -> bool {
+        u32::from(self.header.flags) & DESCRIPTION_HAS_NAMES != 0
+    }
+
     pub fn size_bytes(&self) -> usize {
         size_of::<Self>() + self.excerpts.len()
     }
@@ -43,9 +48,20 @@ impl Description {
 
 /// The `executable_key` that the samples of a program will have. It is `executable_key` in C.
 pub fn executable_key(inode: u64, size: u64) -> u64 {
+    key_from(size << 32 ^ u64::from(inode as u32))
+}
+
+fn key_from(value: u64) -> u64 {
     let stir = |value: u64| (value ^ value >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
-    let value = stir(stir(size << 32 ^ u64::from(inode as u32)));
+    let value = stir(stir(value));
     value ^ value >> 32 | 1
+}
+
+impl SampleHeader {
+    /// Stands for the executable in the sample's cgroups. It is `service_key` in C.
+    pub fn service_key(&self) -> u64 {
+        key_from(self.executable_key ^ self.cgroup_key)
+    }
 }
 
 #[derive(Default)]

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::memory::SharedMemory;
 use crate::shared::{
     Bucket, DIRECTORY_BUCKETS, DIRECTORY_WAYS, Generation, KEY_PROCESS, KEY_RECIPE, KEY_TRACES, MAX_MAPPINGS,
-    Mapping, MappingList, Recipe, SLAB_SHIFT, SLAB_SLACK_WORDS, SLAB_WORDS, TraceRecipe,
+    Mapping, MappingList, Recipe, SLAB_SHIFT, SLAB_SLACK_WORDS, SLAB_WORDS, SampleHeader, TraceRecipe,
 };
 use crate::{Chunk, Error};
 
@@ -116,6 +116,18 @@ impl TableStore {
     pub fn recipe(&self, key: u64) -> Option<Recipe> {
         let (recipe, _) = Recipe::read_from_prefix(self.record(KEY_RECIPE | (key >> 1) as u32)?).ok()?;
         (recipe.key == key).then_some(recipe)
+    }
+
+    /// The one that the kernel side chooses for this sample's process.
+    pub fn recipe_for(&self, header: &SampleHeader) -> Option<Recipe> {
+        let general = self.recipe(header.executable_key)?;
+        self.recipe(header.lineage_key).or_else(|| self.recipe(header.service_key())).or(Some(general))
+    }
+
+    pub fn remove_recipe(&mut self, key: u64) {
+        if self.recipe(key).is_some() {
+            self.remove(KEY_RECIPE | (key >> 1) as u32);
+        }
     }
 
     pub fn insert_recipe(&mut self, recipe: &Recipe) {

@@ -93,10 +93,19 @@ static void print_frames(void)
 #elif SINCE(11)
 	FIELD(thread_cframe, PyThreadState, cframe);
 	FIELD(thread_frame, _PyCFrame, current_frame);
+	FIELD(cframe_previous, _PyCFrame, previous);
 	FIELD(frame_code, _PyInterpreterFrame, f_code);
 	FIELD(frame_instruction, _PyInterpreterFrame, prev_instr);
 #endif
 
+#if SINCE(12) && !SINCE(13)
+	FIELD(thread_stack_chunk, PyThreadState, datastack_chunk);
+	FIELD(thread_stack_top, PyThreadState, datastack_top);
+	FIELD(thread_exception, PyThreadState, exc_info);
+	FIELD(exception_previous, _PyErr_StackItem, previous_item);
+	VALUE(exception_to_frame, offsetof(PyGenObject, gi_iframe) - offsetof(PyGenObject, gi_exc_state));
+	FIELD(code_frame_words, PyCodeObject, co_framesize);
+#endif
 #if SINCE(12)
 	FIELD(code_version, PyCodeObject, co_version);
 #elif SINCE(11)

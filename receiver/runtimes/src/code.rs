@@ -28,6 +28,8 @@ pub struct Named {
     pub c_function: Option<u64>,
     /// What the machine code of a JavaScript function is known by.
     pub identity: u64,
+    /// Ruby's instructions are labels in its eval loop. This is one, in the file's own numbering, or 0.
+    pub eval_label: u32,
 }
 
 /// From positions in code to lines.

@@ -1,7 +1,8 @@
 //! Merges a native stack and a script stack into the order of their calls.
 //!
 //! Each call of the eval loop runs a *segment* of the script frames. The interpreter marks where
-//! each begins, so the n-th segment goes after the n-th native frame of the eval loop.
+//! each begins, so the n-th segment goes after the n-th native frame of the eval loop. Where the two
+//! cannot be matched for certain, the native frames whose place is in doubt are left out.
 
 use std::ops::Range;
 
@@ -12,7 +13,12 @@ pub enum Role {
     Eval,
     /// The rest of that call.
     InnerEval,
+    /// Ruby's compiled code.
     Jit,
+    /// Other code that no file backs. The walk through it may have skipped its callers.
+    Generated,
+    /// Where foreign code has Python run a source text.
+    Launch,
     /// Other code in the interpreter's file.
     Interpreter,
     Foreign,
@@ -34,52 +40,65 @@ pub enum Slot {
     Script(usize),
 }
 
-/// Both stacks, and the result, are root first. Native frames come with their run-time addresses.
-/// Where the two stacks reach their roots, they are matched from there, because a call of the eval
-/// loop and its segment do not begin or end at the same instruction. Otherwise from their leaves.
-pub fn interleave(native: &[(Role, u64)], script: &[Step], are_whole: bool, merged: &mut Vec<Slot>) {
-    let evals = native.iter().filter(|(role, _)| *role == Role::Eval).count();
-    let mut segments = script.chunk_by(|_, next| !next.is_entry).peekable();
-    let total = segments.clone().count();
-    // C methods that the program which embeds the interpreter has called.
-    let has_prelude = are_whole && script.first().is_some_and(|first| !first.is_entry);
+/// What is known of a sample beside its frames.
+#[derive(Clone, Copy, Debug)]
+pub struct Evidence {
+    pub is_native_whole: bool,
+    pub is_script_whole: bool,
+    /// Whether the innermost call of the eval loop runs the innermost segment, where that can be told.
+    pub runs_last_segment: Option<bool>,
+    /// Each native stack has its own script stack, whose segments begin just before their calls.
+    pub is_ruby: bool,
+}
 
-    // A coroutine library may leave the native frames of other script stacks underneath.
-    let is_at_leaf = native
-        .iter()
-        .rev()
-        .take_while(|(role, _)| *role != Role::Eval)
-        .all(|(role, _)| *role != Role::Foreign);
-    let from_root = are_whole && evals <= total + usize::from(is_at_leaf);
-    let (mut idle_evals, early_segments) = match from_root {
-        true => (0, usize::from(has_prelude)),
-        false => (evals.saturating_sub(total), total.saturating_sub(evals)),
-    };
+/// Both stacks, and the result, are root first. Native frames come with their run-time addresses.
+/// Says whether the stacks fit, and so the result has every frame.
+pub fn interleave(
+    native: &[(Role, u64)],
+    script: &[Step],
+    evidence: Evidence,
+    merged: &mut Vec<Slot>,
+) -> bool {
+    let evals = native.iter().filter(|(role, _)| *role == Role::Eval).count();
+    let entries = script.iter().filter(|step| step.is_entry).count();
+    let may_be_ahead = evidence.is_ruby && script.last().is_some_and(|leaf| leaf.is_entry);
+    // A call of the eval loop and its segment do not begin or end at the same instruction.
+    let fits = evidence.is_native_whole
+        && evidence.is_script_whole
+        && match evals as isize - entries as isize {
+            0 => evidence.runs_last_segment != Some(false),
+            1 if evidence.is_ruby => true,
+            1 => {
+                !is_launched(native)
+                    && !evidence.runs_last_segment.unwrap_or_else(|| may_have_switched(native))
+            }
+            -1 => may_be_ahead,
+            _ => false,
+        };
 
     let mut merger = Merger { native, script, merged, next_native: 0, next_script: 0 };
-    for segment in segments.by_ref().take(early_segments) {
-        if from_root {
-            merger.place_segment(segment.len());
-        } else {
-            merger.script_until(merger.next_script + segment.len());
-        }
+    if fits {
+        merger.match_from_root();
+    } else if !script.is_empty() {
+        let lacks_evals = evidence.is_native_whole && evals < entries;
+        merger.keep_ends(evidence, lacks_evals, may_be_ahead);
     }
-    while let Some(eval) = merger.next_eval().filter(|_| segments.peek().is_some()) {
-        let inner =
-            native[eval + 1..].iter().take_while(|(role, _)| matches!(role, Role::InnerEval | Role::Jit));
-        merger.native_until(eval + 1 + inner.count());
-        if idle_evals > 0 {
-            idle_evals -= 1;
-        } else if let Some(segment) = segments.next() {
-            merger.place_segment(segment.len());
-        }
-    }
-    // With no eval loop in sight, all that is certain is that foreign code at the leaf was called by the rest.
-    let leaf =
-        native.iter().rposition(|(role, _)| *role != Role::Foreign).map_or(native.len(), |last| last + 1);
-    merger.native_until(leaf);
-    merger.script_until(script.len());
     merger.native_until(native.len());
+    fits
+}
+
+/// Whether the innermost call may belong to a subinterpreter, whose state the thread need not point to.
+fn is_launched(native: &[(Role, u64)]) -> bool {
+    let callers = native.rsplit(|(role, _)| *role == Role::Eval).nth(1);
+    callers.into_iter().flatten().any(|(role, _)| *role == Role::Launch)
+}
+
+/// Whether a library, such as one for coroutines, may have put aside the segment of the outermost call.
+/// Otherwise a call without a segment is the innermost one, unless that is at work in foreign code.
+fn may_have_switched(native: &[(Role, u64)]) -> bool {
+    let mut calls = native.split(|(role, _)| *role == Role::Eval).skip(1);
+    let ends = [calls.next(), calls.last()];
+    ends.into_iter().flatten().flatten().any(|(role, _)| matches!(role, Role::Foreign | Role::Generated))
 }
 
 struct Merger<'a> {
@@ -91,6 +110,50 @@ struct Merger<'a> {
 }
 
 impl Merger<'_> {
+    fn match_from_root(&mut self) {
+        for segment in self.script.chunk_by(|_, next| !next.is_entry) {
+            // Without an entry, these are C methods that a fiber or an embedding program has called.
+            if segment[0].is_entry {
+                self.native_until(
+                    self.next_eval().map_or(self.foreign_leaf(), |eval| self.end_of_call(eval)),
+                );
+            }
+            self.place_segment(segment.len());
+        }
+    }
+
+    /// Keeps the native frames that are certain to come before all script frames, or after.
+    fn keep_ends(&mut self, evidence: Evidence, lacks_evals: bool, may_be_ahead: bool) {
+        let (native, script) = (self.native, self.script);
+        let last = |wanted| native.iter().rposition(|&(role, _)| role == wanted);
+        if evidence.is_native_whole {
+            let first_eval = self.next_eval().filter(|_| !lacks_evals && !script[0].is_c_method);
+            let foreign_root = native.iter().take_while(|(role, _)| *role == Role::Foreign).count();
+            self.native_until(first_eval.map_or(foreign_root, |eval| self.end_of_call(eval)));
+        }
+        let leaf = match (last(Role::Eval), last(Role::Generated)) {
+            (eval, generated @ Some(index)) if generated > eval => index,
+            _ if lacks_evals || may_be_ahead => self.foreign_leaf(),
+            (eval, _) => eval.map_or(0, |eval| self.end_of_call(eval)),
+        };
+        self.next_native = self.next_native.max(leaf);
+        let last_entry = script.iter().rposition(|step| step.is_entry).unwrap_or(0);
+        self.script_until(last_entry);
+        self.place_segment(script.len() - last_entry);
+    }
+
+    /// Where the foreign code at the leaf begins, which all the rest has called.
+    fn foreign_leaf(&self) -> usize {
+        self.native.iter().rposition(|(role, _)| *role != Role::Foreign).map_or(0, |last| last + 1)
+    }
+
+    fn end_of_call(&self, eval: usize) -> usize {
+        let inner = self.native[eval + 1..]
+            .iter()
+            .take_while(|(role, _)| matches!(role, Role::InnerEval | Role::Jit));
+        eval + 1 + inner.count()
+    }
+
     fn next_eval(&self) -> Option<usize> {
         (self.next_native..self.native.len()).find(|&index| self.native[index].0 == Role::Eval)
     }
@@ -130,13 +193,22 @@ mod tests {
 
     use super::*;
 
-    /// Native: `E` eval, `e` inner, `i` interpreter, else foreign. Script: `A` begins a segment,
-    /// `a` does not, and a digit is the C method behind the native frame with that digit.
-    fn merge(native: &str, script: &str, are_whole: bool) -> String {
+    const PYTHON: Evidence =
+        Evidence { is_native_whole: true, is_script_whole: true, runs_last_segment: None, is_ruby: false };
+    const RUBY: Evidence = Evidence { is_ruby: true, ..PYTHON };
+    const RUNNING: Evidence = Evidence { runs_last_segment: Some(true), ..PYTHON };
+    const BETWEEN: Evidence = Evidence { runs_last_segment: Some(false), ..PYTHON };
+
+    /// Native: `E` eval, `e` inner, `i` interpreter, `l` launch, `g` generated, else foreign. Script: `A` begins a
+    /// segment, `a` does not, and a digit is the C method behind the native frame with that digit.
+    /// The result starts with `!` if they do not fit.
+    fn merge(native: &str, script: &str, evidence: Evidence) -> String {
         let role = |letter| match letter {
             b'E' => Role::Eval,
             b'e' => Role::InnerEval,
             b'i' => Role::Interpreter,
+            b'l' => Role::Launch,
+            b'g' => Role::Generated,
             _ => Role::Foreign,
         };
         let step = |letter: u8| Step {
@@ -146,43 +218,67 @@ mod tests {
         };
         let frames: Vec<_> = native.bytes().map(|letter| (role(letter), letter.into())).collect();
         let mut merged = Vec::new();
-        interleave(&frames, &script.bytes().map(step).collect::<Vec<_>>(), are_whole, &mut merged);
+        let fits = interleave(&frames, &script.bytes().map(step).collect::<Vec<_>>(), evidence, &mut merged);
         let show = |slot| match slot {
             Slot::Native(index) => native[index..=index].into(),
             Slot::Script(index) => format!("({})", &script[index..=index]),
         };
-        merged.into_iter().map(show).collect()
+        String::from(if fits { "" } else { "!" }) + &merged.into_iter().map(show).collect::<String>()
     }
 
     #[test]
     fn segments_follow_their_eval_loops() {
-        assert_eq!(merge("xEeixiEey", "AbC", true), "xEe(A)(b)ixiEe(C)y");
-        assert_eq!(merge("xEi1i2iE", "A12B", true), "xE(A)i(1)1i(2)2iE(B)");
-        assert_eq!(merge("xi1iE", "1B", true), "xi(1)1iE(B)");
+        assert_eq!(merge("xEeixiEey", "AbC", RUBY), "xEe(A)(b)ixiEe(C)y");
+        assert_eq!(merge("xEi1i2iE", "A12B", RUBY), "xE(A)i(1)1i(2)2iE(B)");
+        assert_eq!(merge("xi1iE", "1B", RUBY), "xi(1)1iE(B)");
     }
 
     #[test]
     fn a_call_that_is_beginning_or_ending_shifts_nothing() {
-        assert_eq!(merge("xEixiE", "A", true), "xE(A)ixiE");
-        assert_eq!(merge("xEixi", "AB", true), "xE(A)ixi(B)");
+        assert_eq!(merge("xEixiE", "A", BETWEEN), "xE(A)ixiE");
+        assert_eq!(merge("xEiEixiE", "AB", PYTHON), "xE(A)iE(B)ixiE");
+        assert_eq!(merge("xEixiEy", "A", RUBY), "xE(A)ixiEy");
+        assert_eq!(merge("xEixi", "AB", RUBY), "xE(A)ixi(B)");
     }
 
     #[test]
-    fn cut_stacks_and_coroutines_are_matched_from_the_leaf() {
-        assert_eq!(merge("ixiEy", "AbC", false), "(A)(b)ixiE(C)y");
-        assert_eq!(merge("xEiEiE", "bC", false), "xEiE(b)iE(C)");
-        assert_eq!(merge("xEixiEy", "A", true), "xEixiE(A)y");
-        assert_eq!(merge("xiiy", "Ab", true), "xii(A)(b)y");
+    fn a_call_whose_segment_was_put_aside_does_not_fit() {
+        assert_eq!(merge("xEiEiE", "AB", RUNNING), "!xE(A)(B)");
+        assert_eq!(merge("xEixiEiEi", "AB", PYTHON), "!xE(A)(B)i");
+        assert_eq!(merge("xEixliE", "A", BETWEEN), "!xE(A)");
+        assert_eq!(merge("xEiEy", "A", PYTHON), "!xE(A)y");
+        assert_eq!(merge("xEiEiEi", "A", BETWEEN), "!xE(A)i");
+    }
+
+    #[test]
+    fn a_segment_whose_call_was_skipped_does_not_fit() {
+        assert_eq!(merge("xEiigiy", "AB", PYTHON), "!x(A)(B)giy");
+        assert_eq!(merge("xEigiE", "AB", BETWEEN), "!xE(A)(B)");
+        assert_eq!(merge("xiiy", "Ab", RUBY), "!x(A)(b)y");
+    }
+
+    #[test]
+    fn cut_stacks_keep_the_native_frames_whose_place_is_certain() {
+        assert_eq!(merge("ixiEy", "AbC", Evidence { is_native_whole: false, ..PYTHON }), "!(A)(b)(C)y");
+        assert_eq!(merge("i1y", "Ab1", Evidence { is_native_whole: false, ..RUBY }), "!(A)(b)i(1)1y");
+        assert_eq!(merge("xEiEiEy", "bC", Evidence { is_script_whole: false, ..PYTHON }), "!xE(b)(C)y");
+        assert_eq!(merge("xEiEy", "", Evidence { is_script_whole: false, ..PYTHON }), "!xEiEy");
     }
 
     proptest! {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn both_stacks_survive_in_order(native in "[Eeix12]{0,12}", script in "[Ab12]{0,12}", are_whole: bool) {
-            let merged = merge(&native, &script, are_whole);
-            let parts: Vec<_> = merged.split(['(', ')']).collect();
-            prop_assert_eq!(parts.iter().copied().step_by(2).collect::<String>(), native);
+        fn both_stacks_keep_their_order(
+            native in "[Eeigx12]{0,12}",
+            script in "[Ab12]{0,12}",
+            (is_native_whole, is_script_whole, runs_last_segment, is_ruby) in any::<(bool, bool, Option<bool>, bool)>(),
+        ) {
+            let merged = merge(&native, &script, Evidence { is_native_whole, is_script_whole, runs_last_segment, is_ruby });
+            let parts: Vec<_> = merged.trim_start_matches('!').split(['(', ')']).collect();
+            let (kept, mut all) = (parts.iter().copied().step_by(2).collect::<String>(), native.chars());
+            prop_assert!(kept.chars().all(|letter| all.any(|other| other == letter)));
+            prop_assert!(merged.starts_with('!') || kept == native);
             prop_assert_eq!(parts.iter().copied().skip(1).step_by(2).collect::<String>(), script);
         }
     }

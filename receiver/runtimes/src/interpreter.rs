@@ -1,8 +1,7 @@
 //! What all languages have in common.
 
-use std::hash::{DefaultHasher, Hasher};
-use std::ops::Range;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
 
 use stacktap_binary::Executable;
 use stacktap_ebpf::Description;
@@ -10,7 +9,7 @@ use stacktap_ebpf::shared::{LANGUAGE_JAVA, LANGUAGE_JAVASCRIPT, LANGUAGE_PYTHON,
 use zerocopy::IntoBytes;
 
 use crate::code::base_name;
-use crate::eval_loop::function_parts;
+use crate::eval_loop::EvalLoop;
 use crate::hotspot::{self, HotSpot};
 use crate::memory::Described;
 use crate::python::{self, Python};
@@ -19,11 +18,11 @@ use crate::threads::find_paths;
 use crate::v8::{self, V8};
 use crate::{Language, LiveMemory, MachineCode, Named, Options, Role, Unsupported};
 
-/// An interpreter has two or three functions that call its eval loop.
-const MAX_EVAL_PARTS: usize = 16;
+/// Secret, so that no process can make up a layout that passes for another.
+static LAYOUT_HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 enum Runtime {
-    Python(Python),
+    Python(Arc<Python>),
     /// One whose frames can only come from its probes.
     ProbedPython,
     Ruby(Box<Ruby>),
@@ -31,14 +30,15 @@ enum Runtime {
     V8(Box<V8>),
 }
 
-/// A file that holds an interpreter. It serves every process that maps the file.
+/// A file that holds an interpreter, and what one process and its forks have shown of it.
 pub struct Interpreter {
     runtime: Runtime,
     executable: Arc<Executable>,
     full_paths: bool,
     recipe: Recipe,
-    /// In the file's own numbering.
-    eval_parts: RwLock<Vec<(Range<u64>, Role)>>,
+    /// Where the file exports it, in the file's own numbering.
+    eval_function: Option<u64>,
+    eval_loop: EvalLoop,
 }
 
 impl Interpreter {
@@ -49,10 +49,10 @@ impl Interpreter {
         }
         let marks = [python::EVAL_FUNCTION, ruby::GC_FUNCTION, hotspot::STRUCT_TABLE, v8::FIRST_CONSTANT];
         let has_steppers = cfg!(target_arch = "x86_64");
-        let (runtime, eval) = match executable.symbols(marks) {
+        let (runtime, eval_function) = match executable.symbols(marks) {
             [Some(eval), ..] if options.python || options.python_probes => {
                 let runtime = match options.python.then(|| Python::new(executable)) {
-                    Some(Ok(python)) => Runtime::Python(python),
+                    Some(Ok(python)) => Runtime::Python(Arc::new(python)),
                     Some(Err(unsupported)) if !options.python_probes => return Err(unsupported),
                     _ => Runtime::ProbedPython,
                 };
@@ -76,15 +76,28 @@ impl Interpreter {
             Runtime::HotSpot(_) => (LANGUAGE_JAVA, hotspot::STRUCT_TABLE.as_bytes()),
             Runtime::V8(v8) => (LANGUAGE_JAVASCRIPT, v8.layout.offsets.as_bytes()),
         };
-        let mut hasher = DefaultHasher::new();
-        hasher.write(layout);
-        let mut recipe = Recipe { language, layout_id: hasher.finish() as u32 | 1, ..Recipe::default() };
-        recipe.layout.as_mut_bytes()[..layout.len()].copy_from_slice(layout);
+        let layout_id = LAYOUT_HASHER.hash_one((language, layout)) as u32 | 1;
+        let recipe = with_layout(Recipe { language, layout_id, ..Recipe::default() }, layout);
 
         let (executable, full_paths) = (Arc::clone(executable), options.full_paths);
-        let interpreter = Self { runtime, executable, full_paths, recipe, eval_parts: RwLock::default() };
-        eval.inspect(|&address| interpreter.learn_eval(address, Role::Eval));
-        Ok(Some(interpreter))
+        let eval_loop = EvalLoop::default();
+        // While the file is sure to be open.
+        eval_function.inspect(|&address| eval_loop.find(&executable, address));
+        Ok(Some(Self { runtime, executable, full_paths, recipe, eval_function, eval_loop }))
+    }
+
+    /// For another process and its forks. What one process says must not choose the names of another,
+    /// so this has only what the file says, and suggestions that the process has to bear out.
+    pub fn for_family(&self) -> Self {
+        let runtime = match &self.runtime {
+            Runtime::Python(python) => Runtime::Python(Arc::clone(python)),
+            Runtime::ProbedPython => Runtime::ProbedPython,
+            Runtime::Ruby(ruby) => Runtime::Ruby(Box::new(ruby.for_family())),
+            Runtime::HotSpot(_) => Runtime::HotSpot(Box::default()),
+            Runtime::V8(v8) => Runtime::V8(Box::new(v8.for_family())),
+        };
+        let (executable, eval_loop) = (Arc::clone(&self.executable), self.eval_loop.for_family());
+        Self { runtime, executable, eval_loop, ..*self }
     }
 
     pub fn language(&self) -> Language {
@@ -119,6 +132,13 @@ impl Interpreter {
         self.recipe.layout_id
     }
 
+    /// `recipe` with the ways to names that this family has proven. The kernel side needs those to
+    /// tell which code the family's forks have in common.
+    pub fn family_recipe(&self, recipe: Recipe, bias: u64) -> Option<Recipe> {
+        let Runtime::Ruby(ruby) = &self.runtime else { return None };
+        Some(with_layout(recipe, ruby.family_layout(bias)?.as_bytes()))
+    }
+
     /// Checks the layout against a thread of a live process. `None` if the thread has no state in
     /// the interpreter, or none yet, or if that is laid out otherwise. The recipe lacks its key.
     pub fn attach(&self, memory: LiveMemory, thread_pointer: u64) -> Option<Recipe> {
@@ -133,13 +153,12 @@ impl Interpreter {
         Some(Recipe { paths, ..self.recipe })
     }
 
-    /// The recipe for one JVM, without its key. `Ok(None)` while the JVM is starting.
+    /// The recipe for one JVM. `Ok(None)` while the JVM is starting.
     pub fn locate_jvm(&self, memory: LiveMemory, bias: u64) -> Result<Option<Recipe>, Unsupported> {
         let Runtime::HotSpot(hotspot) = &self.runtime else { return Ok(None) };
         Ok(hotspot.locate(&memory, &self.executable, bias)?.map(|offsets| {
-            let mut recipe = self.recipe;
-            recipe.layout.as_mut_bytes()[..size_of_val(&offsets)].copy_from_slice(offsets.as_bytes());
-            recipe
+            let recipe = with_layout(self.recipe, offsets.as_bytes());
+            Recipe { key: LAYOUT_HASHER.hash_one(recipe) | 1, ..recipe }
         }))
     }
 
@@ -178,8 +197,8 @@ impl Interpreter {
     }
 
     /// Whether [`Self::name`] can get by without the live process, as a rule.
-    pub fn is_self_describing(&self) -> bool {
-        matches!(self.language(), Language::Python | Language::Java)
+    pub fn is_self_describing(&self, description: &Description) -> bool {
+        matches!(self.language(), Language::Python | Language::Java) || description.has_names()
     }
 
     /// `bias` leads from the process's addresses in this file to the file's own, wrapping.
@@ -192,11 +211,9 @@ impl Interpreter {
             Runtime::HotSpot(hotspot) => hotspot.name(&memory)?,
             Runtime::V8(v8) => v8.name(&memory)?,
             Runtime::Ruby(ruby) => {
-                // Ruby's instructions are the addresses of labels in its eval loop.
-                if let Some(label) = ruby.first_instruction(&memory).filter(|_| !self.knows_eval_loop()) {
-                    self.learn_eval(label.wrapping_add(bias), Role::InnerEval);
-                }
-                ruby.name(&memory, &self.executable, bias)?
+                let label = ruby.first_instruction(&memory).map(|label| label.wrapping_add(bias));
+                let eval_label = label.and_then(|label| label.try_into().ok()).unwrap_or(0);
+                Named { eval_label, ..ruby.name(&memory, &self.executable, bias)? }
             }
         };
         if !self.full_paths {
@@ -216,56 +233,30 @@ impl Interpreter {
     }
 
     pub fn knows_eval_loop(&self) -> bool {
-        !self.eval_parts.read().unwrap_or_else(PoisonError::into_inner).is_empty()
+        self.eval_loop.is_known()
     }
 
-    fn learn_eval(&self, address: u64, role: Role) {
-        let parts = function_parts(&self.executable, address);
-        let mut known = self.eval_parts.write().unwrap_or_else(PoisonError::into_inner);
-        let room = MAX_EVAL_PARTS.saturating_sub(known.len());
-        known.extend(parts.into_iter().map(|part| (part, role)).take(room));
+    /// Takes the [`Named::eval_label`] of code that this family runs.
+    pub fn learn_eval_loop(&self, label: u32) {
+        self.eval_loop.find(&self.executable, label.into());
     }
 
-    /// Finds the eval loop among the frames, root first, that come as [`Role::Interpreter`].
-    pub fn assign_roles(&self, frames: &mut [(Role, u64)], bias: u64) {
-        let mut unknown_caller = None;
-        {
-            let parts = self.eval_parts.read().unwrap_or_else(PoisonError::into_inner);
-            let mut caller = (Role::Foreign, 0);
-            for (role, address) in frames.iter_mut() {
-                let in_file = address.wrapping_add(bias);
-                if *role == Role::Interpreter {
-                    *role = parts
-                        .iter()
-                        .find(|(part, _)| part.contains(&in_file))
-                        .map_or(*role, |&(_, role)| role);
-                }
-                if *role == Role::InnerEval && caller.0 == Role::Interpreter && parts.len() < MAX_EVAL_PARTS {
-                    unknown_caller = Some(caller.1);
-                }
-                // Ruby's loop is entered through one function, or through two after an exception.
-                let is_second =
-                    *role == Role::Eval && caller.0 == Role::Eval && self.language() == Language::Ruby;
-                caller = (*role, in_file);
-                if is_second {
-                    *role = Role::InnerEval;
-                }
-            }
+    /// Finds the eval loop among the frames, root first, that come as [`Role::Interpreter`], and says
+    /// whether it is known. Unless that is to order frames, another family's word for its place will do.
+    pub fn assign_roles(&self, frames: &mut [(Role, u64)], bias: u64, is_for_order: bool) -> bool {
+        let Some(address) = self.eval_function else {
+            return self.eval_loop.assign_callers_roles(&self.executable, frames, bias, !is_for_order);
+        };
+        self.eval_loop.find(&self.executable, address);
+        self.eval_loop.assign_own_roles(frames, bias);
+        if let Runtime::Python(python) = &self.runtime {
+            python.find_launches(frames, bias);
         }
-        // That function stays on the stack when compiled code runs in the loop's place.
-        if let Some(address) = unknown_caller {
-            self.learn_eval(address, Role::Eval);
-            let mut parts = self.eval_parts.write().unwrap_or_else(PoisonError::into_inner);
-            if !parts.iter().any(|(part, _)| part.contains(&address)) {
-                parts.push((address..address + 1, Role::Eval));
-            }
-            drop(parts);
-            for (role, _) in
-                frames.iter_mut().filter(|(role, _)| matches!(role, Role::Eval | Role::InnerEval))
-            {
-                *role = Role::Interpreter;
-            }
-            self.assign_roles(frames, bias);
-        }
+        self.knows_eval_loop()
     }
+}
+
+fn with_layout(mut recipe: Recipe, layout: &[u8]) -> Recipe {
+    recipe.layout.as_mut_bytes()[..layout.len()].copy_from_slice(layout);
+    recipe
 }

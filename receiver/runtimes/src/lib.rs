@@ -22,7 +22,7 @@ mod v8;
 
 pub use code::{Lines, Named, ScriptCode};
 pub use compiled::Compiled;
-pub use interleave::{Role, Slot, Step, interleave};
+pub use interleave::{Evidence, Role, Slot, Step, interleave};
 pub use interpreter::Interpreter;
 pub use language::{Language, Options, Unsupported};
 pub use memory::LiveMemory;

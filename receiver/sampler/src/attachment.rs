@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use hashbrown::HashMap;
 use stacktap_binary::within_deadline;
 use stacktap_ebpf::shared::{Recipe, SCRIPT_NO_INTERPRETER, SampleHeader};
 use stacktap_ebpf::{Clock, TableStore};
@@ -29,10 +30,12 @@ const MAX_WARNINGS: usize = 64;
 const SLOW_READING: u64 = SECOND / 10;
 /// The first readings also search the interpreter's tables, which takes long on a busy host.
 const FREE_SLOW_READINGS: u32 = 8;
+const SWEEP_PERIOD: u64 = 2 * SECOND;
 
 /// The interpreter in one process.
 #[derive(Clone)]
 pub struct Hosted {
+    /// Shared only with its forks.
     pub interpreter: Arc<Interpreter>,
     pub code: Rc<Code>,
     /// From a run-time address to the file's own, wrapping.
@@ -47,6 +50,8 @@ pub struct Hosted {
     /// For the readings that are not slow.
     patience: Patience,
     pub jvm: Jvm,
+    /// Keeps its family's recipe in the store.
+    recipe_hold: Option<Rc<()>>,
     attempts: u32,
     next_attempt: u64,
 }
@@ -63,7 +68,7 @@ impl Hosted {
                 && !(Rc::ptr_eq(&known.code, code) && is_in_place)
         });
         if is_news {
-            let (interpreter, code) = (Arc::clone(interpreter), Rc::clone(code));
+            let (interpreter, code) = (Arc::new(interpreter.for_family()), Rc::clone(code));
             *known = Some(Self {
                 interpreter,
                 code,
@@ -74,6 +79,7 @@ impl Hosted {
                 slow_readings: 0,
                 patience: Patience::default(),
                 jvm: Jvm::Sought,
+                recipe_hold: None,
                 attempts: 0,
                 next_attempt: 0,
             });
@@ -127,7 +133,7 @@ impl Hosted {
     pub fn attach_ahead(&self, pid: u32, key: u64, tables: &mut TableStore) {
         let (interpreter, memory) = (Arc::clone(&self.interpreter), LiveMemory { pid, tid: pid });
         let attempt = Attempt { interpreter, memory, bias: self.bias, thread_pointer: None, key };
-        let _ = self.interpreter.has_layout() && attempt.make(tables) && attempt.prepare();
+        let _ = self.interpreter.has_layout() && attempt.make(tables).is_some() && attempt.prepare();
     }
 }
 
@@ -147,11 +153,11 @@ impl Attempt {
             .unwrap_or(false)
     }
 
-    fn make(&self, tables: &mut TableStore) -> bool {
+    fn make(&self, tables: &mut TableStore) -> Option<Recipe> {
         let Self { interpreter, memory, thread_pointer, key, .. } = self.clone();
         let attach = move || interpreter.attach(memory, thread_pointer.or_else(|| memory.thread_pointer())?);
         let recipe = within_deadline(procfs::lane_of(memory.pid), move || Ok(attach())).ok().flatten();
-        recipe.inspect(|&recipe| tables.insert_recipe(&Recipe { key, ..recipe })).is_some()
+        recipe.inspect(|&recipe| tables.insert_recipe(&Recipe { key, ..recipe }))
     }
 }
 
@@ -159,9 +165,28 @@ impl Attempt {
 pub struct Attacher {
     /// Each with when it is due, and the delay before that.
     eager: Vec<(Attempt, u64, u64)>,
+    /// The keys of the recipes that serve one family, and end with it.
+    families: HashMap<u64, Weak<()>>,
+    next_sweep: u64,
 }
 
 impl Attacher {
+    /// Lets the kernel side give the family's forks the same keys for the same code.
+    pub fn share_names(&mut self, hosted: &mut Hosted, header: &SampleHeader, tables: &mut TableStore) {
+        let present =
+            tables.recipe_for(header).filter(|recipe| recipe.layout_id == hosted.interpreter.layout_id());
+        if let Some(recipe) = present.and_then(|recipe| hosted.interpreter.family_recipe(recipe, hosted.bias))
+        {
+            tables.insert_recipe(&Recipe { key: header.lineage_key, ..recipe });
+            self.hold(hosted, header.lineage_key);
+        }
+    }
+
+    fn hold(&mut self, hosted: &mut Hosted, key: u64) {
+        let known = self.families.entry(key).or_default();
+        *known = Rc::downgrade(hosted.recipe_hold.insert(known.upgrade().unwrap_or_default()));
+    }
+
     /// For a sample in the interpreter that came without script frames.
     pub fn attach(
         &mut self,
@@ -196,8 +221,13 @@ impl Attacher {
             key,
         };
         hosted.begin_attempt(header.time, now);
-        if attempt.make(tables) {
+        if let Some(recipe) = attempt.make(tables) {
             hosted.is_proven = true;
+            if key == header.lineage_key {
+                self.hold(hosted, key);
+                // So that the next process here need not wait, whatever the one that came first has left.
+                tables.insert_recipe(&Recipe { key: header.service_key(), ..recipe });
+            }
         } else if hosted.attempts == 1 && key == header.executable_key && self.eager.len() < MAX_EAGER {
             self.eager.push((attempt, now + FIRST_DELAY, FIRST_DELAY));
         } else if hosted.attempts > ATTEMPTS_TO_WARN
@@ -236,13 +266,18 @@ impl Attacher {
     }
 
     pub fn retry(&mut self, now: u64, tables: &mut TableStore) {
+        if now >= self.next_sweep {
+            self.next_sweep = now + SWEEP_PERIOD;
+            let ended = self.families.extract_if(|_, hold| hold.strong_count() == 0);
+            ended.for_each(|(key, _)| tables.remove_recipe(key));
+        }
         self.eager.retain_mut(|(attempt, due, delay)| {
             if now < *due {
                 return true;
             }
             *delay *= 2;
             *due = now + *delay;
-            let has_recipe = tables.recipe(attempt.key).is_some() || attempt.make(tables);
+            let has_recipe = tables.recipe(attempt.key).is_some() || attempt.make(tables).is_some();
             !(has_recipe && attempt.prepare()) && *delay <= LAST_EAGER_DELAY
         });
     }

@@ -35,17 +35,15 @@ impl BlockedThread {
         let memory = LiveMemory { pid: header.pid, tid: header.tid };
         unwinder.seek_interpreter(walked);
         let interpreter = walked.process.hosted.as_ref().map(|hosted| Arc::clone(&hosted.interpreter));
-        let known = walked.tables.recipe(header.lineage_key).or(walked.tables.recipe(header.executable_key));
+        let known = walked.tables.recipe_for(&header);
 
         let read = move || {
             let stack = copy_stack(memory, registers.value[REG_STACK as usize], header.thread_pointer);
-            let attach = || {
-                Some(Recipe {
-                    key: header.executable_key,
-                    ..interpreter?.attach(memory, header.thread_pointer)?
-                })
-            };
-            let recipe = known.or_else(attach);
+            let own = || interpreter.as_ref()?.attach(memory, header.thread_pointer);
+            // What another process has left under the executable's key may be for another interpreter.
+            let fits =
+                |recipe: &Recipe| interpreter.as_ref().is_none_or(|own| own.layout_id() == recipe.layout_id);
+            let recipe = known.filter(fits).or_else(own);
             let walk = recipe.map(|recipe| {
                 walk_script(&recipe, &mut header, (&registers, &stack), &|address, out| {
                     memory.copy(address, out)
@@ -54,7 +52,9 @@ impl BlockedThread {
             Ok(has_not_run(&header).then(|| (header, stack, recipe, walk.unwrap_or_default())))
         };
         let (header, stack, recipe, walk) = within_deadline(procfs::lane_of(memory.pid), read).ok()??;
-        recipe.inspect(|recipe| walked.tables.insert_recipe(recipe));
+        if let (None, Some(recipe)) = (known, recipe) {
+            walked.tables.insert_recipe(&Recipe { key: header.executable_key, ..recipe });
+        }
         walk.descriptions.into_iter().for_each(|description| names.receive(description));
         Some(Self { header, stack, script_frames: walk.frames })
     }
@@ -73,8 +73,7 @@ pub fn javascript_frames(
     stack: &StackCopy,
     tables: &TableStore,
 ) -> Option<ScriptWalk> {
-    let recipe =
-        tables.recipe(header.executable_key).filter(|recipe| recipe.language == LANGUAGE_JAVASCRIPT)?;
+    let recipe = tables.recipe_for(header).filter(|recipe| recipe.language == LANGUAGE_JAVASCRIPT)?;
     let (mut header, stack, memory) =
         (*header, stack.clone(), LiveMemory { pid: header.pid, tid: header.tid });
     let read = move || {

@@ -28,6 +28,10 @@ pub enum ScriptCut {
     UnreadableStack,
     UnreadableCode,
     NoRoot,
+    /// Both stacks are whole, but they do not match.
+    Misfit,
+    /// Another runtime of the process has the script frames.
+    SecondRuntime,
 }
 
 impl Cut {
@@ -53,6 +57,8 @@ impl Cut {
                             ScriptCut::UnreadableStack => concat!($name, " unreadable stack"),
                             ScriptCut::UnreadableCode => concat!($name, " unreadable code"),
                             ScriptCut::NoRoot => concat!($name, " calls missed"),
+                            ScriptCut::Misfit => concat!($name, " order unknown"),
+                            ScriptCut::SecondRuntime => concat!($name, " beside another runtime"),
                         }
                     };
                 }

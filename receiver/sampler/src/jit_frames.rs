@@ -87,7 +87,10 @@ impl JitFrames {
     pub fn merge(&mut self, sample: &RawSample<'_>, merge: &mut Merge<'_, '_>, stack: &mut Stack) {
         let mut native = std::mem::take(&mut self.native);
         native.extend(stack.frames.drain(stack.frames.len() - stack.user_addresses.len()..));
-        let (mut frames, mut later) = (sample.script_frames, &*stack.resumed.frames);
+        // A recipe for another runtime may have been tried on this process.
+        let is_own = sample.header.layout_id == merge.hosted.interpreter.layout_id();
+        let (mut frames, mut later) =
+            (if is_own { sample.script_frames } else { &[] }, &*stack.resumed.frames);
         let (is_java, out) = (merge.hosted.interpreter.language() == Language::Java, &mut stack.frames);
         for (index, (frame, &address)) in native.drain(..).zip(&stack.user_addresses).enumerate() {
             let frame_pointer =

@@ -1,6 +1,5 @@
 //! Finds where a JVM has its code, and steps through it after a miss.
 
-use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -59,10 +58,8 @@ impl CodeCache {
     fn new(recipe: Recipe) -> Self {
         let (offsets, _) =
             HotspotOffsets::read_from_prefix(recipe.layout.as_bytes()).expect("a layout fits its recipe");
-        let mut hasher = DefaultHasher::new();
-        hasher.write(recipe.as_bytes());
         let addresses = offsets.code_start..offsets.code_start + offsets.code_bytes;
-        Self { recipe: Recipe { key: hasher.finish() | 1, ..recipe }, addresses }
+        Self { recipe, addresses }
     }
 
     /// Gives the kernel side the recipe, and returns the mapping that names it.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
+use rustix::time::{ClockId, clock_gettime};
 use stacktap_binary::within_deadline;
 use stacktap_ebpf::shared::ScriptFrame;
 use stacktap_ebpf::{Description, KeySet};
@@ -21,22 +22,26 @@ use crate::procfs;
 const COMFORTABLE_BYTES: usize = 6 << 20;
 const IDLE_SWEEPS: u8 = 60;
 const MAX_WAITING_BYTES: usize = 4 << 20;
-/// The most that the new code of one sample may hold up the others.
+/// The most that the new code of one sample may hold up the others. On a busy host far more time
+/// passes than the agent gets, so the first counts CPU time.
 const READING_TIME: Duration = Duration::from_millis(100);
+const WAITING_TIME: Duration = Duration::from_secs(1);
 
 pub struct Entry {
     /// `None` if it could not be read.
     pub code: Option<Arc<ScriptCode>>,
     pub base: u32,
     pub identity: u64,
-    pub c_function: Option<Range<u64>>,
+    pub eval_label: u32,
+    /// Empty if there is none.
+    pub c_function: Range<u64>,
     idle_sweeps: u8,
     is_leaving: bool,
 }
 
 pub struct ScriptNames {
     entries: HashMap<u64, Entry>,
-    /// The workers of one server run the same code under keys of their own.
+    /// Processes that are no forks of one another run the same code under keys of their own.
     shared: HashSet<Arc<ScriptCode>>,
     shared_bytes: usize,
     /// Descriptions whose sample is still to come, and whether each has seen a sweep.
@@ -84,8 +89,8 @@ impl ScriptNames {
         Some(entry)
     }
 
-    pub fn has_news(&self) -> bool {
-        !self.waiting.is_empty()
+    pub fn has_news(&self, frames: &[ScriptFrame]) -> bool {
+        !self.waiting.is_empty() && frames.iter().any(|frame| self.waiting.contains_key(&frame.key))
     }
 
     /// Reads the code that these frames are the first to run.
@@ -104,18 +109,18 @@ impl ScriptNames {
         }
         let new: Vec<_> = frames.iter().filter_map(|frame| self.take_waiting(frame.key)).collect();
         let keys: Vec<_> = new.iter().map(|description| description.header.key).collect();
-        let deadline = Instant::now() + READING_TIME;
-        let names = read(new, hosted, live, deadline);
+        let (names, is_in_time) = read(new, hosted, live);
         // What there was no time for gets no entry, and so is described again.
         // Nor does a JavaScript function that the collector has just moved.
-        let is_final = Instant::now() < deadline && hosted.interpreter.language() != Language::JavaScript;
+        let is_final = is_in_time && hosted.interpreter.language() != Language::JavaScript;
         for (key, named) in keys.into_iter().zip(names).filter(|(_, named)| is_final || named.is_some()) {
-            let (base, identity, c_function) =
-                named.as_ref().map_or((0, 0, None), |named| (named.base, named.identity, named.c_function));
-            let code = named.map(|named| self.share(named.code));
-            let c_function = c_function.and_then(&mut function_at);
-            self.entries
-                .insert(key, Entry { code, base, identity, c_function, idle_sweeps: 0, is_leaving: false });
+            let is_named = named.is_some();
+            let Named { code, base, identity, eval_label, c_function } = named.unwrap_or_default();
+            let code = is_named.then(|| self.share(code));
+            let c_function = c_function.and_then(&mut function_at).unwrap_or_default();
+            let entry =
+                Entry { code, base, identity, eval_label, c_function, idle_sweeps: 0, is_leaving: false };
+            self.entries.insert(key, entry);
         }
     }
 
@@ -143,16 +148,13 @@ impl ScriptNames {
             self.free_unused_code();
         }
 
-        // Their samples were excluded or lost.
-        let stale: Vec<_> = self
-            .waiting
-            .iter_mut()
-            .filter_map(|(&key, (_, is_old))| std::mem::replace(is_old, true).then_some(key))
-            .collect();
-        for key in stale {
-            self.take_waiting(key);
+        // Their samples were excluded or lost. Others may be under way that count on them.
+        self.waiting.retain(|&key, (description, is_old)| {
             self.described.remove(key);
-        }
+            self.waiting_bytes -= if *is_old { description.size_bytes() } else { 0 };
+            !std::mem::replace(is_old, true)
+        });
+        self.waiting.shrink_to(2 * self.waiting.len());
     }
 
     fn free_unused_code(&mut self) {
@@ -166,33 +168,43 @@ impl ScriptNames {
     }
 }
 
-/// Goes to the live process, on a helper thread, only for what the descriptions lack.
-fn read(
-    descriptions: Vec<Description>,
-    hosted: &Hosted,
-    live: LiveMemory,
-    deadline: Instant,
-) -> Vec<Option<Named>> {
-    let (interpreter, bias) = (Arc::clone(&hosted.interpreter), hosted.bias);
+/// Says whether the calling thread has time left.
+fn timer() -> impl Fn() -> bool {
+    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let (start, used_before) = (Instant::now(), used());
+    move || match start.elapsed() {
+        passed if passed < READING_TIME => true,
+        passed => passed < WAITING_TIME && used() - used_before < READING_TIME,
+    }
+}
+
+/// Goes to the live process, on a helper thread, only for what the descriptions lack. Also says
+/// whether there was time for all.
+fn read(descriptions: Vec<Description>, hosted: &Hosted, live: LiveMemory) -> (Vec<Option<Named>>, bool) {
+    let (interpreter, bias, has_time) = (Arc::clone(&hosted.interpreter), hosted.bias, timer());
     let offline = |description| {
-        let is_worth_trying = interpreter.is_self_describing() && Instant::now() < deadline;
+        let is_worth_trying = interpreter.is_self_describing(description) && has_time();
         is_worth_trying.then(|| interpreter.name(description, None, bias))?
     };
     let mut names: Vec<_> = descriptions.iter().map(offline).collect();
     let lacking: Vec<_> =
         descriptions.into_iter().enumerate().filter(|&(index, _)| names[index].is_none()).collect();
-    if !lacking.is_empty() {
-        let in_time = lacking.into_iter().take_while(move |_| Instant::now() < deadline);
-        let parent = hosted.parent.map(|pid| LiveMemory { pid, tid: pid });
-        let online = in_time.map(move |(index, description)| {
-            let memory = [live]
-                .into_iter()
-                .chain(parent)
-                .find(|&memory| interpreter.can_name_from(&description, memory));
-            (index, interpreter.name(&description, memory, bias))
-        });
-        let found = within_deadline(procfs::lane_of(live.pid), move || Ok(online.collect::<Vec<_>>()));
-        found.into_iter().flatten().for_each(|(index, named)| names[index] = named);
+    let count = lacking.len();
+    if count == 0 || !has_time() {
+        return (names, count == 0);
     }
-    names
+    let parent = hosted.parent.map(|pid| LiveMemory { pid, tid: pid });
+    let online = move |(index, description): (usize, Description)| {
+        let memory =
+            [live].into_iter().chain(parent).find(|&memory| interpreter.can_name_from(&description, memory));
+        (index, interpreter.name(&description, memory, bias))
+    };
+    let found = within_deadline(procfs::lane_of(live.pid), move || {
+        let has_time = timer();
+        Ok(lacking.into_iter().take_while(|_| has_time()).map(online).collect::<Vec<_>>())
+    });
+    let found = found.unwrap_or_default();
+    let is_in_time = found.len() == count;
+    found.into_iter().for_each(|(index, named)| names[index] = named);
+    (names, is_in_time)
 }

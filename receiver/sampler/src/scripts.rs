@@ -1,12 +1,15 @@
 //! Puts a sample's script frames among its native ones.
 
+mod innermost_call;
+mod second_runtime;
+
 use std::rc::Rc;
 use std::sync::Arc;
 
 use stacktap_ebpf::shared::{self as packed, SampleHeader, ScriptFrame};
-use stacktap_ebpf::{KeySet, RawSample};
+use stacktap_ebpf::{KeySet, RawSample, TableStore};
 use stacktap_model::FrameKind;
-use stacktap_runtimes::{Language, LiveMemory, Role, ScriptCode, Slot, Step, interleave};
+use stacktap_runtimes::{Evidence, Language, LiveMemory, Role, ScriptCode, Slot, Step, interleave};
 
 use crate::attachment::{Attacher, Hosted};
 use crate::code::{Code, RawFrame, ScriptAddress, Source};
@@ -31,8 +34,9 @@ pub struct Scripts {
     jit: Rc<Code>,
     gc: Rc<Code>,
     unknown: Arc<ScriptCode>,
-    // The rest is for the sample at hand, root first.
+    /// Of the sample at hand, leaf first.
     native: Vec<RawFrame>,
+    // The rest is for that sample too, root first.
     roles: Vec<(Role, u64)>,
     steps: Vec<Step>,
     /// `None` for a step that is not shown.
@@ -69,13 +73,15 @@ impl Scripts {
         }
         unwinder.seek_interpreter(walked);
         let (header, clock) = (sample.header, walked.timeline.clock);
-        let is_due = |hosted: &&Hosted| self.names.has_news() && is_walked(header, hosted);
+        let is_due =
+            |hosted: &&Hosted| is_walked(header, hosted) && self.names.has_news(sample.script_frames);
         let Some(mut hosted) = walked.process.hosted.as_ref().filter(is_due).cloned() else { return };
         let (live, known) = (LiveMemory { pid: header.pid, tid: header.tid }, hosted.clone());
         hosted.read(header.time, clock, || {
             self.names
                 .learn(sample.script_frames, &known, live, |address| unwinder.function_at(address, walked));
         });
+        self.attacher.share_names(&mut hosted, header, walked.tables);
         if let Some(present) = walked.process.hosted.as_mut().filter(|present| present.bias == hosted.bias) {
             *present = hosted;
         }
@@ -94,12 +100,13 @@ impl Scripts {
             self.perf_maps.name_all(sample.header, walked, interval, stack);
         }
         let Some(mut hosted) = walked.process.hosted.take_if(|_| !is_unknown_jvm) else { return };
-        let language = hosted.interpreter.language();
+        let (language, other) = (hosted.interpreter.language(), second_runtime::on(stack, &hosted));
         let cut = match language.is_compiled() {
             true => self.merge_compiled(sample, &mut hosted, walked, interval, stack),
             false => self.merge_interpreted(sample, &mut hosted, walked, interval, stack),
         };
-        stack.cut = cut.map(|cut| Cut::Script(language, cut)).or(stack.cut);
+        let other = other.map(|language| Cut::Script(language, ScriptCut::SecondRuntime));
+        stack.cut = other.or(cut.map(|cut| Cut::Script(language, cut))).or(stack.cut);
         walked.process.hosted = Some(hosted);
     }
 
@@ -125,7 +132,7 @@ impl Scripts {
             hosted.note_walk();
         }
         stack.resumed.descriptions.drain(..).for_each(|description| self.names.receive(description));
-        if !stack.resumed.frames.is_empty() && self.names.has_news() {
+        if self.names.has_news(&stack.resumed.frames) {
             let (live, known) = (LiveMemory { pid: header.pid, tid: header.tid }, hosted.clone());
             hosted
                 .read(header.time, clock, || self.names.learn(&stack.resumed.frames, &known, live, |_| None));
@@ -146,22 +153,29 @@ impl Scripts {
     ) -> Option<ScriptCut> {
         let is_walked = is_walked(sample.header, hosted);
         let is_probed = is_walked && sample.header.layout_id == packed::PROBED_LAYOUT_ID;
-        self.find_roles(hosted, stack);
+        let frames = if is_walked { sample.script_frames } else { &[] };
+        let knows_eval_loop = self.find_roles(frames, hosted, stack);
 
         let language = hosted.interpreter.language();
         if is_probed && !self.may_trust_probes(sample, walked, stack) {
             Some(ScriptCut::NoRoot)
         } else if is_walked {
-            hosted.note_walk();
             // A fiber's first function has no caller.
             if language == Language::Ruby
                 && self.roles.first().is_some_and(|&(role, _)| role == Role::Interpreter)
             {
                 stack.cut.take_if(|cut| *cut == Cut::NullReturn);
             }
-            self.add_frames(sample, hosted, interval, stack)
+            let cut = self.add_frames(sample, hosted, walked.tables, interval, stack);
+            if !frames.is_empty() {
+                hosted.note_walk();
+            } else if !is_probed && (cut.is_some() || !hosted.is_proven) {
+                // The recipe may be another process's, and lead to something that only looks like a thread.
+                return self.attach(sample, hosted, walked, knows_eval_loop).or(cut);
+            }
+            cut
         } else {
-            self.attach(sample, hosted, walked)
+            self.attach(sample, hosted, walked, knows_eval_loop)
         }
     }
 
@@ -180,24 +194,30 @@ impl Scripts {
         !has_greenlets && (stack.cut.is_some() || (least..=evals).contains(&segments))
     }
 
-    /// Also gives compiled Ruby one name, in place of its many addresses.
-    fn find_roles(&mut self, hosted: &Hosted, stack: &mut Stack) {
+    /// Says whether the eval loop is known. Also gives compiled Ruby one name, in place of its many addresses.
+    fn find_roles(&mut self, frames: &[ScriptFrame], hosted: &Hosted, stack: &mut Stack) -> bool {
         self.roles.clear();
         let is_ruby = hosted.interpreter.language() == Language::Ruby;
         for (frame, &address) in stack.frames.iter_mut().rev().zip(stack.user_addresses.iter().rev()) {
             let is_called_by_ruby =
-                is_ruby && self.roles.last().is_some_and(|&(caller, _)| caller != Role::Foreign);
+                is_ruby && matches!(self.roles.last(), Some((Role::Interpreter | Role::Jit, _)));
             let role = if Rc::ptr_eq(&frame.0, &hosted.code) {
                 Role::Interpreter
             } else if is_called_by_ruby && is_anonymous(frame, address) {
                 *frame = (Rc::clone(&self.jit), 0);
                 Role::Jit
-            } else {
+            } else if matches!(frame.0.source, Source::Executable(_)) {
                 Role::Foreign
+            } else {
+                Role::Generated
             };
             self.roles.push((role, address));
         }
-        hosted.interpreter.assign_roles(&mut self.roles, hosted.bias);
+        if is_ruby && !hosted.interpreter.knows_eval_loop() {
+            let mut labels = frames.iter().filter_map(|frame| Some(self.names.get(frame.key)?.eval_label));
+            labels.find(|&label| label != 0).inspect(|&label| hosted.interpreter.learn_eval_loop(label));
+        }
+        hosted.interpreter.assign_roles(&mut self.roles, hosted.bias, !frames.is_empty())
     }
 
     /// Says whether the sample ought to have had script frames.
@@ -206,10 +226,11 @@ impl Scripts {
         sample: &RawSample<'_>,
         hosted: &mut Hosted,
         walked: &mut Walked<'_>,
+        knows_eval_loop: bool,
     ) -> Option<ScriptCut> {
         let has = |wanted: &[Role]| self.roles.iter().any(|(role, _)| wanted.contains(role));
         let (is_inside, is_in_eval) = (has(&[Role::Interpreter]), has(&[Role::Eval, Role::InnerEval]));
-        let may_be_in_eval = is_in_eval || (is_inside && !hosted.interpreter.knows_eval_loop());
+        let may_be_in_eval = is_in_eval || (is_inside && !knows_eval_loop);
         // An interpreter also has threads of its own, which run no script.
         if may_be_in_eval || (is_inside && sample.header.layout_id != hosted.interpreter.layout_id()) {
             self.attacher.attach(
@@ -229,18 +250,25 @@ impl Scripts {
         &mut self,
         sample: &RawSample<'_>,
         hosted: &Hosted,
+        tables: &mut TableStore,
         interval: &mut Interval,
         stack: &mut Stack,
     ) -> Option<ScriptCut> {
         let header = sample.header;
         let is_named = self.place_frames(sample.script_frames, hosted, interval);
         self.slots.clear();
-        interleave(
-            &self.roles,
-            &self.steps,
-            stack.cut.is_none() && header.script_outcome == packed::SCRIPT_WHOLE,
-            &mut self.slots,
-        );
+        self.native.extend(stack.frames.drain(stack.frames.len() - self.roles.len()..));
+        let count = |wanted| self.roles.iter().filter(|&&(role, _)| role == wanted).count();
+        let is_in_doubt = count(Role::Generated) > 0
+            || count(Role::Eval) > self.steps.iter().filter(|step| step.is_entry).count();
+        let evidence = Evidence {
+            is_native_whole: stack.cut.is_none(),
+            is_script_whole: header.script_outcome == packed::SCRIPT_WHOLE,
+            runs_last_segment: (sample.script_frames.first().filter(|_| is_in_doubt))
+                .and_then(|leaf| innermost_call::runs_last_segment(leaf, &self.native, &self.roles, tables)),
+            is_ruby: hosted.interpreter.language() == Language::Ruby,
+        };
+        let fits = interleave(&self.roles, &self.steps, evidence, &mut self.slots);
 
         // The collector is the last stretch of the interpreter's own code.
         let is_own =
@@ -255,10 +283,9 @@ impl Scripts {
 
         let source =
             if hosted.interpreter.language() == Language::Python { &self.python } else { &self.ruby };
-        self.native.extend(stack.frames.drain(stack.frames.len() - self.roles.len()..).rev());
         for (position, slot) in self.slots.iter().enumerate().rev() {
             stack.frames.extend(match *slot {
-                Slot::Native(_) => self.native.pop(),
+                Slot::Native(index) => Some(self.native[self.roles.len() - 1 - index].clone()),
                 Slot::Script(index) => {
                     self.addresses[index].map(|address| (Rc::clone(source), address.pack()))
                 }
@@ -267,9 +294,12 @@ impl Scripts {
                 stack.frames.push((Rc::clone(&self.gc), 0));
             }
         }
+        // The frames hold their files open.
+        self.native.clear();
         match header.script_outcome {
             packed::SCRIPT_TOO_DEEP => Some(ScriptCut::TooDeep),
             packed::SCRIPT_NO_ROOT => Some(ScriptCut::NoRoot),
+            packed::SCRIPT_WHOLE if !fits && evidence.is_native_whole => Some(ScriptCut::Misfit),
             packed::SCRIPT_WHOLE => (!is_named).then_some(ScriptCut::UnreadableCode),
             _ => Some(ScriptCut::UnreadableStack),
         }
@@ -289,7 +319,7 @@ impl Scripts {
             };
             let address = (frame.key != 0).then(|| {
                 let entry = self.names.get(frame.key);
-                step.c_function = entry.and_then(|entry| entry.c_function.clone());
+                step.c_function = entry.map(|entry| entry.c_function.clone());
                 let known = entry.and_then(|entry| Some((entry.code.as_ref()?, entry.base)));
                 is_named &= known.is_some();
                 let (code, base) = known.unwrap_or((&self.unknown, 0));

@@ -24,7 +24,7 @@ const MAX_STUB_NAME_BYTES: usize = 64;
 
 #[derive(Default)]
 pub struct HotSpot {
-    /// From the first JVM that has started far enough, and is understood.
+    /// Of one JVM, once it has started far enough. Its tables are writable, so they speak for no other.
     layout: OnceLock<Layout>,
 }
 

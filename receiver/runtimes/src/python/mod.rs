@@ -3,6 +3,8 @@
 mod layout;
 mod lines;
 
+use std::ops::Range;
+
 use stacktap_binary::Executable;
 use stacktap_ebpf::shared::PythonLayout;
 use stacktap_model::clean_text;
@@ -10,9 +12,11 @@ use stacktap_model::clean_text;
 use self::lines::LineFormat;
 use crate::memory::{Described, MAX_TEXT_BYTES, Memory, is_pointer};
 use crate::threads::is_thread_at;
-use crate::{Named, ScriptCode, Unsupported};
+use crate::{Named, Role, ScriptCode, Unsupported};
 
 pub(crate) const EVAL_FUNCTION: &str = "_PyEval_EvalFrameDefault";
+/// Through which an extension or an embedding program runs a source text.
+const LAUNCHERS: [&str; 3] = ["PyEval_EvalCode", "PyRun_StringFlags", "PyRun_SimpleStringFlags"];
 const MAX_CLASS_NAME_BYTES: usize = 128;
 /// Every thread state begins with its two neighbours and its interpreter.
 const THREAD_INTERPRETER: u32 = 16;
@@ -21,12 +25,34 @@ pub(crate) struct Python {
     pub version: String,
     pub layout: PythonLayout,
     line_format: LineFormat,
+    /// In the file's own numbering.
+    launchers: Vec<Range<u64>>,
 }
 
 impl Python {
     pub fn new(executable: &Executable) -> Result<Self, Unsupported> {
         let (release, layout) = layout::of(executable)?;
-        Ok(Self { version: release.to_string(), layout, line_format: LineFormat::of(release.minor) })
+        let launchers = executable.symbols(LAUNCHERS).into_iter().flatten();
+        let launchers =
+            launchers.map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size)).collect();
+        Ok(Self {
+            version: release.to_string(),
+            layout,
+            line_format: LineFormat::of(release.minor),
+            launchers,
+        })
+    }
+
+    /// The frames are root first.
+    pub fn find_launches(&self, frames: &mut [(Role, u64)], bias: u64) {
+        let mut caller = Role::Interpreter;
+        for (role, address) in frames {
+            let is_launcher = || self.launchers.iter().any(|code| code.contains(&address.wrapping_add(bias)));
+            if (caller, *role) == (Role::Foreign, Role::Interpreter) && is_launcher() {
+                *role = Role::Launch;
+            }
+            caller = *role;
+        }
     }
 
     pub fn is_thread_state(&self, memory: &impl Memory, state: u64, thread_pointer: u64) -> bool {
@@ -169,7 +195,7 @@ mod tests {
         fn any_memory_gives_clean_text_or_nothing(words in prop::collection::vec(prop_oneof![0..400u64, any::<u64>()], 64)) {
             let memory: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
             for &(minor, layout) in layout::all() {
-                let python = Python { version: String::new(), layout, line_format: LineFormat::of(minor) };
+                let python = Python { version: String::new(), layout, line_format: LineFormat::of(minor), launchers: Vec::new() };
                 let texts = (0..400).step_by(8).filter_map(|address| python.string(&memory, address));
                 let names = (0..400).step_by(8).filter_map(|address| python.code(&memory, address, address));
                 prop_assert!(texts.chain(names.map(|code| code.name.into())).all(|text| !text.contains(char::is_control)));
@@ -182,7 +208,12 @@ mod tests {
         stacktap_fuzz::run("python_memory", &Reads::seeds(), |input| {
             let [version, part, input @ ..] = input else { return false };
             let (minor, layout) = layout::all()[usize::from(*version) % layout::all().len()];
-            let python = Python { version: String::new(), layout, line_format: LineFormat::of(minor) };
+            let python = Python {
+                version: String::new(),
+                layout,
+                line_format: LineFormat::of(minor),
+                launchers: Vec::new(),
+            };
             let (memory, at) = (Reads::new(input), Reads::POINTER);
             match part % 8 {
                 0 => _ = find_paths(&memory, at, |state| python.is_thread_state(&memory, state, at)),

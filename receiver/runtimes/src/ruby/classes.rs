@@ -4,7 +4,7 @@
 //! The way is the one by which `String` turns out to have that name.
 
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::{RUBY_CLASS, RUBY_MODULE};
+use stacktap_ebpf::shared::{RUBY_CLASS, RUBY_MODULE, RubyLayout};
 
 use super::objects::Objects;
 use super::symbols::Symbols;
@@ -15,7 +15,10 @@ const TABLE_ENTRY_WORDS: usize = 3;
 const MAX_VARIABLES: usize = 256;
 /// A symbol that is no object has its id above this many bits.
 const SYMBOL_TAG_BITS: u32 = 8;
+const CLASS_PATH: &str = "__classpath__";
+const ATTACHED: &str = "__attached__";
 
+#[derive(Clone, Copy)]
 pub(super) enum Classes {
     /// The name is a field of the class.
     Fields,
@@ -25,9 +28,14 @@ pub(super) enum Classes {
     Shaped { values: u32, vm_variable: u64, list: u32 },
 }
 
+/// An anonymous class, and one inside that, may have a path that is made from its address.
+pub(super) fn is_given_name(path: &str) -> bool {
+    !path.starts_with("#<")
+}
+
 impl Classes {
     #[cfg(test)]
-    pub fn any(layout: &stacktap_ebpf::shared::RubyLayout) -> Self {
+    pub fn any(layout: &RubyLayout) -> Self {
         match (layout.class_path, layout.vm_shapes) {
             (0, 0) => Self::Table { extension: 0, table: 0 },
             (0, list) => Self::Shaped { values: 0, vm_variable: 0, list },
@@ -56,8 +64,46 @@ impl Classes {
                 .flat_map(|extension| offsets().map(move |table| Self::Table { extension, table }))
                 .collect()
         };
-        ways.into_iter()
-            .find(|way| way.name(objects, symbols, bias, string_class) == Some(("String".into(), false)))
+        ways.into_iter().find(|way| way.fits(objects, symbols, bias, string_class))
+    }
+
+    pub fn fits(
+        &self,
+        objects: &Objects<'_, impl Memory>,
+        symbols: &Symbols,
+        bias: u64,
+        string_class: u64,
+    ) -> bool {
+        self.name(objects, symbols, bias, string_class) == Some(("String".into(), false))
+    }
+
+    /// The ids of the variables that hold the name of a class, and the object of a singleton class.
+    pub fn hidden_ids(
+        &self,
+        objects: &Objects<'_, impl Memory>,
+        symbols: &Symbols,
+        bias: u64,
+        string_class: u64,
+    ) -> Option<[u32; 2]> {
+        if matches!(self, Self::Fields) {
+            return Some([0; 2]);
+        }
+        let id = |class, name| {
+            let mut ids = self.variables(objects, bias, class)?.into_iter().map(|(id, _)| id);
+            ids.find(|&id| symbols.name(objects, bias, id).as_deref() == Some(name))?.try_into().ok()
+        };
+        Some([id(string_class, CLASS_PATH)?, id(objects.memory.word(string_class, 8)?, ATTACHED)?])
+    }
+
+    /// Tells the kernel side the way.
+    pub fn add_to(&self, layout: &mut RubyLayout) {
+        match *self {
+            Self::Fields => {}
+            Self::Table { extension, table } => {
+                (layout.class_extension, layout.class_variables) = (extension, table)
+            }
+            Self::Shaped { values, list, .. } => (layout.class_variables, layout.vm_shapes) = (values, list),
+        }
     }
 
     /// The name that a method of `class` is qualified with, and whether it is a singleton method.
@@ -81,20 +127,20 @@ impl Classes {
                 .find_map(|(id, value)| (symbols.name(objects, bias, id)? == name).then_some(value)),
         };
         let named =
-            if is_singleton(class) { variable(class, "__attached__", layout.class_attached)? } else { class };
+            if is_singleton(class) { variable(class, ATTACHED, layout.class_attached)? } else { class };
         objects
             .flags(named, RUBY_CLASS)
             .or(objects.flags(named, RUBY_MODULE))
             .filter(|_| !is_singleton(named))?;
 
-        let path = variable(named, "__classpath__", layout.class_path).and_then(|path| objects.string(path));
+        let path = variable(named, CLASS_PATH, layout.class_path).and_then(|path| objects.string(path));
         // Until 2.7 the path was made on first use, from this.
         let own_name = || {
             let symbol = variable(named, "__classid__", 0)
                 .filter(|&symbol| !matches!(self, Self::Fields) && !is_pointer(symbol))?;
             symbols.name(objects, bias, symbol >> SYMBOL_TAG_BITS)
         };
-        path.or_else(own_name).filter(|name| !name.starts_with("#<")).map(|name| (name, named != class))
+        path.or_else(own_name).filter(|name| is_given_name(name)).map(|name| (name, named != class))
     }
 
     /// The ids and values of a class's instance variables.

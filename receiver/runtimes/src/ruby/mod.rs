@@ -5,40 +5,32 @@ mod layout;
 mod lines;
 mod objects;
 mod symbols;
-
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering};
+mod tables;
 
 use stacktap_binary::Executable;
 use stacktap_ebpf::Description;
-use stacktap_ebpf::shared::RubyLayout;
+use stacktap_ebpf::shared::{DESCRIPTION_IS_SINGLETON, RUBY_DEFINITION_KIND_MASK, RubyLayout};
 
-use self::classes::Classes;
 use self::objects::Objects;
-use self::symbols::Symbols;
+use self::tables::TableFinder;
 use crate::memory::{Cached, Described, LiveMemory, Memory, is_pointer};
 use crate::{Named, ScriptCode, Unsupported};
 
 pub(crate) const GC_FUNCTION: &str = "rb_during_gc";
-/// The low bits of a method's definition say what kind it is.
-const DEFINITION_KIND_MASK: u32 = 15;
+/// A kind of definition.
 const DEFINED_IN_RUBY: u32 = 0;
 /// An attribute of the built-in methods that backtraces show as if they were written in C.
 const PASSES_FOR_C: u32 = 8;
 /// From 3.4 evaluated code has this label, and backtraces give it that of the code around it.
 const UNNAMED_EVAL: &str = "<compiled>";
 const MAX_NESTED_EVALS: usize = 16;
-/// A search for the names of classes can fail because the process moves a table meanwhile.
-const CLASS_SEARCH_RETRIES: u32 = 3;
 const MAX_STACK_WORDS: u64 = 1 << 27;
 
 pub(crate) struct Ruby {
     pub version: String,
     pub release: [u32; 3],
     pub layout: RubyLayout,
-    /// What is learnt from the first process that is far enough. It holds for the file.
-    tables: OnceLock<(Symbols, Option<Classes>)>,
-    failed_class_searches: AtomicU32,
+    tables: TableFinder,
 }
 
 impl Ruby {
@@ -48,7 +40,15 @@ impl Ruby {
     }
 
     fn with_layout(version: String, release: [u32; 3], layout: RubyLayout) -> Self {
-        Self { version, release, layout, tables: OnceLock::new(), failed_class_searches: AtomicU32::new(0) }
+        Self { version, release, layout, tables: TableFinder::default() }
+    }
+
+    pub fn for_family(&self) -> Self {
+        Self { version: self.version.clone(), tables: self.tables.for_family(), ..*self }
+    }
+
+    pub fn family_layout(&self, bias: u64) -> Option<RubyLayout> {
+        self.tables.proven()?.added_to(self.layout, bias)
     }
 
     pub fn hides_built_in_files(&self) -> bool {
@@ -73,7 +73,7 @@ impl Ruby {
     }
 
     pub fn prepare(&self, live: LiveMemory, executable: &Executable, bias: u64) -> bool {
-        self.tables(live, executable, bias).is_some()
+        self.tables.find(&live, &self.layout, executable, bias).is_some()
     }
 
     pub fn has_method(&self, description: &Description, live: LiveMemory) -> bool {
@@ -99,30 +99,41 @@ impl Ruby {
         let (layout, header) = (&self.layout, &memory.description.header);
         let definition = memory.word(header.owner, layout.method_definition).filter(|_| header.owner != 0);
         let cached = memory.live.as_ref().map(Cached::new);
-        let tables = definition.and(memory.live).and_then(|live| self.tables(live, executable, bias));
-        let tables = cached.as_ref().zip(tables);
+        let live = cached.as_ref().map(|memory| Objects { memory, layout });
+        let tables = (definition.and(memory.live).filter(|_| !memory.description.has_names()))
+            .and_then(|live| self.tables.find(&live, layout, executable, bias));
+        let sent = Objects { memory, layout };
+        let class = match memory.description.has_names() {
+            true if header.class_name == 0 => None,
+            true => Some(sent.string(header.class_name)?)
+                .filter(|name| classes::is_given_name(name))
+                .map(|name| (name, u32::from(header.flags) & DESCRIPTION_IS_SINGLETON != 0)),
+            false => live.as_ref().zip(tables).and_then(|(live, tables)| {
+                tables.classes?.name(
+                    live,
+                    &tables.symbols,
+                    bias,
+                    memory.word(header.owner, layout.method_owner)?,
+                )
+            }),
+        };
         let qualify = |name: &str| {
-            let (live, (symbols, classes)) = tables?;
-            let owner = memory.word(header.owner, layout.method_owner)?;
-            let (class, is_singleton) =
-                classes.as_ref()?.name(&Objects { memory: live, layout }, symbols, bias, owner)?;
-            Some(format!("{class}{}{name}", if is_singleton { '.' } else { '#' }))
+            let (class, is_singleton) = class.as_ref()?;
+            Some(format!("{class}{}{name}", if *is_singleton { '.' } else { '#' }))
         };
 
         if header.code == 0 {
-            let (definition, (live, (symbols, _))) = definition.zip(tables)?;
-            let name = symbols.name(
-                &Objects { memory: live, layout },
-                bias,
-                memory.word(definition, layout.definition_id)?,
-            )?;
+            let name = match memory.description.has_names() {
+                true => sent.string(header.method_name)?,
+                false => tables?.symbols.name(
+                    live.as_ref()?,
+                    bias,
+                    memory.word(definition?, layout.definition_id)?,
+                )?,
+            };
             let code = ScriptCode { name: qualify(&name).unwrap_or(name).into(), ..ScriptCode::default() };
-            return Some(Named {
-                identity: 0,
-                code,
-                base: 0,
-                c_function: memory.word(definition, layout.definition_function),
-            });
+            let c_function = memory.word(definition?, layout.definition_function);
+            return Some(Named { code, c_function, ..Named::default() });
         }
 
         let body = memory.word(header.code, layout.iseq_body)?;
@@ -136,7 +147,7 @@ impl Ruby {
         }
         // A block that `define_method` has made a method keeps the name of the place where it is written.
         let kind = definition.and_then(|definition| memory.half(definition, 0));
-        if kind.is_some_and(|kind| kind & DEFINITION_KIND_MASK == DEFINED_IN_RUBY)
+        if kind.is_some_and(|kind| kind & RUBY_DEFINITION_KIND_MASK == DEFINED_IN_RUBY)
             && !(base_label.starts_with('<') && base_label.len() > 3)
             && let Some((prefix, method)) = code.name.strip_suffix(&base_label).zip(qualify(&base_label))
         {
@@ -182,30 +193,6 @@ impl Ruby {
             },
         ))
     }
-
-    fn tables(
-        &self,
-        live: LiveMemory,
-        executable: &Executable,
-        bias: u64,
-    ) -> Option<&(Symbols, Option<Classes>)> {
-        if self.tables.get().is_none() {
-            let objects = Objects { memory: &live, layout: &self.layout };
-            let symbols = Symbols::find(&objects, executable, bias)?;
-            // An interpreter that is still starting has no class with a name.
-            let string_class = symbols.string_class(&objects, bias)?;
-            let classes = Classes::find(&objects, &symbols, executable, bias, string_class);
-            // Nor has one that has just ended.
-            symbols.string_class(&objects, bias)?;
-            if classes.is_none()
-                && self.failed_class_searches.fetch_add(1, Ordering::Relaxed) < CLASS_SEARCH_RETRIES
-            {
-                return None;
-            }
-            let _ = self.tables.set((symbols, classes));
-        }
-        self.tables.get()
-    }
 }
 
 pub(crate) fn is_machinery(function: &str) -> bool {
@@ -244,6 +231,8 @@ mod tests {
     use stacktap_fuzz::Reads;
     use zerocopy::IntoBytes;
 
+    use super::classes::Classes;
+    use super::symbols::Symbols;
     use super::*;
     use crate::fuzz;
     use crate::threads::find_paths;

@@ -4,18 +4,15 @@
 //! the id of `+` has the name "+".
 
 use stacktap_binary::Executable;
+use stacktap_ebpf::shared::{RUBY_BLOCK_IDS, RUBY_ID_KIND_BITS, RUBY_SYMBOL_ENTRY_BYTES, RubyLayout};
 
 use super::objects::Objects;
 use crate::memory::{Memory, is_pointer};
 
-/// The table is an array of blocks, each with a name and a symbol for this many ids.
-const BLOCK_IDS: u32 = 512;
-const ENTRY_BYTES: u32 = 16;
-/// Below its number, an id that is no operator says what kind of name it is.
-const ID_KIND_BITS: u32 = 4;
 const MAX_DATA_BYTES: u64 = 4 << 20;
 const MAX_CANDIDATES: usize = 4096;
 
+#[derive(Clone, Copy)]
 pub(super) struct Symbols {
     /// The variable that holds the table, in the file's own numbering.
     variable: u64,
@@ -49,21 +46,33 @@ impl Symbols {
             let mut shapes = pointers.flat_map(|pointer| {
                 (0..48).step_by(8).map(move |first_name| Self { variable, pointer, first_name })
             });
-            shapes.find(|shape| {
-                ["+", "-", "~"]
-                    .into_iter()
-                    .all(|name| shape.name(objects, bias, name.as_bytes()[0].into()).as_deref() == Some(name))
-            })
+            shapes.find(|shape| shape.fits(objects, bias))
         })
     }
 
+    pub fn fits(&self, objects: &Objects<'_, impl Memory>, bias: u64) -> bool {
+        ["+", "-", "~"]
+            .into_iter()
+            .all(|name| self.name(objects, bias, name.as_bytes()[0].into()).as_deref() == Some(name))
+    }
+
+    /// Tells the kernel side the way.
+    pub fn add_to(&self, layout: &mut RubyLayout, bias: u64) {
+        let address = self.variable.wrapping_sub(bias);
+        (layout.symbols_low, layout.symbols_high) = (address as u32, (address >> 32) as u32);
+        (layout.block_pointer, layout.block_first_name) = (self.pointer.unwrap_or(0), self.first_name);
+    }
+
     fn string(&self, objects: &Objects<'_, impl Memory>, bias: u64, id: u64) -> Option<u64> {
-        let number =
-            u32::try_from(if id > objects.layout.last_operator_id.into() { id >> ID_KIND_BITS } else { id })
-                .ok()?;
-        let block =
-            objects.item(objects.memory.word(self.variable.wrapping_sub(bias), 0)?, number / BLOCK_IDS)?;
-        let offset = self.first_name + number % BLOCK_IDS * ENTRY_BYTES;
+        let number = u32::try_from(if id > objects.layout.last_operator_id.into() {
+            id >> RUBY_ID_KIND_BITS
+        } else {
+            id
+        })
+        .ok()?;
+        let block = objects
+            .item(objects.memory.word(self.variable.wrapping_sub(bias), 0)?, number / RUBY_BLOCK_IDS)?;
+        let offset = self.first_name + number % RUBY_BLOCK_IDS * RUBY_SYMBOL_ENTRY_BYTES;
         match self.pointer {
             None => objects.item(block, offset / 8),
             Some(pointer) => objects.memory.word(objects.memory.word(block, pointer)?, offset),

@@ -7,6 +7,7 @@ pub const WORD: u32 = 8;
 /// How much of a function's shared part, and of a script, the kernel side copies.
 const HEAD_BYTES: u32 = 72;
 
+#[derive(Clone)]
 pub struct Layout {
     pub offsets: V8Offsets,
     pub shared_name: u32,

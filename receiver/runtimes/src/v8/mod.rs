@@ -68,6 +68,17 @@ impl V8 {
         })
     }
 
+    pub fn for_family(&self) -> Self {
+        Self {
+            version: self.version.clone(),
+            layout: self.layout.clone(),
+            builtins: self.builtins.clone(),
+            bytecode_sizes: self.bytecode_sizes.clone(),
+            line_indexes: self.line_indexes.for_family(),
+            full_paths: self.full_paths,
+        }
+    }
+
     pub fn name(&self, memory: &Described<'_>) -> Option<Named> {
         let (live, header) = (memory.live?, &memory.description.header);
         let read =

@@ -1,6 +1,7 @@
 //! From offsets into a script's text to lines. V8 counts lines only when it is asked for one.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::heap::Characters;
@@ -26,7 +27,13 @@ fn line_ends(text: &[u16], searched: usize) -> impl Iterator<Item = usize> {
 
 /// For each large script, how many lines end before each block of its text.
 #[derive(Default)]
-pub struct LineIndexes(Mutex<HashMap<ScriptKey, Arc<[u32]>>>);
+pub struct LineIndexes {
+    /// Processes share the room, but not the entries: each may have another text at the same address.
+    family: u64,
+    indexes: Arc<Mutex<Indexes>>,
+}
+
+type Indexes = HashMap<(u64, ScriptKey), Arc<[u32]>>;
 
 /// The script's address and its number.
 pub type ScriptKey = (u64, u32);
@@ -39,8 +46,14 @@ pub struct Source {
 }
 
 impl LineIndexes {
+    pub fn for_family(&self) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self { family: NEXT.fetch_add(1, Ordering::Relaxed), indexes: Arc::clone(&self.indexes) }
+    }
+
     pub fn source(&self, memory: &impl Memory, key: ScriptKey, text: Characters) -> Option<Source> {
-        let indexes = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (self.family, key);
+        let indexes = || self.indexes.lock().unwrap_or_else(PoisonError::into_inner);
         let known =
             indexes().get(&key).filter(|index| index.len() == text.count.div_ceil(BLOCK) as usize).cloned();
         let index = known.or_else(|| {
@@ -95,6 +108,17 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn two_processes_with_scripts_at_one_address_have_their_own_lines() {
+        let (file, length) = (LineIndexes::default(), BLOCK * MIN_KEPT_BLOCKS as u32);
+        let last_line = |byte: u8| {
+            let text = vec![byte; length as usize];
+            let source = file.for_family().source(&text, (0, 0), Characters::narrow(0, length));
+            source.unwrap().line_at(&text, length - 1)
+        };
+        assert_eq!([last_line(b'\n'), last_line(b'x')], [Some(length - 1), Some(0)]);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]
