@@ -91,6 +91,16 @@ pub fn assert_no_old_names(samples: &Samples) {
     });
 }
 
+/// The command of an interpreter: Debian's own, such as `ruby`, or one of the rig, such as `ruby-4.0`.
+#[macro_export]
+macro_rules! interpreter {
+    ($name:expr) => {
+        $name
+            .split_once('-')
+            .map_or($name.into(), |(language, _)| $crate::built(&format!("rig/{}/bin/{language}", $name)))
+    };
+}
+
 /// One test for each runtime of the rig.
 #[macro_export]
 macro_rules! versions {

@@ -147,7 +147,8 @@ fn a_stack_beyond_the_limit_is_marked_and_keeps_its_native_frames() {
         let ruby = "def deep(left); left.zero? ? probe(500) : deep(left - 1); end; deep(1500)";
         for (language, code) in DEBIANS.into_iter().zip([python, ruby]) {
             let recording = record_with(&[], &one_liner(language, code));
-            let samples = recording.samples.filter(|sample| sample.passes_through(&["spin"]));
+            let samples =
+                recording.samples.within(if language[1] == "ruby" { "Object#spin" } else { "spin" });
             samples.assert_share(0.99, "marked", |sample| {
                 sample.frames[0].name == format!("[truncated: {} too deep]", language[1])
                     && sample.frame("__libc_start_main").is_some()

@@ -1,1 +1,162 @@
 //! Script frames are in their true order, or the stack is marked.
+
+use stacktap_integration::workloads::{compile, script};
+use stacktap_integration::*;
+
+const EVAL: &str = "_PyEval_EvalFrameDefault";
+
+/// The moments in question last a few instructions, so this samples often.
+fn record_closely(command: &[&str]) -> Recording {
+    Recorder::start(&[&["-F", "4999", "--interpreter-frames", "--"], command].concat()).finish()
+}
+
+fn script_names(sample: &Sample) -> Vec<&str> {
+    sample.frames.iter().filter(|frame| frame.is_script()).map(|frame| &*frame.name).collect()
+}
+
+/// From the first sample with this function to the last.
+fn during(samples: &Samples, function: &str) -> Samples {
+    let within = samples.within(function);
+    let times = || within.iter().map(|sample| sample.unix_nanos);
+    let span = times().min().unwrap()..=times().max().unwrap();
+    samples.filter(|sample| span.contains(&sample.unix_nanos))
+}
+
+fn assert_python_callbacks(name: &str) {
+    let recording = record_closely(&[&interpreter!(name), &script("python/callbacks.py"), "0.6"]);
+    let samples = during(&recording.samples, "serve");
+    let calls: [&[&str]; 5] = [
+        &["from_c", "numbers"],
+        &["from_python", "numbers"],
+        &["through_another", "relayed", "numbers"],
+        &["in_another", "mapped", "numbers"],
+        &["as_key", "weigh"],
+    ];
+    samples.assert_share(0.998, "whole", Sample::is_whole);
+    samples.filter(Sample::is_whole).assert_share(1.0, "its callers, in order", |sample| {
+        let names = script_names(sample);
+        let callees = names.strip_prefix(&["<module>", "serve"]);
+        callees.is_some_and(|callees| calls.iter().any(|calls| calls.starts_with(callees)))
+            && sample.passes_through(&["__libc_start_main", EVAL, "<module>"])
+            && (sample.frame("weigh").is_none() || sample.passes_through(&["as_key", EVAL, "weigh"]))
+    });
+}
+
+mod generators_and_callbacks {
+    use super::*;
+
+    versions! {
+        assert_python_callbacks;
+        v3_8: "python-3.8",
+        #[ignore = "make test-all"] v3_9: "python-3.9",
+        #[ignore = "make test-all"] v3_10: "python-3.10",
+        debians: "python3",
+        #[ignore = "make test-all"] v3_11: "python-3.11",
+        #[ignore = "make test-all"] v3_12: "python-3.12",
+        #[ignore = "make test-all"] v3_13: "python-3.13",
+        #[ignore = "make test-all"] v3_13_free_threaded: "python-3.13t",
+        #[ignore = "make test-all"] v3_14: "python-3.14",
+        #[ignore = "make test-all"] v3_14_free_threaded: "python-3.14t",
+        v3_15: "python-3.15",
+    }
+}
+
+#[test]
+fn rubys_blocks_exceptions_and_fibers_stay_whole() {
+    isolated(|| {
+        for (name, flag) in [("ruby-2.6", "-W0"), ("ruby-4.0", "--yjit")] {
+            let recording = record_closely(&[&interpreter!(name), flag, &script("ruby/callbacks.rb"), "0.6"]);
+            let samples = during(&recording.samples, "Object#serve");
+            samples.assert_share(0.99, "whole", Sample::is_whole);
+            let in_block = samples.within("block in Object#from_c").filter(Sample::is_whole);
+            in_block.assert_share(1.0, "in order", |sample| {
+                sample.passes_through(&["<main>", "Object#from_c", "Range#each", "range_each", "block in"])
+            });
+        }
+    });
+}
+
+/// No frame of the sorting may come after `weigh`, which it calls, or before `rank`, which calls it.
+fn assert_right_or_marked(samples: &Samples) {
+    samples.within("weigh").assert_share(1.0, "no false order", |sample| {
+        let order = ["__libc_start_main", "serve", "rank", "list_sort", EVAL, "weigh"];
+        let place = |name| sample.frames.iter().position(|frame| frame.name == name);
+        let between = place("rank").unwrap()..place("weigh").unwrap();
+        (sample.frames.iter().zip(0..))
+            .all(|(frame, index)| !frame.name.contains("list_sort") || between.contains(&index))
+            && (!sample.is_whole() || sample.passes_through(&order))
+    });
+}
+
+#[test]
+fn pythons_jit_and_its_trampolines_give_no_false_order() {
+    isolated(|| {
+        let (python, workload) = (interpreter!("python-3.15"), script("python/ranking.py"));
+        let compiled = record_closely(&["env", "PYTHON_JIT=1", &python, &workload]).samples;
+        assert!(compiled.share(|sample| sample.passes_through(&["weigh", "[anon]"])) > 0.3);
+        assert_right_or_marked(&compiled);
+
+        let line = format!("{python} -X perf {workload} & wait; rm /tmp/perf-$!.map");
+        assert_right_or_marked(&record_closely(&["sh", "-c", &line]).samples);
+    });
+}
+
+fn assert_subinterpreter_is_marked(name: &str) {
+    let python = interpreter!(name);
+    let headers =
+        run(&mut command(&[&python, "-c", "import sysconfig; print(sysconfig.get_path('include'))"]));
+    compile("python/nested.c", "nested.so", &["-shared", "-fPIC", "-isystem", headers.trim()]);
+    let ranking =
+        format!("import sys; sys.path.append('{}'); import ranking; ranking.serve()", script("python"));
+    for source in [&*ranking, "for _ in range(5_000_000): pass"] {
+        let samples =
+            record_closely(&[&python, "-c", &format!("import nested; nested.run(\"{source}\")")]).samples;
+        // Whichever of the two the thread points to, the frames of the other are missing.
+        let inside = samples.filter(|sample| sample.passes_through(&["nested_run", "PyRun_", EVAL]));
+        assert_eq!(inside.filter(Sample::is_whole).len(), 0, "{source}");
+        samples
+            .assert_share(0.5, source, |sample| sample.frames[0].name == "[truncated: python order unknown]");
+        samples
+            .assert_share(1.0, "no false order", |sample| !sample.passes_through(&["serve", "nested_run"]));
+    }
+}
+
+mod a_subinterpreter_is_marked {
+    use super::*;
+
+    versions! {
+        assert_subinterpreter_is_marked;
+        #[ignore = "make test-all"] v3_8: "python-3.8",
+        debians: "python3",
+        #[ignore = "make test-all"] v3_12: "python-3.12",
+        v3_15: "python-3.15",
+    }
+}
+
+#[test]
+fn the_frames_that_a_second_runtime_lacks_are_marked() {
+    isolated(|| {
+        let library = shell("ldd /usr/bin/ruby | grep -o '/[^ ]*libruby[^ ]*'");
+        let samples = record_closely(&["python3", &script("python/with_ruby.py"), library.trim()]).samples;
+        samples.within("spin").assert_share(0.99, "whole", Sample::is_whole);
+        let in_ruby =
+            samples.filter(|sample| sample.frames.iter().any(|frame| frame.mapping.starts_with("libruby")));
+        in_ruby.assert_share(1.0, "marked", |sample| {
+            sample.frames[0].name == "[truncated: ruby beside another runtime]" && sample.has_scripts()
+        });
+    });
+}
+
+#[test]
+fn a_virtual_thread_has_its_outer_frames_or_a_mark() {
+    isolated(|| {
+        let tool = |name| built(&format!("rig/openjdk-21/bin/{name}"));
+        let sources = ["Oracle", "Yielding"].map(|name| script(&format!("java/{name}.java")));
+        run(command(&[&tool("javac"), "-J-XX:-UsePerfData", "-d", "."]).args(sources));
+        let samples = record(&[&tool("java"), "-XX:-UsePerfData", "Yielding"]).samples.within("Oracle.spin");
+        samples.assert_share(0.5, "cut", |sample| sample.frames[0].name == "[truncated: stack switch]");
+        samples.assert_share(1.0, "marked if it lacks any", |sample| {
+            !sample.is_whole() || sample.frame("Yielding.outermost").is_some()
+        });
+    });
+}
