@@ -17,6 +17,9 @@ struct thread_variable {
 	s32 table_at;    // from the thread pointer to the address of that table
 	s32 length_at;   // from that address to the highest module that it has room for
 	u32 entry_bytes;
+	// If it is in a library: a word of that, and its value. Nothing else tells that it has been unloaded.
+	u64 witness_at;
+	u64 witness;
 };
 
 // The variable points to OpenTelemetry's record, or to Go's `g`. All zero, it is Go's register.

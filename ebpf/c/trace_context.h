@@ -56,6 +56,8 @@ INLINE u64 read_thread_variable(const struct thread_variable *variable, u64 thre
 {
 	u64 block = thread_pointer;
 
+	if (variable->witness_at && user_word(variable->witness_at) != variable->witness)
+		return 0;
 	if (variable->module) {
 		u64 table = user_word(thread_pointer + variable->table_at);
 

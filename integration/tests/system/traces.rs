@@ -96,6 +96,38 @@ fn a_library_that_is_replaced_gives_no_wrong_link() {
 }
 
 #[test]
+fn a_span_ends_with_the_library_that_it_was_entered_through() {
+    isolated(|| {
+        compile("reloads.c", "reloads", &[]);
+        let collector = Collector::start();
+        let agent = Agent::start("frequency: 199, collection_interval: 200ms, group_by: process");
+        for (flags, relocation) in
+            [("-mtls-dialect=gnu", "DTPMOD64"), ("-ftls-model=initial-exec", "TPOFF64")]
+        {
+            build_library("gcc", flags, relocation);
+            shell("cp --remove-destination libcontext.so libnext.so");
+            let mut workload = Running::ready(&["./reloads", "./libcontext.so", "./libnext.so"]);
+            let pid = workload.pid().to_string();
+            let samples = |function| collector.samples().with("process.pid", &pid).within(function);
+            // The main thread's span shows that the new library has been found.
+            for (function, span) in
+                [("in_first", "01"), ("unloaded", ""), ("main", "03"), ("in_second", "02")]
+            {
+                let is_right = |sample: &Sample| link_of(sample)[1] == span.repeat(8);
+                wait_until(function, || samples(function).filter(is_right).len() >= 20);
+                workload.release();
+            }
+            workload.finish();
+            for function in ["unloaded", "replaced"] {
+                samples(function).assert_share(1.0, function, |sample| link_of(sample) == ["", ""]);
+            }
+            fs::remove_file("libcontext.so").unwrap();
+        }
+        agent.stop();
+    });
+}
+
+#[test]
 #[ignore = "make test-all"]
 fn the_variable_is_found_under_musl() {
     isolated(|| {

@@ -203,6 +203,13 @@ impl Traces {
         unwinder: &mut Unwinder,
     ) -> Result<(), Problem> {
         let lane = procfs::lane_of(memory.pid);
+        if let Some(recipe) = found.recipe.filter(|recipe| recipe.variable.witness_at != 0)
+            && !found.is_in_doubt
+            && within_deadline(lane, move || Ok(traces::is_still_loaded(&recipe, memory)))
+                .is_ok_and(|is_loaded| !is_loaded)
+        {
+            (found.places, found.is_in_doubt) = (None, true);
+        }
         let outcome = match &found.schema {
             Schema::Unknown(name) => Err(Problem::UnknownSchema(name.clone())),
             Schema::ThreadLocal if found.recipe.is_some() && !found.is_in_doubt => return Ok(()),

@@ -2,6 +2,7 @@
 //! context, and Go's labels.
 
 mod architecture;
+mod generations;
 mod go_labels;
 mod process_context;
 mod thread_variable;
@@ -12,7 +13,7 @@ pub use process_context::{ProcessContext, Reading, Schema, find_context};
 use stacktap_binary::Executable;
 use stacktap_ebpf::shared::{SpanRecord, TRACES_THREAD_CONTEXT, TraceRecipe};
 use stacktap_model::Link;
-pub use thread_variable::{CLibrary, Places};
+pub use thread_variable::{CLibrary, Places, is_still_loaded};
 
 pub use self::go_labels::go_recipe;
 

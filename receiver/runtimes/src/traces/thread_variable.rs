@@ -4,6 +4,7 @@ use stacktap_binary::Relocation;
 use stacktap_ebpf::shared::{TRACES_THREAD_CONTEXT, ThreadVariable, TraceRecipe};
 
 use super::architecture::{self, DESCRIPTOR, MODULE_NUMBER, THREAD_OFFSET, is_thread_offset};
+use super::generations::Linker;
 use super::{Loaded, Problem};
 use crate::LiveMemory;
 use crate::memory::Memory;
@@ -37,6 +38,7 @@ pub struct Places {
     /// If the program defines it, every library uses that one.
     in_program: Option<i64>,
     slots: Vec<Slot>,
+    linker: Linker,
 }
 
 /// A relocation, at its run-time address.
@@ -49,13 +51,14 @@ struct Slot {
 
 impl Places {
     pub fn in_files(files: &[Loaded]) -> Self {
-        let mut places = Self::default();
+        let mut places = Self { linker: Linker::among(files), ..Self::default() };
         for file in files {
             let kinds = [THREAD_OFFSET, DESCRIPTOR, MODULE_NUMBER];
             let found = file.executable.thread_variable(NAME, file.is_program, &kinds);
             if let Some((block, offset)) = found.definition.filter(|_| file.is_program) {
                 places.in_program = Some(architecture::program_block_offset(block) + offset as i64);
             }
+            places.linker.libraries.extend(found.definition.map(|_| file.bias.wrapping_neg()));
             places.slots.extend(found.relocations.into_iter().map(|relocation| Slot {
                 relocation: Relocation { address: relocation.address.wrapping_sub(file.bias), ..relocation },
                 in_block: found.definition.filter(|_| !relocation.has_symbol).map(|(_, offset)| offset),
@@ -84,8 +87,21 @@ impl Places {
 
     fn variable(&self, memory: &impl Memory, library: Option<CLibrary>) -> Option<ThreadVariable> {
         let in_program = self.in_program.map(|offset| ThreadVariable { offset, ..ThreadVariable::default() });
-        in_program.or_else(|| self.slots.iter().find_map(|slot| slot.read(memory, library)))
+        let in_library = |slot: &Slot| {
+            let mut variable = slot.read(memory, library)?;
+            // General-dynamic code is not told the generation. musl has none, since it unloads nothing.
+            if slot.relocation.kind == MODULE_NUMBER && library == Some(CLibrary::Glibc) {
+                variable.generation = self.linker.generation_of(variable.module, memory)?;
+            }
+            Some(variable)
+        };
+        in_program.or_else(|| self.slots.iter().find_map(in_library))
     }
+}
+
+/// False once the library that the recipe was read from has been unloaded.
+pub fn is_still_loaded(TraceRecipe { variable, .. }: &TraceRecipe, memory: LiveMemory) -> bool {
+    variable.witness_at == 0 || memory.word(variable.witness_at, 0) == Some(variable.witness)
 }
 
 impl Slot {
@@ -93,11 +109,14 @@ impl Slot {
         let Relocation { kind, address, addend, .. } = self.relocation;
         let to_variable =
             |found: u64| found.wrapping_sub(addend as u64).wrapping_add(self.in_block.unwrap_or(0));
-        let word = memory.word(address, if kind == DESCRIPTOR { 8 } else { 0 })?;
+        let witness_at = address.checked_add(if kind == DESCRIPTOR { 8 } else { 0 })?;
+        let word = memory.word(witness_at, 0)?;
         let (module, offset, generation) = match kind {
             THREAD_OFFSET | DESCRIPTOR if is_thread_offset(word) => {
                 return Some(ThreadVariable {
                     offset: to_variable(word) as i64,
+                    witness_at,
+                    witness: word,
                     ..ThreadVariable::default()
                 });
             }
@@ -118,6 +137,8 @@ impl Slot {
             table_at: architecture::module_table_offset(library?),
             length_at,
             entry_bytes,
+            witness_at,
+            witness: word,
         })
     }
 }
@@ -136,7 +157,11 @@ mod tests {
             let kind = [THREAD_OFFSET, DESCRIPTOR, MODULE_NUMBER][choice as usize % 3];
             let relocation = Relocation { kind, address, addend: addend as i64, has_symbol: true };
             let slot = Slot { relocation, in_block: (choice & 4 != 0).then_some(in_block) };
-            slot.read(&memory, Some(if choice & 8 == 0 { CLibrary::Glibc } else { CLibrary::Musl })).is_some()
+            let linker = Linker { state: address..address.saturating_add(32), libraries: vec![in_block] };
+            let places = Places { in_program: None, slots: vec![slot], linker };
+            places
+                .variable(&memory, Some(if choice & 8 == 0 { CLibrary::Glibc } else { CLibrary::Musl }))
+                .is_some()
         });
     }
 
