@@ -223,9 +223,18 @@ GLOBAL int find_method_names(void)
 
 	struct ruby_layout *layout = RUBY(script);
 	u64 definition = head_word(script, layout->method_definition);
+	u64 owner = head_word(script, layout->method_owner), tag = memo_tag(script, ~owner);
+	struct memo *memo = memo_for(script, tag);
 
-	if (!find_class_name(head_word(script, layout->method_owner)))
+	// The flag fits in the low bits of an address.
+	if (memo->tag == tag) {
+		script->class_name = memo->value & ~(u64)DESCRIPTION_IS_SINGLETON;
+		script->name_flags = memo->value & DESCRIPTION_IS_SINGLETON;
+	} else if (find_class_name(owner)) {
+		*memo = (struct memo){ tag, script->class_name | script->name_flags };
+	} else {
 		return 0;
+	}
 	script->hash = combine(script->hash, script->name_flags << 8 | (user_word(definition) & RUBY_DEFINITION_KIND_MASK));
 	if (script->iseq)
 		return 1;
