@@ -8,7 +8,8 @@
 struct block {
 	u64 since;     // 0 while the thread is on a CPU
 	u64 run_delay; // the scheduler's total of its waits for a CPU, at that time
-	u64 state;
+	u32 state;
+	u32 is_woken_throttled;
 	struct strata strata;
 };
 
@@ -90,9 +91,21 @@ SECTION("raw_tracepoint/sched_switch") int on_switch_out(u64 *arguments)
 	if (state && !(u8)arguments[0]) {
 		block->state = BLOCK_SLEEPING;
 		block->run_delay = run_delay(task);
+		block->is_woken_throttled = 0;
 	} else {
 		block->state = is_throttled(task) ? BLOCK_THROTTLED : BLOCK_WAITING;
 	}
+	return 0;
+}
+
+// Only for kernels that throttle whole queues. On the others a thread runs, and is then throttled.
+SECTION("raw_tracepoint/sched_wakeup") int on_wake_up(u64 *arguments)
+{
+	struct task_struct *task = (void *)arguments[0];
+	struct block *block = is_throttled(task) ? map_lookup(&blocks, &task) : 0;
+
+	if (block)
+		block->is_woken_throttled = 1;
 	return 0;
 }
 
@@ -126,7 +139,7 @@ INLINE int on_switch_in(void *context)
 		count_one(&counts->skipped_by_every);
 	value = stratify(&block->strata, waited, event_settings(event)->unit);
 	if (value)
-		sample(context, event, value, BLOCK_WAITING);
+		sample(context, event, value, block->is_woken_throttled ? BLOCK_THROTTLED : BLOCK_WAITING);
 	return 0;
 }
 

@@ -1,7 +1,7 @@
 // Keeps a stack for each Python thread from the probes at the start and the end of its functions.
 #pragma once
+#include "probed_processes.h"
 #include "scripts.h"
-#include "tasks.h"
 
 #define MAX_PROBED_TEXT_BYTES HASHED_BYTES
 
@@ -13,6 +13,7 @@ struct probed_frame {
 
 struct probed_stack {
 	struct generation generation;
+	u64 since; // its process's `python_since`
 	u32 depth;
 	// Whether the first frame is known to be the thread's first.
 	u32 has_root;
@@ -33,21 +34,22 @@ struct {
 	HASH_FIELDS(u64, struct probe_site, MAX_PROBE_SITES);
 } probe_sites SECTION(".maps");
 
-INLINE int is_own_stack(struct probed_stack *stack, struct task_struct *task)
+INLINE int is_own_stack(struct probed_stack *stack, struct task_struct *task, struct probed_process *process)
 {
-	return stack->generation.start_time == KERNEL(task->start_time) &&
+	return stack->since == process->python_since && stack->generation.start_time == KERNEL(task->start_time) &&
 	       stack->generation.exec_count == KERNEL(task->self_exec_id);
 }
 
-INLINE struct probed_stack *stack_for_probe(struct probe_site *site)
+INLINE struct probed_stack *stack_for_probe(void)
 {
 	struct task_struct *task = current_task(), *leader = KERNEL(task->group_leader);
 	struct probed_stack *stack = map_lookup(&probed_stacks, &task), *blank = array_entry(&blank_stack, 0);
+	struct probed_process *process = probed_process_of(leader);
 
-	if (stack && is_own_stack(stack, task))
-		return stack;
-	if (!blank || !is_watched(visible_id(leader)))
+	if (!blank || !process || !process->python_since)
 		return 0;
+	if (stack && is_own_stack(stack, task, process))
+		return stack;
 	if (!stack && (map_update(&probed_stacks, &task, blank, 0) || !(stack = map_lookup(&probed_stacks, &task)))) {
 		blank->generation.start_time = monotonic_time();
 		return 0;
@@ -58,8 +60,9 @@ INLINE struct probed_stack *stack_for_probe(struct probe_site *site)
 	int is_forked = task == leader && KERNEL(task->flags) & PF_FORKNOEXEC;
 
 	stack->generation = (struct generation){ birth, KERNEL(task->self_exec_id) };
+	stack->since = process->python_since;
 	stack->depth = 0;
-	stack->has_root = birth > site->attached_at && birth > blank->generation.start_time && !is_forked;
+	stack->has_root = birth > stack->since && birth > blank->generation.start_time && !is_forked;
 	return stack;
 }
 
@@ -94,7 +97,7 @@ INLINE int on_python_probe(struct saved_registers *context, int is_entry)
 {
 	u64 key = user_word(context->ip + SITE_CODE_OFFSET) << 12 ^ (context->ip & 0xfff);
 	struct probe_site *site = map_lookup(&probe_sites, &key);
-	struct probed_stack *stack = site ? stack_for_probe(site) : 0;
+	struct probed_stack *stack = site ? stack_for_probe() : 0;
 
 	if (!stack)
 		return 0;
@@ -183,7 +186,12 @@ GLOBAL int walk_probed_stack(void)
 	struct scratch *state = this_cpu();
 	struct probed_stack *stack = map_lookup(&probed_stacks, &task);
 
-	if (!script || !state || !stack || !is_own_stack(stack, task))
+	if (!script || !state || !stack)
+		return 0;
+
+	struct probed_process *process = map_lookup(&probed_processes, &state->header.pid);
+
+	if (!process || !is_own_stack(stack, task, process))
 		return 0;
 
 	int outcome = stack->depth > MAX_PROBED_FRAMES ? SCRIPT_TOO_DEEP : stack->has_root ? SCRIPT_WHOLE : SCRIPT_NO_ROOT;

@@ -42,6 +42,26 @@ struct slowdowns {
 	u64 of_others;
 };
 
+// ---- Probes in files ----
+
+// Over all files and processes. Each takes a descriptor, and memory in the kernel.
+#define MAX_USER_PROBES 4096
+#define PROBE_NEWS_BYTES 65536
+
+struct probed_process {
+	// Every call of a Python function since then has been seen. 0 if that is not so.
+	u64 python_since;
+	u32 pid;
+	u32 padding;
+};
+
+enum news_kind { NEWS_BORN, NEWS_MOVED, NEWS_THREAD_ENDED };
+
+struct probe_news {
+	u32 pid;
+	u32 kind;
+};
+
 // ---- Python stacks from probes ----
 
 #define MAX_PROBED_FRAMES 256
@@ -64,5 +84,4 @@ struct probe_argument {
 
 struct probe_site {
 	struct probe_argument file, name;
-	u64 attached_at;
 };

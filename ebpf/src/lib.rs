@@ -39,4 +39,4 @@ pub use samples::{RawSample, Record, SampleRing};
 pub use scripts::{Description, ScriptWalk, executable_key, walk_hotspot, walk_script};
 pub use sideband::{Change, Event, FileId, KernelSymbol, Mmap};
 pub use store::TableStore;
-pub use user_probes::{Handler, UserProbes};
+pub use user_probes::{Handler, Probe, ProcessWatch, UserProbes};

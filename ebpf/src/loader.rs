@@ -207,6 +207,10 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         .map_max_entries("targets", if options.targets.is_some() { MAX_PIDS / 64 } else { 1 })
         .map_max_entries("blocks", off_cpu.map_or(1, |_| shared::MAX_BLOCKED_THREADS))
         .map_max_entries("probed_stacks", if options.python_probes { shared::MAX_PROBED_THREADS } else { 1 })
+        .map_max_entries(
+            "probed_processes",
+            if options.has_user_probes() { shared::MAX_USER_PROBES } else { 1 },
+        )
         .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
         .load(if has_only_ticks { FOR_TICKS } else { FOR_EVENTS })
         .map_err(Error::aya("create the eBPF maps"))?;
@@ -220,6 +224,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         Programs::load(&mut ebpf, options, || blocks_since.store(Clock::default().now(), Ordering::SeqCst))?;
     user_probes.python_sites =
         options.python_probes.then(|| typed_map(&mut ebpf, "probe_sites")).transpose()?;
+    user_probes.watch = options.has_user_probes().then(|| crate::ProcessWatch::new(&mut ebpf)).transpose()?;
 
     let slabs = typed_map(&mut ebpf, "slabs")?;
     let tables = TableStore::new(array(&ebpf, "directory"), slabs)?;
@@ -253,7 +258,10 @@ fn mark_targets(ebpf: &Ebpf, targets: &Targets) -> Result<SharedMemory, Error> {
     Ok(bits)
 }
 
-fn typed_map<M: TryFrom<Map, Error = aya::maps::MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<M, Error> {
+pub(crate) fn typed_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
+    ebpf: &mut Ebpf,
+    name: &str,
+) -> Result<M, Error> {
     let map = ebpf.take_map(name).expect("the embedded object has this map");
     map.try_into().map_err(Error::aya("open an eBPF map"))
 }

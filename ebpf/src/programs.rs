@@ -44,6 +44,13 @@ macro_rules! load {
     }};
 }
 
+impl Options {
+    pub(crate) fn has_user_probes(&self) -> bool {
+        let is_in_file = |source: &_| matches!(source, EventSource::Uprobe { .. } | EventSource::Usdt { .. });
+        self.python_probes || self.events.iter().any(|event| is_in_file(&event.source))
+    }
+}
+
 impl Programs {
     /// `on_recording_blocks` is called once every thread that leaves a CPU is on record.
     pub fn load(ebpf: &mut Ebpf, options: &Options, on_recording_blocks: impl Fn()) -> Result<Self, Error> {
@@ -60,7 +67,7 @@ impl Programs {
                 (Handler::Nothing, "on_nothing"),
             ];
             for (handler, name) in handlers {
-                programs.user_probes.programs.push((handler, load!(ebpf, UProbe, name)));
+                programs.user_probes.programs.push((handler, load!(ebpf, UProbe, name).into()));
             }
         }
         for (index, event) in options.events.iter().enumerate() {
@@ -89,7 +96,7 @@ impl Programs {
                     programs
                         .user_probes
                         .programs
-                        .push((Handler::Sample(index), load!(ebpf, KProbe, &on_probe)));
+                        .push((Handler::Sample(index), load!(ebpf, KProbe, &on_probe).into()));
                 }
                 &EventSource::Perf { kind, number, .. } => {
                     let mut attributes =
@@ -105,6 +112,11 @@ impl Programs {
                     programs.counters.push(Counter { event: event.source.to_string(), attributes, program });
                 }
             }
+        }
+        if options.has_user_probes() {
+            programs.attached.hook(ebpf, "on_probed_fork", "sched_process_fork")?;
+            programs.attached.hook(ebpf, "on_probed_move", "cgroup_attach_task")?;
+            programs.attached.hook(ebpf, "on_probed_exit", "sched_process_exit")?;
         }
         Ok(programs)
     }
@@ -128,6 +140,10 @@ impl Attached {
         self.blocked_threads = Some(link.map_err(Error::aya(LOAD))?.into_file().map_err(Error::aya(LOAD))?);
 
         self.hook(ebpf, "on_switch_out", "sched_switch")?;
+        let has_function = |name| btf.id_by_type_name_kind(name, aya_obj::btf::BtfKind::Func).is_ok();
+        if has_function("unthrottle_cfs_rq") && !has_function("throttle_cfs_rq_work") {
+            self.hook(ebpf, "on_wake_up", "sched_wakeup")?;
+        }
         if btf.id_by_type_name_kind("btf_trace_sched_exit_tp", aya_obj::btf::BtfKind::Typedef).is_ok() {
             self.hook(ebpf, "on_schedule_exit", "sched_exit_tp")?;
         } else {

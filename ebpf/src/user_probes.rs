@@ -1,12 +1,17 @@
-//! Attaches programs to places in files, for every process that maps them or for one.
+//! Attaches programs to places in files, for one process at a time.
+
+mod watch;
 
 use std::ffi::CString;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use aya::maps::{HashMap, MapData};
 use aya::programs::ProgramFd;
 use perf_event_open_sys::bindings as perf;
 
+pub use self::watch::ProcessWatch;
 use crate::kernel_probes::{explain, probe_type};
 use crate::perf::{Scope, open_with_program};
 use crate::shared::{ProbeArgument, ProbeSite};
@@ -34,42 +39,48 @@ pub enum Handler {
 /// The programs for probes in files. A probe lasts as long as its descriptor, so it ends with the agent.
 #[derive(Default)]
 pub struct UserProbes {
-    pub(crate) programs: Vec<(Handler, ProgramFd)>,
+    pub(crate) programs: Vec<(Handler, Arc<ProgramFd>)>,
     pub(crate) python_sites: Option<HashMap<MapData, u64, ProbeSite>>,
+    /// `None` if there are no programs.
+    pub watch: Option<ProcessWatch>,
+}
+
+/// A program, and where in a file it is to run.
+pub struct Probe {
+    program: Arc<ProgramFd>,
+    attributes: perf::perf_event_attr,
+}
+
+impl Probe {
+    /// The kernel puts the breakpoint, and raises the semaphore, in whatever memory this thread has
+    /// from now on. The program runs for all threads that share it. `None` if the thread has ended.
+    pub fn attach(&self, file: BorrowedFd<'_>, thread: u32) -> Result<Option<OwnedFd>, String> {
+        let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).expect("it has no NUL");
+        let mut attributes = self.attributes;
+        attributes.__bindgen_anon_3.uprobe_path = path.as_ptr() as u64;
+        let is_gone = |error: &io::Error| error.raw_os_error() == Some(libc::ESRCH);
+        match open_with_program(attributes, Scope::Process(thread), self.program.as_fd()) {
+            Err(error) if is_gone(&error) => Ok(None),
+            outcome => outcome.map(Some).map_err(explain),
+        }
+    }
 }
 
 impl UserProbes {
-    /// Both places are offsets in the file. The kernel raises the semaphore, if there is one, in
-    /// each process for as long as the probe lasts.
-    pub fn attach(
-        &self,
-        handler: Handler,
-        file: BorrowedFd<'_>,
-        offset: u64,
-        semaphore: u32,
-        pid: Option<u32>,
-    ) -> Result<OwnedFd, String> {
+    /// Both places are offsets in the file. A `semaphore` of 0 is none.
+    pub fn probe(&self, handler: Handler, offset: u64, semaphore: u32) -> Result<Probe, String> {
         let (_, program) =
             self.programs.iter().find(|(known, _)| *known == handler).expect("the program was loaded");
         let type_ = probe_type("uprobe").ok_or("this kernel has no uprobes (CONFIG_UPROBE_EVENTS)")?;
-        let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).expect("it has no NUL");
         let mut attributes =
             perf::perf_event_attr { type_, config: u64::from(semaphore) << 32, ..Default::default() };
-        attributes.__bindgen_anon_3.uprobe_path = path.as_ptr() as u64;
         attributes.__bindgen_anon_4.probe_offset = offset;
-        open_with_program(attributes, pid.map_or(Scope::Everywhere, Scope::Process), program.as_fd())
-            .map_err(explain)
+        Ok(Probe { program: Arc::clone(program), attributes })
     }
 
     /// Tells the Python handlers where a site has its arguments; until then they ignore it. `code`
     /// is the word at `SITE_CODE_OFFSET` from it.
-    pub fn describe_python_site(
-        &mut self,
-        offset: u64,
-        code: u64,
-        arguments: &str,
-        now: u64,
-    ) -> Result<(), String> {
+    pub fn describe_python_site(&mut self, offset: u64, code: u64, arguments: &str) -> Result<(), String> {
         let joined = arguments.replace(", ", ",");
         let mut parsed = joined.split(' ').map(parse_argument);
         let (Some(Some(file)), Some(Some(name))) = (parsed.next(), parsed.next()) else {
@@ -77,7 +88,7 @@ impl UserProbes {
         };
         let sites = self.python_sites.as_mut().expect("the programs were loaded");
         sites
-            .insert(code << 12 ^ (offset & 0xfff), ProbeSite { file, name, attached_at: now }, 0)
+            .insert(code << 12 ^ (offset & 0xfff), ProbeSite { file, name }, 0)
             .map_err(|error| error.to_string())
     }
 }

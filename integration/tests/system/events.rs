@@ -4,6 +4,8 @@ use rustix::process::Signal;
 use stacktap_integration::workloads::{compile, script};
 use stacktap_integration::*;
 
+use crate::probe_targets::{has_breakpoint, wait_until_attached};
+
 const TRACEPOINT: &str = "tracepoint:syscalls:sys_enter_getppid";
 
 fn events_in(file: &str) -> [String; 3] {
@@ -124,20 +126,28 @@ fn each_event_has_targets_of_its_own() {
 }
 
 #[test]
-fn probes_follow_containers_that_start_later_and_count_a_shared_file_once() {
+fn probes_follow_containers_that_start_later_count_a_shared_file_once_and_spare_an_opt_out() {
     isolated(|| {
         let docker = Docker::start();
-        let recording = Agent::profile("events: ['uprobe:/spin:clock_gettime']", || {
-            for name in ["first", "second"] {
-                docker.run(&format!("-d --name {name}"), "/busybox sleep 600");
-            }
-            // Once for the end of its time, and once for each look at the clock.
-            for name in ["first", "second"] {
-                // It ends within a millisecond, so its file is found through the root of its parent.
-                let script = "/busybox sleep 0.5; /spin 0; true";
-                docker.cli(&["exec", name, "/busybox", "sh", "-c", script]);
-            }
-        });
+        let (collector, agent) = (Collector::start(), Agent::start("events: ['uprobe:/spin:clock_gettime']"));
+        let start = |name: &str, label: &str| {
+            docker.run(&format!("-d -i --name {name} --label {label}"), "/spin 0 wait");
+            wait_until("it is ready", || docker.cli(&["logs", name]).contains("ready"));
+            docker.cli(&["inspect", "-f", "{{.State.Pid}}", name]).parse::<u64>().unwrap()
+        };
+        let private = start("private", "stacktap/profile=false");
+        let symbol = shell(&format!("nm /proc/{private}/exe | grep ' clock_gettime$'"));
+        let address = u64::from_str_radix(&symbol[..16], 16).unwrap();
+        for name in ["first", "second"] {
+            let pid = start(name, "tier=web");
+            wait_until("it is probed", || has_breakpoint(pid, address));
+            wait_until_attached(&agent.0);
+            assert!(!has_breakpoint(private, address));
+            // It calls once for the end of its time, and once for its look at the clock.
+            std::fs::write(format!("/proc/{pid}/fd/0"), "\n").unwrap();
+            docker.cli(&["wait", name]);
+        }
+        let recording = agent.finish(collector);
         for name in ["first", "second"] {
             assert_eq!(
                 recording.samples.with("container.name", name).within("inside").total(),

@@ -3,11 +3,20 @@
 use stacktap_integration::workloads::compile;
 use stacktap_integration::*;
 
+/// They cover all addresses that a mapping can get.
+const WRONG_LINES: &str =
+    r#"perl -e 'printf "%x 10000000 wrong\n", 0x7e0000000000 + ($_ << 28) for 0..8191'"#;
+
 /// Runs the workload as process 1, with a /tmp of its own in which `prepare` has run.
 fn record_generated(prepare: &str, arguments: &str) -> Recording {
+    record_after(prepare, "true", arguments)
+}
+
+/// `earlier` runs in the same process, before the exec.
+fn record_after(prepare: &str, earlier: &str, arguments: &str) -> Recording {
     compile("generated.c", "generated", &["-fno-omit-frame-pointer"]);
     shell(&format!("mkdir -p own-tmp && cd own-tmp && rm -f * && {prepare}"));
-    let inner = format!("mount --bind own-tmp /tmp && exec ./generated {arguments}");
+    let inner = format!("mount --bind own-tmp /tmp && {earlier} && exec ./generated {arguments}");
     record(&["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", &inner])
 }
 
@@ -39,11 +48,14 @@ fn good_lines_name_the_code_as_they_are_written() {
 #[test]
 fn a_map_that_is_not_the_process_s_own_names_nothing() {
     isolated(|| {
-        // Its lines cover all addresses that a mapping can get.
-        let lines = r#"perl -e 'printf "%x 10000000 wrong\n", 0x7e0000000000 + ($_ << 28) for 0..8191'"#;
-        let future = "touch -d tomorrow perf-1.map";
-        let control = record_generated(&format!("{lines} >perf-1.map && {future}"), "silent");
-        in_loop(&control).assert_share(0.9, "named", |sample| leaf(sample) == "wrong");
+        let (lines, future) = (WRONG_LINES, "touch -d tomorrow perf-1.map");
+        // The same lines are believed once they are written while the program runs.
+        let once_started = "until [ $(cat /proc/1/comm) = unnamed ]; do :; done";
+        let control =
+            record_after("true", &format!("{{ ({once_started}; {lines} >/tmp/perf-1.map) & }}"), "silent");
+        in_loop(&control)
+            .with("thread.name", "late")
+            .assert_share(0.5, "named", |sample| leaf(sample) == "wrong");
 
         shell(&format!("{lines} >outside.map && touch -d tomorrow outside.map"));
         let outside = std::fs::canonicalize("outside.map").unwrap();
@@ -65,5 +77,64 @@ fn a_map_that_is_not_the_process_s_own_names_nothing() {
                 recording.log
             );
         }
+    });
+}
+
+#[test]
+fn what_an_earlier_process_or_program_left_in_the_map_names_nothing() {
+    isolated(|| {
+        let (by_process, by_program) =
+            (format!("{WRONG_LINES} >perf-1.map"), format!("{WRONG_LINES} >/tmp/perf-1.map"));
+        for (prepare, earlier, mode, named) in [
+            (&*by_process, "true", "a", &["late"][..]),
+            ("true", &*by_program, "a", &["late"]),
+            (&*by_process, "true", "w", &["early", "late"]),
+            ("true", "true", "a", &["early", "late"]),
+        ] {
+            let (samples, case) =
+                (in_loop(&record_after(prepare, earlier, mode)), format!("{prepare}; {earlier}; {mode}"));
+            samples.assert_share(1.0, &case, is_right_or_absent);
+            for name in named {
+                samples.with("thread.name", name).assert_share(0.9, &case, |sample| leaf(sample) == *name);
+            }
+        }
+    });
+}
+
+fn is_right_or_absent(sample: &Sample) -> bool {
+    leaf(sample) == sample.attribute("thread.name") || !is_named(sample)
+}
+
+/// The caller also runs the C library, which has names of its own.
+fn is_named(sample: &Sample) -> bool {
+    ["wrong", "early", "late", "turn"].iter().any(|name| leaf(sample).starts_with(name))
+}
+
+#[test]
+fn code_that_is_replaced_never_gets_its_successor_s_name() {
+    isolated(|| {
+        let samples = in_loop(&record_generated("true", "replace"));
+        samples.assert_share(1.0, "right or absent", is_right_or_absent);
+        for name in ["turn0", "turn20", "turn40"] {
+            samples.with("thread.name", name).assert_share(0.5, name, |sample| leaf(sample) == name);
+        }
+    });
+}
+
+#[test]
+fn a_map_is_not_held_open() {
+    isolated(|| {
+        compile("generated.c", "generated", &["-fno-omit-frame-pointer"]);
+        let collector = Collector::start();
+        let agent = Agent::start("frequency: 199, collection_interval: 200ms");
+        shell("mkdir own-tmp");
+        let inner = "mount --bind own-tmp /tmp && exec ./generated";
+        let workload = Running::start(&mut command(&["unshare", "--mount", "sh", "-c", inner]));
+        wait_until("its code is named", || !collector.samples().within("first rule").is_empty());
+        workload.signal(rustix::process::Signal::STOP);
+        wait_until("the map is closed", || {
+            !shell(&format!("ls -l /proc/{}/fd || true", agent.0.pid())).contains(".map")
+        });
+        agent.stop();
     });
 }

@@ -1,16 +1,35 @@
 //! The index of a perf map: lines of `START SIZE NAME`, in which any JIT may name its code.
 
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hasher};
+use std::ops::Range;
 
 /// A longer line names nothing.
 pub const MAX_LINE_BYTES: usize = 4096;
 const MAX_CODE_BYTES: u64 = 256 << 20;
+/// Beyond this, all code counts as replaced.
+const MAX_REPLACED: usize = 1024;
+const ALL_CODE: Range<u64> = 0..u64::MAX;
 
 /// Where a line is in the file. The names stay there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PerfMapLine {
     pub offset: u32,
     pub length: u16,
+    checksum: u16,
+}
+
+impl PerfMapLine {
+    /// The file may have been written anew since the line was taken in.
+    pub fn is(&self, bytes: &[u8]) -> bool {
+        checksum(bytes) == self.checksum && bytes.ends_with(b"\n")
+    }
+}
+
+fn checksum(line: &[u8]) -> u16 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(line);
+    hasher.finish() as u16
 }
 
 #[derive(Default)]
@@ -21,6 +40,8 @@ pub struct PerfMapIndex {
     pub consumed: u32,
     pub bad_lines: u64,
     is_in_long_line: bool,
+    /// The code that lines have displaced since [`Self::settle`].
+    replaced: Vec<Range<u64>>,
 }
 
 /// The code's start and size, and its name.
@@ -38,6 +59,26 @@ pub fn parse_perf_map_line(line: &[u8]) -> Option<(u64, u32, &[u8])> {
 impl PerfMapIndex {
     pub const ENTRY_BYTES: usize = 40;
 
+    /// An empty index, for a file that takes the place of this one's.
+    pub fn successor(&self) -> Self {
+        let has_had_code = !self.entries.is_empty() || !self.replaced.is_empty();
+        Self { replaced: Vec::from_iter(has_had_code.then_some(ALL_CODE)), ..Self::default() }
+    }
+
+    /// Leaves out the start of the file, and the rest of a line that begins there.
+    pub fn skip(&mut self, length: u32, is_in_line: bool) {
+        (self.consumed, self.is_in_long_line) = (length, is_in_line);
+    }
+
+    /// Whether other code has had this address since [`Self::settle`]. A map does not say until when.
+    pub fn was_replaced(&self, address: u64) -> bool {
+        self.replaced.iter().any(|code| code.contains(&address))
+    }
+
+    pub fn settle(&mut self) {
+        self.replaced = Vec::new();
+    }
+
     /// Takes in the whole lines of `bytes`, which are the file's from `consumed` on.
     pub fn extend(&mut self, bytes: &[u8]) {
         for line in bytes.split_inclusive(|&byte| byte == b'\n') {
@@ -46,7 +87,8 @@ impl PerfMapIndex {
             if !is_whole && !is_long {
                 return;
             }
-            let place = PerfMapLine { offset: self.consumed, length: line.len() as u16 };
+            let place =
+                PerfMapLine { offset: self.consumed, length: line.len() as u16, checksum: checksum(line) };
             let code = parse_perf_map_line(line).filter(|&(_, size, _)| size > 0 && !self.is_in_long_line);
             if let Some((start, size, _)) = code {
                 self.forget(start, size);
@@ -61,11 +103,16 @@ impl PerfMapIndex {
 
     /// New code proves that all it touches is gone.
     fn forget(&mut self, start: u64, size: u32) {
-        while let Some((&other, _)) = self
+        while let Some((&other, &(other_size, _))) = self
             .last_before(start + u64::from(size))
             .filter(|&(other, entry)| other + u64::from(entry.0) > start)
         {
             self.entries.remove(&other);
+            if self.replaced.len() == MAX_REPLACED {
+                self.replaced = vec![ALL_CODE];
+            } else if self.replaced.first() != Some(&ALL_CODE) {
+                self.replaced.push(other..other + u64::from(other_size));
+            }
         }
     }
 
@@ -80,7 +127,7 @@ impl PerfMapIndex {
     }
 
     pub fn size_bytes(&self) -> usize {
-        self.entries.len() * Self::ENTRY_BYTES
+        self.entries.len() * Self::ENTRY_BYTES + self.replaced.capacity() * size_of::<Range<u64>>()
     }
 }
 
@@ -104,6 +151,19 @@ mod tests {
         let names =
             [0x100f, 0x1010, 0x2000, 0x3000, 0x4000].map(|address| name_at(&index, file.as_bytes(), address));
         assert_eq!((names, index.bad_lines), ([Some(&b"a b"[..]), None, None, None, None], 4));
+    }
+
+    #[test]
+    fn all_of_displaced_code_is_in_doubt_until_it_is_settled() {
+        let mut index = PerfMapIndex::default();
+        index.extend(b"1000 100 old\n2000 10 other\n1000 10 new\n1050 10 newer\n");
+        let doubts =
+            |index: &PerfMapIndex| [0x1000, 0x1050, 0x2000].map(|address| index.was_replaced(address));
+        assert_eq!(doubts(&index), [true, true, false]);
+        index.settle();
+        assert_eq!([doubts(&index), doubts(&index.successor())], [[false; 3], [true; 3]]);
+        index.extend("3000 10 again\n".repeat(3 * MAX_REPLACED).as_bytes());
+        assert!(doubts(&index) == [true; 3] && index.replaced.len() == 1);
     }
 
     #[test]

@@ -39,7 +39,7 @@ mod v8_code;
 
 pub use attribution::GroupBy;
 pub use limits::{Limits, MemoryLimit};
-pub use probes::{ProbeOptions, list_probes};
+pub use probes::{ProbeOptions, Prober, list_probes};
 pub use sampler::{Options, Sampler, StartError};
 pub use statistics::Statistics;
 

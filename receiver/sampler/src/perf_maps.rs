@@ -1,8 +1,10 @@
 //! Names generated code from the perf map that its process writes.
 
+mod origin;
+
 use std::fmt::Display;
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::{Arc, Once};
 
@@ -13,7 +15,9 @@ use stacktap_memory::{Lease, Share};
 use stacktap_model::{FrameKind, clean_text};
 use stacktap_runtimes::{PerfMapIndex, PerfMapLine, ScriptCode, parse_perf_map_line};
 
+use self::origin::{Foreign, is_untouched};
 use crate::code::{Code, RawFrame, ScriptAddress, Source};
+use crate::engine::State;
 use crate::interval::Interval;
 use crate::unwinder::{Stack, Walked};
 use crate::{SECOND, procfs};
@@ -38,12 +42,18 @@ const TAIL_BYTES: u32 = 64;
 pub struct PerfMap {
     /// The PID that the process knows itself by, and its user.
     writer: Option<(u32, u32)>,
+    /// `None` until the file has been looked for.
+    foreign: Option<Foreign>,
+    /// Only until the end of the drain, so that it keeps no file system busy.
     file: Option<OpenFile>,
+    stamp: Option<Stamp>,
     index: PerfMapIndex,
     /// The end of what has been read, which shows whether the file was written anew.
     tail: Vec<u8>,
     /// Samples up to this time can be named: a later line may replace any.
     complete_until: u64,
+    /// The index's replacements were made by then. An earlier sample may be of the code before them.
+    replaced_by: u64,
     next_look: u64,
     delay: u64,
     names: HashMap<PerfMapLine, Arc<ScriptCode>>,
@@ -89,15 +99,33 @@ impl PerfMaps {
             self.source.as_ref().filter(|_| walked.process.perf_map_patience.lasts_at(header.time))?;
         let start = walked.timeline.clock.now();
         let mut map = walked.process.perf_map.take().unwrap_or_default();
-        if header.time > map.complete_until && header.time >= map.next_look {
+        if (header.time > map.complete_until || map.file.is_none()) && header.time >= map.next_look {
             map.refresh(header, walked);
         }
         let map = walked.process.perf_map.insert(map);
-        let name = (header.time <= map.complete_until).then(|| map.name(address));
+        let is_in_doubt = header.time < map.replaced_by && map.index.was_replaced(address);
+        let name = (header.time <= map.complete_until && !is_in_doubt).then(|| map.name(address));
         walked.process.perf_map_patience.spend(start, walked.timeline.clock.now());
         let index = interval.script_index(name??);
         Some((Rc::clone(source), ScriptAddress { name_of: index, file_of: index, line: 0 }.pack()))
     }
+}
+
+impl State {
+    pub fn close_perf_maps(&mut self) {
+        for pid in self.timeline.with_open_maps.drain(..) {
+            if let Some(map) = self.processes.get_mut(pid).and_then(|(process, _)| process.perf_map.as_mut())
+            {
+                map.file = None;
+            }
+        }
+    }
+}
+
+/// The bytes before `end`.
+fn tail_of(file: &OpenFile, end: u32) -> Option<Vec<u8>> {
+    let mut tail = vec![0; end.min(TAIL_BYTES) as usize];
+    file.read_at(u64::from(end) - tail.len() as u64, &mut tail).ok().map(|()| tail)
 }
 
 fn refuse(pid: u32, reason: impl Display) -> Option<OpenFile> {
@@ -110,70 +138,118 @@ impl PerfMap {
     fn refresh(&mut self, header: &SampleHeader, walked: &mut Walked<'_>) {
         let clock = walked.timeline.clock;
         let start = clock.now();
-        let outcome =
-            self.open(header, walked).and_then(|file| self.read(file, || clock.now() > start + READING_TIME));
+        if self.stamp.is_some() && header.time >= self.replaced_by {
+            self.index.settle();
+        }
+        if self.file.is_none() {
+            walked.timeline.with_open_maps.push(header.pid);
+        }
+        let outcome = self.open(header, walked).and_then(|file| {
+            self.begin(&file, header, walked)?;
+            let modified = (file.stamp().modified_unix_nanos as u64).wrapping_sub(clock.unix_offset());
+            // A time from before the last reading, or from the future, has been set by hand.
+            let is_credible =
+                (self.complete_until.saturating_sub(CLOCK_SLACK)..clock.now()).contains(&modified);
+            if self.stamp != Some(file.stamp()) {
+                self.replaced_by =
+                    clock.now().min(if is_credible { modified + CLOCK_SLACK } else { u64::MAX });
+            }
+            self.read(file, || clock.now() > start + READING_TIME)
+        });
         if outcome == Some(true) {
             self.complete_until = start;
         }
         let spent = clock.now() - start;
         if outcome.is_none() {
-            let delay = (self.delay * 2).clamp(FIRST_DELAY, LAST_DELAY).max(spent * READING_SHARE);
-            *self = Self { writer: self.writer, next_look: start + delay, delay, ..Self::default() };
+            self.forget();
+            self.delay = (self.delay * 2).clamp(FIRST_DELAY, LAST_DELAY).max(spent * READING_SHARE);
+            self.next_look = start + self.delay;
         } else if spent > READING_TIME / 2 && self.index.consumed as u64 > 16 * BLOCK_BYTES {
             self.next_look = start + spent * if self.complete_until == 0 { 2 } else { READING_SHARE };
         }
     }
 
-    /// A file from before the program began is another's, as is that of another user.
+    fn forget(&mut self) {
+        let index = self.index.successor();
+        *self = Self {
+            writer: self.writer,
+            foreign: self.foreign.take(),
+            index,
+            delay: self.delay,
+            ..Self::default()
+        };
+    }
+
+    fn path(&self) -> Option<String> {
+        Some(format!("/tmp/perf-{}.map", self.writer?.0))
+    }
+
     fn open(&mut self, header: &SampleHeader, walked: &mut Walked<'_>) -> Option<OpenFile> {
         self.writer = self.writer.or_else(|| procfs::own_pid_and_user(header.pid));
-        let (pid, user) = self.writer?;
+        let ((pid, user), path) = self.writer.zip(self.path())?;
         walked.roots.refresh(header.tid, &mut walked.process.root);
-        let path = PathBuf::from(format!("/tmp/perf-{pid}.map"));
-        let file = match walked.process.root.as_ref()?.open_file(&path, procfs::lane_of(header.pid)) {
-            Ok(file) => file,
-            Err(Error::Io(error)) if error.kind() == ErrorKind::NotFound => return None,
-            Err(error) => return refuse(header.pid, error),
-        };
-        let began = header.generation.start_time.max(walked.process.executed_at);
-        let born = began.wrapping_add(walked.timeline.clock.unix_offset());
-        let is_recent = file.stamp().modified_unix_nanos + i128::from(CLOCK_SLACK) >= born.into();
+        let file =
+            match walked.process.root.as_ref()?.open_file(Path::new(&path), procfs::lane_of(header.pid)) {
+                Ok(file) => file,
+                Err(Error::Io(error)) if error.kind() == ErrorKind::NotFound => {
+                    self.foreign = Some(Foreign::default());
+                    return None;
+                }
+                Err(error) => return refuse(header.pid, error),
+            };
         // It may have given up its privileges since.
         let is_own = [0, user].contains(&file.owner())
             || procfs::own_pid_and_user(header.pid) == Some((pid, file.owner()));
-        match (is_recent, is_own) {
-            (true, true) => Some(file),
-            (true, false) => refuse(header.pid, "it belongs to another user"),
-            (false, _) => None,
+        match is_own {
+            false if is_untouched(&file, header, walked) => None,
+            false => refuse(header.pid, "it belongs to another user"),
+            true if file.stamp().size > MAX_FILE_BYTES => self.give_up(),
+            true => Some(file),
         }
+    }
+
+    fn give_up<T>(&mut self) -> Option<T> {
+        static WARNING: Once = Once::new();
+        WARNING.call_once(|| tracing::warn!("a perf map is too large, so its code has no names"));
+        self.delay = LAST_DELAY;
+        None
+    }
+
+    /// Starts the index at this program's first line, unless the file has only grown. `None` if it has none.
+    fn begin(&mut self, file: &OpenFile, header: &SampleHeader, walked: &mut Walked<'_>) -> Option<()> {
+        let stamp = file.stamp();
+        let has_only_grown = self.stamp.is_some_and(|known| {
+            known.inode == stamp.inode
+                && (known.size < stamp.size || known.modified_unix_nanos == stamp.modified_unix_nanos)
+        });
+        if has_only_grown && tail_of(file, self.index.consumed).is_some_and(|tail| tail == self.tail) {
+            return Some(());
+        }
+        self.forget();
+        let foreign = match self.foreign.take() {
+            Some(known) if known.is_still_in(file) => known,
+            Some(_) => Foreign::default(),
+            None => Foreign::in_file(file, header, walked, &self.path()?)?,
+        };
+        let foreign = self.foreign.insert(foreign);
+        self.index.skip(foreign.length, foreign.tail.last().is_some_and(|&last| last != b'\n'));
+        let is_all_foreign = u64::from(foreign.length) == stamp.size && is_untouched(file, header, walked);
+        // The file may be that of the next program by now.
+        (!is_all_foreign && !walked.timeline.will_replace(header.pid)).then_some(())
     }
 
     /// Says whether it got to the end. `None` if the file cannot be used.
     fn read(&mut self, file: OpenFile, is_late: impl Fn() -> bool) -> Option<bool> {
         let (stamp, mut bytes) = (file.stamp(), Vec::new());
-        let mut read = |from: u64, to: u64| {
-            bytes.resize(to.checked_sub(from)? as usize, 0);
-            file.read_at(from, &mut bytes).ok().map(|()| bytes.clone())
-        };
-        let tail_of = |index: &PerfMapIndex| u64::from(index.consumed.saturating_sub(TAIL_BYTES));
-        let known = self.file.as_ref().map(OpenFile::stamp);
-        let is_rewritten =
-            |known: Stamp| known.size >= stamp.size && known.modified_unix_nanos != stamp.modified_unix_nanos;
-        if known.is_none_or(|known| known.inode != stamp.inode || is_rewritten(known))
-            || read(tail_of(&self.index), self.index.consumed.into()).is_none_or(|tail| tail != self.tail)
-        {
-            *self = Self { writer: self.writer, delay: self.delay, ..Self::default() };
-        }
-
         let mut end = self.index.consumed.into();
         while end < stamp.size && !is_late() {
-            end = (u64::from(self.index.consumed) + BLOCK_BYTES).min(stamp.size);
-            self.index.extend(&read(self.index.consumed.into(), end)?);
-            if stamp.size > MAX_FILE_BYTES || !self.make_room() {
-                static WARNING: Once = Once::new();
-                WARNING.call_once(|| tracing::warn!("a perf map is too large, so its code has no names"));
-                self.delay = LAST_DELAY;
-                return None;
+            let from = u64::from(self.index.consumed);
+            end = (from + BLOCK_BYTES).min(stamp.size);
+            bytes.resize((end - from) as usize, 0);
+            file.read_at(from, &mut bytes).ok()?;
+            self.index.extend(&bytes);
+            if !self.make_room() {
+                return self.give_up();
             }
         }
         if self.index.bad_lines > 0 {
@@ -182,8 +258,8 @@ impl PerfMap {
                 tracing::warn!("a perf map has lines that are not `START SIZE NAME`: they are skipped")
             });
         }
-        self.tail = read(tail_of(&self.index), self.index.consumed.into())?;
-        self.file = Some(file);
+        self.tail = tail_of(&file, self.index.consumed)?;
+        (self.stamp, self.file) = (Some(stamp), Some(file));
         Some(end >= stamp.size)
     }
 
@@ -202,8 +278,8 @@ impl PerfMap {
         if !self.names.contains_key(&line) {
             let mut bytes = vec![0; line.length.into()];
             self.file.as_ref()?.read_at(line.offset.into(), &mut bytes).ok()?;
-            let (.., name) = parse_perf_map_line(&bytes)
-                .filter(|&(found, ..)| found == start && bytes.ends_with(b"\n"))?;
+            let (.., name) =
+                parse_perf_map_line(&bytes).filter(|&(found, ..)| found == start && line.is(&bytes))?;
             let code = ScriptCode { name: clean_text(name).into(), ..ScriptCode::default() };
             if self.name_bytes > MAX_KEPT_NAME_BYTES || !self.make_room() {
                 (self.names, self.name_bytes) = Default::default();

@@ -17,7 +17,7 @@ use crate::engine::Engine;
 use crate::interval::Batch;
 use crate::limits::{Governor, Limits};
 use crate::naming::Namer;
-use crate::probes::Follower;
+use crate::probes::{Follower, FollowerHandle, Prober};
 use crate::{GroupBy, ProbeOptions, SECOND, Statistics};
 
 /// Batches that may wait to be named. Further ones are dropped and counted.
@@ -64,6 +64,7 @@ pub struct Sampler {
     profiles: tokio::sync::mpsc::Receiver<Profile>,
     statistics: SharedStatistics,
     faults: Faults,
+    prober: Option<Prober>,
     _memory_limit: Option<stacktap_memory::Limit>,
 }
 
@@ -114,6 +115,7 @@ impl Sampler {
             profiles,
             statistics: SharedStatistics::default(),
             faults: Faults::default(),
+            prober: follower.as_ref().map(FollowerHandle::prober),
             _memory_limit,
         };
 
@@ -135,6 +137,11 @@ impl Sampler {
     /// The next interval's profile, which may be empty. `None` once the last one has been taken.
     pub async fn next(&mut self) -> Option<Profile> {
         self.profiles.recv().await
+    }
+
+    /// `None` unless there are probes in files.
+    pub fn prober(&self) -> Option<Prober> {
+        self.prober.clone()
     }
 
     /// Ends sampling. [`Self::next`] still gives all that was sampled.

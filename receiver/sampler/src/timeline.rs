@@ -1,7 +1,9 @@
 //! Merges the per-CPU streams of code changes into one, ordered by time.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
+use stacktap_discovery::Published;
 use stacktap_ebpf::{Change, Clock, CpuClocks, Event, Mmap};
 use stacktap_memory::Share;
 
@@ -15,7 +17,11 @@ const EVENT_BYTES: usize = 256;
 pub enum Notice {
     Exec,
     Fork,
-    LikelyInterpreter(Mmap),
+    Exit,
+    Mapped(Mmap),
+    Published(Arc<Published>),
+    /// Of any process, there may have been some that were missed.
+    Lost,
 }
 
 pub struct Timeline {
@@ -24,6 +30,10 @@ pub struct Timeline {
     pending: VecDeque<Event>,
     /// What cannot wait for its turn, as soon as it has been read.
     pub notices: Vec<(u32, Notice)>,
+    /// Otherwise only the mappings of likely interpreters are noticed.
+    pub notices_all: bool,
+    /// The processes whose perf maps are open until the end of this drain.
+    pub with_open_maps: Vec<u32>,
     /// Every event before this time has been read.
     complete_until: u64,
     /// Calls of [`Self::future_of`]: one for each look at /proc.
@@ -37,6 +47,8 @@ impl Timeline {
             clock: Clock::default(),
             pending: VecDeque::new(),
             notices: Vec::new(),
+            notices_all: true,
+            with_open_maps: Vec::new(),
             complete_until: 0,
             look_aheads: 0,
         }
@@ -52,12 +64,17 @@ impl Timeline {
                 return;
             }
             let notice = match &event.change {
-                _ if self.notices.len() >= MAX_NOTICES => None,
+                _ if self.notices.len() > MAX_NOTICES => None,
+                _ if self.notices.len() == MAX_NOTICES => Some(Notice::Lost),
+                Change::Mmap(mmap) if procfs::may_be_interpreter(&mmap.path) => {
+                    Some(Notice::Mapped(mmap.clone()))
+                }
+                _ if !self.notices_all => None,
+                Change::Mmap(mmap) if mmap.file.inode != 0 => Some(Notice::Mapped(mmap.clone())),
                 Change::Exec { .. } => Some(Notice::Exec),
                 Change::Fork { .. } => Some(Notice::Fork),
-                Change::Mmap(mmap) if procfs::may_be_interpreter(&mmap.path) => {
-                    Some(Notice::LikelyInterpreter(mmap.clone()))
-                }
+                Change::Exit => Some(Notice::Exit),
+                Change::Lost { .. } => Some(Notice::Lost),
                 _ => None,
             };
             self.notices.extend(notice.map(|notice| (event.pid, notice)));
@@ -66,8 +83,15 @@ impl Timeline {
         if first_dropped != u64::MAX {
             let change = Change::Lost { until: self.clock.now() };
             self.pending.push_back(Event { time: first_dropped, pid: 0, change });
+            self.note(0, Notice::Lost);
         }
         self.pending.make_contiguous().sort_by_key(|event| event.time);
+    }
+
+    pub fn note(&mut self, pid: u32, notice: Notice) {
+        if self.notices_all && self.notices.len() <= MAX_NOTICES {
+            self.notices.push((pid, if self.notices.len() == MAX_NOTICES { Notice::Lost } else { notice }));
+        }
     }
 
     pub fn follow_hotplug(&mut self) {
@@ -76,6 +100,7 @@ impl Timeline {
             Ok(true) => {
                 let time = self.clock.now();
                 self.pending.push_back(Event { time, pid: 0, change: Change::Lost { until: time } });
+                self.note(0, Notice::Lost);
             }
             Err(error) => tracing::debug!("a CPU that came online is not sampled yet: {error}"),
         }

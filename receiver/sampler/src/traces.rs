@@ -21,6 +21,7 @@ use crate::code::Source;
 use crate::engine::State;
 use crate::identity::Identity;
 use crate::processes::{Process, Processes};
+use crate::timeline::Notice;
 use crate::unwinder::{Unwinder, Walked};
 use crate::{SECOND, procfs};
 
@@ -280,6 +281,9 @@ impl State {
             let mut walked = Walked { tid, now, process, roots, timeline, tables };
             if self.traces.look(&mut walked, &mut self.unwinder, wants_spans) {
                 self.gate.reconsider(pid);
+                if let Some(published) = process.identity.subject().published {
+                    self.timeline.note(pid, Notice::Published(published));
+                }
             }
         }
     }

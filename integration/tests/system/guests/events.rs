@@ -29,6 +29,15 @@ pub fn assert_every_kind_is_counted(guest: &mut Guest) {
         samples.of_event("off_cpu").filter(|sample| sample.passes_through(&["nanosleep"])).seconds() > 0.9
     );
 
+    // Only the second process is a target.
+    let recording = guest.record_during(
+        "-e usdt:./calls:shop:order --target service.name=wanted",
+        "for name in other wanted; do (sleep 1; echo) | OTEL_SERVICE_NAME=$name ./calls 5 wait >>/said; done",
+    );
+    let said = guest.shell("cat /said");
+    let raised: Vec<_> = said.lines().filter_map(|line| line.trim().strip_prefix("semaphore=")).collect();
+    assert_eq!((raised, recording.samples.total()), (vec!["0", "2"], 5), "{}", recording.log);
+
     let refusal = guest.shell("! ./stacktap record -e kprobe:vfs_raed -d 1");
     assert!(refusal.contains("no such function: the nearest are vfs_read"), "{refusal}");
 }
@@ -39,6 +48,16 @@ pub fn assert_blocked_threads_are_read(guest: &mut Guest) {
     let resting = samples
         .filter(|sample| sample.is_whole() && sample.path().contains(";<main>;Object#rest;Kernel#sleep;"));
     assert!(resting.seconds() > 0.1, "{:?}", samples.iter().map(Sample::path).collect::<Vec<_>>());
+
+    // A busy neighbour uses up the quota, so each sleep ends in a queue that is throttled.
+    guest.shell(
+        "(cd /sys/fs/cgroup; echo +cpu >cgroup.subtree_control; mkdir slow; echo 20000 100000 >slow/cpu.max)",
+    );
+    let work = "echo 0 >/sys/fs/cgroup/slow/cgroup.procs; (while :; do :; done) & \
+                for turn in 1 2 3 4 5; do sleep 0.05; done; kill $!";
+    let sleeps = guest.record(&format!("-e off_cpu -- sh -c '{work}'")).samples;
+    let sleeps = sleeps.filter(|sample| sample.passes_through(&["do_nanosleep"]));
+    assert!(sleeps.within("[throttled]").seconds() > sleeps.within("[waiting for cpu]").seconds());
 }
 
 pub fn assert_python_probes_give_stacks(guest: &mut Guest) {

@@ -1,5 +1,7 @@
 //! The processes that are recorded: a command that is started, or some that already run.
 
+mod escort;
+
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,10 +10,12 @@ use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, Signal, getpgrp, kill_process, pidfd_open};
+use stacktap_sampler::Prober;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::process::{Child, Command};
 
+use self::escort::Escort;
 use super::usage;
 use super::user::User;
 
@@ -22,6 +26,7 @@ const GRACE: Duration = Duration::from_secs(5);
 pub struct Subjects {
     running: Vec<(u32, AsyncFd<OwnedFd>)>,
     child: Option<Child>,
+    escort: Option<Escort>,
     status: Option<ExitStatus>,
     forwarded: Option<Signal>,
 }
@@ -54,6 +59,7 @@ impl Subjects {
         command: &[OsString],
         user: Option<&User>,
         is_stdout_taken: bool,
+        prober: Option<Prober>,
     ) -> io::Result<()> {
         let Some((program, arguments)) = command.split_first() else { return Ok(()) };
         let mut command = Command::new(program);
@@ -61,6 +67,7 @@ impl Subjects {
         if is_stdout_taken {
             command.stdout(io::stderr());
         }
+        self.escort = prober.map(|prober| Escort::start(&mut command, prober)).transpose()?;
         user.map(|user| user.impersonate(&mut command)).transpose()?;
         self.child = Some(command.spawn()?);
         Ok(())
@@ -69,7 +76,7 @@ impl Subjects {
     /// Waits for the command; without one, for all the named processes; without those, for ever.
     pub async fn ended(&mut self) {
         if let Some(child) = &mut self.child {
-            self.status = child.wait().await.ok();
+            self.status = wait(child, self.escort.as_ref()).await.ok();
         } else if self.running.is_empty() {
             std::future::pending().await
         } else {
@@ -109,7 +116,7 @@ impl Subjects {
     /// The command's status, as a shell gives it. Success if its time was up.
     pub async fn exit_code(mut self) -> ExitCode {
         if let Some(child) = &mut self.child
-            && tokio::time::timeout(GRACE, child.wait()).await.is_err()
+            && tokio::time::timeout(GRACE, wait(child, self.escort.as_ref())).await.is_err()
         {
             let _ = child.kill().await;
         }
@@ -117,4 +124,12 @@ impl Subjects {
             self.status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
         ExitCode::from(code.or(self.forwarded.map(|signal| 128 + signal.as_raw())).unwrap_or(0) as u8)
     }
+}
+
+/// A wait for a child that is traced would take the stops that are meant for its tracer.
+async fn wait(child: &mut Child, escort: Option<&Escort>) -> io::Result<ExitStatus> {
+    if let Some(escort) = escort {
+        escort.ended().await;
+    }
+    child.wait().await
 }

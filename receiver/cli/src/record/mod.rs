@@ -160,7 +160,9 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let options = arguments.sampler_options(&subjects.pids());
     let handover = options.discovery.handover.clone();
     let mut sampler = Sampler::start(options)?;
-    if let Err(failure) = subjects.launch(&arguments.command, user.as_ref(), output.is_stdout()) {
+    if let Err(failure) =
+        subjects.launch(&arguments.command, user.as_ref(), output.is_stdout(), sampler.prober())
+    {
         process::say(format_args!("stacktap: cannot run {}: {failure}", arguments.command[0].display()));
         // As a shell does.
         return Ok(ExitCode::from(if failure.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }));

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use stacktap_binary::{Demangle, Executable, Faults, Root};
 
-use super::{root_of, sites};
+use super::sites;
+use super::task::root_of;
 use crate::procfs;
 
 /// Gives each event as `-e` takes it, a file's static probes first. `target` is a PID if it is a number.

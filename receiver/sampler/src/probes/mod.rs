@@ -1,32 +1,44 @@
-//! Probes in files: finds each FILE in the root of every target, now and as targets start.
+//! Probes in files: gives them to each target that maps a FILE, and to no other process.
 //!
-//! A probe belongs to a file, not to a path. The containers of one image share their files, so each
-//! file is probed once, however many roots have it.
+//! A probe for all processes would be in time for a new one's first instruction, but would also trap
+//! those that are no targets. So each process gets its own, as soon as it is known to be one.
 
+mod attachment;
+mod files;
+mod inbox;
+mod lease;
 mod listing;
+mod processes;
 mod sites;
+mod standing;
+mod task;
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
-use stacktap_binary::{Executable, Faults, OpenFile, Root};
-use stacktap_discovery::{Discovery, Membership, Verdict};
-use stacktap_ebpf::{Clock, Error, Handler, UserProbes};
+use rustix::event::{PollFd, PollFlags, poll};
+use stacktap_discovery::{Discovery, Verdict};
+use stacktap_ebpf::shared::{NEWS_BORN, NEWS_THREAD_ENDED};
+use stacktap_ebpf::{Error, Mmap, Targets, UserProbes};
 
+use self::files::Files;
+pub use self::inbox::{FollowerHandle, Prober};
+use self::inbox::{Inbox, Mail};
+use self::lease::Writers;
 pub use self::listing::list_probes;
+use self::processes::{Occasion, Processes};
 use self::sites::Wanted;
+pub use self::task::Task;
+use self::task::{membership_of, root_of};
+use crate::timeline::Notice;
 use crate::{Options, StartError, procfs};
 
-const SWEEP_PERIOD: Duration = Duration::from_secs(30);
-const MAX_WAITING_PROCESSES: usize = 4096;
-const MAX_FILES: usize = 1024;
-/// Over all files. Each takes a descriptor and memory in the kernel.
-const MAX_SITES: usize = 4096;
-const MAX_WARNINGS: usize = 20;
+/// After notices are lost, every process is looked at. That gets one part in this many of the time.
+const SCANNING_SHARE: u32 = 50;
+const SHORTEST_SCAN_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub struct ProbeOptions {
@@ -36,237 +48,207 @@ pub struct ProbeOptions {
     pub requires_files: bool,
 }
 
-/// The files that a path has had before, which running processes may still map.
-const MAX_REPLACED_FILES: u32 = 4;
+/// Why a process does not get a probe.
+enum Problem {
+    Passing(String),
+    Lasting(String),
+}
 
-type FileKey = (u64, i128);
-type RootKey = (u64, u64, u64);
-
-#[derive(Default)]
-struct Probed {
-    sites: Vec<OwnedFd>,
-    /// Its size and time of modification.
-    version: (u64, i128),
-    /// Each with the number of files that have taken its path there since.
-    roots: HashMap<RootKey, u32>,
+impl Problem {
+    fn being_written() -> Self {
+        Self::Passing("the file is open for writing, or its file system gives no lease".into())
+    }
 }
 
 pub struct Follower {
-    wanted: Vec<Wanted>,
-    programs: UserProbes,
-    discovery: Arc<Discovery>,
-    /// Only named processes get probes, and each its own. Otherwise a probe traps every process that
-    /// maps its file, which is the only way to be there before a new process's first instruction.
-    is_per_process: bool,
-    /// By the index in `wanted`. A file that lacks the probe is here too, with no sites.
-    probed: HashMap<(usize, FileKey, Option<u32>), Probed>,
-    warnings: usize,
-}
-
-pub struct FollowerHandle {
-    pids: SyncSender<u32>,
-    is_per_process: bool,
-}
-
-impl FollowerHandle {
-    pub fn notify(&self, pid: u32, has_new_program: bool) {
-        // What does not fit is found by the next sweep.
-        if has_new_program || self.is_per_process {
-            let _ = self.pids.try_send(pid);
-        }
-    }
+    processes: Processes,
+    inbox: Arc<Inbox>,
+    wants_scan: bool,
+    next_scan: Instant,
 }
 
 impl Follower {
-    /// When this returns, the files of the present targets are probed.
+    /// When this returns, the present targets are probed.
     pub fn start(
         options: &Options,
-        programs: UserProbes,
+        mut programs: UserProbes,
         discovery: &Arc<Discovery>,
     ) -> Result<Option<FollowerHandle>, StartError> {
-        let wanted = Wanted::all(options);
-        if wanted.is_empty() {
-            return Ok(None);
-        }
-        let named = options.kernel.targets.as_ref().filter(|targets| !targets.among_others);
-        let is_per_process = named.is_some_and(|targets| !targets.own_children);
-        let discovery = Arc::clone(discovery);
-        let mut follower =
-            Self { wanted, programs, discovery, is_per_process, probed: HashMap::new(), warnings: 0 };
-
-        let pids: Vec<_> = match named {
-            Some(targets) => {
-                targets.pids.iter().copied().chain(targets.own_children.then(std::process::id)).collect()
-            }
-            None => procfs::all_pids().collect(),
+        let Some(watch) = programs.watch.take() else { return Ok(None) };
+        let (wanted, requires_files) = (Wanted::all(options), options.probes.requires_files);
+        let named = options.kernel.targets.clone().filter(|targets| !targets.among_others);
+        let ((started, start), (is_running, ended)) = (mpsc::channel(), mpsc::channel());
+        let handle = FollowerHandle {
+            inbox: Arc::new(Inbox::new()?),
+            discovery: Arc::clone(discovery),
+            told_version: discovery.version(),
+            wants_libraries: wanted.iter().any(Wanted::is_library),
+            ended,
         };
-        let (mut seen, mut problems) = (HashSet::new(), HashMap::new());
-        for pid in pids {
-            problems.extend(follower.visit(pid, named.is_none(), &mut seen));
-        }
-        for (index, wanted) in follower.wanted.iter().enumerate() {
-            if follower.probed.iter().any(|(key, probed)| key.0 == index && !probed.sites.is_empty()) {
-                continue;
-            }
-            let missing = format!("no target has the file {}", wanted.file.display());
-            match problems.remove(&index).or(options.probes.requires_files.then(|| missing.clone())) {
-                Some(reason) => return Err(Error::Event { event: wanted.name.clone(), reason }.into()),
-                None => tracing::warn!("{}: {missing} yet", wanted.name),
-            }
-        }
-
-        let (sender, pids) = mpsc::sync_channel(MAX_WAITING_PROCESSES);
-        let has_rules = named.is_none();
+        let (inbox, discovery) = (Arc::clone(&handle.inbox), Arc::clone(discovery));
+        let run = move || -> Result<(), StartError> {
+            let files = Files::new(wanted, programs, Writers::new()?);
+            let processes = Processes::new(files, watch, discovery, named.is_none());
+            let mut follower = Self { processes, inbox, wants_scan: true, next_scan: Instant::now() };
+            (0..follower.processes.files.wanted.len())
+                .try_for_each(|index| follower.check(index, named.as_ref(), requires_files))?;
+            follower.round(Mail::default());
+            let _ = started.send(());
+            follower.follow();
+            Ok(())
+        };
         // Demanglers recurse as deep as a symbol nests.
-        std::thread::Builder::new()
-            .name("stacktap-probes".into())
-            .stack_size(8 << 20)
-            .spawn(move || follower.follow(&pids, has_rules))?;
-        Ok(Some(FollowerHandle { pids: sender, is_per_process }))
-    }
-
-    fn follow(&mut self, pids: &Receiver<u32>, has_rules: bool) {
-        let mut next_sweep = Instant::now() + SWEEP_PERIOD;
-        loop {
-            let mut batch = match pids.recv_timeout(next_sweep.saturating_duration_since(Instant::now())) {
-                Ok(first) => [first].into_iter().chain(pids.try_iter().take(MAX_WAITING_PROCESSES)).collect(),
-                Err(RecvTimeoutError::Timeout) => Vec::new(),
-                Err(RecvTimeoutError::Disconnected) => return,
-            };
-            if Instant::now() >= next_sweep {
-                next_sweep = Instant::now() + SWEEP_PERIOD;
-                self.release_unused();
-                batch.extend(procfs::all_pids().filter(|_| has_rules));
-            }
-            let mut seen = HashSet::new();
-            for pid in batch {
-                for (index, problem) in self.visit(pid, has_rules, &mut seen) {
-                    self.warnings += 1;
-                    if self.warnings <= MAX_WARNINGS {
-                        tracing::warn!(
-                            "cannot sample {} in process {pid}: {problem}",
-                            self.wanted[index].name
-                        );
-                    }
-                }
-            }
+        let thread = std::thread::Builder::new().name("stacktap-probes".into()).stack_size(8 << 20);
+        let thread = thread.spawn(move || {
+            let _is_running: mpsc::Sender<()> = is_running;
+            run()
+        })?;
+        if start.recv().is_err() {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         }
+        Ok(Some(handle))
     }
 
-    /// A probe keeps its file, and so a container's mount, in use.
-    fn release_unused(&mut self) {
-        let roots: HashSet<_> = procfs::all_pids().filter_map(|pid| Some(root_of(pid)?.identity())).collect();
-        self.probed.retain(|&(_, _, pid), probed| {
-            probed.roots.retain(|root, _| roots.contains(root));
-            // What could not be probed is tried again.
-            !probed.sites.is_empty()
-                && !probed.roots.is_empty()
-                && pid.is_none_or(|pid| root_of(pid).is_some())
-        });
-    }
-
-    /// Returns what could not be probed in files that are new. `seen` spares a root a second visit.
-    fn visit(
-        &mut self,
-        pid: u32,
-        has_rules: bool,
-        seen: &mut HashSet<(RootKey, usize)>,
-    ) -> Vec<(usize, String)> {
-        let (Some(root), mut problems) = (root_of(pid), Vec::new()) else { return Vec::new() };
-        let membership = has_rules.then(|| membership_of(pid));
-        for index in 0..self.wanted.len() {
-            let wanted = &self.wanted[index];
-            let verdict = membership.as_ref().map(|membership| {
-                let own = wanted.event().map_or(Verdict::Included, |event| {
-                    self.discovery.judge_for_event(event, membership, None)
-                });
-                self.discovery.judge(membership, None).and(own)
-            });
-            if verdict == Some(Verdict::Excluded)
-                || !(seen.insert((root.identity(), index)) || self.is_per_process)
-            {
-                continue;
-            }
-            let Some((path, file)) = wanted.open_in(&root, pid) else { continue };
-            let key = (index, file.content_identity(), self.is_per_process.then_some(pid));
-            let version = (file.stamp().size, file.stamp().modified_unix_nanos);
-            if self.probed.get(&key).is_none_or(|probed| probed.version != version) {
-                let roots = self.make_room_for(key, root.identity());
-                if self.probed.len() >= MAX_FILES {
-                    problems.push((index, format!("{MAX_FILES} files are probed already")));
-                    continue;
-                }
-                let sites =
-                    self.attach(index, file, &path, key.2).map_err(|problem| problems.push((index, problem)));
-                self.probed.insert(key, Probed { sites: sites.unwrap_or_default(), version, roots });
-            }
-            self.probed.entry(key).or_default().roots.insert(root.identity(), 0);
-        }
-        problems
-    }
-
-    /// Lets go of what a new file outdates. Returns the roots that had it before it was rewritten.
-    fn make_room_for(&mut self, key: (usize, FileKey, Option<u32>), root: RootKey) -> HashMap<RootKey, u32> {
-        let roots = self.probed.remove(&key).map(|probed| probed.roots).unwrap_or_default();
-        self.probed.retain(|&(index, _, pid), probed| {
-            if let (true, Some(successors)) = ((index, pid) == (key.0, key.2), probed.roots.get_mut(&root)) {
-                *successors += 1;
-            }
-            probed.roots.retain(|_, successors| *successors <= MAX_REPLACED_FILES);
-            !probed.roots.is_empty() && pid.is_none_or(|pid| root_of(pid).is_some())
-        });
-        roots
-    }
-
-    fn attach(
-        &mut self,
-        index: usize,
-        file: OpenFile,
-        path: &std::path::Path,
-        pid: Option<u32>,
-    ) -> Result<Vec<OwnedFd>, String> {
-        // A container's own debug file could put a trap anywhere in code that others share.
-        let root = &Root::open("/").map_err(|error| error.to_string())?;
-        let handle = file.duplicate().map_err(|error| error.to_string())?;
-        let executable = Executable::open(file, path, &[root], &Faults::default())
-            .map_err(|error| format!("{}: {error}", path.display()))?;
-        let sites = self.wanted[index].sites(&executable)?;
-        if self.probed.values().map(|probed| probed.sites.len()).sum::<usize>() + sites.len() > MAX_SITES {
-            return Err(format!(
-                "it has {} sites, and {MAX_SITES} is the limit for all probes together",
-                sites.len()
-            ));
-        }
-        let attach = |site: &sites::Site| {
-            self.programs.attach(site.handler, handle.as_fd(), site.file_offset, site.semaphore, pid)
+    /// Refuses what can be probed in no root of a possible target, whether or not any runs it.
+    fn check(&mut self, index: usize, named: Option<&Targets>, requires_file: bool) -> Result<(), Error> {
+        let processes = &mut self.processes;
+        let (discovery, event) = (Arc::clone(&processes.discovery), processes.files.wanted[index].event());
+        let may_be_target = |&pid: &u32| {
+            membership_of(pid).is_some_and(|membership| {
+                let own = event
+                    .map_or(Verdict::Included, |event| discovery.judge_for_event(event, &membership, None));
+                discovery.judge(&membership, None).and(own) != Verdict::Excluded
+            })
         };
-        let attached = sites.iter().map(attach).collect::<Result<_, _>>()?;
-        // Returns first: a call that is seen to begin must be seen to end.
-        for handler in [Handler::PythonReturn, Handler::PythonEntry] {
-            for site in sites.iter().filter(|site| site.handler == handler) {
-                self.programs.describe_python_site(
-                    site.file_offset,
-                    site.code_after,
-                    &site.arguments,
-                    Clock::default().now(),
-                )?;
+        let pids: Vec<_> = match named {
+            Some(named) => {
+                named.pids.iter().copied().chain(named.own_children.then(std::process::id)).collect()
+            }
+            None => procfs::all_pids().filter(may_be_target).collect(),
+        };
+        let (mut seen, mut refusal) = (HashSet::new(), None);
+        for pid in pids {
+            let root = root_of(pid).filter(|root| seen.insert(root.identity()));
+            let Some(found) = root.and_then(|root| processes.files.find(index, &root, pid)) else { continue };
+            match processes.files.hold(index, &found, pid).and_then(|file| processes.touch(&file)) {
+                Ok(()) => return Ok(()),
+                Err(Problem::Passing(reason)) => {
+                    tracing::warn!("{} must wait: {reason}", processes.files.wanted[index].name);
+                    return Ok(());
+                }
+                Err(Problem::Lasting(reason)) => refusal = Some(reason),
             }
         }
-        Ok(attached)
+        let wanted = &processes.files.wanted[index];
+        let missing = format!("no target has the file {}", wanted.file.display());
+        match refusal.or(requires_file.then(|| missing.clone())) {
+            Some(reason) => return Err(Error::Event { event: wanted.name.clone(), reason }),
+            None => tracing::warn!("{}: {missing} yet", wanted.name),
+        }
+        Ok(())
     }
-}
 
-fn root_of(pid: u32) -> Option<Root> {
-    Root::open(&format!("/proc/{pid}/root")).ok()
-}
+    fn follow(mut self) {
+        loop {
+            let due =
+                self.processes.next_look.into_iter().chain(self.wants_scan.then_some(self.next_scan)).min();
+            let timeout = due.and_then(|due| due.saturating_duration_since(Instant::now()).try_into().ok());
+            let fds =
+                [self.inbox.as_fd(), self.processes.watch.as_fd(), self.processes.files.writers.as_fd()];
+            let _ = poll(&mut fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)), timeout.as_ref());
+            let mail = self.inbox.take();
+            if mail.is_over {
+                break;
+            }
+            self.round(mail);
+        }
+        self.processes.detach_all();
+        self.processes.census.wait_until_closed();
+    }
 
-fn membership_of(pid: u32) -> Membership {
-    let (lines, mut membership) =
-        (std::fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default(), Membership::default());
-    let lines = String::from_utf8_lossy(&lines);
-    lines
-        .lines()
-        .filter_map(|line| line.splitn(3, ':').nth(2))
-        .for_each(|path| membership.merge(Membership::of(path)));
-    membership
+    fn round(&mut self, mail: Mail) {
+        let (start, mut looks) = (Instant::now(), HashMap::new());
+        let (news, has_lost_news) = self.processes.watch.news();
+        for news in news {
+            match news.kind {
+                NEWS_THREAD_ENDED => self.processes.detach(news.pid, |_| true),
+                NEWS_BORN => drop(looks.insert(news.pid, Occasion::Forked)),
+                _ => drop(looks.entry(news.pid).or_insert(Occasion::Other)),
+            }
+        }
+        self.make_way_for_writers();
+        for (pid, _release) in mail.held {
+            self.processes.look(pid, Occasion::Held);
+        }
+
+        let mut others = self.read_notices(mail.notices);
+        others.extend(self.processes.take_due(start));
+        if mail.has_new_verdicts {
+            others.extend(self.processes.with_new_verdicts());
+        }
+        self.wants_scan |= mail.has_lost_notices || has_lost_news;
+        let is_scan = self.wants_scan && start >= self.next_scan;
+        if is_scan {
+            others.extend(self.processes.known().chain(procfs::all_pids()));
+        }
+        for pid in others {
+            looks.entry(pid).or_insert(Occasion::Other);
+        }
+        // Mostly, that puts a parent before its children.
+        let mut looks = Vec::from_iter(looks);
+        looks.sort_unstable_by_key(|&(pid, _)| pid);
+        for (pid, occasion) in looks {
+            self.processes.look(pid, occasion);
+            self.make_way_for_writers();
+        }
+        self.processes.files.end_round();
+        if is_scan {
+            self.wants_scan = false;
+            self.next_scan = start + SHORTEST_SCAN_PERIOD.max(start.elapsed() * SCANNING_SHARE);
+        }
+    }
+
+    fn make_way_for_writers(&mut self) {
+        if self.processes.files.writers.have_come() {
+            for pid in Vec::from_iter(self.processes.known()) {
+                self.processes.detach(pid, |file| !file.lease.holds());
+            }
+        }
+    }
+
+    /// Returns the processes that are worth a look.
+    fn read_notices(&mut self, notices: Vec<(u32, Notice)>) -> Vec<u32> {
+        let (mut changed, mut mapped) = (Vec::new(), HashMap::<_, Vec<Mmap>>::new());
+        let (mut forked, mut replaced) = (Vec::new(), HashSet::new());
+        for (pid, notice) in notices {
+            match notice {
+                Notice::Lost => self.wants_scan = true,
+                Notice::Mapped(mmap) => mapped.entry(pid).or_default().push(mmap),
+                Notice::Fork => forked.push(pid),
+                Notice::Exec | Notice::Exit => {
+                    self.processes.forget_program(pid);
+                    replaced.insert(pid);
+                    changed.push(pid);
+                }
+                Notice::Published(published) => {
+                    self.processes.note_published(pid, published);
+                    changed.push(pid);
+                }
+            }
+        }
+        changed.retain(|&pid| self.processes.knows(pid));
+        // Its parent may have mapped a file and ended before it was looked at, as a daemon's does.
+        changed
+            .extend(forked.into_iter().filter(|&pid| !replaced.contains(&pid) && !self.processes.knows(pid)));
+        let files = &mut self.processes.files;
+        let maps_a_file = |(pid, mappings): &(u32, Vec<Mmap>)| {
+            root_of(*pid).is_some_and(|root| {
+                (0..files.wanted.len()).any(|index| {
+                    files.find(index, &root, *pid).is_some_and(|found| found.likeness.is_in(mappings))
+                })
+            })
+        };
+        changed.extend(mapped.into_iter().filter(maps_a_file).map(|(pid, _)| pid));
+        changed
+    }
 }

@@ -68,6 +68,13 @@ impl Wanted {
         }
     }
 
+    /// A process may map such a file at any time, and a program only as it starts.
+    pub fn is_library(&self) -> bool {
+        self.file
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().split('.').skip(1).any(|part| part == "so"))
+    }
+
     pub fn open_in(&self, root: &Root, pid: u32) -> Option<(PathBuf, OpenFile)> {
         open_in(&self.file, root, pid)
     }

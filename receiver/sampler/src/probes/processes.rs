@@ -1,0 +1,304 @@
+//! Gives each process the probes that it should have, and takes away the others.
+//!
+//! A look compares what /proc shows now with what is attached. So it does not matter in which order,
+//! or how often, the news of a process arrive.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hashbrown::{HashMap, HashSet};
+use stacktap_discovery::{Discovery, Published, Verdict};
+use stacktap_ebpf::{Clock, ProcessWatch};
+
+use super::Problem;
+use super::attachment::{Attachment, Census};
+use super::files::{Files, ProbedFile};
+use super::standing::Standing;
+use super::task::Task;
+use crate::procfs;
+
+const MAX_PROCESSES: usize = 32_768;
+const MAX_WARNINGS: usize = 20;
+/// Between two looks at a process that could not be settled. It doubles.
+const FIRST_DELAY: Duration = Duration::from_millis(20);
+/// Also between two looks at any other: nothing tells of a library that is unloaded.
+const LAST_DELAY: Duration = Duration::from_secs(30);
+const DELAY_TO_WARN: Duration = Duration::from_secs(5);
+
+/// Why a process is looked at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    Other,
+    /// It has copies of its parent's breakpoints.
+    Forked,
+    /// It has yet to run its first instruction.
+    Held,
+}
+
+/// One that has probes, or would have if the rules or its files allowed.
+struct Process {
+    standing: Standing,
+    attachments: Vec<Attachment>,
+    /// The one that its probes hang on, if it is being watched.
+    thread: Option<u32>,
+    python_since: u64,
+    next_look: Instant,
+    delay: Duration,
+}
+
+pub struct Processes {
+    pub files: Files,
+    pub watch: ProcessWatch,
+    pub census: Arc<Census>,
+    pub discovery: Arc<Discovery>,
+    /// Whether processes that the user has not named are judged by the rules, and not left alone.
+    pub has_rules: bool,
+    /// No look is due before this.
+    pub next_look: Option<Instant>,
+    table: HashMap<u32, Process>,
+    published: HashMap<u32, Arc<Published>>,
+    warnings: HashSet<String>,
+}
+
+impl Process {
+    fn new(pid: u32) -> Self {
+        let mut standing = Standing::default();
+        standing.subject.pid = pid;
+        Self {
+            standing,
+            attachments: Vec::new(),
+            thread: None,
+            python_since: 0,
+            next_look: Instant::now(),
+            delay: Duration::ZERO,
+        }
+    }
+
+    fn has(&self, index: usize, content: (u64, i128)) -> bool {
+        self.attachments.iter().any(|own| (own.file.index, own.file.likeness.content) == (index, content))
+    }
+}
+
+impl Processes {
+    pub fn new(files: Files, watch: ProcessWatch, discovery: Arc<Discovery>, has_rules: bool) -> Self {
+        let (table, published, warnings, census) = Default::default();
+        Self { files, watch, census, discovery, has_rules, next_look: None, table, published, warnings }
+    }
+
+    pub fn knows(&self, pid: u32) -> bool {
+        self.table.contains_key(&pid)
+    }
+
+    pub fn known(&self) -> impl Iterator<Item = u32> {
+        self.table.keys().copied()
+    }
+
+    pub fn note_published(&mut self, pid: u32, published: Arc<Published>) {
+        if self.published.len() >= MAX_PROCESSES {
+            self.published.retain(|pid, _| self.table.contains_key(pid));
+        }
+        self.published.insert(pid, published);
+    }
+
+    /// The PID is, or will be, another program's.
+    pub fn forget_program(&mut self, pid: u32) {
+        self.published.remove(&pid);
+        if let Some(process) = self.table.get_mut(&pid) {
+            process.standing.forget_program();
+        }
+    }
+
+    /// Closes some of a process's probes. The look that may put them back comes after a moment, since
+    /// the other threads may be about to end too, and a writer has yet to write.
+    pub fn detach(&mut self, pid: u32, is_affected: impl Fn(&ProbedFile) -> bool) {
+        let Some(mut process) = self.table.remove(&pid) else { return };
+        if process.attachments.extract_if(.., |attachment| is_affected(&attachment.file)).count() > 0 {
+            self.update_watch(&mut process);
+            process.delay = FIRST_DELAY;
+            process.next_look = Instant::now() + FIRST_DELAY;
+        }
+        self.insert(process);
+    }
+
+    pub fn detach_all(&mut self) {
+        self.table.clear();
+    }
+
+    /// Also those that are nearly due, so that many are looked at in one round.
+    pub fn take_due(&mut self, now: Instant) -> Vec<u32> {
+        if self.next_look.is_none_or(|time| time > now) {
+            return Vec::new();
+        }
+        let is_due = |process: &&Process| process.next_look <= now + process.delay / 4;
+        self.next_look =
+            self.table.values().filter(|other| !is_due(other)).map(|other| other.next_look).min();
+        self.table.values().filter(is_due).map(|process| process.standing.subject.pid).collect()
+    }
+
+    pub fn with_new_verdicts(&self) -> impl Iterator<Item = u32> {
+        let has_changed = |process: &&Process| {
+            process.standing.judge(&self.discovery, &self.files.wanted) != process.standing.verdicts
+        };
+        self.table.values().filter(has_changed).map(|process| process.standing.subject.pid)
+    }
+
+    pub fn look(&mut self, pid: u32, occasion: Occasion) {
+        let mut process = self.table.remove(&pid).unwrap_or_else(|| Process::new(pid));
+        process.standing.subject.is_target = self.watch.is_named(pid);
+        let may_be_target =
+            pid != std::process::id() && (self.has_rules || process.standing.subject.is_target);
+        let task = if may_be_target { Task::of(pid, process.thread.unwrap_or(pid)) } else { Ok(None) };
+        let outcome = match task {
+            Ok(Some(task)) if !task.has_program => Some(true),
+            Ok(Some(task)) if !task.shares_memory() => self.settle(&mut process, &task, occasion),
+            Ok(_) => None,
+            Err(_) => Some(true),
+        };
+        if outcome.is_none() {
+            process.attachments.clear();
+        }
+        self.update_watch(&mut process);
+        if let Some(is_unsettled) = outcome {
+            let previous = if process.delay == LAST_DELAY { Duration::ZERO } else { process.delay };
+            process.delay =
+                if is_unsettled { (previous * 2).clamp(FIRST_DELAY, LAST_DELAY / 2) } else { LAST_DELAY };
+            process.next_look = Instant::now() + process.delay;
+            self.insert(process);
+        }
+    }
+
+    fn insert(&mut self, process: Process) {
+        if self.table.len() < MAX_PROCESSES || !process.attachments.is_empty() {
+            self.next_look =
+                Some(self.next_look.map_or(process.next_look, |time| time.min(process.next_look)));
+            self.table.insert(process.standing.subject.pid, process);
+        }
+    }
+
+    /// Says whether to look again soon. `None` if the process has nothing to do with the files.
+    fn settle(&mut self, process: &mut Process, task: &Task, occasion: Occasion) -> Option<bool> {
+        if process.thread.is_some_and(|thread| thread != task.thread) {
+            process.attachments.clear();
+            self.update_watch(process);
+        }
+        let root = task.root()?;
+        let found: Vec<_> =
+            (0..self.files.wanted.len()).map(|index| self.files.find(index, &root, task.pid)).collect();
+        // The path may lead to a newer file by now.
+        let parent = self.table.get(&task.parent).filter(|_| task.is_forked());
+        let inherited = parent.iter().flat_map(|parent| &parent.attachments);
+        let inherited: Vec<_> = inherited.map(|attachment| Arc::clone(&attachment.file)).collect();
+        if found.iter().all(Option::is_none) && inherited.is_empty() && process.attachments.is_empty() {
+            return None;
+        }
+
+        process.standing.subject.published = self.published.get(&task.pid).cloned();
+        process.standing.renew(
+            task,
+            parent.map(|parent| &parent.standing),
+            &self.discovery,
+            &self.files.wanted,
+        )?;
+        let verdicts = process.standing.verdicts.clone();
+        let is_included = |index: usize| verdicts[index] == Verdict::Included;
+        process.attachments.retain(|attachment| is_included(attachment.file.index));
+        if occasion == Occasion::Forked {
+            for file in inherited.iter().filter(|file| !is_included(file.index)) {
+                let _ = self.touch(file);
+            }
+        }
+        let mut is_unsettled = verdicts.contains(&Verdict::Undecided);
+        if !verdicts.contains(&Verdict::Included) {
+            return Some(is_unsettled);
+        }
+
+        let Some(snapshot) = procfs::snapshot(task.pid, task.thread, 0) else { return Some(true) };
+        // A named process has its probes before it loads a library, so that no call is missed.
+        let is_ahead: Vec<_> = self
+            .files
+            .wanted
+            .iter()
+            .map(|wanted| process.standing.subject.is_target && wanted.is_library())
+            .collect();
+        let is_found = |file: &ProbedFile| {
+            found[file.index].as_ref().is_some_and(|found| found.likeness == file.likeness)
+        };
+        let is_needed = |file: &ProbedFile| {
+            is_included(file.index)
+                && (file.likeness.is_in(&snapshot.mappings) || (is_ahead[file.index] && is_found(file)))
+        };
+        process.attachments.retain(|attachment| is_needed(&attachment.file));
+        let mut problems = Vec::new();
+        for file in inherited.iter().filter(|file| is_needed(file)) {
+            if !process.has(file.index, file.likeness.content) {
+                problems.extend(self.attach(process, task, file).err().map(|problem| (file.index, problem)));
+            }
+        }
+        for (index, found) in found.iter().enumerate().filter(|&(index, _)| is_included(index)) {
+            if let Some(found) = found
+                && (is_ahead[index] || found.likeness.is_in(&snapshot.mappings))
+                && !process.has(index, found.likeness.content)
+            {
+                let file = self.files.hold(index, found, task.pid);
+                let outcome = file.and_then(|file| self.attach(process, task, &file));
+                problems.extend(outcome.err().map(|problem| (index, problem)));
+            }
+        }
+        if occasion == Occasion::Held {
+            process.python_since = 1;
+        }
+
+        let is_concerned = !process.attachments.is_empty()
+            || !problems.is_empty()
+            || verdicts.iter().any(|&verdict| verdict != Verdict::Included);
+        for (index, problem) in problems {
+            is_unsettled |= matches!(problem, Problem::Passing(_));
+            match problem {
+                Problem::Passing(_) if !(DELAY_TO_WARN..LAST_DELAY).contains(&process.delay) => {}
+                Problem::Passing(reason) | Problem::Lasting(reason) => self.warn(index, task.pid, reason),
+            }
+        }
+        is_concerned.then_some(is_unsettled)
+    }
+
+    fn attach(&mut self, process: &mut Process, task: &Task, file: &Arc<ProbedFile>) -> Result<(), Problem> {
+        // Calls may have been missed, until all of Python's probes are there.
+        if self.files.wanted[file.index].event().is_none() {
+            process.python_since = 0;
+        }
+        // First, so that no fork and no exit goes unheard.
+        process.thread = Some(task.thread);
+        if !self.watch.add(task.pid, task.thread, process.python_since) {
+            return Err(Problem::Lasting("too many processes are probed already".into()));
+        }
+        process.attachments.push(Attachment::open(file, task.pid, task.thread, &self.census)?);
+        Ok(())
+    }
+
+    /// Opens and closes the file's probes for the agent itself. A close makes the kernel take them out
+    /// of every process that has no probe of its own.
+    pub fn touch(&self, file: &Arc<ProbedFile>) -> Result<(), Problem> {
+        Attachment::open(file, std::process::id(), std::process::id(), &self.census).map(drop)
+    }
+
+    fn update_watch(&mut self, process: &mut Process) {
+        let is_python = |attachment: &Attachment| self.files.wanted[attachment.file.index].event().is_none();
+        process.python_since = match process.python_since {
+            _ if !process.attachments.iter().any(is_python) => 0,
+            0 => Clock::default().now(),
+            since => since,
+        };
+        if let Some(thread) = process.thread.take_if(|_| process.attachments.is_empty()) {
+            self.watch.remove(process.standing.subject.pid, thread);
+        } else if let Some(thread) = process.thread {
+            self.watch.add(process.standing.subject.pid, thread, process.python_since);
+        }
+    }
+
+    fn warn(&mut self, index: usize, pid: u32, reason: String) {
+        if self.warnings.len() < MAX_WARNINGS && !self.warnings.contains(&reason) {
+            tracing::warn!("cannot sample {} in process {pid}: {reason}", self.files.wanted[index].name);
+            self.warnings.insert(reason);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! What /proc says of a process now, as far as its probes depend on it.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+
+use stacktap_binary::{Root, within_deadline};
+use stacktap_discovery::{Discovery, Membership, Subject};
+use stacktap_model::clean_text;
+
+use crate::procfs;
+
+const PF_EXITING: u64 = 0x4;
+const PF_FORKNOEXEC: u64 = 0x40;
+const PF_KTHREAD: u64 = 0x20_0000;
+const KCMP_VM: libc::c_long = 1;
+const MAX_COMMAND_LINE_BYTES: usize = 128 << 10;
+
+/// A process, as one of its living threads shows it.
+pub struct Task {
+    pub pid: u32,
+    pub thread: u32,
+    pub parent: u32,
+    /// Differs from program to program, and is inherited by a fork.
+    pub stack_start: u64,
+    /// False while exec builds the address space.
+    pub has_program: bool,
+    flags: u64,
+}
+
+impl Task {
+    /// `None` for a process that has ended, and for the kernel's own. `thread` is tried first.
+    pub fn of(pid: u32, thread: u32) -> Result<Option<Self>, stacktap_binary::Error> {
+        if !fs::exists(format!("/proc/{pid}"))? {
+            return Ok(None);
+        }
+        // Reading `stat` waits for an exec.
+        within_deadline(procfs::lane_of(pid), move || {
+            let others =
+                std::iter::once_with(|| fs::read_dir(format!("/proc/{pid}/task"))).flatten().flatten();
+            let others = others.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+            let mut tasks = [thread].into_iter().chain(others).filter_map(|thread| Self::read(pid, thread));
+            Ok(tasks.find(|task| task.flags & PF_EXITING == 0).filter(|task| task.flags & PF_KTHREAD == 0))
+        })
+    }
+
+    fn read(pid: u32, thread: u32) -> Option<Self> {
+        let text = fs::read(format!("/proc/{pid}/task/{thread}/stat")).ok()?;
+        // The name, which is the second field, may hold anything.
+        let rest = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let field = |number: usize| rest.split_ascii_whitespace().nth(number - 3)?.parse::<u64>().ok();
+        let (parent, flags, has_program) = (field(4)? as u32, field(9)?, field(26)? != 0);
+        Some(Self { pid, thread, parent, stack_start: field(28)?, has_program, flags })
+    }
+
+    pub fn is_forked(&self) -> bool {
+        self.flags & PF_FORKNOEXEC != 0
+    }
+
+    /// As after vfork. Its parent's probes then serve it, and its own would count each call again.
+    pub fn shares_memory(&self) -> bool {
+        let [own, parent] = [self.thread, self.parent].map(libc::c_long::from);
+        // SAFETY: the call takes no pointer.
+        self.is_forked()
+            && unsafe { libc::syscall(libc::SYS_kcmp, own, parent, KCMP_VM, 0usize, 0usize) } == 0
+    }
+
+    pub fn root(&self) -> Option<Root> {
+        root_of(self.thread)
+    }
+
+    /// Adds what the program was started with.
+    pub fn describe(&self, subject: &mut Subject, discovery: &Discovery) {
+        let read = |name| procfs::start_up_file(self.pid, self.thread, name);
+        let path = fs::read_link(format!("/proc/{}/exe", self.thread)).ok();
+        subject.executable =
+            path.map(|path| clean_text(procfs::without_deleted(path.as_os_str().as_bytes())));
+        subject.environment = read("environ").map(|block| Arc::new(discovery.environment(&block)));
+        let words = discovery.wants_command_line().then(|| read("cmdline")).flatten();
+        subject.command_line = words
+            .filter(|words| !words.is_empty())
+            .map(|words| words[..words.len().min(MAX_COMMAND_LINE_BYTES)].into());
+    }
+}
+
+pub fn root_of(task: u32) -> Option<Root> {
+    Root::open(&format!("/proc/{task}/root")).ok()
+}
+
+pub fn membership_of(task: u32) -> Option<Membership> {
+    let (lines, mut membership) = (fs::read(format!("/proc/{task}/cgroup")).ok()?, Membership::default());
+    String::from_utf8_lossy(&lines)
+        .lines()
+        .filter_map(|line| line.splitn(3, ':').nth(2))
+        .for_each(|path| membership.merge(Membership::of(path)));
+    Some(membership)
+}
