@@ -4,6 +4,7 @@
 //! those that are no targets. So each process gets its own, as soon as it is known to be one.
 
 mod attachment;
+mod census;
 mod files;
 mod inbox;
 mod lease;

@@ -11,7 +11,8 @@ use stacktap_discovery::{Discovery, Published, Verdict};
 use stacktap_ebpf::{Clock, ProcessWatch};
 
 use super::Problem;
-use super::attachment::{Attachment, Census};
+use super::attachment::Attachment;
+use super::census::Census;
 use super::files::{Files, ProbedFile};
 use super::standing::Standing;
 use super::task::Task;
