@@ -31,7 +31,7 @@ fn a_false_jvm_layout_misleads_only_about_its_own_jvm() {
 #[test]
 fn a_false_table_of_ruby_symbols_takes_no_names_from_others() {
     isolated(|| {
-        let ruby = built("rig/ruby-2.6/bin/ruby");
+        let ruby = built("rig/ruby-4.0/bin/ruby");
         let headers = "print RbConfig::CONFIG.values_at('rubyhdrdir', 'rubyarchhdrdir').join(' ')";
         let headers = run(&mut command(&[&ruby, "-e", headers]));
         let includes = headers.split(' ').flat_map(|folder| ["-isystem", folder]);

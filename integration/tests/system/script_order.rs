@@ -88,17 +88,41 @@ fn assert_right_or_marked(samples: &Samples) {
     });
 }
 
-#[test]
-fn pythons_jit_and_its_trampolines_give_no_false_order() {
-    isolated(|| {
-        let (python, workload) = (interpreter!("python-3.15"), script("python/ranking.py"));
-        let compiled = record_closely(&["env", "PYTHON_JIT=1", &python, &workload]).samples;
-        assert!(compiled.share(|sample| sample.passes_through(&["weigh", "[anon]"])) > 0.3);
-        assert_right_or_marked(&compiled);
+fn assert_jit(name: &str) {
+    let samples =
+        record_closely(&["env", "PYTHON_JIT=1", &interpreter!(name), &script("python/ranking.py")]).samples;
+    assert!(samples.share(|sample| sample.passes_through(&["weigh", "[anon]"])) > 0.3);
+    assert_right_or_marked(&samples);
+}
 
-        let line = format!("{python} -X perf {workload} & wait; rm /tmp/perf-$!.map");
-        assert_right_or_marked(&record_closely(&["sh", "-c", &line]).samples);
+fn assert_trampolines(name: &str) {
+    let python: String = interpreter!(name);
+    let line = format!("{python} -X perf {} & wait; rm /tmp/perf-$!.map", script("python/ranking.py"));
+    let samples = record_closely(&["sh", "-c", &line]).samples;
+    assert_right_or_marked(&samples);
+    samples.within("weigh").assert_share(1.0, "no trampoline before its caller", |sample| {
+        !sample.passes_through(&["py::weigh", "serve"])
     });
+}
+
+mod pythons_jit_gives_no_false_order {
+    use super::*;
+
+    versions! {
+        assert_jit;
+        #[ignore = "make test-all"] v3_14: "python-3.14",
+        v3_15: "python-3.15",
+    }
+}
+
+mod pythons_trampolines_give_no_false_order {
+    use super::*;
+
+    versions! {
+        assert_trampolines;
+        #[ignore = "make test-all"] v3_12: "python-3.12",
+        v3_15: "python-3.15",
+    }
 }
 
 fn assert_subinterpreter_is_marked(name: &str) {
