@@ -46,8 +46,11 @@ static void replace(FILE *map, char *code)
 // Runs one loop that it never names, one that it names at once and one that it names later.
 static void name_some(FILE *map, char *code)
 {
+	// Far enough that the lines here displace no earlier one that covers it.
+	char *far = mmap(code - (1L << 30), 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
 	fprintf(map, "%p 10 early\n", code + 64);
-	run("unnamed", code);
+	run("unnamed", memcpy(far, LOOP, sizeof LOOP));
 	run("early", code + 64);
 	fprintf(map, "%p 10 late\n", code + 128);
 	run("late", code + 128);
