@@ -24,6 +24,7 @@ struct task_struct;
 #define MAP_NUMBER(name, value) int(*name)[value]
 enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_ARRAY_OF_MAPS = 12, MAP_RINGBUF = 27 };
 enum { MAP_MMAPABLE = 1 << 10 };
+enum { ONLY_IF_NEW = 1 };
 enum { RING_NO_WAKEUP = 1, RING_FORCE_WAKEUP = 2 };
 enum { RING_BYTES_UNREAD = 0 };
 
@@ -126,6 +127,40 @@ struct list_head {
 	struct list_head *next;
 };
 
+struct bpf_ksym {
+	unsigned long start, end;
+	char name[128];
+	struct list_head lnode;
+	_Bool prog;
+};
+
+struct bpf_prog_aux {
+	u32 func_cnt;
+	struct bpf_prog **func;
+	struct bpf_ksym ksym;
+};
+
+struct bpf_prog {
+	struct bpf_prog_aux *aux;
+};
+
+struct hrtimer {
+	s64 _softexpires;
+};
+
+struct hw_perf_event {
+	struct hrtimer hrtimer;
+	u64 interrupts;
+};
+
+struct perf_event {
+	struct hw_perf_event hw;
+};
+
+struct bpf_perf_event_data_kern {
+	struct perf_event *event;
+};
+
 struct kernfs_node {
 	const char *name;
 	u64 id;
@@ -170,7 +205,12 @@ struct sched_info {
 	unsigned long long run_delay;
 };
 
+struct rq {
+	u64 clock, clock_task;
+};
+
 struct cfs_rq {
+	struct rq *rq;
 	int throttle_count;
 };
 

@@ -171,14 +171,14 @@ SECTION("iter/task") int on_each_thread(struct task_struct **context)
 		return 0;
 
 	struct scratch *state = this_cpu();
-	struct recent_process *recent = state ? admit(state, counts, task, settings.off_cpu_event) : 0;
+	struct recent_process *recent =
+		state ? admit(state, counts, task, settings.off_cpu_event, monotonic_time() - block->since) : 0;
 
 	if (recent) {
 		struct sample_header *header = &state->header;
 		long bytes = settings.kernel_stacks ? get_task_stack(typed, state->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0) : 0;
 
 		count_one(&counts->taken);
-		header->value = header->time - block->since;
 		header->block_state = block->state;
 		header->switch_count = KERNEL(task->nvcsw) + KERNEL(task->nivcsw);
 		header->kernel_frames = bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
@@ -192,7 +192,7 @@ SECTION("iter/task") int on_each_thread(struct task_struct **context)
 			header->outcome = OUTCOME_MISS;
 			note_program(state, task, recent);
 		}
-		send(state, counts, 0);
+		send(state, counts, (u64)task, 0);
 	}
 	release_scratch(1);
 	return 0;

@@ -2,8 +2,12 @@
 #pragma once
 #include "cgroups.h"
 #include "cpu_limit.h"
+#include "exec.h"
 #include "interpreters.h"
+#include "kernel_code.h"
+#include "losses.h"
 #include "miss.h"
+#include "skipped_ticks.h"
 #include "tasks.h"
 #include "thinning.h"
 #include "trace_context.h"
@@ -102,7 +106,13 @@ INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struc
 	return outcome;
 }
 
-INLINE void send(struct scratch *state, struct counters *counts, int is_urgent)
+INLINE void lose_to_full_ring(struct sample_header *header, struct counters *counts, u64 task)
+{
+	count_one(&counts->ring_full);
+	note_loss(task, LOSS_OF(header->event, LOSS_RING_FULL), header->value, header->cgroup_key, header->flags);
+}
+
+INLINE void send(struct scratch *state, struct counters *counts, u64 task, int is_urgent)
 {
 	struct sample_header *header = &state->header;
 	u64 bytes = sizeof *header + ((u64)header->kernel_frames + header->user_frames) * sizeof(u64);
@@ -118,7 +128,7 @@ INLINE void send(struct scratch *state, struct counters *counts, int is_urgent)
 	is_urgent |= ring_query(&ring, RING_BYTES_UNREAD) >= settings.wake_at_bytes;
 
 	if (ring_output(&ring, header, bytes, is_urgent ? RING_FORCE_WAKEUP : RING_NO_WAKEUP))
-		count_one(&counts->ring_full);
+		lose_to_full_ring(header, counts, task);
 }
 
 INLINE int is_ruled_out(struct sample_header *header, int has_process_key, u64 key_offset)
@@ -127,7 +137,8 @@ INLINE int is_ruled_out(struct sample_header *header, int has_process_key, u64 k
 }
 
 // Begins a sample of this task, unless it is out of sight or excluded.
-INLINE struct recent_process *admit(struct scratch *state, struct counters *counts, struct task_struct *task, u32 event)
+INLINE struct recent_process *admit(struct scratch *state, struct counters *counts, struct task_struct *task, u32 event,
+				    u64 value)
 {
 	struct task_struct *leader = KERNEL(task->group_leader);
 	u32 pid = visible_id(leader);
@@ -142,7 +153,7 @@ INLINE struct recent_process *admit(struct scratch *state, struct counters *coun
 	*header = (struct sample_header){
 		.kind = RECORD_SAMPLE,
 		// What precedes a sample is matched by this, and one program may interrupt another's.
-		.cpu = current_cpu() * SCRATCH_LEVELS + scratch_level(),
+		.cpu = current_cpu() * MAX_NESTING + scratch_level(),
 		.pid = pid,
 		.tid = task == leader ? pid : 0,
 		.time = monotonic_time(),
@@ -150,6 +161,7 @@ INLINE struct recent_process *admit(struct scratch *state, struct counters *coun
 		.outcome = OUTCOME_WHOLE,
 		.flags = was_named * FLAG_TARGET,
 		.event = event,
+		.value = value,
 	};
 
 	struct recent_process *recent = identify(state, leader);
@@ -163,6 +175,7 @@ INLINE struct recent_process *admit(struct scratch *state, struct counters *coun
 	if (!recent) {
 		count_one(&counts->taken);
 		count_one(&counts->ring_full);
+		note_loss((u64)task, LOSS_OF(event, LOSS_RING_FULL), value, 0, 0);
 	}
 	return recent;
 }
@@ -193,7 +206,7 @@ INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 	struct task_struct *task = current_task();
 	struct scratch *state = this_cpu();
 	struct counters *counts = array_entry(&counters, 0);
-	struct recent_process *recent = state && counts ? admit(state, counts, task, event) : 0;
+	struct recent_process *recent = state && counts ? admit(state, counts, task, event, value) : 0;
 
 	if (!recent)
 		return;
@@ -202,7 +215,6 @@ INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 	struct saved_registers *saved = &state->saved;
 	int is_urgent = 0;
 
-	header->value = value;
 	if (WITH_EVENTS && !thin(event))
 		return;
 	count_one(&counts->taken);
@@ -219,6 +231,8 @@ INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 	header->tid = header->tid ?: visible_id(task);
 	current_comm(header->thread_name, sizeof header->thread_name);
 	header->flags |= enter_user_side(task, 0, saved);
+	if (ring_query(&ring, RING_BYTES_UNREAD) > settings.lose_at_bytes)
+		return lose_to_full_ring(header, counts, CURRENT_TASK);
 	if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM) {
 		note_program(state, task, recent);
 		state->language = 0;
@@ -231,7 +245,7 @@ INLINE void build_sample(void *context, u32 event, u64 value, u32 detail)
 	}
 	if (header->flags & FLAG_HAS_PROGRAM)
 		add_span(state, task, recent);
-	send(state, counts, is_urgent);
+	send(state, counts, CURRENT_TASK, is_urgent);
 }
 
 // Returns 0, which keeps perf from writing a sample of its own.
@@ -240,12 +254,20 @@ static __attribute__((noinline)) int sample(void *context, u32 event, u64 value,
 	u32 is_preemptible = WITH_EVENTS && event_settings(event)->kind == EVENT_USER_PROBE;
 
 	OPAQUE(is_preemptible);
-	if ((!WITH_EVENTS || running_switches()) && claim_scratch(is_preemptible)) {
+	if (WITH_EVENTS && !running_switches())
+		return 0;
+	if (settings.timed_period)
+		begin_watch(event, (u64)KERNEL(((struct bpf_perf_event_data_kern *)context)->event));
+	if (claim_scratch(is_preemptible)) {
 		if (!settings.has_cpu_limit || (value = begin_limited(event, value)))
 			build_sample(context, event, value, detail);
 		if (settings.has_cpu_limit)
 			end_limited(event);
 		release_scratch(is_preemptible);
+	} else {
+		note_loss(CURRENT_TASK, LOSS_OF(event, LOSS_COLLISION), value, 0, 0);
 	}
+	if (settings.timed_period)
+		end_watch(event);
 	return 0;
 }

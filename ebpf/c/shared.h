@@ -146,7 +146,17 @@ struct mapping_list {
 
 // ---- Records in the ring ----
 
-enum record_kind { RECORD_SAMPLE, RECORD_STACK_PIECE, RECORD_CGROUP_PATH, RECORD_SCRIPT_STACK, RECORD_DESCRIPTION, RECORD_WAKE_UP, RECORD_SPAN };
+enum record_kind {
+	RECORD_SAMPLE,
+	RECORD_STACK_PIECE,
+	RECORD_CGROUP_PATH,
+	RECORD_SCRIPT_STACK,
+	RECORD_DESCRIPTION,
+	RECORD_WAKE_UP,
+	RECORD_SPAN,
+	RECORD_VARIABLE,
+	RECORD_GENERATED_SYMBOL,
+};
 
 enum sample_flag {
 	FLAG_USER_MODE = 1,
@@ -218,6 +228,23 @@ struct cgroup_path {
 	u8 names[CGROUP_PATH_BYTES + CGROUP_NAME_BYTES]; // innermost first, each ending in NUL
 };
 
+// A variable that a program was started with. Followed by `NAME=value`, a NUL, and bytes with no meaning.
+struct variable_header {
+	u32 kind;
+	u32 pid;
+	u64 time;
+};
+
+// Code that the kernel has generated.
+struct generated_symbol {
+	u32 kind;
+	u32 length;
+	u64 address;
+	u8 name[128]; // ends in NUL
+};
+
+#include "shared_losses.h"
+
 // Of `struct bucket`, each entry a process key or a cgroup key. For one event alone, that key
 // plus this much for each event up to and including it.
 #define EVENT_KEY_STEP 0x100000002ULL
@@ -229,6 +256,8 @@ struct settings {
 	u64 wake_at_bytes;    // wake the reader when the ring is this full
 	u64 copy_limit_bytes; // copy no stacks while it is fuller than this
 	u64 thin_at_bytes;    // and take fewer samples of probes while it is fuller than this
+	u64 lose_at_bytes;    // and none at all, which keeps room for the cgroups of those that are lost
+	u64 timed_period;     // the clock's, if our programs may make the kernel skip ticks; else 0
 	u64 copy_burst_bytes; // how much of its budget for copies a CPU may save up
 	u64 min_process_age;  // in nanoseconds
 	u64 code_address_mask;

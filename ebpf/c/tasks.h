@@ -97,21 +97,3 @@ SECTION("raw_tracepoint/sched_process_fork") int on_fork(u64 *arguments)
 		set_target(pid, is_target(visible_id(KERNEL(parent->group_leader))));
 	return 0;
 }
-
-// Fires before the first instruction of a program.
-SECTION("raw_tracepoint/sched_process_exec") int on_exec(u64 *arguments)
-{
-	struct task_struct *task = (void *)arguments[0];
-	struct task_struct *parent = KERNEL(task->real_parent);
-	u32 pid = visible_id(task);
-
-	if (visible_id(KERNEL(parent->group_leader)) == settings.launcher_pid)
-		set_target(pid, 1);
-
-	// Its first probe may be a moment away, with no tick before it to have the agent prepare.
-	u64 record = RECORD_WAKE_UP;
-
-	if (settings.wake_on_exec && is_watched(pid))
-		ring_output(&ring, &record, sizeof record, RING_FORCE_WAKEUP);
-	return 0;
-}

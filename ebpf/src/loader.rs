@@ -12,6 +12,7 @@ use perf_event_open_sys::bindings::PERF_TYPE_HARDWARE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::kernel_code::KernelCode;
 use crate::limits::{self, Brake, CountedMaps};
 use crate::memory::SharedMemory;
 use crate::programs::{Attached, Programs};
@@ -20,7 +21,8 @@ use crate::shared::{
 };
 use crate::store::SLAB_BYTES;
 use crate::{
-    Clock, CpuClocks, Error, EventOptions, EventSource, KeySet, SampleRing, TableStore, UserProbes, host,
+    Clock, CpuClocks, Error, EventOptions, EventSource, KeySet, Losses, SampleRing, TableStore, UserProbes,
+    host,
 };
 
 /// What a 32-bit position can address, less the position that means "none".
@@ -31,6 +33,9 @@ const SECOND: u64 = 1_000_000_000;
 const BURST_NANOS: u64 = 20 * SECOND;
 /// Blocks this long are always sampled, also at a frequency whose period is longer.
 const MAX_BLOCK_UNIT_NANOS: u64 = SECOND / 100;
+
+/// A timer is hardly ever this late, so at a longer period it skips no ticks.
+const MAX_OVERRUN_PERIOD_NANOS: u64 = SECOND / 200;
 
 static FOR_TICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ticks.bpf.o"));
 static FOR_EVENTS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/events.bpf.o"));
@@ -98,6 +103,13 @@ impl Options {
         EventSettings { unit, cost_nanos, burst_nanos: BURST_NANOS, kind: kind.into() }
     }
 
+    /// The clock's period, if our programs may make the kernel skip ticks. Else 0.
+    fn timed_period(&self) -> u64 {
+        let has_ticks = self.events.iter().any(|event| event.source == EventSource::Cpu);
+        let may_skip = self.events.len() > 1 || self.period_nanos() <= MAX_OVERRUN_PERIOD_NANOS;
+        if has_ticks && may_skip { self.period_nanos() } else { 0 }
+    }
+
     /// Room for about a second of samples that each bring one piece of stack.
     fn ring_bytes(&self) -> u32 {
         let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as u64;
@@ -120,6 +132,7 @@ pub struct Kernel {
     pub exclusions: KeySet,
     /// The keys of the script code that the kernel side will not describe again.
     pub described: KeySet,
+    pub losses: Losses,
     pub user_probes: UserProbes,
     pub control: Control,
 }
@@ -131,6 +144,7 @@ pub struct Control {
     /// A bit for each PID, if only those are sampled.
     targets: Option<SharedMemory>,
     attached: Attached,
+    kernel_code: KernelCode,
     pub brake: Brake,
     _maps: CountedMaps,
 }
@@ -156,6 +170,11 @@ impl Control {
         self.targets.as_ref().is_none_or(|bits| bits.atomics().get(pid as usize / 64).is_some_and(is_set))
     }
 
+    /// Has the ring bring the symbols of all the eBPF code that is loaded.
+    pub fn list_kernel_code(&self) -> std::io::Result<()> {
+        self.kernel_code.list()
+    }
+
     /// Ends the events other than the CPU clock, with a last sample of each thread that is off a CPU.
     pub fn stop(&mut self) {
         self.switches.atomics()[offset_of!(Switches, is_stopped) / 8].store(1, Ordering::SeqCst);
@@ -177,6 +196,8 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
     let off_cpu = options.events.iter().position(|event| event.source == EventSource::OffCpu);
     let settings = Settings {
         thin_at_bytes: u64::from(ring_bytes) / 16 * 15,
+        lose_at_bytes: u64::from(ring_bytes) / 32 * 31,
+        timed_period: options.timed_period(),
         copy_burst_bytes: u64::from(ring_bytes).max(4 << 20),
         has_cpu_limit: options.has_cpu_limit.into(),
         python_probes: options.python_probes.into(),
@@ -232,10 +253,12 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
     let described = KeySet::new(array(&ebpf, "known_keys"), KNOWN_KEY_BUCKETS)?;
     let samples = SampleRing::new(typed_map(&mut ebpf, "ring")?);
     let targets = targets.filter(|_| settings.targets_only != 0);
-    let control =
-        Control { counters: typed_map(&mut ebpf, "counters")?, switches, targets, attached, brake, _maps };
+    let losses = Losses::new(typed_map(&mut ebpf, "losses")?, array(&ebpf, "loss_board"))?;
     let clocks = CpuClocks::start(tick, counters, options.period_nanos())?;
-    Ok(Kernel { samples, clocks, tables, exclusions, described, user_probes, control })
+    let (counters, kernel_code) = (typed_map(&mut ebpf, "counters")?, KernelCode::load(&mut ebpf)?);
+    kernel_code.list().map_err(Error::io("list the eBPF code that is loaded"))?;
+    let control = Control { counters, switches, targets, attached, kernel_code, brake, _maps };
+    Ok(Kernel { samples, clocks, tables, exclusions, described, losses, user_probes, control })
 }
 
 /// Linux 5.10 charges maps to this limit. Later kernels do not, so failure is no error.

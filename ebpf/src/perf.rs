@@ -47,6 +47,7 @@ struct CpuClock {
     data_bytes: usize,
     /// The nanoseconds that it had counted when it was last checked.
     count: Option<u64>,
+    throttled_at: Option<u64>,
     _memory: KernelMemory,
 }
 
@@ -95,8 +96,8 @@ impl CpuClocks {
 
     /// Hands over all pending events, in order for each CPU.
     pub fn drain(&mut self, time: Clock, mut consume: impl FnMut(Event)) {
-        for clock in self.clocks.values_mut() {
-            clock.drain(time, &mut consume);
+        for (&cpu, clock) in &mut self.clocks {
+            clock.drain(cpu, time, &mut consume);
         }
     }
 
@@ -155,7 +156,7 @@ impl CpuClock {
         let ring = SharedMemory::map(&fd, page_size() + data_bytes)?;
         enable(&fd, program)?;
         let _memory = KernelMemory::new(page_size() + data_bytes);
-        Ok(Self { fd, counters: Vec::new(), ring, data_bytes, count: None, _memory })
+        Ok(Self { fd, counters: Vec::new(), ring, data_bytes, count: None, throttled_at: None, _memory })
     }
 
     fn has_advanced(&mut self) -> bool {
@@ -164,7 +165,7 @@ impl CpuClock {
         count.is_some() && std::mem::replace(&mut self.count, count) != count
     }
 
-    fn drain(&mut self, clock: Clock, consume: &mut impl FnMut(Event)) {
+    fn drain(&mut self, cpu: u32, clock: Clock, consume: &mut impl FnMut(Event)) {
         let control = |offset: usize| &self.ring.atomics()[offset / 8];
         let tail_word = control(std::mem::offset_of!(perf::perf_event_mmap_page, data_tail));
         let head =
@@ -181,9 +182,10 @@ impl CpuClock {
             // Records are 8-byte aligned, so a header never wraps.
             let header = data(start, start + 8);
             let size = usize::from(u16::from_ne_bytes([header[6], header[7]])).max(8);
+            let mut decode = |record: &[u8]| sideband::decode(record, cpu, &mut self.throttled_at);
             let event = match (start + size).checked_sub(self.data_bytes) {
-                None => sideband::decode(data(start, start + size)),
-                Some(wrapped) => sideband::decode(&[data(start, self.data_bytes), data(0, wrapped)].concat()),
+                None => decode(data(start, start + size)),
+                Some(wrapped) => decode(&[data(start, self.data_bytes), data(0, wrapped)].concat()),
             };
             event.map(&mut *consume);
             tail += size as u64;

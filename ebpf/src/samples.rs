@@ -1,5 +1,6 @@
 //! Reads samples, and the stack copies that go with them, from the ring.
 
+use std::ffi::CStr;
 use std::mem::offset_of;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,11 +9,11 @@ use aya::maps::{MapData, RingBuf};
 use zerocopy::FromBytes;
 
 use crate::shared::{
-    CgroupPath, RECORD_CGROUP_PATH, RECORD_DESCRIPTION, RECORD_SAMPLE, RECORD_SCRIPT_STACK, RECORD_SPAN,
-    RECORD_STACK_PIECE, RECORD_WAKE_UP, Registers, SampleFlag, SampleHeader, ScriptFrame, ScriptHeader,
-    SpanRecord, StackPiece,
+    CgroupPath, GeneratedSymbol, RECORD_CGROUP_PATH, RECORD_DESCRIPTION, RECORD_GENERATED_SYMBOL,
+    RECORD_SAMPLE, RECORD_SCRIPT_STACK, RECORD_SPAN, RECORD_STACK_PIECE, RECORD_VARIABLE, RECORD_WAKE_UP,
+    Registers, SampleFlag, SampleHeader, ScriptFrame, ScriptHeader, SpanRecord, StackPiece, VariableHeader,
 };
-use crate::{Description, StackCopy};
+use crate::{Description, KernelSymbol, StackCopy};
 
 pub enum Record<'a> {
     Sample(RawSample<'a>),
@@ -22,6 +23,13 @@ pub enum Record<'a> {
         key: u64,
         path: String,
     },
+    /// `NAME=value` and a NUL: a variable that names a service, as a program was started with it.
+    Variable {
+        pid: u32,
+        time: u64,
+        entry: &'a [u8],
+    },
+    KernelSymbol(KernelSymbol),
 }
 
 pub struct RawSample<'a> {
@@ -127,6 +135,8 @@ impl SampleRing {
                 }
                 RECORD_DESCRIPTION => Description::parse(&record).map(Record::Description),
                 RECORD_CGROUP_PATH => parse_cgroup_path(&record),
+                RECORD_VARIABLE => parse_variable(&record),
+                RECORD_GENERATED_SYMBOL => parse_symbol(&record),
                 RECORD_WAKE_UP => None,
                 _ => parse(&record, &mut self.copies).map(Record::Sample),
             };
@@ -140,6 +150,17 @@ fn parse_cgroup_path(record: &[u8]) -> Option<Record<'static>> {
     let (key, _) = u64::read_from_prefix(record.get(offset_of!(CgroupPath, key)..)?).ok()?;
     let names = record.get(offset_of!(CgroupPath, names)..)?.rsplit(|&byte| byte == 0);
     Some(Record::CgroupPath { key, path: names.map(String::from_utf8_lossy).collect::<Vec<_>>().join("/") })
+}
+
+fn parse_variable(record: &[u8]) -> Option<Record<'_>> {
+    let (VariableHeader { pid, time, .. }, rest) = VariableHeader::read_from_prefix(record).ok()?;
+    Some(Record::Variable { pid, time, entry: CStr::from_bytes_until_nul(rest).ok()?.to_bytes_with_nul() })
+}
+
+fn parse_symbol(record: &[u8]) -> Option<Record<'static>> {
+    let GeneratedSymbol { address, length, name, .. } = GeneratedSymbol::read_from_bytes(record).ok()?;
+    let name = CStr::from_bytes_until_nul(&name).ok()?.to_bytes();
+    Some(Record::KernelSymbol(KernelSymbol { address, length, name: Some(name.into()) }))
 }
 
 fn parse<'a>(record: &'a [u8], copies: &'a mut Copies) -> Option<RawSample<'a>> {

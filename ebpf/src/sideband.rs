@@ -29,8 +29,11 @@ pub enum Change {
     Lost {
         until: u64,
     },
-    /// The kernel held ticks back, to stay under its limit on the rate.
-    Throttled,
+    /// The kernel has held a CPU's ticks back from then until now, to stay under its limit on the rate.
+    Throttled {
+        cpu: u32,
+        since: u64,
+    },
 }
 
 /// The kernel made code of its own, such as an eBPF program. Without a name, it freed it.
@@ -76,7 +79,8 @@ impl Fields<'_> {
 }
 
 /// Gives nothing for records about threads, or about tasks outside the agent's PID namespace.
-pub(crate) fn decode(record: &[u8]) -> Option<Event> {
+/// `throttled_at` is the CPU's state from one record to the next.
+pub(crate) fn decode(record: &[u8], cpu: u32, throttled_at: &mut Option<u64>) -> Option<Event> {
     // The time is the only field of the `sample_id` trailer that is asked for.
     let (record, time) = u64::read_from_suffix(record).ok()?;
     let mut fields = Fields(record);
@@ -114,7 +118,17 @@ pub(crate) fn decode(record: &[u8]) -> Option<Event> {
                 change: Change::KernelSymbol(KernelSymbol { address, length, name }),
             });
         }
-        perf::PERF_RECORD_THROTTLE => return Some(Event { time, pid: 0, change: Change::Throttled }),
+        perf::PERF_RECORD_THROTTLE => {
+            *throttled_at = Some(time);
+            return None;
+        }
+        perf::PERF_RECORD_UNTHROTTLE => {
+            return Some(Event {
+                time,
+                pid: 0,
+                change: Change::Throttled { cpu, since: throttled_at.take()? },
+            });
+        }
         _ => return None,
     };
     // A task that has already been reaped is reported as -1.
@@ -128,6 +142,10 @@ mod tests {
     use zerocopy::IntoBytes;
 
     use super::*;
+
+    fn decode(record: &[u8]) -> Option<Event> {
+        super::decode(record, 0, &mut None)
+    }
 
     fn record(kind: u32, body: &[&[u8]]) -> Vec<u8> {
         [[kind, 0].as_bytes(), &body.concat(), 77u64.as_bytes()].concat()

@@ -34,28 +34,31 @@ pub fn library_with_leaf(leaf: &str, output: &str, flags: &[&str]) {
     spin_with_leaf(leaf, output, &[&["-DLIBRARY", "-shared", "-fPIC"], flags].concat());
 }
 
-/// Copies of `spin`, each with a build id of its own.
+/// Copies of `spin`, each with a build id and a leaf of its own.
 pub struct DistinctPrograms {
     template: Vec<u8>,
-    id_position: usize,
 }
 
 impl DistinctPrograms {
-    const BUILD_ID: &[u8] = b"unique id 000000";
-
     #[expect(clippy::new_without_default, reason = "it runs the compiler")]
     pub fn new() -> Self {
-        let hex: String = Self::BUILD_ID.iter().map(|byte| format!("{byte:02x}")).collect();
-        compile("spin.c", "template", &[&format!("-Wl,--build-id=0x{hex}")]);
-        let template = fs::read("template").unwrap();
-        let id_position = template.windows(Self::BUILD_ID.len()).position(|window| window == Self::BUILD_ID);
-        Self { id_position: id_position.unwrap(), template }
+        let hex: String = Self::leaf(0).bytes().map(|byte| format!("{byte:02x}")).collect();
+        spin_with_leaf(&Self::leaf(0), "template", &[&format!("-Wl,--build-id=0x{hex}")]);
+        Self { template: fs::read("template").unwrap() }
+    }
+
+    /// It is the build id too.
+    pub fn leaf(number: usize) -> String {
+        format!("leaf_{number:011}")
     }
 
     pub fn write(&self, number: usize, path: &str) {
-        let mut bytes = self.template.clone();
-        bytes[self.id_position..][..Self::BUILD_ID.len()]
-            .copy_from_slice(format!("unique id {number:06}").as_bytes());
+        let (mut bytes, old, new) = (self.template.clone(), Self::leaf(0), Self::leaf(number));
+        for (position, _) in
+            self.template.windows(old.len()).enumerate().filter(|(_, text)| *text == old.as_bytes())
+        {
+            bytes[position..][..new.len()].copy_from_slice(new.as_bytes());
+        }
         fs::File::options()
             .write(true)
             .create_new(true)

@@ -1,4 +1,5 @@
-// spin MILLISECONDS [wait]: main calls a, b and c, and c burns CPU.
+// spin MILLISECONDS [wait|stay]: main calls a, b and c, and c burns CPU. It may wait for the test
+// first, or stay afterwards.
 #include "burn.h"
 
 // Builds differ in this name, so that a test can tell whose symbols were read.
@@ -30,9 +31,13 @@ static KEEP void a(long milliseconds)
 
 int main(int count, char **arguments)
 {
-	if (count > 2)
+	int stays = count > 2 && !strcmp(arguments[2], "stay");
+
+	if (count > 2 && !stays)
 		meet_test();
 	a(atol(arguments[1]));
+	if (stays && write(STDOUT_FILENO, "\n", 1))
+		pause();
 	return 0;
 }
 #endif

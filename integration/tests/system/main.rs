@@ -34,6 +34,7 @@ mod probe_targets;
 mod python;
 mod python_probes;
 mod real_programs;
+mod rebuilds;
 mod ruby;
 mod runtime_trust;
 mod scale;

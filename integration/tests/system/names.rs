@@ -298,3 +298,17 @@ fn dwarf_that_dwz_has_moved_out_still_names_inlined_frames() {
             .assert_share(0.8, "inlined", |sample| sample.frame("burn").is_some_and(|frame| frame.line > 0));
     });
 }
+
+#[test]
+fn an_ebpf_programs_name_ends_where_its_code_does() {
+    isolated(|| {
+        compile("neighbours.c", "neighbours", &[]);
+        let mut neighbours = Running::ready(&["./neighbours", "300"]);
+        let samples = Recorder::attach(&mut neighbours).finish().samples;
+        let leaf = |sample: &Sample| sample.frames.last().unwrap().name.clone();
+        samples.within("run_named").assert_share(0.5, "named", |sample| leaf(sample).ends_with("_neighbour"));
+        let classic = samples.within("run_classic");
+        classic.assert_share(0.3, "nameless", |sample| leaf(sample) == "[kernel]");
+        classic.assert_share(1.0, "no neighbour's", |sample| !leaf(sample).ends_with("_neighbour"));
+    });
+}

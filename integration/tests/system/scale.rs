@@ -90,10 +90,7 @@ fn thousands_of_binaries_come_and_go() {
         wait_until("their files are closed", || fs::read_dir(&descriptors).unwrap().count() < 400);
 
         let recording = agent.finish(collector);
-        recording
-            .samples
-            .filter(|sample| sample.attribute("process.executable.name").starts_with("spin-"))
-            .assert_calls("main;a;b;c");
+        assert_each_has_its_own_names(&recording.samples);
         assert!(recording.figure("symbol_tables_built") > 2900, "{}", recording.log);
         assert!(
             recording.figure("symbol_table_bytes") <= 1 << 20
@@ -102,4 +99,50 @@ fn thousands_of_binaries_come_and_go() {
             recording.log
         );
     });
+}
+
+#[track_caller]
+fn assert_each_has_its_own_names(samples: &Samples) {
+    let number =
+        |sample: &Sample| sample.attribute("process.executable.name").strip_prefix("spin-")?.parse().ok();
+    let own = samples.filter(|sample| number(sample).is_some());
+    let is_in_program = |sample: &Sample| {
+        sample.frames.iter().any(|frame| frame.name.starts_with("leaf_") || frame.name.starts_with("spin-"))
+    };
+    own.assert_share(0.8, "in its leaf", is_in_program);
+    own.filter(is_in_program).assert_share(0.999, "its own names", |sample| {
+        let leaf = DistinctPrograms::leaf(number(sample).unwrap());
+        sample
+            .path()
+            .starts_with(&format!(";_start;__libc_start_main;__libc_start_call_main;main;a;b;{leaf};"))
+    });
+}
+
+/// They all still run when the profile ends.
+fn assert_binaries_outnumber_descriptors(binaries: usize, descriptors: usize) {
+    let programs = DistinctPrograms::new();
+    (0..binaries).for_each(|number| programs.write(number, &format!("spin-{number}")));
+    let collector = Collector::start();
+    Agent::configure("frequency: 997");
+    let (limit, stacktap) = (format!("--nofile={descriptors}:{descriptors}"), built("release/stacktap"));
+    let agent =
+        Agent::launch(&mut command(&["prlimit", &limit, &stacktap, "run", "--config", "stacktap.yaml"]));
+    let mut all = Running::start(&mut command(&[
+        "bash",
+        "-c",
+        "for program in spin-*; do read < <(./$program 5 stay); done; echo done; read",
+    ]));
+    all.wait_for_output("done");
+    assert_each_has_its_own_names(&agent.finish(collector).samples);
+}
+
+#[test]
+fn more_binaries_than_descriptors() {
+    isolated(|| assert_binaries_outnumber_descriptors(300, 200));
+}
+
+#[test]
+#[ignore = "make test-all"]
+fn fifteen_hundred_binaries_and_1024_descriptors() {
+    isolated(|| assert_binaries_outnumber_descriptors(1500, 1024));
 }

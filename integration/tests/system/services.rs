@@ -145,3 +145,35 @@ fn process_churn_adds_no_series() {
         assert_eq!(samples.iter().map(|sample| &*sample.attributes).collect::<BTreeSet<_>>().len(), 1);
     });
 }
+
+#[test]
+fn a_server_that_writes_a_title_over_its_environment_keeps_its_service() {
+    isolated(|| {
+        compile("retitled.c", "retitled", &[]);
+        let start = |style, service: &str| {
+            let variables = [format!("OTEL_SERVICE_NAME={service}"), format!("REGION={service}")];
+            Running::ready(&["env", &variables[0], &variables[1], "./retitled", "100", style, "wait"])
+        };
+        let mut servers = vec![start("nginx", "old-nginx"), start("postgres", "old-postgres")];
+        let receiver = "frequency: 499, group_by: process, process: { environment_variables: [REGION] }";
+        let samples = Agent::profile(receiver, || {
+            servers.extend(["nginx", "postgres", "wipe"].map(|style| start(style, style)));
+            servers.iter_mut().for_each(Running::release);
+            servers.into_iter().for_each(|server| drop(server.finish()));
+        })
+        .samples
+        .of("retitled");
+        let mut named = 0;
+        for service in ["old-nginx", "old-postgres", "nginx", "postgres", "wipe"] {
+            let own = samples.with("service.name", service);
+            let pids: BTreeSet<_> = own.iter().map(|sample| sample.attribute("process.pid")).collect();
+            assert_eq!(pids.len(), 3, "{service}: the master and its workers");
+            let region = if service == "wipe" { "" } else { service };
+            own.assert_share(1.0, service, |sample| {
+                sample.attribute("process.environment_variable.REGION") == region
+            });
+            named += own.len();
+        }
+        assert_eq!(named, samples.len());
+    });
+}

@@ -1,6 +1,7 @@
 //! Finds the file that holds an executable's symbols, where they were split off.
 
 use std::ffi::OsStr;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -13,15 +14,42 @@ use crate::io::{OpenFile, Root};
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
 /// Without a build id, a debug file is matched by a checksum of all of it.
 const MAX_CHECKSUMMED_BYTES: u64 = 512 << 20;
+/// A file whose build id matches is still checked by its checksum, up to this size, if it may be stale.
+const MAX_DOUBTED_BYTES: u64 = 64 << 20;
 
-/// Looks where gdb does, in each root in turn. `device` is the executable's.
+/// A file that holds part of what an executable knows.
+pub(crate) struct DebugFile {
+    pub elf: Elf,
+    path: PathBuf,
+}
+
+impl DebugFile {
+    /// Returns whether one of the roots still has it.
+    pub fn reopen(&self, roots: &[&Root]) -> bool {
+        let Some(version) = self.elf.data.file() else { return true };
+        open_each(std::slice::from_ref(&self.path), roots).any(|(file, _)| version.reopen(file))
+    }
+}
+
+fn open_each<'a>(paths: &'a [PathBuf], roots: &'a [&Root]) -> impl Iterator<Item = (OpenFile, &'a PathBuf)> {
+    // A mount that hangs is seldom deeper than this.
+    let group = |path: &Path| {
+        let top: Vec<_> = path.parent().into_iter().flat_map(Path::components).take(4).collect();
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(top)
+    };
+    roots.iter().flat_map(move |root| {
+        paths.iter().filter_map(move |path| Some((root.open_file(path, group(path)).ok()?, path)))
+    })
+}
+
+/// Looks where gdb does, in each root in turn. `modified` is the executable's time, in Unix nanoseconds.
 pub(crate) fn find(
     elf: &Elf,
     path: &Path,
     gnu_id: Option<&str>,
     roots: &[&Root],
-    device: u64,
-) -> Option<Elf> {
+    modified: i128,
+) -> Option<DebugFile> {
     let link = debug_link(elf);
     let mut candidates = Vec::new();
     if let Some(id) = gnu_id {
@@ -33,25 +61,37 @@ pub(crate) fn find(
     }
     candidates.retain(|candidate| candidate != path);
 
-    let files = roots
-        .iter()
-        .flat_map(|root| candidates.iter().flat_map(|candidate| root.open_file(candidate, device)));
-    files.into_iter().find_map(|file| match gnu_id {
-        Some(id) => with_build_id(file, id),
-        None => with_checksum(file, link.as_ref()?.1),
+    open_each(&candidates, roots).find_map(|(file, path)| {
+        let checksum = link.as_ref().map(|&(_, checksum)| checksum);
+        let stamp = file.stamp();
+        let debug = match gnu_id {
+            // A build id outlasts a rebuild that only renames, and any rebuild if it is pinned.
+            Some(id) => with_build_id(file, id).filter(|debug| {
+                let may_be_stale = stamp.modified_unix_nanos < modified && stamp.size <= MAX_DOUBTED_BYTES;
+                has_layout_of(debug, elf)
+                    && (!may_be_stale || checksum.is_none_or(|sum| has_checksum(debug, sum)))
+            }),
+            None => checksum.and_then(|sum| {
+                Elf::parse_with_sections(file.into()).ok().filter(|debug| has_checksum(debug, sum))
+            }),
+        };
+        Some(DebugFile { elf: debug?, path: path.clone() })
     })
 }
 
 /// The file that `.gnu_debugaltlink` names by its path and its build id.
-pub(crate) fn supplement(elf: &Elf, path: &Path, roots: &[&Root], device: u64) -> Option<Elf> {
+pub(crate) fn supplement(elf: &Elf, path: &Path, roots: &[&Root]) -> Option<DebugFile> {
     let link = elf.load_section(elf.section(".gnu_debugaltlink")?, 4096).ok()?;
     let (name, id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
     let id = Some(identity::hex(&id[1..])).filter(|id| id.len() > 2)?;
     let candidates = [by_build_id(&id), path.with_file_name(OsStr::from_bytes(name))];
-    let mut files = roots
-        .iter()
-        .flat_map(|root| candidates.iter().flat_map(|candidate| root.open_file(candidate, device)));
-    files.find_map(|file| with_build_id(file, &id))
+    open_each(&candidates, roots)
+        .find_map(|(file, path)| Some(DebugFile { elf: with_build_id(file, &id)?, path: path.clone() }))
+}
+
+/// A debug file keeps the place and size of the code, though not its bytes.
+pub(crate) fn has_layout_of(debug: &Elf, elf: &Elf) -> bool {
+    debug.text.is_none() || elf.text.is_none() || debug.text == elf.text
 }
 
 fn by_build_id(id: &str) -> PathBuf {
@@ -65,12 +105,11 @@ pub(crate) fn with_build_id(file: OpenFile, gnu_id: &str) -> Option<Elf> {
     (ids.gnu.as_deref() == Some(gnu_id)).then_some(elf)
 }
 
-fn with_checksum(file: OpenFile, expected: u32) -> Option<Elf> {
-    let elf =
-        Elf::parse_with_sections(file.into()).ok().filter(|elf| elf.data.len() <= MAX_CHECKSUMMED_BYTES)?;
+fn has_checksum(elf: &Elf, expected: u32) -> bool {
     let mut checksum = flate2::Crc::new();
-    elf.data.for_each_block(1, |block| checksum.update(block)).ok()?;
-    (checksum.sum() == expected).then_some(elf)
+    elf.data.len() <= MAX_CHECKSUMMED_BYTES
+        && elf.data.for_each_block(1, |block| checksum.update(block)).is_ok()
+        && checksum.sum() == expected
 }
 
 /// The file name and the checksum in `.gnu_debuglink`.

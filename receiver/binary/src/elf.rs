@@ -7,7 +7,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, CompressionHeader64, FileHeader64, ProgramHeader64, SectionHeader64};
 
 use crate::error::{Error, Result};
-use crate::io::{Allowance, Region};
+use crate::io::{Allowance, Reader, Region};
 
 const MAX_SEGMENTS: u16 = 256;
 const MAX_SECTION_NAME_BYTES: u64 = 1 << 20;
@@ -33,6 +33,8 @@ pub(crate) struct Elf {
     pub data: Region,
     pub entry: u64,
     pub segments: Vec<Segment>,
+    /// The addresses of `.text`.
+    pub text: Option<Range<u64>>,
     sections: Vec<Section>,
 }
 
@@ -46,6 +48,7 @@ pub(crate) struct Segment {
     pub align: u64,
 }
 
+#[derive(Clone)]
 pub(crate) struct Section {
     pub name: Box<str>,
     pub addresses: Range<u64>,
@@ -88,7 +91,7 @@ impl Elf {
                 });
             }
         })?;
-        Ok(Self { data, entry: header.e_entry.get(LE), segments, sections: Vec::new() })
+        Ok(Self { data, entry: header.e_entry.get(LE), segments, text: None, sections: Vec::new() })
     }
 
     pub fn parse_with_sections(data: Region) -> Result<Self> {
@@ -121,6 +124,9 @@ impl Elf {
                 .position(|&byte| byte == 0)
                 .and_then(|end| str::from_utf8(&name[..end]).ok());
             let (start, size) = (section.sh_addr.get(LE), section.sh_size.get(LE));
+            if name == Some(".text") {
+                self.text = Some(start..start.wrapping_add(size));
+            }
             if let Some(name) =
                 name.filter(|name| WANTED_SECTIONS.iter().any(|prefix| name.starts_with(prefix)))
                 && section.sh_type.get(LE) != elf::SHT_NOBITS
@@ -192,11 +198,16 @@ impl Elf {
         self.load_counted_section(section, limit)
     }
 
-    /// For a caller with a budget of its own. No decoder gets to write more than the stated size.
+    /// For a caller with a budget of its own.
     pub fn load_counted_section(&self, section: &Section, limit: u64) -> Result<Vec<u8>> {
+        self.load_stored_section(section, limit)?.unpack()
+    }
+
+    /// `limit` is for its size once it is unpacked.
+    pub fn load_stored_section(&self, section: &Section, limit: u64) -> Result<StoredSection> {
         let raw = self.raw_data(section)?;
         if !section.is_compressed {
-            return raw.read_all(limit, "section");
+            return Ok(StoredSection { bytes: raw.read_all(limit, "section")?, compression: None });
         }
         let header: CompressionHeader64<LE> = raw.read(0)?;
         let size = header.ch_size.get(LE);
@@ -204,16 +215,75 @@ impl Elf {
             return Err(Error::TooLarge("section"));
         }
         // No compressor makes data much larger.
-        let packed = raw.tail(size_of_val(&header) as u64)?.read_all(size + size / 8 + 4096, "section")?;
-        match header.ch_type.get(LE) {
-            elf::ELFCOMPRESS_ZLIB => {
+        let bytes = raw.tail(size_of_val(&header) as u64)?.read_all(size + size / 8 + 4096, "section")?;
+        Ok(StoredSection { bytes, compression: Some((header.ch_type.get(LE), size)) })
+    }
+
+    /// A file in memory that has only the wanted sections of this one.
+    pub fn copy_sections(&self, is_wanted: impl Fn(&str) -> bool) -> Result<(Self, Allowance)> {
+        let wanted = self.sections().filter(|section| is_wanted(&section.name));
+        let wanted: Vec<_> =
+            wanted.map(|section| Ok((section, self.raw_data(section)?))).collect::<Result<_>>()?;
+        let size = wanted.iter().map(|(_, data)| data.len()).sum();
+        let memory = Allowance::of(size, "symbols for a stripped copy")?;
+        let (mut bytes, mut sections, mut offset) = (vec![0; size as usize], Vec::new(), 0);
+        for (section, data) in wanted {
+            data.read_at(0, &mut bytes[offset as usize..][..data.len() as usize])?;
+            sections.push(Section { offset, ..section.clone() });
+            offset += data.len();
+        }
+        Ok((
+            Self { data: bytes.into(), entry: self.entry, segments: Vec::new(), text: None, sections },
+            memory,
+        ))
+    }
+
+    /// Whether both put the same bytes at the same addresses, but for the file header, which stripping changes.
+    pub fn loads_the_same_as(&self, other: &Self) -> Result<bool> {
+        let loaded = |elf: &Self| {
+            let segments = elf.segments.iter().filter(|segment| segment.kind == elf::PT_LOAD);
+            let content = |segment: &Segment| {
+                let header = (size_of::<FileHeader64<LE>>() as u64).saturating_sub(segment.offset);
+                Ok((segment.addresses.clone(), elf.segment_data(segment)?.tail(header)?))
+            };
+            segments.map(content).collect::<Result<Vec<_>>>()
+        };
+        let (own, others) = (loaded(self)?, loaded(other)?);
+        let mut is_same = own.len() == others.len();
+        for ((addresses, data), (other_addresses, other_data)) in own.iter().zip(&others) {
+            is_same = is_same && addresses == other_addresses;
+            let (mut reader, mut offset) = (Reader::new(other_data), 0);
+            data.for_each_block(1, |block| {
+                is_same =
+                    is_same && reader.bytes(offset, block.len() as u64).is_ok_and(|bytes| bytes == block);
+                offset += block.len() as u64;
+            })?;
+        }
+        Ok(is_same)
+    }
+}
+
+/// The bytes of a section as the file stores them.
+#[derive(Default, Hash)]
+pub(crate) struct StoredSection {
+    bytes: Vec<u8>,
+    /// Its type, and the size of the result.
+    compression: Option<(u32, u64)>,
+}
+
+impl StoredSection {
+    /// No decoder gets to write more than the stated size.
+    pub fn unpack(self) -> Result<Vec<u8>> {
+        match self.compression {
+            None => Ok(self.bytes),
+            Some((elf::ELFCOMPRESS_ZLIB, size)) => {
                 let mut bytes = Vec::with_capacity(size as usize);
-                flate2::bufread::ZlibDecoder::new(&*packed).take(size).read_to_end(&mut bytes)?;
+                flate2::bufread::ZlibDecoder::new(&*self.bytes).take(size).read_to_end(&mut bytes)?;
                 Ok(bytes)
             }
             // In one call, since a streaming decoder first fills a window as large as the file likes.
-            elf::ELFCOMPRESS_ZSTD => Ok(zstd::bulk::decompress(&packed, size as usize)?),
-            _ => Err(Error::Malformed("compression type")),
+            Some((elf::ELFCOMPRESS_ZSTD, size)) => Ok(zstd::bulk::decompress(&self.bytes, size as usize)?),
+            Some(_) => Err(Error::Malformed("compression type")),
         }
     }
 }

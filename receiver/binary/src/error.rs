@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub enum Error {
     #[error("{0}")]
     Io(#[from] std::io::Error),
+    /// It may pass. Also for a file that is closed, or that has changed under its reader.
     #[error("its file system does not answer")]
     Stalled,
     #[error("not an ELF file for this machine")]

@@ -2,29 +2,47 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use stacktap_memory::Share;
 use stacktap_model::{BuildIds, Mapping, clean_text};
 
+use crate::debug_file::{self, DebugFile};
 use crate::elf::Elf;
 use crate::error::{Error, Faults, Result};
 use crate::go::GoTable;
-use crate::io::{OpenFile, Region, Root};
+use crate::identity;
+use crate::io::{Allowance, FileVersion, OpenFile, Region, Root, Stamp, Status};
+use crate::symbols::TableKeys;
 use crate::unwind::CallFrames;
-use crate::{debug_file, identity};
 
 /// Offsets within the code are kept in 32 bits.
 const MAX_CODE_BYTES: u64 = 2 << 30;
-const MAX_HASHED_BYTES: u64 = 2 << 30;
 
-/// An executable or a shared library. Holds its headers and its open file, and little else.
+/// Stands for one version of one file's content, and is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileId(u64);
+
+/// Keeps an executable's files open.
+pub struct Hold {
+    _files: [Option<Arc<OpenFile>>; 3],
+}
+
+/// One version of an executable or a shared library. Holds its headers and little else. Its files
+/// are open from the start, and can be released and opened again.
 pub struct Executable {
+    id: FileId,
     pub(crate) elf: Elf,
     /// The separate debug file.
-    pub(crate) debug: Option<Elf>,
+    debug: Option<DebugFile>,
     /// The DWARF that `dwz` has moved out, to share it with other files.
-    pub(crate) supplement: Option<Elf>,
+    supplement: Option<DebugFile>,
+    /// The symbols of a copy that is not stripped.
+    pub(crate) borrowed: OnceLock<(Elf, Allowance)>,
+    pub(crate) table_keys: Mutex<TableKeys>,
+    /// As it was opened. `None` for the vDSO.
+    stamp: Option<Stamp>,
     pub(crate) go: Option<GoTable>,
     pub(crate) path: String,
     /// Code that no table describes, and that is known to keep frame pointers.
@@ -32,7 +50,6 @@ pub struct Executable {
     mapping: Arc<Mapping>,
     eh_frame: OnceLock<Option<CallFrames>>,
     debug_frame: OnceLock<Option<CallFrames>>,
-    cache_key: OnceLock<Option<String>>,
     faults: Faults,
     has_reported: AtomicBool,
 }
@@ -40,14 +57,15 @@ pub struct Executable {
 impl Executable {
     /// `path` is the file's path in the first of `roots`. A debug file is sought in each.
     pub fn open(file: OpenFile, path: &Path, roots: &[&Root], faults: &Faults) -> Result<Self> {
-        let device = file.stamp().device;
-        let mut executable = Self::parse(file.into(), path, faults)?;
+        let stamp = file.stamp();
+        let mut executable = Self { stamp: Some(stamp), ..Self::parse(file.into(), path, faults)? };
         if executable.elf.section(".symtab").is_none() || executable.elf.section(".debug_info").is_none() {
             let gnu_id = executable.build_ids().gnu.as_deref();
-            executable.debug = debug_file::find(&executable.elf, path, gnu_id, roots, device);
+            executable.debug =
+                debug_file::find(&executable.elf, path, gnu_id, roots, stamp.modified_unix_nanos);
         }
         executable.supplement =
-            debug_file::supplement(executable.debug.as_ref().unwrap_or(&executable.elf), path, roots, device);
+            debug_file::supplement(executable.debug().unwrap_or(&executable.elf), path, roots);
         Ok(executable)
     }
 
@@ -80,7 +98,12 @@ impl Executable {
         let notes = identity::read_notes(&elf, &mut build_ids);
         let go = GoTable::find(&elf);
         let file_name = clean_text(path.file_name().unwrap_or(path.as_os_str()).as_bytes());
+        static IDS: AtomicU64 = AtomicU64::new(0);
         let mut executable = Self {
+            id: FileId(IDS.fetch_add(1, Ordering::Relaxed)),
+            borrowed: OnceLock::new(),
+            table_keys: Mutex::default(),
+            stamp: None,
             elf,
             debug: None,
             supplement: None,
@@ -90,13 +113,38 @@ impl Executable {
             framed_code: OnceLock::new(),
             eh_frame: OnceLock::new(),
             debug_frame: OnceLock::new(),
-            cache_key: OnceLock::new(),
             faults: faults.clone(),
             has_reported: AtomicBool::new(false),
         };
         executable.tolerate(sections.and(notes))?;
         executable.go = executable.tolerate(go)?.flatten();
         Ok(executable)
+    }
+
+    pub fn id(&self) -> FileId {
+        self.id
+    }
+
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.stamp
+    }
+
+    pub(crate) fn debug(&self) -> Option<&Elf> {
+        self.debug.as_ref().map(|debug| &debug.elf)
+    }
+
+    pub(crate) fn supplement(&self) -> Option<&Elf> {
+        self.supplement.as_ref().map(|supplement| &supplement.elf)
+    }
+
+    /// Whether it or its debug file has a `.symtab`.
+    pub fn has_all_symbols(&self) -> bool {
+        [&self.elf].into_iter().chain(self.debug()).any(|file| file.section(".symtab").is_some())
+    }
+
+    /// Whether its unwind rows may come from another file than itself.
+    pub fn has_rows_in_debug_file(&self) -> bool {
+        self.debug().is_some_and(|debug| debug.section(".debug_frame").is_some())
     }
 
     pub fn mapping(&self) -> &Arc<Mapping> {
@@ -112,13 +160,53 @@ impl Executable {
         self.mapping.start..self.mapping.limit
     }
 
-    /// False once the file has been written to or truncated.
+    fn versions(&self) -> [Option<&FileVersion>; 3] {
+        [Some(&self.elf), self.debug(), self.supplement()].map(|elf| elf?.data.file())
+    }
+
+    /// Looks at the files. Once one has been written to, no more is read of it. False also while it is closed.
     pub fn is_unchanged(&self) -> bool {
-        // `touch` changes nothing, and the first page, which is hashed, holds the build id.
-        let ids = self.build_ids();
-        let is_same_build =
-            || ids.gnu.is_some() && identity::head_tail_hash(&self.elf.data).ok() == ids.htlhash;
-        self.elf.data.is_unchanged() || is_same_build()
+        let [own, others @ ..] = self.versions();
+        others.into_iter().flatten().for_each(|other| _ = other.is_unchanged());
+        own.is_none_or(FileVersion::is_unchanged) && !self.has_changed()
+    }
+
+    /// Whether it is open, and not even its mode or its links have changed since it was first read.
+    pub fn is_untouched(&self) -> bool {
+        self.present_status().is_some_and(|status| Some(status.stamp) == self.stamp) && !self.has_changed()
+    }
+
+    /// False while it is closed.
+    pub fn is_deleted(&self) -> bool {
+        self.present_status().is_some_and(|status| status.links == 0)
+    }
+
+    fn present_status(&self) -> Option<Status> {
+        self.elf.data.file()?.hold()?.present_status()
+    }
+
+    /// As far as anyone has looked.
+    pub fn has_changed(&self) -> bool {
+        self.versions().into_iter().flatten().any(FileVersion::has_changed)
+    }
+
+    pub fn hold(&self) -> Hold {
+        Hold { _files: self.versions().map(|version| version?.hold()) }
+    }
+
+    /// Closes its files, as soon as nothing holds them.
+    pub fn release(&self) {
+        self.versions().into_iter().flatten().for_each(FileVersion::release);
+    }
+
+    /// Returns false if `file` is not this version, or a debug file is no longer in `roots`.
+    pub fn reopen(&self, file: OpenFile, roots: &[&Root]) -> bool {
+        let is_open = self.elf.data.file().is_some_and(|version| version.reopen(file))
+            && self.debug.iter().chain(&self.supplement).all(|debug| debug.reopen(roots));
+        if !is_open {
+            self.release();
+        }
+        is_open
     }
 
     /// What to add (wrapping) to a run-time address in this mapping for the file's own address.
@@ -139,24 +227,13 @@ impl Executable {
         )
     }
 
-    /// What symbol tables are cached by. A stripped copy has the same key as its original.
-    pub(crate) fn cache_key(&self) -> Option<&str> {
-        let key = || match &self.build_ids().gnu {
-            // Some build systems give every file the same id.
-            Some(id) => Some(format!("{id} {}", identity::code_hash(&self.elf).ok()?)),
-            None => (self.elf.data.len() <= MAX_HASHED_BYTES)
-                .then(|| identity::content_hash(&self.elf.data).ok())?,
-        };
-        self.cache_key.get_or_init(key).as_deref()
-    }
-
     pub(crate) fn eh_frame(&self) -> Result<Option<&CallFrames>> {
         self.load_once(&self.eh_frame, || CallFrames::eh_frame(&self.elf))
     }
 
     pub(crate) fn debug_frame(&self) -> Result<Option<&CallFrames>> {
         // Go's linker writes a large one, which says nothing that the Go table does not.
-        let mut files = [&self.elf].into_iter().chain(&self.debug).filter(|_| self.go.is_none());
+        let mut files = [&self.elf].into_iter().chain(self.debug()).filter(|_| self.go.is_none());
         let file = files.find(|file| file.section(".debug_frame").is_some());
         self.load_once(&self.debug_frame, || {
             file.map_or(Ok(None), |file| CallFrames::debug_frame(file, self.code()))
@@ -169,7 +246,12 @@ impl Executable {
         load: impl FnOnce() -> Result<Option<T>>,
     ) -> Result<Option<&'a T>> {
         if cell.get().is_none() {
-            let _ = cell.set(self.tolerate(load())?.flatten());
+            let (before, loaded) = (Share::FileContents.sheddings(), self.tolerate(load())?.flatten());
+            // What there is no memory for now is tried again.
+            if loaded.is_none() && Share::FileContents.sheddings() != before {
+                return Ok(None);
+            }
+            let _ = cell.set(loaded);
         }
         Ok(cell.get().and_then(Option::as_ref))
     }

@@ -101,7 +101,7 @@ fn fuzz_debug_links() {
     stacktap_fuzz::run("debug_links", &[std::fs::read(folder.path().join("stripped")).unwrap()], |bytes| {
         let Some(file) = open(bytes) else { return false };
         debug_file::find(&file.elf, Path::new("/hostile"), file.build_ids().gnu.as_deref(), &[], 0);
-        debug_file::supplement(&file.elf, Path::new("/hostile"), &[], 0);
+        debug_file::supplement(&file.elf, Path::new("/hostile"), &[]);
         frames(&file, false).iter().any(|frame| &*frame.lines[0].function.name == "bare")
     });
 }

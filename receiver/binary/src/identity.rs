@@ -1,11 +1,13 @@
 //! Build ids and content hashes.
 
 use std::fmt::Write;
+use std::hash::{Hash, Hasher};
+use std::io::{self, BufWriter};
 
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
 use object::read::elf::NoteIterator;
-use sha2::{Digest, Sha256};
+use sha2::{Digest as _, Sha256};
 use stacktap_model::{BuildIds, clean_text};
 
 use crate::elf::Elf;
@@ -68,24 +70,25 @@ pub(crate) fn head_tail_hash(file: &Region) -> Result<String> {
     Ok(hex(&hash.finalize()[..16]))
 }
 
-/// A hash of where the code is and of how it ends, which stripping leaves alone.
-pub(crate) fn code_hash(elf: &Elf) -> Result<String> {
-    let mut hash = Sha256::new();
-    for segment in elf.code_segments().take(4) {
-        let code = elf.segment_data(segment)?;
-        // The segment may begin with the file's headers, which do change.
-        let start = code.len().saturating_sub(16 << 10).max(1024).min(code.len());
-        hash.update([segment.addresses.start, segment.addresses.end].map(u64::to_le_bytes).as_flattened());
-        code.tail(start)?.for_each_block(1, |block| hash.update(block))?;
-    }
-    Ok(hex(&hash.finalize()[..8]))
-}
+/// What tables are cached by. It covers the very bytes that a table is made from, so no file can choose it.
+pub(crate) type Digest = [u8; 32];
 
-/// A hash of every byte: two builds can differ in nothing but their middle.
-pub(crate) fn content_hash(file: &Region) -> Result<String> {
-    let mut hash = Sha256::new();
-    file.for_each_block(1, |block| hash.update(block))?;
-    Ok(hex(&hash.finalize()))
+pub(crate) fn digest(value: &impl Hash) -> Digest {
+    struct Feeder(BufWriter<Sha256>);
+
+    impl Hasher for Feeder {
+        fn write(&mut self, bytes: &[u8]) {
+            let _ = io::Write::write_all(&mut self.0, bytes);
+        }
+
+        fn finish(&self) -> u64 {
+            unreachable!("the digest is taken whole")
+        }
+    }
+
+    let mut feeder = Feeder(BufWriter::new(Sha256::new()));
+    value.hash(&mut feeder);
+    feeder.0.into_inner().expect("writing to a hash cannot fail").finalize().into()
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ mod thread_local;
 pub mod unwind;
 
 pub use error::{Error, Faults};
-pub use executable::Executable;
+pub use executable::{Executable, FileId, Hold};
 pub use io::{OpenFile, Root, Stamp, is_abandoned, within_deadline};
 pub use lookup::Symbol;
 pub use machine::IS_ARM64;

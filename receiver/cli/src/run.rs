@@ -57,6 +57,7 @@ struct Agent {
 
 pub async fn run(source: Source) -> anyhow::Result<ExitCode> {
     let (mut stop, mut hang_up) = (StopSignals::new()?, signal(SignalKind::hangup())?);
+    stacktap_sampler::raise_priority(stacktap_sampler::Urgency::Delivering);
     let mut agent = Agent::start(source.read()?).await?;
     if let Source::Collector { .. } = source {
         crate::collector::report_ready()?;

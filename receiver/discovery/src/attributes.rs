@@ -23,8 +23,8 @@ pub struct Subject {
     pub executable: Option<String>,
     pub environment: Option<Arc<Environment>>,
     pub command_line: Option<Arc<[u8]>>,
-    /// `environment` is that of the other processes in its cgroup: good for a name, not for a rule.
-    pub is_environment_borrowed: bool,
+    /// `environment` has only the variables that name a service: good for a name, not for a rule.
+    pub is_environment_partial: bool,
     /// What it has said of itself, which comes before all else.
     pub published: Option<Arc<Published>>,
     pub membership: Arc<Membership>,
@@ -34,7 +34,7 @@ pub struct Subject {
 
 impl Subject {
     pub(crate) fn own_environment(&self) -> Option<&Environment> {
-        self.environment.as_deref().filter(|_| !self.is_environment_borrowed)
+        self.environment.as_deref().filter(|_| !self.is_environment_partial)
     }
 
     fn published(&self, key: &str) -> Option<&str> {

@@ -45,8 +45,10 @@ impl<'a> Part<'a> {
                 let process = &*profile.resources[sample.resource as usize].name;
                 *leaves.entry((&*leaf.function.name, process)).or_default() += sample.value;
             }
+            // One sample stands for all the ticks that a process has lost in a second.
+            let count = if is_cpu { sample.value } else { 1 };
             if let Some(marker) = profile.truncation(sample.stack) {
-                *cuts.entry(&*marker.function.name).or_default() += 1;
+                *cuts.entry(&*marker.function.name).or_default() += count;
             }
             (samples, total) = (samples + 1, total.saturating_add(sample.value));
         }
@@ -82,9 +84,9 @@ impl fmt::Display for Part<'_> {
         };
         let percent = |value: u64| 100.0 * value as f64 / self.total as f64;
         // Rounded down, so that 100% means all.
-        let whole = ((self.samples - self.cuts.iter().map(|(_, count)| count).sum::<u64>()) * 1000
-            / self.samples) as f64
-            / 10.0;
+        let all = if matches!(self.event.measure, Measure::Ticks { .. }) { self.total } else { self.samples };
+        let whole =
+            ((all - self.cuts.iter().map(|(_, count)| count).sum::<u64>()) * 1000 / all.max(1)) as f64 / 10.0;
         write!(out, "{} samples, {total}, {whole:.1}% whole stacks", self.samples)?;
         for (marker, count) in &self.cuts {
             write!(out, "\n  {count} {marker}")?;

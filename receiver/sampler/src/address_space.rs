@@ -1,12 +1,16 @@
 //! The executable mappings of one process.
 
 use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::rc::Rc;
 
 use stacktap_binary::Root;
 use stacktap_ebpf::Mmap;
 
 use crate::code::Code;
+use crate::procfs;
 
 const MAX_REGIONS: usize = 4096;
 /// Anonymous code this close together counts as one region, which keeps a JIT's list short.
@@ -45,6 +49,31 @@ pub struct Opened {
     pub bias: u64,
     /// For a file that could not be opened: when to try again.
     pub retry_at: Option<u64>,
+    /// For a file that has been closed: when it may next be tried.
+    pub next_reopening: u64,
+    /// When it took the place of an earlier version of the file; else 0.
+    pub replaced_at: u64,
+}
+
+impl Opened {
+    pub fn at(code: Rc<Code>, bias: u64) -> Self {
+        Self { code, bias, retry_at: None, next_reopening: 0, replaced_at: 0 }
+    }
+
+    /// `None` if the mapping has none of the file's code.
+    pub fn new(code: Rc<Code>, mmap: &Mmap) -> Option<Self> {
+        let bias = match code.executable() {
+            Some(executable) => executable.bias(mmap.start..mmap.end, mmap.file_offset)?,
+            None => mmap.file_offset.wrapping_sub(mmap.start),
+        };
+        Some(Self::at(code, bias))
+    }
+}
+
+impl MappedFile {
+    pub fn path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(procfs::without_deleted(&self.mmap.path)))
+    }
 }
 
 impl Region {

@@ -6,8 +6,8 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use stacktap_binary::Executable;
 use stacktap_binary::unwind::{Cfa, FrameRule, Rule, Saved};
+use stacktap_binary::{Executable, Stamp};
 use stacktap_ebpf::shared::{self as packed, KEY_PROCESS};
 use stacktap_ebpf::{CHUNK_BYTES, Chunk, TableStore, pack_chunk};
 use stacktap_model::BuildIds;
@@ -26,19 +26,29 @@ pub struct ChunkKeys {
 pub struct Chunks {
     /// By first key.
     allocated: BTreeMap<u32, Rc<ChunkKeys>>,
-    /// Copies of a file, such as those in a hundred containers, share their chunks.
-    by_build: HashMap<BuildIds, Weak<ChunkKeys>>,
+    /// The processes that run one file share its chunks, in any root. A mere copy has its own, since nothing
+    /// short of reading both whole would show that it is one.
+    by_file: HashMap<(Stamp, BuildIds), Weak<ChunkKeys>>,
 }
 
 impl Chunks {
-    pub fn register(&mut self, executable: Arc<Executable>, interpreter: Option<Interpreter>) -> Rc<Code> {
-        let ids = executable.build_ids();
-        let keys =
-            self.by_build.get(ids).and_then(Weak::upgrade).or_else(|| self.allocate(executable.code()));
-        if let (Some(keys), Some(_)) = (&keys, &ids.gnu) {
-            self.by_build.insert(ids.clone(), Rc::downgrade(keys));
-        }
-        Rc::new(Code { source: Source::Executable(executable), keys, interpreter: interpreter.map(Arc::new) })
+    /// Files with the same `stamp` must have the same content.
+    pub fn register(
+        &mut self,
+        executable: Arc<Executable>,
+        interpreter: Option<Interpreter>,
+        stamp: Option<Stamp>,
+    ) -> Rc<Code> {
+        let file = stamp.filter(|_| !executable.has_rows_in_debug_file());
+        let file = file.map(|stamp| (stamp, executable.build_ids().clone()));
+        let shared = file.as_ref().and_then(|file| self.by_file.get(file)?.upgrade());
+        let keys = shared.or_else(|| self.allocate(executable.code()));
+        self.by_file.extend(file.zip(keys.as_ref().map(Rc::downgrade)));
+        Rc::new(Code {
+            keys,
+            interpreter: interpreter.map(Arc::new),
+            ..Code::of(Source::Executable(executable))
+        })
     }
 
     /// Takes the keys after the highest in use, or else the first gap that is wide enough.
@@ -58,12 +68,12 @@ impl Chunks {
         Some(keys)
     }
 
-    /// Frees the chunks of files that have been closed.
+    /// Frees the chunks of files that have been forgotten.
     pub fn sweep(&mut self, tables: &mut TableStore) {
         for (_, unused) in self.allocated.extract_if(.., |_, keys| Rc::strong_count(keys) == 1) {
             tables.remove_chunks(unused.keys.clone());
         }
-        self.by_build.retain(|_, keys| keys.strong_count() > 0);
+        self.by_file.retain(|_, keys| keys.strong_count() > 0);
     }
 }
 
@@ -90,6 +100,8 @@ impl ChunkKeys {
         }
         let start = address / CHUNK_BYTES * CHUNK_BYTES;
         let rows = executable.is_unchanged().then(|| executable.rows(start..start + CHUNK_BYTES).ok())??;
+        // It may have been written to meanwhile.
+        let rows = executable.is_unchanged().then_some(rows)?;
         let words =
             pack_chunk(rows.into_iter().map(|row| ((row.address - start) as u16, pack_rule(row.rule))));
         tables.insert_chunk(key, &words);

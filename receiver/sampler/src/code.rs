@@ -1,5 +1,6 @@
 //! What a frame's address points into.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -16,12 +17,17 @@ pub struct Code {
     /// Where the unwind rows of an executable go.
     pub keys: Option<Rc<ChunkKeys>>,
     pub interpreter: Option<Arc<Interpreter>>,
+    /// For a file: the time of its last sample, and whether the sampler keeps it open.
+    pub used_at: Cell<u64>,
+    pub is_open: Cell<bool>,
 }
 
 /// What names a frame.
 #[derive(Clone)]
 pub enum Source {
     Kernel,
+    /// Code that the kernel has generated, with its name.
+    Generated(Arc<str>),
     Executable(Arc<Executable>),
     /// Code that no readable ELF file backs, with the name that stands in for one.
     Opaque(Arc<str>),
@@ -63,7 +69,29 @@ impl ScriptAddress {
 
 impl Code {
     pub fn new(source: Source) -> Rc<Self> {
-        Rc::new(Self { source, keys: None, interpreter: None })
+        Rc::new(Self::of(source))
+    }
+
+    pub fn of(source: Source) -> Self {
+        Self { source, keys: None, interpreter: None, used_at: Cell::new(0), is_open: Cell::new(true) }
+    }
+
+    pub fn executable(&self) -> Option<&Arc<Executable>> {
+        if let Source::Executable(executable) = &self.source { Some(executable) } else { None }
+    }
+
+    pub fn note_use(&self, now: u64) {
+        self.used_at.set(now.max(self.used_at.get()));
+    }
+
+    /// False for a file that has been closed, or written to.
+    pub fn is_ready(&self) -> bool {
+        self.executable().is_none_or(|executable| self.is_open.get() && !executable.has_changed())
+    }
+
+    pub fn release(&self) {
+        self.is_open.set(false);
+        self.executable().inspect(|executable| executable.release());
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,21 +13,25 @@ use stacktap_discovery::Discovery;
 use stacktap_ebpf::shared::FLAG_STILL_BLOCKED;
 use stacktap_ebpf::{Change, Clock, Control, Kernel, RawSample, Record, SampleRing, TableStore};
 
+use crate::backlog::{Backlog, Work};
 use crate::blocked::BlockedThread;
 use crate::early::Lookout;
 use crate::gate::{Admission, Gate};
+use crate::identity::Identity;
 use crate::interval::{Batch, Interval};
+use crate::losses::Losses;
 use crate::probes::FollowerHandle;
 use crate::processes::Processes;
 use crate::scripts::Scripts;
 use crate::timeline::Timeline;
 use crate::traces::Traces;
 use crate::unwinder::{Stack, Unwinder, Walked};
-use crate::{GroupBy, Options, SECOND, Statistics, mapping_lists, procfs};
+use crate::{GroupBy, Options, SECOND, Statistics, mapping_lists, procfs, start_up};
 
 /// A sample that another CPU is still writing can hide later ones, so changes that no sample has
 /// passed yet are held back this long.
 const WATERMARK_LAG: u64 = SECOND / 100;
+const RELEASE_PERIOD: u64 = SECOND / 5;
 const SWEEP_PERIOD: u64 = 2 * SECOND;
 const READING_BLOCKED_TIME: u64 = 5 * SECOND;
 const PUBLISH_AFTER_MISSES: usize = 16;
@@ -38,6 +43,8 @@ pub struct Engine {
     state: State,
     lookout: Lookout,
     interval_start: u64,
+    watermark_lag: u64,
+    next_release: u64,
     next_sweep: u64,
     next_hotplug: u64,
 }
@@ -50,9 +57,15 @@ pub struct State {
     pub unwinder: Unwinder,
     pub scripts: Scripts,
     pub traces: Traces,
-    interval: Interval,
+    pub interval: Interval,
+    pub losses: Losses,
+    backlog: Backlog,
     with_threads: bool,
     has_been_throttled: bool,
+    /// Whether the code that the kernel has generated is to be listed, since changes to it may have gone unreported.
+    lacks_kernel_code: bool,
+    /// The samples that stand for losses.
+    loss_count: u64,
     /// The processes that missed during this drain.
     missed: Vec<u32>,
     miss_count: u64,
@@ -66,11 +79,12 @@ pub struct State {
 
 impl Engine {
     pub fn new(
-        Kernel { samples, clocks, tables, exclusions, described, control, .. }: Kernel,
+        Kernel { samples, clocks, tables, exclusions, described, losses, control, .. }: Kernel,
         discovery: Arc<Discovery>,
         follower: Option<FollowerHandle>,
         options: &Options,
         faults: Faults,
+        backlog: Backlog,
     ) -> Self {
         let timeline = Timeline::new(clocks);
         let now = timeline.clock.now();
@@ -83,7 +97,11 @@ impl Engine {
             processes: Processes::default(),
             interval: Interval::default(),
             with_threads: options.group_by == GroupBy::Thread,
+            losses: Losses::new(losses, &options.kernel),
+            backlog,
             has_been_throttled: false,
+            lacks_kernel_code: false,
+            loss_count: 0,
             missed: Vec::new(),
             miss_count: 0,
             excluded_count: 0,
@@ -110,6 +128,8 @@ impl Engine {
             state,
             lookout: Lookout::new(follower, options.kernel.script_stacks),
             interval_start: now,
+            watermark_lag: WATERMARK_LAG,
+            next_release: now,
             next_sweep: now,
             next_hotplug: now + HOTPLUG_PERIOD,
         }
@@ -136,11 +156,19 @@ impl Engine {
         state.timeline.refill();
         self.lookout.act(state, &self.control);
         let (now, unix_offset) = (clock.now(), clock.unix_offset());
+        state.losses.refill(now);
         let flow = self.ring.drain(|record| {
             let mut is_caught_up = false;
             match record {
                 Record::CgroupPath { key, path } => state.gate.cgroups.add_path(key, &path, now),
                 Record::Description(description) => state.scripts.names.receive(description),
+                Record::KernelSymbol(symbol) => state.unwinder.kernel.update(symbol),
+                Record::Variable { pid, time, entry } => {
+                    state.advance(time);
+                    if let Some(process) = state.processes.get(pid) {
+                        start_up::note_variable(process, time, entry, &state.gate.discovery);
+                    }
+                }
                 Record::Sample(sample) => {
                     state.add(&sample, unix_offset);
                     is_caught_up = sample.header.time > now;
@@ -153,13 +181,22 @@ impl Engine {
             }
         });
         if flow.is_continue() {
-            state.advance(now.saturating_sub(WATERMARK_LAG));
+            state.advance(now.saturating_sub(self.watermark_lag));
         }
         state.publish();
         state.processes.pin_newcomers();
         state.look_at_publishers();
         self.lookout.act(state, &self.control);
+        state.send_new_addresses();
+        if std::mem::take(&mut state.lacks_kernel_code) {
+            let _ = self.control.list_kernel_code();
+        }
 
+        if now >= self.next_release {
+            self.next_release = now + RELEASE_PERIOD;
+            state.processes.forget_ended(state.replayed_until, &mut state.tables);
+            state.unwinder.files.close_idle(state.replayed_until);
+        }
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;
             state.processes.sweep(state.replayed_until, &mut state.tables);
@@ -184,7 +221,7 @@ impl Engine {
     }
 
     pub fn stop_sampling(&mut self) {
-        self.next_hotplug = u64::MAX;
+        (self.next_hotplug, self.watermark_lag) = (u64::MAX, 0);
         self.state.timeline.clocks.stop();
         self.control.stop();
         self.state.last_read_by = self.clock().now() + READING_BLOCKED_TIME;
@@ -194,7 +231,13 @@ impl Engine {
         self.state.interval.is_full()
     }
 
+    /// For an interval that is full while the naming thread is behind. Returns how many samples are dropped.
+    pub fn reduce_interval(&mut self) -> usize {
+        self.state.interval.reduce_to_totals(self.clock().now().wrapping_add(self.clock().unix_offset()))
+    }
+
     pub fn end_interval(&mut self) -> Batch {
+        self.state.loss_count += std::mem::take(&mut self.state.interval.loss_count);
         let (now, offset) = (self.clock().now(), self.clock().unix_offset());
         let start = std::mem::replace(&mut self.interval_start, now);
         std::mem::take(&mut self.state.interval).finish(start.wrapping_add(offset)..now.wrapping_add(offset))
@@ -204,7 +247,8 @@ impl Engine {
         let counters = self.control.counters();
         statistics.excluded_in_kernel = counters.excluded;
         statistics.excluded += std::mem::take(&mut self.state.excluded_count);
-        (statistics.taken, statistics.dropped_ring_full) = (counters.taken, counters.ring_full);
+        statistics.taken = counters.taken + self.state.loss_count + self.state.interval.loss_count;
+        statistics.dropped_ring_full = counters.ring_full;
         (statistics.skipped_by_every, statistics.skipped_by_rate_limit) =
             (counters.skipped_by_every, counters.skipped_by_rate_limit);
         (statistics.lost_to_collisions, statistics.untracked_blocks) =
@@ -225,18 +269,29 @@ impl Engine {
 
 impl State {
     fn advance(&mut self, time: u64) {
+        while let Some(lost) = self.losses.next_until(time) {
+            self.apply_changes(lost.header.time);
+            self.add_loss(lost);
+        }
+        self.apply_changes(time);
+    }
+
+    fn apply_changes(&mut self, time: u64) {
         while let Some(event) = self.timeline.next_until(time) {
             match event.change {
-                Change::KernelSymbol(symbol) => self.interval.batch.kernel_symbols.push(symbol),
-                Change::Throttled if self.has_been_throttled => {}
-                Change::Throttled => {
-                    self.has_been_throttled = true;
-                    tracing::warn!(
-                        "the kernel is skipping ticks, so totals are too low: lower the frequency, or raise kernel.perf_event_max_sample_rate"
-                    );
+                Change::KernelSymbol(symbol) => self.unwinder.kernel.update(symbol),
+                Change::Throttled { cpu, since } => {
+                    self.add_throttling(cpu, since..event.time);
+                    if !std::mem::replace(&mut self.has_been_throttled, true) {
+                        tracing::warn!(
+                            "the kernel is skipping ticks, whose time shows as [lost: throttled]: lower the frequency, or raise kernel.perf_event_max_sample_rate"
+                        );
+                    }
                 }
                 Change::Lost { until } => {
                     self.unwinder.blind_spot = event.time..until;
+                    self.unwinder.kernel.forget();
+                    self.lacks_kernel_code = true;
                     self.processes.apply(event, &mut self.timeline, &mut self.tables);
                 }
                 _ => self.processes.apply(event, &mut self.timeline, &mut self.tables),
@@ -245,14 +300,25 @@ impl State {
         self.replayed_until = self.replayed_until.max(time);
     }
 
+    /// Who a loss belongs to.
+    pub fn identify(&mut self, sample: &RawSample<'_>) -> Rc<Identity> {
+        let (header, timeline, tables) = (sample.header, &mut self.timeline, &mut self.tables);
+        let (process, roots) = self.processes.sampled(header, false, timeline, tables);
+        let mut walked = Walked { tid: header.tid, now: header.time, process, roots, timeline, tables };
+        start_up::learn(sample, &mut walked, &mut self.unwinder, &self.gate.discovery);
+        Rc::clone(&process.identity)
+    }
+
     fn add(&mut self, sample: &RawSample<'_>, unix_offset: u64) {
         let header = sample.header;
         self.advance(header.time);
         let has_user_stack = sample.miss.is_some() || !sample.user_frames.is_empty();
-        let (process, roots) =
-            self.processes.sampled(header, has_user_stack, &mut self.timeline, &mut self.tables);
+        let (timeline, tables) = (&mut self.timeline, &mut self.tables);
+        let (process, roots) = self.processes.sampled(header, has_user_stack, timeline, tables);
         self.traces.note(header, process);
-        match self.gate.admits(sample, &mut process.identity, &mut self.timeline) {
+        let mut walked = Walked { tid: header.tid, now: header.time, process, roots, timeline, tables };
+        start_up::learn(sample, &mut walked, &mut self.unwinder, &self.gate.discovery);
+        match self.gate.admits(header, &mut walked.process.identity) {
             Admission::ThisEvent => {}
             refusal => {
                 self.excluded_count += 1;
@@ -262,8 +328,6 @@ impl State {
                 return;
             }
         }
-        let (timeline, tables) = (&mut self.timeline, &mut self.tables);
-        let mut walked = Walked { tid: header.tid, now: header.time, process, roots, timeline, tables };
         let is_readable = header.has(FLAG_STILL_BLOCKED) && walked.timeline.clock.now() < self.last_read_by;
         let blocked = is_readable
             .then(|| BlockedThread::read(sample, &mut walked, &mut self.unwinder, &mut self.scripts.names))
@@ -280,8 +344,13 @@ impl State {
         if let Some(link) = self.traces.link(sample, process, &mut self.tables) {
             self.interval.link_last(link);
         }
-        // The frames hold their files open.
+        self.losses.note_sample(header, &process.identity);
+        // A frame makes its file count as mapped.
         self.stack.frames.clear();
+        if self.unwinder.files.is_crowded() {
+            self.send_new_addresses();
+            self.unwinder.files.close_idlest();
+        }
         if sample.miss.is_some() {
             self.miss_count += 1;
             self.missed.push(header.pid);
@@ -289,6 +358,17 @@ impl State {
             if self.missed.len() >= PUBLISH_AFTER_MISSES {
                 self.publish();
             }
+        }
+    }
+
+    /// Has frames named while their files are open, and still hold the code that was sampled.
+    fn send_new_addresses(&mut self) {
+        let files = &mut self.unwinder.files;
+        let has_room = self.backlog.has_room_for_addresses() && files.has_spare_descriptors();
+        let loans = files.loans.drain(..).map(Work::Lend);
+        let addresses = Some(self.interval.take_new_addresses()).filter(|files| !files.is_empty());
+        for work in loans.chain(addresses.map(Work::Learn)).filter(|_| has_room) {
+            self.backlog.send(work);
         }
     }
 

@@ -1,38 +1,72 @@
-//! Opens the file behind a mapping, and never another one that has the same path or inode number.
+//! The files that samples have hit, and how long each stays open.
+//!
+//! An open file keeps its mount busy and its space taken. So it is closed a second after its last
+//! sample, unless a process that still runs holds it just as firmly, and the next sample opens it again.
+//! Each root has entries of its own: what one container says of a file never reaches another.
 
 use std::cell::Cell;
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use hashbrown::HashMap;
+use rustix::process::{Resource, getrlimit};
 use stacktap_binary::{Error, Executable, Faults, OpenFile, Root, Stamp};
 use stacktap_ebpf::{Clock, FileId};
 use stacktap_model::clean_text;
 use stacktap_runtimes::Interpreter;
 
+use crate::SECOND;
 use crate::address_space::{MappedFile, Opened, VDSO};
 use crate::attachment::warn_once;
+use crate::backlog::{Held, Loan};
 use crate::chunks::Chunks;
 use crate::code::{Code, Source};
-use crate::{SECOND, procfs};
+use crate::opening::{CLOCK_SLACK, open_mapped};
 
-/// A file that no process maps stays open this long, for the next run of the same program.
+const KEEP_OPEN: u64 = SECOND;
+const KEEP_OPEN_FOR_PROCESS: u64 = 60 * SECOND;
+const MAX_OPEN: usize = 2048;
+/// What is known of a file that no process maps is kept this long, for the next run of the same program.
 const KEEP_UNUSED: u64 = 30 * SECOND;
 const MAX_UNUSED: usize = 256;
-const RETRY_DELAY: u64 = 5 * SECOND;
+const MAX_LOANS: usize = 8;
+const RETRY_DELAY: u64 = SECOND;
+const REOPENING_DELAY: u64 = SECOND / 4;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Place {
+    /// The serial number of the root, or 0.
+    root: u64,
+    path: Box<[u8]>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Version {
+    place: Place,
+    stamp: Stamp,
+    /// For a file so new that a further write might leave its stamp as it is. No other mapping gets it.
+    opened_at: Option<u64>,
+}
 
 struct Entry {
     code: Rc<Code>,
-    last_used: Cell<u64>,
+    owner: u32,
+    is_on_root_mount: bool,
+    /// A process cannot unmap its program, so that is never open for longer than the process has it.
+    is_program: bool,
+    is_served: bool,
+    next_deletion_check: Cell<u64>,
 }
 
 pub struct Files {
-    by_stamp: HashMap<Stamp, Entry>,
-    /// Spares each new process of a program the search. The open file keeps its inode number taken.
-    by_mapping: HashMap<(FileId, Box<[u8]>), Stamp>,
+    entries: HashMap<Version, Entry>,
+    /// Spares each new process of a program the search, while the open file keeps its inode number taken.
+    by_mapping: HashMap<(FileId, Place), Weak<Code>>,
+    /// For the naming thread.
+    pub loans: Vec<Loan>,
+    max_open: usize,
     vdso: Option<Rc<Code>>,
     own_root: Option<Root>,
     clock: Clock,
@@ -43,7 +77,17 @@ pub struct Files {
 /// The process in which a mapping was hit.
 pub struct Mapper<'a> {
     pub tid: u32,
-    pub root: &'a mut dyn FnMut() -> Option<Root>,
+    /// As last seen. It is brought up to date before a file is opened.
+    pub root: &'a mut Option<Root>,
+    pub program: Option<&'a [u8]>,
+}
+
+fn max_open() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(MAX_OPEN, |limit| MAX_OPEN.min(limit as usize / 4))
+}
+
+fn place_of(mapped: &MappedFile, root: &Option<Root>) -> Place {
+    Place { root: root.as_ref().map_or(0, Root::serial), path: mapped.path().as_os_str().as_bytes().into() }
 }
 
 impl Files {
@@ -55,9 +99,11 @@ impl Files {
     ) -> Self {
         let vdso = Executable::vdso(&faults).inspect_err(|error| faults.report("[vdso]", error)).ok();
         Self {
-            by_stamp: HashMap::new(),
+            entries: HashMap::new(),
             by_mapping: HashMap::new(),
-            vdso: vdso.map(|vdso| chunks.register(Arc::new(vdso), None)),
+            loans: Vec::new(),
+            max_open: max_open(),
+            vdso: vdso.map(|vdso| chunks.register(Arc::new(vdso), None, None)),
             own_root: Root::open("/").ok(),
             clock,
             faults,
@@ -65,119 +111,236 @@ impl Files {
         }
     }
 
-    pub fn open(&mut self, mapped: &MappedFile, mapper: Mapper<'_>, chunks: &mut Chunks, now: u64) -> Opened {
+    pub fn open(
+        &mut self,
+        mapped: &MappedFile,
+        mapper: &mut Mapper<'_>,
+        chunks: &mut Chunks,
+        now: u64,
+    ) -> Opened {
         let mmap = &mapped.mmap;
-        let file_bias = mmap.file_offset.wrapping_sub(mmap.start);
         let code =
             if &*mmap.path == VDSO { self.vdso.clone() } else { self.find(mapped, mapper, chunks, now) };
-        let opened = code.and_then(|code| {
-            let bias = match &code.source {
-                Source::Executable(executable) => executable.bias(mmap.start..mmap.end, mmap.file_offset)?,
-                _ => file_bias,
-            };
-            Some(Opened { code, bias, retry_at: None })
-        });
-        opened.unwrap_or_else(|| Opened {
-            code: opaque(path_of(mapped)),
-            bias: file_bias,
-            retry_at: Some(now + RETRY_DELAY),
-        })
+        code.and_then(|code| Opened::new(code, mmap))
+            .inspect(|opened| opened.code.note_use(now))
+            .unwrap_or_else(|| {
+                let bias = mmap.file_offset.wrapping_sub(mmap.start);
+                Opened { retry_at: Some(now + RETRY_DELAY), ..Opened::at(opaque(mapped.path()), bias) }
+            })
+    }
+
+    /// Opens a file again that has been closed. If it has been written to while it is still mapped, the
+    /// process runs the new content, which then takes the place of the old.
+    pub fn reopen(
+        &mut self,
+        opened: &mut Opened,
+        mapped: &MappedFile,
+        mapper: &mut Mapper<'_>,
+        chunks: &mut Chunks,
+        now: u64,
+    ) {
+        let Some(old) = opened.code.executable().filter(|_| now >= opened.next_reopening).cloned() else {
+            return;
+        };
+        opened.next_reopening = now + REOPENING_DELAY;
+        if !old.has_changed() {
+            let Some(file) = self.open_file(mapped, mapper, now) else { return };
+            if old.reopen(file, &self.debug_roots(mapper.root)) {
+                opened.code.is_open.set(true);
+                opened.next_reopening = 0;
+                return;
+            }
+        }
+        let new = self.open(mapped, mapper, chunks, now);
+        // overlayfs writes to a copy, which the process does not map.
+        let birth = |executable: &Executable| executable.stamp().map(|stamp| stamp.created_unix_nanos);
+        if new.code.executable().is_some_and(|new| birth(new) == birth(&old) && new.id() != old.id()) {
+            *opened = Opened { replaced_at: now, ..new };
+        }
+    }
+
+    fn open_file(&self, mapped: &MappedFile, mapper: &mut Mapper<'_>, now: u64) -> Option<OpenFile> {
+        *mapper.root = Root::of_task(mapper.tid, mapper.root.as_ref()).or(mapper.root.take());
+        let mut roots: Vec<_> = [&*mapper.root, &mapped.root, &self.own_root].into_iter().flatten().collect();
+        roots.dedup_by_key(|root| root.serial());
+        open_mapped(mapped, mapper.tid, &roots, now, self.clock)
+    }
+
+    fn debug_roots<'a>(&'a self, root: &'a Option<Root>) -> Vec<&'a Root> {
+        let mut roots: Vec<_> = root.iter().chain(&self.own_root).collect();
+        roots.dedup_by_key(|root| root.serial());
+        roots
     }
 
     fn find(
         &mut self,
         mapped: &MappedFile,
-        mapper: Mapper<'_>,
+        mapper: &mut Mapper<'_>,
         chunks: &mut Chunks,
         now: u64,
     ) -> Option<Rc<Code>> {
-        let key = (mapped.mmap.file, mapped.mmap.path.clone());
-        if let Some(entry) = self.by_mapping.get(&key).and_then(|stamp| self.by_stamp.get(stamp))
-            && matches!(&entry.code.source, Source::Executable(executable) if executable.is_unchanged())
+        let known =
+            self.by_mapping.get(&(mapped.mmap.file, place_of(mapped, mapper.root))).and_then(Weak::upgrade);
+        if let Some(code) = known.filter(|code| code.is_open.get())
+            && code.executable().is_some_and(|executable| executable.is_untouched())
         {
-            entry.last_used.set(now);
-            return Some(Rc::clone(&entry.code));
+            return Some(code);
         }
 
-        let root = (mapper.root)();
-        let mut roots: Vec<_> = [&root, &mapped.root, &self.own_root].into_iter().flatten().collect();
-        roots.dedup_by_key(|root| root.identity());
-        let file = self.open_file(mapped, mapper.tid, &roots)?;
-        let stamp = file.stamp();
-        if !self.by_stamp.contains_key(&stamp) {
-            let path = path_of(mapped);
-            let code = match Executable::open(file, path, &roots, &self.faults) {
-                Ok(executable) => {
-                    let executable = Arc::new(executable);
-                    let interpreter = Interpreter::recognise(&executable, &self.runtimes);
-                    chunks.register(executable, interpreter.inspect_err(warn_once).ok().flatten())
+        let file = self.open_file(mapped, mapper, now)?;
+        let (place, stamp, opened_at) = (place_of(mapped, mapper.root), file.stamp(), self.clock.now());
+        let age = i128::from(opened_at.wrapping_add(self.clock.unix_offset())) - stamp.changed_unix_nanos;
+        let opened_at = (0..CLOCK_SLACK.into()).contains(&age).then_some(opened_at);
+        let version = Version { place: place.clone(), stamp, opened_at };
+        let code = match self.entries.get(&version).map(|entry| Rc::clone(&entry.code)) {
+            Some(code) if code.executable().is_none() || code.is_ready() => code,
+            Some(code) => {
+                if !code.executable()?.reopen(file, &self.debug_roots(mapper.root)) {
+                    // Its debug file has changed. Whoever still has the old entry finds it closed.
+                    code.release();
+                    self.entries.remove(&version);
+                    return self.find(mapped, mapper, chunks, now);
                 }
-                Err(Error::Stalled) => return None,
-                // A JIT may keep its code in a file.
-                Err(Error::NotElf) => opaque(path),
-                Err(error) => {
-                    self.faults.report(&clean_text(path.as_os_str().as_bytes()), &error);
-                    opaque(path)
-                }
-            };
-            self.by_stamp.insert(stamp, Entry { code, last_used: Cell::new(now) });
-        }
-        if key.0.generation.is_some() {
-            self.by_mapping.insert(key, stamp);
-        }
-        Some(Rc::clone(&self.by_stamp[&stamp].code))
-    }
-
-    /// The mapping itself is the surest way in, and also leads to a deleted file. It ends with the
-    /// process; the path may outlast that, but may by then be another file's.
-    fn open_file(&self, mapped: &MappedFile, tid: u32, roots: &[&Root]) -> Option<OpenFile> {
-        let mmap = &mapped.mmap;
-        let device = rustix::fs::makedev(mmap.file.device.0, mmap.file.device.1);
-        let unix_offset = self.clock.unix_offset();
-        let unix = |time: u64| i128::from(time.wrapping_add(unix_offset));
-        // A time in the future says only that some clock is wrong.
-        let is_later =
-            |time| mapped.mapped_at.is_some_and(|at| unix(at) < time && time <= unix(self.clock.now()));
-        let is_same = |file: &OpenFile| {
-            let stamp = file.stamp();
-            // overlayfs may put the number of the layer in the inode's high bits.
-            let is_same_inode = match file.is_layered() {
-                true => stamp.inode as u32 == mmap.file.inode as u32,
-                false => (stamp.device, stamp.inode) == (device, mmap.file.inode),
-            };
-            is_same_inode && !is_later(file.created_unix_nanos())
+                code
+            }
+            None => self.add(version, file, mapped.path(), mapper, chunks)?,
         };
-
-        let links =
-            [format!("/proc/{tid}/map_files/{:x}-{:x}", mmap.start, mmap.end), format!("/proc/{tid}/exe")];
-        let is_live = |link: &String| rustix::fs::readlink(link, Vec::new()).is_ok();
-        let mut through_mapping =
-            links.into_iter().filter(is_live).flat_map(|link| OpenFile::open(link, device));
-        let mut through_path = roots.iter().flat_map(|root| root.open_file(path_of(mapped), device));
-        through_mapping.find(is_same).or_else(|| {
-            through_path.find(|file| is_same(file) && !is_later(file.stamp().modified_unix_nanos))
-        })
+        code.is_open.set(true);
+        if mapped.mmap.file.generation.is_some() && opened_at.is_none() {
+            self.by_mapping.insert((mapped.mmap.file, place), Rc::downgrade(&code));
+        }
+        Some(code)
     }
 
-    /// Closes the files that have been out of use for a while, or the oldest if there are many.
+    fn add(
+        &mut self,
+        version: Version,
+        file: OpenFile,
+        path: &Path,
+        mapper: &Mapper<'_>,
+        chunks: &mut Chunks,
+    ) -> Option<Rc<Code>> {
+        let root = mapper.root.as_ref();
+        let (owner, is_served) = (file.owner(), file.is_served());
+        let is_on_root_mount = root.is_some_and(|root| root.shares_mount_with(&file));
+        let shared_stamp = version.opened_at.is_none().then(|| file.shared_stamp(root));
+        let code = match Executable::open(file, path, &self.debug_roots(mapper.root), &self.faults) {
+            Ok(executable) => {
+                let executable = Arc::new(executable);
+                let interpreter = Interpreter::recognise(&executable, &self.runtimes);
+                chunks.register(executable, interpreter.inspect_err(warn_once).ok().flatten(), shared_stamp)
+            }
+            Err(Error::Stalled) => return None,
+            // A JIT may keep its code in a file.
+            Err(Error::NotElf) => opaque(path),
+            Err(error) => {
+                self.faults.report(&clean_text(path.as_os_str().as_bytes()), &error);
+                opaque(path)
+            }
+        };
+        let is_program = mapper.program == Some(&version.place.path);
+        let next_deletion_check = Cell::new(0);
+        let entry = Entry {
+            code: Rc::clone(&code),
+            owner,
+            is_on_root_mount,
+            is_program,
+            is_served,
+            next_deletion_check,
+        };
+        if root.is_some() {
+            self.arrange_loans(&version, &entry, mapper.root);
+        }
+        self.entries.insert(version, entry);
+        Some(code)
+    }
+
+    /// A stripped file may have the names of a full copy, if whoever could write that could have written it too.
+    fn arrange_loans(&mut self, version: &Version, new: &Entry, root: &Option<Root>) -> Option<()> {
+        let own = new.code.executable().filter(|executable| executable.build_ids().gnu.is_some())?;
+        let roots = self.debug_roots(root);
+        let loan = |(other_version, other): (&Version, &Entry)| {
+            let twin = other.code.executable().filter(|_| other_version.place.root == version.place.root)?;
+            if twin.build_ids().gnu != own.build_ids().gnu || twin.has_all_symbols() == own.has_all_symbols()
+            {
+                return None;
+            }
+            let (lender, stripped) = if own.has_all_symbols() { (new, other) } else { (other, new) };
+            // On a file system of its own, a user can give a file any owner.
+            let is_owner_true = lender.is_on_root_mount || other_version.stamp.device == version.stamp.device;
+            if !is_owner_true || ![0, stripped.owner].contains(&lender.owner) {
+                return None;
+            }
+            if !other.code.is_open.get() {
+                let path = Path::new(std::ffi::OsStr::from_bytes(&other_version.place.path));
+                let file = root.as_ref()?.open_file(path, other_version.stamp.device).ok()?;
+                other.code.is_open.set(twin.reopen(file, &roots));
+            }
+            Some(Loan { lender: Held::of(&lender.code)?, stripped: Held::of(&stripped.code)? })
+        };
+        let loans: Vec<_> = self.entries.iter().filter_map(loan).take(MAX_LOANS).collect();
+        self.loans.extend(loans);
+        Some(())
+    }
+
+    /// Whether descriptors are running short.
+    pub fn is_crowded(&self) -> bool {
+        OpenFile::count() > self.max_open
+    }
+
+    /// Whether files may be held open for the naming thread.
+    pub fn has_spare_descriptors(&self) -> bool {
+        OpenFile::count() < 3 * self.max_open
+    }
+
+    /// Closes the half of the open files that were sampled longest ago.
+    pub fn close_idlest(&mut self) {
+        let mut open: Vec<_> =
+            self.entries.values().map(|entry| &entry.code).filter(|code| code.is_open.get()).collect();
+        open.sort_unstable_by_key(|code| std::cmp::Reverse(code.used_at.get()));
+        open.iter().skip(self.max_open / 2).for_each(|code| code.release());
+    }
+
+    pub fn close_idle(&mut self, now: u64) {
+        for entry in self.entries.values().filter(|entry| entry.code.is_open.get()) {
+            let idle = now.saturating_sub(entry.code.used_at.get());
+            if idle > KEEP_OPEN && (idle > KEEP_OPEN_FOR_PROCESS || !entry.is_held_by_process(now)) {
+                entry.code.release();
+            }
+        }
+    }
+
+    /// Forgets the files that have been out of use for a while, or the oldest if there are many.
     pub fn sweep(&mut self, now: u64) {
-        let is_unused = |entry: &Entry| Rc::strong_count(&entry.code) == 1;
-        self.by_stamp.values().filter(|entry| !is_unused(entry)).for_each(|entry| entry.last_used.set(now));
-        let mut unused_since: Vec<_> = self
-            .by_stamp
-            .values()
-            .filter(|entry| is_unused(entry))
-            .map(|entry| entry.last_used.get())
-            .collect();
+        self.max_open = max_open();
+        let is_unused = |entry: &Entry| !entry.is_mapped() && !entry.code.is_open.get();
+        let unused = self.entries.values().filter(|entry| is_unused(entry));
+        let mut unused_since: Vec<_> = unused.map(|entry| entry.code.used_at.get()).collect();
         unused_since.sort_unstable_by(|a, b| b.cmp(a));
         let cutoff = now.saturating_sub(KEEP_UNUSED).max(unused_since.get(MAX_UNUSED).copied().unwrap_or(0));
-        self.by_stamp.retain(|_, entry| !is_unused(entry) || entry.last_used.get() > cutoff);
-        self.by_mapping.retain(|_, stamp| self.by_stamp.contains_key(stamp));
+        // Another mount may take the place of one that nothing holds, and repeat its stamps.
+        self.entries.retain(|_, entry| {
+            !is_unused(entry) || (entry.is_on_root_mount && entry.code.used_at.get() > cutoff)
+        });
+        self.by_mapping.retain(|_, code| code.upgrade().is_some_and(|code| code.is_open.get()));
     }
 }
 
-fn path_of(mapped: &MappedFile) -> &Path {
-    Path::new(OsStr::from_bytes(procfs::without_deleted(&mapped.mmap.path)))
+impl Entry {
+    fn is_mapped(&self) -> bool {
+        Rc::strong_count(&self.code) > 1
+    }
+
+    /// Nothing reports that a library was unloaded. That does no harm while it has a name on the
+    /// root's own mount, which the process holds in any case.
+    fn is_held_by_process(&self, now: u64) -> bool {
+        let is_deleted = || {
+            let is_due = now >= self.next_deletion_check.get();
+            is_due.then(|| self.next_deletion_check.set(now + SECOND));
+            is_due && self.code.executable().is_some_and(|executable| executable.is_deleted())
+        };
+        self.is_mapped() && !self.is_served && (self.is_program || (self.is_on_root_mount && !is_deleted()))
+    }
 }
 
 fn opaque(path: &Path) -> Rc<Code> {

@@ -5,28 +5,24 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use stacktap_discovery::{Discovery, Membership, Subject, Verdict};
+use stacktap_ebpf::KeySet;
 use stacktap_ebpf::shared::{EVENT_KEY_STEP, FLAG_HAS_PROGRAM, SampleHeader};
-use stacktap_ebpf::{KeySet, RawSample};
 use stacktap_memory::{Lease, Share};
 
+use crate::SECOND;
 use crate::cgroups::Cgroups;
-use crate::identity::{Identity, StartUp};
-use crate::timeline::Timeline;
-use crate::{SECOND, procfs};
+use crate::identity::Identity;
 
 /// Nothing says when an excluded process or cgroup has ended, so each exclusion lapses and is
 /// renewed by the next sample.
 const EXCLUSION_LIFE: u64 = 120 * SECOND;
 
-const START_UP_RETRY_DELAY: u64 = 5 * SECOND;
-const MAX_COMMAND_LINE_BYTES: usize = 128 << 10;
 /// Of command lines. A process that does not fit is excluded here, and not in the kernel.
 const MAX_EXCLUDED_BYTES: usize = 8 << 20;
 
 pub struct Gate {
     pub cgroups: Cgroups,
-    discovery: Arc<Discovery>,
-    wants_command_line: bool,
+    pub discovery: Arc<Discovery>,
     kernel: KeySet,
     excluded: HashMap<u64, Exclusion>,
     /// The version of discovery that `excluded` was last checked against.
@@ -52,38 +48,14 @@ struct Exclusion {
 
 impl Gate {
     pub fn new(discovery: Arc<Discovery>, kernel: KeySet) -> Self {
-        let wants_command_line = discovery.wants_command_line();
-        Self {
-            cgroups: Cgroups::default(),
-            discovery,
-            wants_command_line,
-            kernel,
-            excluded: HashMap::new(),
-            checked_version: 0,
-        }
+        Self { cgroups: Cgroups::default(), discovery, kernel, excluded: HashMap::new(), checked_version: 0 }
     }
 
     /// Completes the identity from the sample. A sample that cannot be decided yet is admitted,
     /// since its stack cannot wait; it is judged again before it is exported.
-    pub fn admits(
-        &mut self,
-        sample: &RawSample<'_>,
-        identity: &mut Rc<Identity>,
-        timeline: &mut Timeline,
-    ) -> Admission {
-        let header = sample.header;
+    pub fn admits(&mut self, header: &SampleHeader, identity: &mut Rc<Identity>) -> Admission {
         let cgroup = Rc::clone(self.cgroups.get(header.cgroup_key, header.time));
         Identity::place(identity, &cgroup, header);
-        if header.has(FLAG_HAS_PROGRAM)
-            && identity.start_up.get().is_none()
-            && (header.environment_start != 0 || header.time >= identity.next_start_up_read.get())
-        {
-            identity.next_start_up_read.set(header.time + START_UP_RETRY_DELAY);
-            if let Some(start_up) = self.read_start_up(sample, timeline) {
-                cgroup.note_environment(&identity.start_up.get_or_init(|| start_up).environment);
-            }
-            identity.verdict.set(None);
-        }
 
         let version = self.discovery.version();
         if identity
@@ -131,21 +103,6 @@ impl Gate {
             }
         }
         verdict
-    }
-
-    fn read_start_up(&self, sample: &RawSample<'_>, timeline: &mut Timeline) -> Option<StartUp> {
-        let (pid, tid) = (sample.header.pid, sample.header.tid);
-        let mut from_proc = |file| {
-            let bytes = procfs::start_up_file(pid, tid, file)?;
-            (!timeline.will_replace(pid)).then_some(bytes)
-        };
-        let block = sample.environment().or_else(|| from_proc("environ"))?;
-        let command_line =
-            self.wants_command_line.then(|| from_proc("cmdline")).flatten().filter(|words| !words.is_empty());
-        Some(StartUp {
-            environment: Arc::new(self.discovery.environment(&block)),
-            command_line: command_line.map(|words| words[..words.len().min(MAX_COMMAND_LINE_BYTES)].into()),
-        })
     }
 
     fn exclude(&mut self, key: u64, exclusion: Exclusion) {

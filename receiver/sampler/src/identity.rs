@@ -1,6 +1,6 @@
 //! Who a sample belongs to.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ pub struct Identity {
     pub pid: u32,
     pub name: Box<[u8]>,
     pub executable: OnceCell<Rc<[u8]>>,
+    pub program: Rc<Program>,
     /// From the first sample that is taken while the program is whole.
     pub start_up: OnceCell<StartUp>,
     /// If /proc would not give that: when to ask again.
@@ -29,6 +30,19 @@ pub struct Identity {
     pub verdict: Cell<Option<(u64, Verdict)>>,
     /// A bit for each event whose own rules did not exclude it, as of that version.
     pub admitted_events: Cell<u32>,
+}
+
+/// One start of a program, which its forks share.
+#[derive(Default)]
+pub struct Program {
+    /// The process that it started in, or the oldest of its forks that is known.
+    pub founder: u32,
+    /// From the first of its processes that gave all of it.
+    pub environment: OnceCell<Arc<Environment>>,
+    /// Those that name a service, as `NAME=value` and a NUL each, if its exec was seen.
+    pub service_variables: RefCell<Vec<u8>>,
+    /// What those say.
+    pub service: RefCell<Option<Arc<Environment>>>,
 }
 
 /// What a program was started with.
@@ -59,8 +73,18 @@ impl Identity {
             pid,
             name,
             executable: executable.map(OnceCell::from).unwrap_or_default(),
+            program: Rc::new(Program { founder: pid, ..Program::default() }),
             ..Self::default()
         })
+    }
+
+    /// Owns the losses whose process is not known.
+    pub fn nobody() -> Rc<Self> {
+        Self::new(0, b"[unknown]".as_slice().into(), None)
+    }
+
+    pub fn is_placed(&self) -> bool {
+        self.placement.get().is_some()
     }
 
     /// The same program, in a child or under another name.
@@ -69,6 +93,7 @@ impl Identity {
             pid,
             name,
             executable: self.executable.clone(),
+            program: Rc::clone(&self.program),
             start_up: self.start_up.clone(),
             published: if pid == self.pid { self.published.clone() } else { OnceCell::new() },
             ..Self::default()
@@ -123,8 +148,11 @@ impl Identity {
             name: clean_text(&self.name),
             is_kernel_thread: placement.is_some_and(|placed| placed.is_kernel_thread),
             executable: self.executable.get().map(|path| clean_text(path)),
-            environment: start_up.map(|start_up| Arc::clone(&start_up.environment)),
-            is_environment_borrowed: false,
+            environment: start_up
+                .map(|start_up| &start_up.environment)
+                .or(self.program.environment.get())
+                .cloned(),
+            is_environment_partial: false,
             published: self.published.get().cloned(),
             command_line: self.command_line().cloned(),
             membership: placement
@@ -138,8 +166,8 @@ impl Identity {
     pub fn owner(&self) -> Owner {
         let (mut subject, cgroup) = (self.subject(), self.placement.get().map(|placed| &placed.cgroup));
         if subject.environment.is_none() && !subject.is_kernel_thread {
-            subject.is_environment_borrowed = true;
-            subject.environment = cgroup.and_then(|cgroup| cgroup.unanimous_environment());
+            subject.is_environment_partial = true;
+            subject.environment = self.program.service.borrow().clone();
         }
         Owner { subject, first_seen: cgroup.map_or(0, |cgroup| cgroup.first_seen) }
     }

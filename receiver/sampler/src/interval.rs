@@ -2,20 +2,22 @@
 
 use std::hash::{BuildHasher, Hash};
 use std::ops::Deref;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
-use stacktap_ebpf::KernelSymbol;
 use stacktap_ebpf::shared::SampleHeader;
 use stacktap_memory::Share;
-use stacktap_model::{Link, Sample, Stacks, Thread, clean_text};
+use stacktap_model::{FrameKind, Link, Sample, Stacks, Thread, clean_text};
 use stacktap_runtimes::{Language, ScriptCode};
 
+use crate::SECOND;
+use crate::backlog::Held;
 use crate::code::{Code, RawFrame, Source};
 use crate::identity::{Identity, Owner};
+use crate::losses::LossReason;
 
-/// An interval ends early at this size, or with this many files held open.
+/// An interval ends early at this size, or with this many files.
 const MAX_BYTES: usize = 16 << 20;
 const MAX_SOURCES: usize = 2048;
 /// One is being filled, four may wait, and the others are being named, handed on and encoded.
@@ -41,14 +43,22 @@ pub struct Batch {
     pub threads: Vec<Thread>,
     pub links: Vec<Link>,
     pub samples: Vec<Sample>,
-    pub kernel_symbols: Vec<KernelSymbol>,
 }
 
 #[derive(Default)]
 pub struct Interval {
     pub batch: Batch,
     hasher: DefaultHashBuilder,
-    codes: Shared<Rc<Code>>,
+    /// By the address of its code, which the weak reference keeps unique. A strong one would keep a file open.
+    source_index: HashMap<usize, (u32, Weak<Code>)>,
+    /// How many of the locations the naming thread has been told of.
+    told_locations: usize,
+    /// The stack for each reason.
+    loss_stacks: HashMap<LossReason, u32>,
+    /// By resource, event and stack: the latest sample that stands for a loss.
+    loss_samples: HashMap<(u32, u32, u32), usize>,
+    /// The samples that have been made for losses since this was last taken.
+    pub loss_count: u64,
     identities: Shared<Rc<Identity>>,
     scripts: Shared<Arc<ScriptCode>>,
     /// Of script code and command lines, which the interval keeps alive.
@@ -81,6 +91,10 @@ impl<T: Clone + Deref<Target: Sized>> Shared<T> {
     }
 }
 
+fn max_bytes() -> usize {
+    MAX_BYTES.min(Share::Batches.bytes() / BATCHES_AT_ONCE)
+}
+
 /// Finds `wanted` among the values that `get` gives. If it is new, it gets the index `next`.
 fn intern<'a, T: Hash + Eq + ?Sized + 'a>(
     index: &mut HashTable<u32>,
@@ -110,10 +124,16 @@ impl Interval {
         with_thread: bool,
         frames: &[RawFrame],
     ) {
-        let Batch { locations, stacks, threads, samples, .. } = &mut self.batch;
+        let resource = self.resource_of(identity);
+        let Batch { sources, interpreters, locations, stacks, threads, samples, .. } = &mut self.batch;
         self.stack.clear();
         for run in frames.chunk_by(|a, b| Rc::ptr_eq(&a.0, &b.0)) {
-            let source = self.codes.index_of(&run[0].0);
+            let code = &run[0].0;
+            let &mut (source, _) = self.source_index.entry(Rc::as_ptr(code).addr()).or_insert_with(|| {
+                sources.push(code.source.clone());
+                interpreters.push(code.interpreter.as_ref().map(|interpreter| interpreter.language()));
+                (sources.len() as u32 - 1, Rc::downgrade(code))
+            });
             for &(_, address) in run {
                 let next = locations.len() as u32;
                 let index =
@@ -136,10 +156,6 @@ impl Interval {
                 threads.len() as u32 - 1
             })
         });
-        let (next, resource) = (self.identities.values.len(), self.identities.index_of(identity));
-        if resource as usize == next {
-            self.pinned_bytes += identity.command_line().map_or(0, |words| words.len());
-        }
         samples.push(Sample {
             event: header.event,
             value: header.value,
@@ -149,6 +165,74 @@ impl Interval {
             link: 0,
             unix_nanos,
         });
+    }
+
+    fn resource_of(&mut self, identity: &Rc<Identity>) -> u32 {
+        let (next, resource) = (self.identities.values.len(), self.identities.index_of(identity));
+        if resource as usize == next {
+            self.pinned_bytes += identity.command_line().map_or(0, |words| words.len());
+        }
+        resource
+    }
+
+    /// The losses of one kind within a second share a sample.
+    pub fn add_loss(
+        &mut self,
+        identity: &Rc<Identity>,
+        event: u32,
+        reason: LossReason,
+        value: u64,
+        unix_nanos: u64,
+    ) {
+        if value == 0 {
+            return;
+        }
+        let resource = self.resource_of(identity);
+        let Batch { sources, interpreters, locations, stacks, samples, .. } = &mut self.batch;
+        let stack = *self.loss_stacks.entry(reason).or_insert_with(|| {
+            locations.push((sources.len() as u32, 0));
+            sources.push(Source::Label(FrameKind::Truncated, reason.frame_name()));
+            interpreters.push(None);
+            stacks.push([locations.len() as u32 - 1])
+        });
+        let latest = self.loss_samples.entry((resource, event, stack)).or_insert(usize::MAX);
+        match samples.get_mut(*latest).filter(|sample| sample.unix_nanos.abs_diff(unix_nanos) < SECOND) {
+            Some(sample) => sample.value += value,
+            None => {
+                *latest = samples.len();
+                samples.push(Sample { event, value, resource, thread: None, stack, link: 0, unix_nanos });
+                self.loss_count += 1;
+            }
+        }
+    }
+
+    /// Gives up all but the totals of each process. Returns how many samples that replaces.
+    pub fn reduce_to_totals(&mut self, unix_nanos: u64) -> usize {
+        let full = std::mem::take(self);
+        self.loss_count = full.loss_count;
+        let nobody = Identity::nobody();
+        for sample in &full.batch.samples {
+            let has_room = self.size_bytes() < max_bytes() / 2;
+            let identity = &full.identities.values[sample.resource as usize];
+            let is_kept = has_room || self.identities.index.contains_key(&Rc::as_ptr(identity).addr());
+            let identity = if is_kept { identity } else { &nobody };
+            self.add_loss(identity, sample.event, LossReason::Backlog, sample.value, unix_nanos);
+        }
+        full.batch.samples.len()
+    }
+
+    /// The addresses in executables that are new since the last call.
+    pub fn take_new_addresses(&mut self) -> Vec<(Held, Vec<u64>)> {
+        let Batch { sources, locations, .. } = &self.batch;
+        let mut new = locations[std::mem::replace(&mut self.told_locations, locations.len())..].to_vec();
+        new.sort_unstable();
+        let of_file = |run: &[(u32, u64)]| match &sources[run[0].0 as usize] {
+            Source::Executable(executable) => {
+                Some((Held::new(executable), run.iter().map(|&(_, address)| address).collect()))
+            }
+            _ => None,
+        };
+        new.chunk_by(|a, b| a.0 == b.0).filter_map(of_file).collect()
     }
 
     /// Says which span the latest sample was taken in.
@@ -162,18 +246,13 @@ impl Interval {
     }
 
     pub fn is_full(&self) -> bool {
-        self.size_bytes() > MAX_BYTES.min(Share::Batches.bytes() / BATCHES_AT_ONCE)
-            || self.codes.values.len() > MAX_SOURCES
+        self.size_bytes() > max_bytes() || self.batch.sources.len() > MAX_SOURCES
     }
 
     fn size_bytes(&self) -> usize {
-        let Batch { locations, stacks, samples, threads, links, kernel_symbols, .. } = &self.batch;
+        let Batch { locations, stacks, samples, threads, links, .. } = &self.batch;
         // Naming and encoding multiply what each of these takes.
-        let records = locations.len()
-            + links.len()
-            + threads.len()
-            + kernel_symbols.len()
-            + self.identities.values.len();
+        let records = locations.len() + links.len() + threads.len() + self.identities.values.len();
         stacks.size_bytes() + size_of_val(&**samples) + records * 128 + self.pinned_bytes
     }
 
@@ -183,13 +262,6 @@ impl Interval {
         }
         Batch {
             unix_nanos,
-            sources: self.codes.values.iter().map(|code| code.source.clone()).collect(),
-            interpreters: self
-                .codes
-                .values
-                .iter()
-                .map(|code| Some(code.interpreter.as_ref()?.language()))
-                .collect(),
             scripts: self.scripts.values,
             owners: self.identities.values.iter().map(|identity| identity.owner()).collect(),
             ..self.batch
@@ -200,6 +272,27 @@ impl Interval {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_full_interval_keeps_the_totals_of_its_processes() {
+        let identities = [1, 2].map(|pid| Identity::new(pid, Box::default(), None));
+        let (mut interval, kernel, mut count) = (Interval::default(), Code::new(Source::Kernel), 0);
+        for _ in 0..2 {
+            while !interval.is_full() {
+                for (identity, value) in identities.iter().zip([1, 3]) {
+                    let header = SampleHeader { value, ..SampleHeader::default() };
+                    interval.add(&header, 0, identity, false, &[(Rc::clone(&kernel), count)]);
+                }
+                count += 1;
+            }
+            interval.reduce_to_totals(5);
+        }
+        let Batch { samples, owners, sources, .. } = interval.finish(0..9);
+        let totals =
+            samples.iter().map(|sample| (owners[sample.resource as usize].subject.pid, sample.value));
+        assert_eq!(totals.collect::<Vec<_>>(), [(1, count), (2, 3 * count)]);
+        assert!(matches!(sources[..], [Source::Label(_, "[lost: backlog]")]));
+    }
 
     #[test]
     fn new_spans_fill_an_interval_and_share_their_stack() {

@@ -61,7 +61,7 @@ fn kernel_mapping(region: &Region, jit_caller: Option<Range<u64>>) -> Option<Map
             ..whole(packed::STEPPER_YJIT)
         }));
     };
-    let Opened { code, bias, retry_at } = file.opened.borrow().clone()?;
+    let Opened { code, bias, retry_at, .. } = file.opened.borrow().clone()?;
     Some(match (&code.source, &code.keys) {
         // A mapping may be longer than the file's code; beyond it lie the keys of other files.
         (_, Some(keys)) => {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashMap;
 use stacktap_binary::{KernelSymbols, Symbolizer};
 use stacktap_model::{Event, Frame, FrameKind, Function, Line, Measure, Profile, Stacks};
 use stacktap_runtimes::ScriptCode;
@@ -21,16 +20,7 @@ pub struct Namer {
 
 impl Namer {
     pub fn profile(&mut self, mut batch: Batch) -> Unattributed {
-        // Code that was freed during the interval keeps its name until the interval is named.
-        let last_changes: HashMap<_, _> =
-            batch.kernel_symbols.iter().map(|symbol| (symbol.address, symbol.name.is_none())).collect();
-        for symbol in batch.kernel_symbols.drain(..).filter(|symbol| symbol.name.is_some()) {
-            self.kernel.update_generated(symbol.address, symbol.length.into(), symbol.name);
-        }
         let (frames, frame_of_location) = self.frames(&batch);
-        for (address, _) in last_changes.into_iter().filter(|&(_, is_freed)| is_freed) {
-            self.kernel.update_generated(address, 0, None);
-        }
         self.symbolizer.evict();
         if self.hides_interpreter_frames && !batch.scripts.is_empty() {
             batch.stacks =
@@ -63,11 +53,7 @@ impl Namer {
         let mut order: Vec<_> = (0..locations.len() as u32).collect();
         order.sort_unstable_by_key(|&index| locations[index as usize]);
         let source_of = |index: u32| &sources[locations[index as usize].0 as usize];
-        let mut groups: Vec<_> = order.chunk_by(|&a, &b| std::ptr::eq(source_of(a), source_of(b))).collect();
-        groups.sort_by_cached_key(|group| match source_of(group[0]) {
-            Source::Executable(executable) => Some(Symbolizer::priority(executable)),
-            _ => None,
-        });
+        let groups = order.chunk_by(|&a, &b| std::ptr::eq(source_of(a), source_of(b)));
 
         let (mut frames, mut frame_of_location) =
             (Vec::with_capacity(locations.len()), vec![0; locations.len()]);
@@ -78,6 +64,7 @@ impl Namer {
             let addresses: Vec<_> = group.iter().map(|&index| locations[index as usize].1).collect();
             match source_of(group[0]) {
                 Source::Kernel => frames.extend(self.kernel.frames(&addresses)),
+                Source::Generated(name) => frames.push(Frame::named(FrameKind::Kernel, &**name)),
                 Source::Executable(executable) => {
                     frames.extend(self.symbolizer.frames(executable, &addresses))
                 }

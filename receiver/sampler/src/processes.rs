@@ -1,10 +1,12 @@
 //! The process table, kept at the moment in time that the timeline has reached.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use stacktap_binary::Root;
+use stacktap_discovery::Environment;
 use stacktap_ebpf::shared::{Generation, SampleHeader};
 use stacktap_ebpf::{Change, Event, TableStore};
 use stacktap_memory::Share;
@@ -58,6 +60,9 @@ pub struct Processes {
     pub roots: Roots,
     /// Programs that have started since their roots were last pinned.
     newcomers: Vec<u32>,
+    no_service: Arc<Environment>,
+    /// Those that have an `exited_at`.
+    ending: Vec<u32>,
     /// As of the last sweep.
     pub size_bytes: usize,
 }
@@ -144,6 +149,9 @@ impl Process {
                 tables.remove_mappings(pid);
             }
         }
+        if snapshot.has_lost_leader {
+            self.exited_at.get_or_insert(0);
+        }
         if let Some(path) = snapshot.executable {
             self.identity.executable.get_or_init(|| path.into());
         }
@@ -175,6 +183,7 @@ impl Processes {
         if let Entry::Vacant(slot) = self.table.entry(pid) {
             let mut process = Process::unknown(pid, &[], now);
             if process.read_from_proc(pid, &mut self.roots, timeline, tables) {
+                self.ending.extend(process.exited_at.map(|_| pid));
                 slot.insert(process);
             }
         }
@@ -198,9 +207,10 @@ impl Processes {
         let process = self.table.entry(pid).or_insert_with(|| {
             let mut process = Process::unknown(pid, header.name(), time);
             process.read_from_proc(tid, &mut self.roots, timeline, tables);
+            self.ending.extend(process.exited_at.map(|_| pid));
             process
         });
-        process.last_active = time;
+        process.last_active = time.max(process.last_active);
         if has_user_stack {
             process.generation = Some(generation);
         }
@@ -223,8 +233,10 @@ impl Processes {
             Change::Exec { name } => {
                 let root = self.remove(pid, tables).and_then(|process| process.root);
                 if self.table.len() < MAX_PROCESSES {
-                    let process =
-                        Process::new(Identity::new(pid, name, None), AddressSpace::default(), root, time);
+                    let identity = Identity::new(pid, name, None);
+                    // Until the ring says that it has a service.
+                    identity.program.service.replace(Some(Arc::clone(&self.no_service)));
+                    let process = Process::new(identity, AddressSpace::default(), root, time);
                     self.table.insert(pid, Process { executed_at: time, ..process });
                     self.newcomers.push(pid);
                 }
@@ -233,6 +245,7 @@ impl Processes {
             Change::Lost { .. } => self.table.drain().for_each(|(pid, _)| tables.remove_mappings(pid)),
             change => {
                 if let Some(process) = self.table.get_mut(&pid) {
+                    self.ending.extend((change == Change::Exit).then_some(pid));
                     update(process, change, time, tables);
                 }
             }
@@ -271,11 +284,20 @@ impl Processes {
         }
     }
 
+    /// Lets go of the roots and files of the processes that have ended.
+    pub fn forget_ended(&mut self, now: u64, tables: &mut TableStore) {
+        for pid in std::mem::take(&mut self.ending) {
+            match self.get(pid).filter(|process| process.exited_at.is_some()) {
+                Some(process) if process.last_active + KEEP_AFTER_EXIT > now => self.ending.push(pid),
+                Some(_) => drop(self.remove(pid, tables)),
+                None => {}
+            }
+        }
+    }
+
     pub fn sweep(&mut self, now: u64, tables: &mut TableStore) {
         self.table.retain(|&pid, process| {
-            let keep = process.last_active
-                + if process.exited_at.is_some() { KEEP_AFTER_EXIT } else { KEEP_IDLE }
-                > now;
+            let keep = process.last_active + KEEP_IDLE > now;
             if !keep {
                 tables.remove_mappings(pid);
             }
@@ -286,7 +308,6 @@ impl Processes {
             self.forget_idlest(MAX_BYTES.min(Share::Processes.bytes()) / 4 * 3, tables);
         }
         self.table.shrink_to(2 * self.table.len());
-        self.roots.sweep();
     }
 
     fn forget_idlest(&mut self, wanted_bytes: usize, tables: &mut TableStore) {
@@ -328,6 +349,6 @@ fn update(process: &mut Process, change: Change, time: u64, tables: &mut TableSt
         | Change::Exec { .. }
         | Change::Lost { .. }
         | Change::KernelSymbol(_)
-        | Change::Throttled => {}
+        | Change::Throttled { .. } => {}
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
+use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use hashbrown::HashMap;
@@ -19,6 +20,8 @@ pub struct Snapshot {
     pub name: Box<[u8]>,
     pub executable: Option<Box<[u8]>>,
     pub mappings: Vec<Mmap>,
+    /// Its first thread has ended, so nothing will report the end of its last.
+    pub has_lost_leader: bool,
 }
 
 /// Reads through a thread, since the first one may have ended. `None` if the process has.
@@ -26,12 +29,15 @@ pub fn snapshot(pid: u32, tid: u32, sought: u64) -> Option<Snapshot> {
     let read = move || {
         let mut name = fs::read(format!("/proc/{pid}/comm"))?;
         name.pop_if(|last| *last == b'\n');
-        let mut snapshot = Snapshot { name: name.into(), executable: None, mappings: Vec::new() };
+        let mut snapshot =
+            Snapshot { name: name.into(), executable: None, mappings: Vec::new(), has_lost_leader: false };
         let others = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().take(2);
         let others = others.map(|entry| entry.path().display().to_string());
         for task in [pid, tid].map(|task| format!("/proc/{pid}/task/{task}")).into_iter().chain(others) {
             if let (true, Ok(maps)) = (snapshot.mappings.is_empty(), File::open(format!("{task}/maps"))) {
                 snapshot.mappings = executable_mappings(BufReader::with_capacity(32 << 10, maps), sought);
+                snapshot.has_lost_leader =
+                    !snapshot.mappings.is_empty() && task != format!("/proc/{pid}/task/{pid}");
                 let executable = fs::read_link(format!("{task}/exe")).ok();
                 snapshot.executable =
                     executable.map(|path| without_deleted(&path.into_os_string().into_vec()).into());
@@ -62,6 +68,17 @@ pub fn start_up_file(pid: u32, tid: u32, name: &'static str) -> Option<Vec<u8>> 
         Ok(bytes)
     };
     within_deadline(lane_of(pid), read).ok()
+}
+
+/// Where the first stack begins, and where the kernel put the text of arguments and environment.
+/// Reading it needs a deadline.
+pub fn start_up_areas(pid: u32) -> Option<(u64, Range<u64>)> {
+    let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The second field is a name in parentheses, which may hold anything.
+    let fields = str::from_utf8(status.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let field =
+        |number: usize| fields.split_whitespace().nth(number - 3)?.parse().ok().filter(|&value| value != 0);
+    Some((field(28)?, field(48)?..field(51)?))
 }
 
 /// Whether a file's name suggests an interpreter. It only saves waiting for a sample to hit one.

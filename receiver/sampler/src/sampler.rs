@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -13,15 +13,14 @@ use stacktap_ebpf::EventSource;
 use stacktap_model::{Event, Measure, Profile};
 
 use crate::attribution::{Attributor, Counts};
+use crate::backlog::{Backlog, Loan, Work};
 use crate::engine::Engine;
 use crate::interval::Batch;
 use crate::limits::{Governor, Limits};
 use crate::naming::Namer;
 use crate::probes::{Follower, FollowerHandle, Prober};
-use crate::{GroupBy, ProbeOptions, SECOND, Statistics};
+use crate::{GroupBy, ProbeOptions, SECOND, Statistics, Urgency, raise_priority};
 
-/// Batches that may wait to be named. Further ones are dropped and counted.
-const MAX_BACKLOG: usize = 4;
 /// Reading the kernel's counters costs as much as a quiet drain does.
 const REPORT_PERIOD: u64 = SECOND;
 
@@ -106,7 +105,7 @@ impl Sampler {
         let follower = Follower::start(&options, std::mem::take(&mut kernel.user_probes), &discovery)?;
         let attributor = Attributor::new(Arc::clone(&discovery), options.group_by);
         let (stopped, stop) = io::pipe()?;
-        let (batch_sender, batches) = mpsc::sync_channel(MAX_BACKLOG);
+        let (backlog, work) = Backlog::new();
         let (profile_sender, profiles) = tokio::sync::mpsc::channel(1);
         let (sampling, is_sampling) = tokio::sync::mpsc::channel(1);
         let sampler = Self {
@@ -122,14 +121,15 @@ impl Sampler {
         let (statistics, faults) = (sampler.statistics.clone(), sampler.faults.clone());
         let (is_ready, ready) = mpsc::channel::<()>();
         thread::Builder::new().name("stacktap-sample".into()).spawn(move || {
-            let engine = Engine::new(kernel, discovery, follower, &options, faults);
+            raise_priority(Urgency::Draining);
+            let engine = Engine::new(kernel, discovery, follower, &options, faults, backlog.clone());
             drop(is_ready);
-            sample(engine, &options, &stopped, &batch_sender, &statistics, is_sampling);
+            sample(engine, &options, &stopped, &backlog, &statistics, is_sampling);
         })?;
         let statistics = sampler.statistics.clone();
         // Demanglers recurse as deep as a symbol nests.
         let naming = thread::Builder::new().name("stacktap-name".into()).stack_size(8 << 20);
-        naming.spawn(move || name(namer, attributor, &batches, &profile_sender, &statistics))?;
+        naming.spawn(move || name(namer, attributor, work, &profile_sender, &statistics))?;
         let _ = ready.recv();
         Ok(sampler)
     }
@@ -163,7 +163,7 @@ fn sample(
     mut engine: Engine,
     options: &Options,
     stopped: &io::PipeReader,
-    batches: &SyncSender<Batch>,
+    backlog: &Backlog,
     statistics: &SharedStatistics,
     mut is_sampling: tokio::sync::mpsc::Receiver<()>,
 ) {
@@ -190,9 +190,12 @@ fn sample(
         }
         if is_over {
             deadline += overdue.map_or(0, |overdue| (overdue / interval + 1) * interval);
-            if let Err(mpsc::TrySendError::Full(batch)) = batches.try_send(engine.end_interval()) {
-                tracing::warn!("naming has fallen behind: {} samples are dropped", batch.samples.len());
-                statistics.lock().dropped_backlog += batch.samples.len() as u64;
+            if backlog.has_room_for_batch() {
+                backlog.send(Work::Name(engine.end_interval().into()));
+            } else if engine.is_full() {
+                let dropped = engine.reduce_interval();
+                tracing::warn!("naming has fallen behind: {dropped} samples show as [lost: backlog]");
+                statistics.lock().dropped_backlog += dropped as u64;
             }
         }
     }
@@ -204,7 +207,7 @@ fn sample(
         let is_last = !engine.is_full();
         // Also if there is more, since whoever waits for this is not taking profiles.
         is_sampling.close();
-        if batches.send(Batch { is_last, ..engine.end_interval() }).is_err() || is_last {
+        if !backlog.send(Work::Name(Batch { is_last, ..engine.end_interval() }.into())) || is_last {
             return;
         }
     }
@@ -213,11 +216,25 @@ fn sample(
 fn name(
     mut namer: Namer,
     mut attributor: Attributor,
-    batches: &Receiver<Batch>,
+    work: impl Iterator<Item = Work>,
     profiles: &tokio::sync::mpsc::Sender<Profile>,
     statistics: &SharedStatistics,
 ) {
-    for batch in batches {
+    raise_priority(Urgency::Delivering);
+    for work in work {
+        let batch = match work {
+            Work::Name(batch) => *batch,
+            Work::Learn(files) => {
+                for (file, addresses) in files {
+                    namer.symbolizer.learn(&file.executable, &addresses);
+                }
+                continue;
+            }
+            Work::Lend(Loan { lender, stripped }) => {
+                namer.symbolizer.lend(&lender.executable, &stripped.executable);
+                continue;
+            }
+        };
         let (is_last, mut counts) = (batch.is_last, Counts::default());
         let profile = attributor.attribute(namer.profile(batch), is_last, &mut counts);
         let mut totals = statistics.lock();

@@ -4,6 +4,7 @@ use std::fmt;
 /// Totals since the start. Once the sampler has stopped, `taken` is `reported`, `excluded` and the drops.
 #[derive(Clone, Debug, Default)]
 pub struct Statistics {
+    /// With the `[lost: …]` samples that stand for those that were dropped.
     pub taken: u64,
     /// Handed on in a profile.
     pub reported: u64,
@@ -14,7 +15,7 @@ pub struct Statistics {
     /// A target rule needed an attribute that was not learnt in time.
     pub dropped_undecided: u64,
     pub dropped_ring_full: u64,
-    /// Naming had fallen several intervals behind.
+    /// Naming had fallen several full intervals behind.
     pub dropped_backlog: u64,
     /// Occurrences that became no sample. The values of those that did make up for them.
     pub skipped_by_every: u64,

@@ -17,6 +17,7 @@ use crate::chunks::{Chunks, end_rule, pack_rule};
 use crate::code::{Code, RawFrame, Source};
 use crate::cut::Cut;
 use crate::files::{Files, Mapper};
+use crate::kernel_code::KernelCode;
 use crate::processes::Process;
 use crate::roots::Roots;
 use crate::timeline::Timeline;
@@ -28,9 +29,9 @@ const FRAME_POINTER: usize = if cfg!(target_arch = "x86_64") { 6 } else { 29 };
 pub struct Unwinder {
     /// The last span of time in which changes to code may have gone unreported.
     pub blind_spot: std::ops::Range<u64>,
-    files: Files,
+    pub files: Files,
     chunks: Chunks,
-    kernel: Rc<Code>,
+    pub kernel: KernelCode,
     anonymous: Rc<Code>,
     /// These stand for a side that was switched off.
     omitted: [Rc<Code>; 2],
@@ -77,7 +78,7 @@ impl Unwinder {
             files: Files::new(faults, clock, runtimes, &mut chunks),
             chunks,
             blind_spot: 0..0,
-            kernel: Code::new(Source::Kernel),
+            kernel: KernelCode::default(),
             anonymous: Code::new(Source::Opaque("[anon]".into())),
             omitted: [(FrameKind::Kernel, "[kernel]"), (FrameKind::Native, "[user]")]
                 .map(|(kind, name)| Code::new(Source::Label(kind, name))),
@@ -102,7 +103,7 @@ impl Unwinder {
             .iter()
             .enumerate()
             .map(|(depth, address)| address.wrapping_sub(depth.min(1) as u64));
-        stack.frames.extend(kernel.map(|address| (Rc::clone(&self.kernel), address)));
+        stack.frames.extend(kernel.map(|address| self.kernel.frame(address)));
         stack.cut = self.user_frames(sample, walked, stack).err();
     }
 
@@ -141,8 +142,8 @@ impl Unwinder {
     /// The interpreter in a file that has just been mapped, and its bias, ahead of the timeline.
     pub fn interpreter_in(&mut self, mmap: Mmap, pid: u32, now: u64) -> Option<(Arc<Interpreter>, u64)> {
         let file = MappedFile { mmap, mapped_at: None, root: None, opened: Default::default() };
-        let root = &mut || Root::open(&format!("/proc/{pid}/root")).ok();
-        let opened = self.files.open(&file, Mapper { tid: pid, root }, &mut self.chunks, now);
+        let mut mapper = Mapper { tid: pid, root: &mut Root::of_task(pid, None), program: None };
+        let opened = self.files.open(&file, &mut mapper, &mut self.chunks, now);
         Some((opened.code.interpreter.clone()?, opened.bias))
     }
 
@@ -189,6 +190,7 @@ impl Unwinder {
             place.push_frame(address, stack);
             // The frame is real, but the kernel stepped out of it by the rules of the code before.
             if place.replaced_at > sample.header.mappings_as_of {
+                walked.tables.remove_mappings(header.pid);
                 return Err(Cut::CodeReplaced);
             }
         }
@@ -284,32 +286,35 @@ impl Unwinder {
             return Ok(last.insert(place));
         }
         let (tid, now) = (walked.tid, walked.now);
-        let Walked { process, roots, timeline, tables, .. } = walked;
+        let Walked { process, timeline, tables, .. } = walked;
         if process.space.find(address).is_none() {
             process.rescan(tid, address, now, timeline, tables);
         }
         let region = process.space.find(address).ok_or(Cut::UnknownCode)?;
         let opened = match &region.file {
-            None => Opened { code: Rc::clone(&self.anonymous), bias: 0, retry_at: None },
+            None => Opened::at(Rc::clone(&self.anonymous), 0),
             Some(file) => {
                 let mut opened = file.opened.borrow_mut();
                 if opened.take_if(|opened| opened.retry_at.is_some_and(|time| time <= now)).is_some() {
                     tables.remove_mappings(process.identity.pid);
                 }
-                let root = &mut || {
-                    roots.refresh(tid, &mut process.root);
-                    process.root.clone()
-                };
-                opened
-                    .get_or_insert_with(|| self.files.open(file, Mapper { tid, root }, &mut self.chunks, now))
-                    .clone()
+                let program = process.identity.executable.get().map(|path| &**path);
+                let mapper = &mut Mapper { tid, root: &mut process.root, program };
+                let opened =
+                    opened.get_or_insert_with(|| self.files.open(file, mapper, &mut self.chunks, now));
+                opened.code.note_use(now);
+                if !opened.code.is_ready() {
+                    self.files.reopen(opened, file, mapper, &mut self.chunks, now);
+                }
+                opened.clone()
             }
         };
         if Hosted::note(&mut process.hosted, &opened) {
             // Its anonymous code is now stepped through in another way.
             tables.remove_mappings(process.identity.pid);
         }
-        Ok(last.insert(Place { region: region.start..region.end, replaced_at: region.replaced_at, opened }))
+        let replaced_at = region.replaced_at.max(opened.replaced_at);
+        Ok(last.insert(Place { region: region.start..region.end, replaced_at, opened }))
     }
 
     pub fn sweep(&mut self, now: u64, tables: &mut TableStore) {
@@ -325,7 +330,7 @@ impl Place {
     }
 
     fn rule(&self, address: u64, tables: &mut TableStore) -> packed::Rule {
-        let Opened { code, bias, retry_at } = &self.opened;
+        let Opened { code, bias, retry_at, .. } = &self.opened;
         let rule = match (&code.source, &code.keys) {
             (Source::Executable(executable), Some(keys)) => {
                 keys.rule(executable, address.wrapping_add(*bias), tables)

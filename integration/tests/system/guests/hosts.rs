@@ -27,6 +27,7 @@ pub fn assert_all(machine: Machine) {
     assert_cpus_and_code_that_come_later_are_seen(guest);
     assert_timestamps_follow_the_wall_clock(guest);
     assert_hidden_kernel_addresses_cost_one_warning(guest);
+    assert_throttled_time_is_in_the_total(guest);
 }
 
 fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
@@ -78,4 +79,14 @@ fn assert_hidden_kernel_addresses_cost_one_warning(guest: &mut Guest) {
     recording.samples.of("filter").assert_share(0.5, "nameless", |sample| sample.frame("[kernel]").is_some());
     assert_eq!(recording.log.matches("WARN").count(), 1, "{}", recording.log);
     assert!(recording.log.contains("kernel addresses are hidden"));
+}
+
+fn assert_throttled_time_is_in_the_total(guest: &mut Guest) {
+    guest.shell("echo 1 >/proc/sys/kernel/perf_event_max_sample_rate");
+    let recording = guest.record("-F 499 ./recurse 1 4000");
+    let samples = recording
+        .samples
+        .filter(|sample| ["bottom", "[lost: throttled]"].iter().any(|name| sample.frame(name).is_some()));
+    assert!(samples.within("[lost: throttled]").seconds() > 1.0, "{}", recording.log);
+    assert!((samples.seconds() / 4.0 - 1.0).abs() < 0.03, "{} s", samples.seconds());
 }

@@ -1,5 +1,6 @@
 //! Names, files and lines of Go code, inlined calls included.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -19,23 +20,25 @@ pub(crate) struct GoLines<'a> {
     units: Reader<'a>,
     files: Reader<'a>,
     function_data: Option<Reader<'a>>,
-    /// By the offsets of name and file.
-    functions: HashMap<(u32, Option<u32>), Arc<model::Function>>,
+    functions: &'a mut GoFunctions,
 }
 
+/// By the offsets of name and file.
+pub(crate) type GoFunctions = HashMap<(u32, Option<u32>), Arc<model::Function>>;
+
 impl<'a> GoLines<'a> {
-    pub fn new(table: &'a GoTable) -> Self {
+    pub fn new(table: &'a GoTable, functions: &'a mut GoFunctions) -> Self {
         Self {
             reader: GoReader::new(table),
             units: Reader::new(&table.units),
             files: Reader::new(&table.files),
             function_data: table.function_data.as_ref().map(Reader::new),
-            functions: HashMap::new(),
+            functions,
         }
     }
 
-    /// `None` for code that is not Go's.
-    pub fn lines(&mut self, address: u64) -> Result<Option<Lines>> {
+    /// Also gives the addresses of the function. `None` for code that is not Go's.
+    pub fn lines(&mut self, address: u64) -> Result<Option<(Lines, Range<u64>)>> {
         let position = self.reader.position_of(address)?;
         let Some(function) =
             self.reader.function(position)?.filter(|function| function.code.contains(&address))
@@ -44,10 +47,10 @@ impl<'a> GoLines<'a> {
         };
         let name = self.reader.field(&function, field::NAME)?;
         match self.inlined_lines(&function, name, address) {
-            Ok(lines) => Ok(Some(lines)),
+            Ok(lines) => Ok(Some((lines, function.code))),
             Err(Error::Stalled) => Err(Error::Stalled),
             // Without the tree of inlined calls, the line may belong to another function.
-            Err(_) => Ok(Some(Line::only(self.function(name, None)?))),
+            Err(_) => Ok(Some((Line::only(self.function(name, None)?), function.code))),
         }
     }
 

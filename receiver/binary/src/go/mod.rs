@@ -8,7 +8,7 @@ mod rows_arm64;
 
 use std::ops::Range;
 
-pub(crate) use lines::GoLines;
+pub(crate) use lines::{GoFunctions, GoLines};
 
 use crate::error::{Error, Result};
 use crate::io::{Reader, Region, SortedTable};

@@ -4,10 +4,17 @@ mod allowance;
 mod deadline;
 mod file;
 mod region;
+mod root;
 mod sorted_table;
+mod status;
+mod version;
 
 pub(crate) use allowance::Allowance;
 pub use deadline::{is_abandoned, within_deadline};
-pub use file::{OpenFile, Root, Stamp};
+pub use file::OpenFile;
 pub(crate) use region::{Reader, Region};
+pub use root::Root;
 pub(crate) use sorted_table::SortedTable;
+pub use status::Stamp;
+pub(crate) use status::Status;
+pub(crate) use version::FileVersion;

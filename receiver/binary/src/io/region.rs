@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use object::Pod;
 
-use super::OpenFile;
+use super::{FileVersion, OpenFile};
 use crate::error::{Error, Result};
 
 const OUT_OF_BOUNDS: Error = Error::Malformed("offset or length");
@@ -17,13 +17,13 @@ pub(crate) struct Region {
 
 #[derive(Clone)]
 enum Backing {
-    File(Arc<OpenFile>),
+    File(Arc<FileVersion>),
     Memory(Arc<Vec<u8>>),
 }
 
 impl From<OpenFile> for Region {
     fn from(file: OpenFile) -> Self {
-        Self { offset: 0, len: file.stamp().size, backing: Backing::File(Arc::new(file)) }
+        Self { offset: 0, len: file.stamp().size, backing: Backing::File(Arc::new(FileVersion::new(file))) }
     }
 }
 
@@ -46,10 +46,11 @@ impl Region {
         }
     }
 
-    pub fn is_unchanged(&self) -> bool {
+    /// `None` for bytes in memory.
+    pub fn file(&self) -> Option<&FileVersion> {
         match &self.backing {
-            Backing::File(file) => file.is_unchanged(),
-            Backing::Memory(_) => true,
+            Backing::File(file) => Some(file),
+            Backing::Memory(_) => None,
         }
     }
 

@@ -1,28 +1,45 @@
-//! Symbol tables and DWARF, by build id, under one byte budget.
+//! Symbol tables and DWARF, under one byte budget.
+//!
+//! A build id is whatever a file says it is. So an entry is known by a digest of the bytes that it was
+//! made from: copies of a file share it, and no other file can stand in for them.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use moka::policy::EvictionPolicy;
 use stacktap_memory::Share;
 
-use super::dwarf::Dwarf;
-use super::table::{Richness, SymbolTable};
+use super::dwarf::{Dwarf, RawDwarf};
+use super::table::{RawSymbols, SymbolTable};
 use crate::elf::Elf;
+use crate::error::Result;
 use crate::executable::Executable;
+use crate::identity::{Digest, digest};
 
-/// A table keeps its file open, so one that is no longer used must not linger.
 const TIME_TO_IDLE: Duration = Duration::from_secs(90);
 /// What was built while memory was short is built again after this.
-const RETRY_DELAY: Duration = Duration::from_secs(300);
-/// The least that an entry weighs, which bounds the open files too.
-const MIN_WEIGHT: usize = 16 << 10;
+pub(super) const RETRY_DELAY: Duration = Duration::from_secs(300);
+/// The least that an entry weighs.
+const MIN_WEIGHT: usize = 1 << 10;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Hash)]
 enum Part {
     Symbols,
     Dwarf,
 }
+
+/// Where the names that a file lacks come from.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(super) enum Origin {
+    #[default]
+    OwnDebugFile,
+    Borrowed,
+    Downloaded,
+}
+
+/// The entries of one executable, by [`Part`]. Remembering them spares reading it again.
+#[derive(Default)]
+pub(crate) struct TableKeys([Option<(Origin, Digest)>; 2]);
 
 #[derive(Clone)]
 enum Entry {
@@ -47,7 +64,7 @@ fn sheddings() -> u64 {
 
 pub(super) struct Cache {
     /// Each with the time at which it lapses.
-    entries: moka::sync::Cache<(Box<str>, Part), (Entry, Option<Instant>)>,
+    entries: moka::sync::Cache<Digest, (Entry, Option<Instant>)>,
     budget_bytes: u64,
     pub tables_built: u64,
     pub table_hits: u64,
@@ -64,48 +81,78 @@ impl Cache {
         Self { entries, budget_bytes, tables_built: 0, table_hits: 0 }
     }
 
-    fn get(&self, executable: &Executable, part: Part) -> Option<Entry> {
-        let (entry, lapses_at) = self.entries.get(&(executable.cache_key()?.into(), part))?;
+    fn get(&self, key: &Digest) -> Option<Entry> {
+        let (entry, lapses_at) = self.entries.get(key)?;
         lapses_at.is_none_or(|time| Instant::now() < time).then_some(entry)
     }
 
-    /// `before` is what [`sheddings`] gave before the entry was built.
-    fn insert(&self, executable: &Executable, part: Part, entry: Entry, before: u64) {
-        if let Some(key) = executable.cache_key() {
-            let lapses_at = (sheddings() != before).then(|| Instant::now() + RETRY_DELAY);
-            self.entries.insert((key.into(), part), (entry, lapses_at));
-            self.evict();
+    /// Also says whether the entry had to be built.
+    fn get_or_build<Raw: std::hash::Hash>(
+        &self,
+        (executable, origin, part): (&Executable, Origin, Part),
+        read: impl FnOnce() -> Result<Raw>,
+        build: impl FnOnce(Raw) -> Entry,
+    ) -> Result<(Entry, bool)> {
+        let mut keys = executable.table_keys.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = &mut keys.0[part as usize];
+        if let Some(entry) = known.filter(|(of, _)| *of == origin).and_then(|(_, key)| self.get(&key)) {
+            return Ok((entry, false));
         }
+        let (before, raw) = (sheddings(), read()?);
+        let key = digest(&(part, &executable.build_ids().gnu, &raw));
+        // What was read while the file was being written is nobody's.
+        *known = executable.is_unchanged().then_some((origin, key));
+        if let Some(entry) = self.get(&key) {
+            return Ok((entry, false));
+        }
+        let entry = build(raw);
+        let lapses_at = (sheddings() != before).then(|| Instant::now() + RETRY_DELAY);
+        self.entries.insert(key, (entry.clone(), lapses_at));
+        self.evict();
+        Ok((entry, true))
     }
 
-    /// The richest table that any copy of this file has given so far.
-    pub fn symbols(&mut self, executable: &Executable, debug: Option<&Elf>) -> Option<Arc<SymbolTable>> {
-        if let Some(Entry::Symbols(table)) = self.get(executable, Part::Symbols)
-            && table.richness >= Richness::of(executable, debug)
-            && table.is_unchanged()
-        {
-            self.table_hits += 1;
-            return Some(table);
-        }
-        let before = sheddings();
-        let table = Arc::new(SymbolTable::build(executable, debug).ok()?);
-        self.tables_built += 1;
-        self.insert(executable, Part::Symbols, Entry::Symbols(Arc::clone(&table)), before);
-        Some(table)
+    /// The only error is a file that cannot be read for now.
+    pub fn symbols(
+        &mut self,
+        executable: &Executable,
+        debug: Option<&Elf>,
+        origin: Origin,
+    ) -> Result<Arc<SymbolTable>> {
+        let read = || RawSymbols::read(executable, debug);
+        let build = |raw: RawSymbols| Entry::Symbols(Arc::new(raw.into_table(executable)));
+        let (Entry::Symbols(table), is_new) =
+            self.get_or_build((executable, origin, Part::Symbols), read, build)?
+        else {
+            unreachable!("the part is in the key")
+        };
+        *if is_new { &mut self.tables_built } else { &mut self.table_hits } += 1;
+        Ok(table)
     }
 
-    pub fn dwarf(&self, executable: &Executable, debug: Option<&Elf>) -> Option<Arc<Dwarf>> {
-        if let Some(Entry::Dwarf(dwarf)) = self.get(executable, Part::Dwarf) {
-            return dwarf;
-        }
-        let file = [&executable.elf].into_iter().chain(debug).find(|file| Dwarf::is_in(file))?;
-        let before = sheddings();
-        let dwarf = executable
-            .tolerate(Dwarf::load(file, executable.supplement.as_ref(), self.budget_bytes))
-            .ok()?
-            .map(Arc::new);
-        self.insert(executable, Part::Dwarf, Entry::Dwarf(dwarf.clone()), before);
-        dwarf
+    pub fn dwarf(
+        &self,
+        executable: &Executable,
+        debug: Option<&Elf>,
+        origin: Origin,
+    ) -> Result<Option<Arc<Dwarf>>> {
+        let Some(file) = [&executable.elf].into_iter().chain(debug).find(|file| Dwarf::is_in(file)) else {
+            return Ok(None);
+        };
+        // A failure is remembered for this file alone.
+        let read = || {
+            let raw =
+                executable.tolerate(RawDwarf::read(file, executable.supplement(), self.budget_bytes))?;
+            Ok(raw.ok_or((executable.id(), origin)))
+        };
+        let build = |raw: Result<RawDwarf, _>| {
+            Entry::Dwarf(raw.ok().and_then(|raw| executable.tolerate(raw.parse()).ok()?).map(Arc::new))
+        };
+        let (Entry::Dwarf(dwarf), _) = self.get_or_build((executable, origin, Part::Dwarf), read, build)?
+        else {
+            unreachable!("the part is in the key")
+        };
+        Ok(dwarf)
     }
 
     /// moka has no thread of its own.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use gimli::{EndianReader, LittleEndian, Reader};
 use stacktap_memory::Share;
 
-use crate::elf::Elf;
+use crate::elf::{Elf, StoredSection};
 use crate::error::{Error, Result};
 
 /// The sections that line look-ups read.
@@ -39,15 +39,19 @@ pub(super) struct SourceLine<'a> {
     pub number: u32,
 }
 
-impl Dwarf {
-    pub fn is_in(file: &Elf) -> bool {
-        file.section(".debug_info").is_some() && file.section(".debug_line").is_some()
-    }
+/// All that a [`Dwarf`] is made from, as it was read.
+#[derive(Hash)]
+pub(super) struct RawDwarf {
+    /// Of the file, and of its supplement if it has one. In the order of `SECTIONS`.
+    files: Vec<Vec<StoredSection>>,
+    size_bytes: usize,
+}
 
+impl RawDwarf {
     /// The sections are held in memory, and what is parsed from them is reckoned to take as much again.
-    pub fn load(file: &Elf, supplement: Option<&Elf>, limit_bytes: u64) -> Result<Self> {
-        let mut size_bytes = 0u64;
-        for file in [file].into_iter().chain(supplement) {
+    pub fn read(file: &Elf, supplement: Option<&Elf>, limit_bytes: u64) -> Result<Self> {
+        let (files, mut size_bytes) = (|| [file].into_iter().chain(supplement), 0u64);
+        for file in files() {
             for section in SECTIONS.iter().filter_map(|name| file.section(name)) {
                 size_bytes = size_bytes.saturating_add(file.size_of(section)?.saturating_mul(2));
             }
@@ -55,20 +59,41 @@ impl Dwarf {
         if size_bytes > limit_bytes || Share::Symbols.is_exceeded_by(size_bytes as usize) {
             return Err(Error::TooLarge("for the symbol cache, its DWARF is"));
         }
-        let load = |file: &Elf, id: gimli::SectionId| {
-            let section = file.section(id.name()).filter(|_| SECTIONS.contains(&id.name()));
-            let bytes = section.map(|section| file.load_counted_section(section, limit_bytes)).transpose()?;
+        let sections = |file: &Elf| {
+            let load = |section| file.load_stored_section(section, limit_bytes);
+            SECTIONS
+                .iter()
+                .map(|name| file.section(name).map_or(Ok(StoredSection::default()), load))
+                .collect()
+        };
+        Ok(Self { files: files().map(sections).collect::<Result<_>>()?, size_bytes: size_bytes as usize })
+    }
+
+    pub fn parse(mut self) -> Result<Dwarf> {
+        let load = |file: &mut [StoredSection], id: gimli::SectionId| {
+            let index = SECTIONS.iter().position(|name| *name == id.name());
+            let bytes = index.map(|index| std::mem::take(&mut file[index]).unpack()).transpose()?;
             Ok::<_, Error>(Bytes::new(Arc::from(bytes.unwrap_or_default()), LittleEndian))
         };
-        let mut sections = gimli::Dwarf::load(|id| load(file, id))?;
-        if let Some(supplement) = supplement {
+        let mut sections = gimli::Dwarf::load(|id| load(&mut self.files[0], id))?;
+        if let Some(supplement) = self.files.get_mut(1) {
             sections.load_sup(|id| load(supplement, id))?;
         }
         check_nesting(&sections)?;
-        Ok(Self {
+        Ok(Dwarf {
             context: Mutex::new(addr2line::Context::from_dwarf(sections)?),
-            size_bytes: size_bytes as usize,
+            size_bytes: self.size_bytes,
         })
+    }
+}
+
+impl Dwarf {
+    pub fn is_in(file: &Elf) -> bool {
+        file.section(".debug_info").is_some() && file.section(".debug_line").is_some()
+    }
+
+    pub fn reads(section: &str) -> bool {
+        SECTIONS.contains(&section)
     }
 
     /// Visits the functions at `address`, the innermost first.

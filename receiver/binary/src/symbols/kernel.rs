@@ -1,4 +1,4 @@
-//! Names for the kernel, its modules and the code that it generates.
+//! Names for the kernel and its modules.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -11,9 +11,6 @@ use stacktap_model::{BuildIds, Frame, FrameKind, Line, Mapping, clean_text};
 use super::Demangle;
 use crate::identity;
 
-/// Code that predates the agent has no recorded size, and is taken to be at most this long.
-const MAX_GENERATED_BYTES: u64 = 1 << 20;
-const MAX_GENERATED_SYMBOLS: usize = 1 << 16;
 /// Names are stored as their difference from the one before, starting anew this often.
 const NAMES_PER_BLOCK: usize = 32;
 
@@ -22,8 +19,6 @@ pub struct KernelSymbols {
     /// `/proc/modules`, when the symbols were read. `None` until they first are.
     modules: Option<Vec<(String, Range<u64>)>>,
     images: Vec<Image>,
-    /// eBPF programs and trampolines, by address.
-    generated: BTreeMap<u64, (u64, Box<[u8]>)>,
 }
 
 /// The kernel proper, or one module.
@@ -40,7 +35,7 @@ struct Image {
 
 impl KernelSymbols {
     pub fn new(demangle: Demangle) -> Self {
-        Self { demangle, modules: None, images: Vec::new(), generated: BTreeMap::new() }
+        Self { demangle, modules: None, images: Vec::new() }
     }
 
     /// Whether `/proc/kallsyms` shows real addresses to this process.
@@ -48,14 +43,6 @@ impl KernelSymbols {
         let Ok(file) = File::open("/proc/kallsyms") else { return false };
         let mut lines = BufReader::new(file).split(b'\n').map_while(Result::ok);
         lines.find_map(|line| parse_line(&line).map(|(address, ..)| address != 0)).unwrap_or(false)
-    }
-
-    /// Records that the kernel generated code, or freed it if there is no name.
-    pub fn update_generated(&mut self, address: u64, length: u64, name: Option<Box<[u8]>>) {
-        self.generated.remove(&address);
-        if let Some(name) = name.filter(|_| self.generated.len() < MAX_GENERATED_SYMBOLS) {
-            self.generated.insert(address, (length, name));
-        }
     }
 
     /// One frame for each run-time address. Frames hold offsets only, which keeps KASLR secret.
@@ -89,14 +76,11 @@ impl KernelSymbols {
             let lines = Line::only(Arc::new(self.demangle.function(name, "").0));
             Frame { kind: FrameKind::Kernel, mapping, address, lines }
         };
-        let generated = self.generated.range(..=address).next_back();
-        let generated = generated.filter(|&(start, (length, _))| address - start < *length);
-        match (self.image_of(address).and_then(|image| Some((image, image.find(address)?))), generated) {
-            (Some((image, (code, name))), _) => {
+        match self.image_of(address).and_then(|image| Some((image, image.find(address)?))) {
+            Some((image, (code, name))) => {
                 (code, frame(&name, image.mapping.clone(), address - image.addresses.start))
             }
-            (None, Some((_, (_, name)))) => (address..address, frame(name, None, 0)),
-            (None, None) => (address..address, frame(b"[kernel]", None, 0)),
+            None => (address..address, frame(b"[kernel]", None, 0)),
         }
     }
 
@@ -127,9 +111,8 @@ impl KernelSymbols {
                 Some((address, name, owner)) if modules.iter().any(|(module, _)| module == owner) => {
                     module_symbols.entry(owner.into()).or_default().push((address, name.into()));
                 }
-                Some((address, name, _)) => {
-                    self.generated.entry(address).or_insert_with(|| (MAX_GENERATED_BYTES, name.into()));
-                }
+                // Generated code, whose size this file does not give.
+                Some(_) => {}
             }
             line.clear();
         }
@@ -299,14 +282,9 @@ mod tests {
     fn core_modules_and_generated_code_are_told_apart() {
         let kallsyms = "1000 T _stext\n1000 T startup\n10f0 t __pfx_work\n1100 t work\n1200 D data\n2000 T _etext\n\
                         3000 t freed_init\n9100 t second\t[ext4]\n9000 t first\t[ext4]\n20000 t bpf_prog_old\t[bpf]\n";
-        let mut symbols = symbols(kallsyms, &[("ext4".into(), 0x9000..0xa000)]);
-        symbols.update_generated(0x2_1000, 0x80, Some(b"bpf_prog_new".as_slice().into()));
-        let names = [0x1010, 0x1fff, 0x3001, 0x9050, 0x9150, 0x2_0010, 0x2_1010, 0x2_1090]
-            .map(|address| name(&symbols, address));
-        assert_eq!(
-            names,
-            ["startup", "work", "[kernel]", "first", "second", "bpf_prog_old", "bpf_prog_new", "[kernel]"]
-        );
+        let symbols = symbols(kallsyms, &[("ext4".into(), 0x9000..0xa000)]);
+        let names = [0x1010, 0x1fff, 0x3001, 0x9050, 0x9150, 0x2_0010].map(|address| name(&symbols, address));
+        assert_eq!(names, ["startup", "work", "[kernel]", "first", "second", "[kernel]"]);
     }
 
     #[test]

@@ -5,11 +5,14 @@ mod debuginfod;
 mod demangle;
 mod dwarf;
 mod kernel;
+mod known;
+mod lookup;
 mod plt;
 mod probe_points;
 mod symbolizer;
 mod table;
 
+pub(crate) use cache::TableKeys;
 pub use debuginfod::DebuginfodOptions;
 pub use demangle::Demangle;
 pub use kernel::KernelSymbols;

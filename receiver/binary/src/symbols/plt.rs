@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 use object::LittleEndian as LE;
 use object::elf::{Rela64, Sym64};
 
-use super::table::{Symbol, SymbolList};
+use super::table::{Names, Symbol, SymbolList};
 use crate::arm64::{self, Instruction, Transfer};
 use crate::elf::Elf;
 use crate::error::Result;
@@ -19,8 +19,15 @@ const END_BRANCH: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 const BOUND_PREFIX: u8 = 0xf2;
 const JUMP_THROUGH_SLOT: [u8; 2] = [0xff, 0x25];
 
-/// `known` are the file's own symbols, which name the stubs of its indirect functions.
-pub(super) fn stubs(elf: &Elf, code: &Range<u64>, known: &[SymbolList]) -> Result<Vec<SymbolList>> {
+#[derive(Default, Hash)]
+pub(super) struct Stubs {
+    sections: Vec<Symbol>,
+    imported: Vec<Symbol>,
+    /// Each with the place of the code that chooses its function.
+    indirect: Vec<(Symbol, u32)>,
+}
+
+pub(super) fn read(elf: &Elf, code: &Range<u64>) -> Result<Stubs> {
     let (mut by_slot, mut sections, mut allowances) = (HashMap::new(), Vec::new(), Vec::new());
     for section in [".plt", ".plt.sec", ".plt.got"].into_iter().filter_map(|name| elf.section(name)) {
         if code.contains(&section.addresses.start) && section.addresses.end <= code.end {
@@ -55,31 +62,40 @@ pub(super) fn stubs(elf: &Elf, code: &Range<u64>, known: &[SymbolList]) -> Resul
     for (stub, relocation) in relocations {
         if relocation.r_type(LE, false) == INDIRECT {
             let resolver = u32::try_from((relocation.r_addend.get(LE) as u64).wrapping_sub(code.start));
-            let aliases =
-                known.first().zip(resolver.ok()).map_or(&[][..], |(list, resolver)| list.aliases(resolver));
-            indirect.extend(aliases.iter().map(|alias| Symbol { name: alias.name, ..stub }));
+            indirect.extend(resolver.map(|resolver| (stub, resolver)));
         } else if let Some(symbols) = &mut dynamic_symbols {
             let name = symbols.u32(u64::from(relocation.r_sym(LE, false)) * size_of::<Sym64<LE>>() as u64)?;
             imported.push(Symbol { name, ..stub });
         }
     }
 
-    let mut named: Vec<_> = imported.iter().chain(&indirect).copied().collect();
-    named.sort_unstable();
-    let shared = sections.iter().flat_map(|section| uncovered(*section, &named)).collect();
+    Ok(Stubs { sections, imported, indirect })
+}
 
-    let dynamic_names = elf.section(".dynstr").map(|section| elf.raw_data(section)).transpose()?;
-    let lists = [
-        (imported, dynamic_names, "@plt"),
-        (indirect, known.first().map(|list| list.names.clone()), "@plt"),
-        // The code that all stubs share, for lazy binding.
-        (shared, Some(b".plt\0".to_vec().into()), ""),
-    ];
-    let list = |(mut symbols, names, suffix): (Vec<Symbol>, Option<_>, _)| {
-        symbols.sort_unstable();
-        Some(SymbolList { symbols: symbols.into(), names: names?, suffix })
-    };
-    Ok(lists.into_iter().filter(|(symbols, ..)| !symbols.is_empty()).filter_map(list).collect())
+impl Stubs {
+    /// `known` are the file's own symbols, which name the stubs of its indirect functions.
+    pub fn into_lists(self, known: Option<&SymbolList>) -> Vec<SymbolList> {
+        let aliases = |&(stub, resolver): &(Symbol, u32)| {
+            let aliases = known.map_or(&[][..], |list| list.aliases(resolver));
+            aliases.iter().map(move |alias| Symbol { name: alias.name, ..stub })
+        };
+        let indirect: Vec<_> = self.indirect.iter().flat_map(aliases).collect();
+        let mut named: Vec<_> = self.imported.iter().chain(&indirect).copied().collect();
+        named.sort_unstable();
+        let shared = self.sections.iter().flat_map(|section| uncovered(*section, &named)).collect();
+
+        let lists = [
+            (self.imported, Some(Names::Exported), "@plt"),
+            (indirect, known.map(|list| list.names.clone()), "@plt"),
+            // The code that all stubs share, for lazy binding.
+            (shared, Some(Names::InMemory(b".plt\0".to_vec().into())), ""),
+        ];
+        let list = |(mut symbols, names, suffix): (Vec<Symbol>, Option<_>, _)| {
+            symbols.sort_unstable();
+            Some(SymbolList { symbols: symbols.into(), names: names?, suffix })
+        };
+        lists.into_iter().filter(|(symbols, ..)| !symbols.is_empty()).filter_map(list).collect()
+    }
 }
 
 /// The parts of `section` that none of the sorted `stubs` covers.

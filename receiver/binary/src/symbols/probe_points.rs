@@ -44,7 +44,7 @@ impl Executable {
         let tables = [
             (Some(&self.elf), [".dynsym", ".dynstr"]),
             (Some(&self.elf), [".symtab", ".strtab"]),
-            (self.debug.as_ref(), [".symtab", ".strtab"]),
+            (self.debug(), [".symtab", ".strtab"]),
         ];
         for (file, names) in tables {
             let Some((file, [Some(symbols), Some(strings)])) =

@@ -1,26 +1,32 @@
-//! Names the addresses of one file from everything that is known of it.
+//! Names the addresses of files while those are open, and remembers the names from batch to batch.
 
-use std::cell::Cell;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 use stacktap_memory::Share;
-use stacktap_model::{Frame, FrameKind, Function, Line, Lines, clean_text};
+use stacktap_model::Frame;
 
-use super::cache::Cache;
+use super::cache::{Cache, Origin, RETRY_DELAY};
 use super::debuginfod::Debuginfod;
 use super::dwarf::Dwarf;
-use super::table::{Richness, SymbolReader};
+use super::known::KnownNames;
+use super::lookup::{Lookup, SourceFunctions};
+use super::table::Strings;
 use super::{DebuginfodOptions, Demangle};
+use crate::debug_file;
+use crate::elf::Elf;
 use crate::error::{Error, Result};
-use crate::executable::Executable;
-use crate::go::GoLines;
-use crate::unwind::Functions;
+use crate::executable::{Executable, FileId};
+use crate::go::{GoFunctions, GoLines};
 
-/// The names of one batch. Each may be 8 KiB, twice.
+/// For all files. Each name may be 8 KiB, twice.
 const MAX_NAME_BYTES: usize = 256 << 20;
+/// A file that was written this lately may be written again the moment that its process ends, before
+/// the last samples are read. So its string tables are copied to memory, up to this size.
+const FRESH_TIME: Duration = Duration::from_secs(600);
+const MAX_COPIED_STRING_BYTES: u64 = 256 << 10;
 
 #[derive(Clone, Debug)]
 pub struct SymbolizerOptions {
@@ -36,8 +42,49 @@ pub struct Symbolizer {
     wants_dwarf: bool,
     cache: Cache,
     debuginfod: Option<Debuginfod>,
-    /// Of the names that were made since the last call of `evict`.
-    name_bytes: Cell<usize>,
+    files: HashMap<FileId, FileNames>,
+    /// The sum over `files`.
+    name_bytes: usize,
+}
+
+struct FileNames {
+    known: KnownNames,
+    origin: Origin,
+    downloaded: Option<Elf>,
+    strings: Option<Strings>,
+    go_functions: GoFunctions,
+    source_functions: SourceFunctions,
+    /// What could not be named for lack of memory is tried again when the entry lapses.
+    since: Instant,
+}
+
+impl FileNames {
+    fn new(origin: Origin, downloaded: Option<Elf>) -> Self {
+        let (known, strings, go_functions, source_functions) = Default::default();
+        Self { known, origin, downloaded, strings, go_functions, source_functions, since: Instant::now() }
+    }
+
+    fn size_bytes(&self) -> usize {
+        size_of::<Self>() + self.known.size_bytes + self.strings.as_ref().map_or(0, Strings::resident_bytes)
+    }
+}
+
+fn debug_file_of<'a>(executable: &'a Executable, downloaded: Option<&'a Elf>) -> Option<&'a Elf> {
+    downloaded.or(executable.borrowed.get().map(|(file, _)| file)).or(executable.debug())
+}
+
+fn has_dwarf(executable: &Executable, debug: Option<&Elf>) -> bool {
+    [&executable.elf].into_iter().chain(debug).any(Dwarf::is_in)
+}
+
+fn is_fresh(executable: &Executable) -> bool {
+    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(FRESH_TIME);
+    executable.stamp().is_some_and(|stamp| stamp.changed_unix_nanos > since.as_nanos() as i128)
+}
+
+/// The encoder copies each name.
+fn is_too_much(name_bytes: usize) -> bool {
+    name_bytes > MAX_NAME_BYTES || Share::Names.is_exceeded_by(2 * name_bytes)
 }
 
 impl Symbolizer {
@@ -47,64 +94,147 @@ impl Symbolizer {
             wants_dwarf: options.dwarf,
             cache: Cache::new(options.cache_bytes),
             debuginfod: options.debuginfod.map(Debuginfod::start).transpose()?,
-            name_bytes: Cell::new(0),
+            files: HashMap::new(),
+            name_bytes: 0,
         })
     }
 
-    /// Sorts first the files that can lend their names to stripped copies.
-    pub fn priority(executable: &Executable) -> impl Ord + use<> {
-        let debug = executable.debug.as_ref();
-        std::cmp::Reverse((
-            Richness::of(executable, debug),
-            [&executable.elf].into_iter().chain(debug).any(Dwarf::is_in),
-        ))
-    }
-
-    /// One frame for each address, in the file's own numbering. It is fastest if they ascend.
-    pub fn frames(&mut self, executable: &Executable, addresses: &[u64]) -> Vec<Frame> {
+    /// Names addresses, in the file's own numbering, for a later call of [`Self::frames`]. It is
+    /// fastest if they ascend.
+    pub fn learn(&mut self, executable: &Executable, addresses: &[u64]) {
+        let mut file = self.take(executable).unwrap_or_else(|| self.begin(executable));
         // The parsers of DWARF and of mangled names are not ours, and their input is hostile.
-        let named = catch_unwind(AssertUnwindSafe(|| self.name(executable, addresses)));
-        executable
-            .tolerate(named.or(Err(Error::Malformed("symbols"))))
-            .ok()
-            .flatten()
-            .unwrap_or_else(|| Lookup::blank(executable, self.demangle).frames(addresses, &self.name_bytes))
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.look_up(executable, addresses, &mut file)));
+        let _ = executable.tolerate(outcome.unwrap_or(Err(Error::Malformed("symbols"))));
+        self.put(executable, file);
     }
 
-    fn name(&mut self, executable: &Executable, addresses: &[u64]) -> Vec<Frame> {
-        let mut lookup = Lookup::blank(executable, self.demangle);
-        // What is in the file now says nothing of the code that was sampled.
-        if !executable.is_unchanged() {
-            return lookup.frames(addresses, &self.name_bytes);
+    /// One frame for each address. What has not been learnt is looked up now, if the file can still be read.
+    pub fn frames(&mut self, executable: &Executable, addresses: &[u64]) -> Vec<Frame> {
+        if self.files.get(&executable.id()).is_some_and(|file| file.downloaded.is_none())
+            && let Some(downloaded) =
+                self.download_debug_file(executable).filter(|_| executable.is_unchanged())
+        {
+            self.take(executable);
+            self.put(executable, FileNames::new(Origin::Downloaded, Some(downloaded)));
         }
+        self.learn(executable, addresses);
+        let known = &mut self.files.get_mut(&executable.id()).expect("it has just been put back").known;
+        addresses.iter().map(|&address| known.frame(address, executable.mapping())).collect()
+    }
+
+    /// Gives a stripped file the symbols of another that is the same but for them. Both must be open.
+    pub fn lend(&mut self, lender: &Executable, stripped: &Executable) {
+        let wants_dwarf = self.wants_dwarf && lender.supplement().is_none();
+        let is_wanted =
+            |name: &str| [".symtab", ".strtab"].contains(&name) || (wants_dwarf && Dwarf::reads(name));
+        let source =
+            lender.debug().filter(|_| lender.elf.section(".symtab").is_none()).unwrap_or(&lender.elf);
+        if stripped.borrowed.get().is_none()
+            && stripped.elf.loads_the_same_as(&lender.elf).unwrap_or(false)
+            && let Ok(symbols) = source.copy_sections(is_wanted)
+            && lender.is_unchanged()
+            && stripped.is_unchanged()
+        {
+            let _ = stripped.borrowed.set(symbols);
+            self.take(stripped);
+        }
+    }
+
+    fn take(&mut self, executable: &Executable) -> Option<FileNames> {
+        self.files.remove(&executable.id()).inspect(|file| self.name_bytes -= file.size_bytes())
+    }
+
+    fn put(&mut self, executable: &Executable, file: FileNames) {
+        self.name_bytes += file.size_bytes();
+        self.files.insert(executable.id(), file);
+    }
+
+    fn begin(&self, executable: &Executable) -> FileNames {
         let downloaded = self.download_debug_file(executable);
-        let debug = downloaded.as_ref().or(executable.debug.as_ref());
+        let origin = match (&downloaded, executable.borrowed.get()) {
+            (Some(_), _) => Origin::Downloaded,
+            (None, Some(_)) => Origin::Borrowed,
+            (None, None) => Origin::OwnDebugFile,
+        };
+        FileNames::new(origin, downloaded)
+    }
 
-        lookup.go = executable.go.as_ref().map(GoLines::new);
+    fn look_up(&mut self, executable: &Executable, addresses: &[u64], file: &mut FileNames) -> Result<()> {
+        let debug = debug_file_of(executable, file.downloaded.as_ref());
+        let is_go = |address: u64| executable.go.as_ref().is_some_and(|go| go.covers(address));
+        let uses_dwarf = self.wants_dwarf && has_dwarf(executable, debug);
+        let is_known = |address: u64| match uses_dwarf || is_go(address) {
+            true => file.known.has_lines_at(address),
+            false => file.known.function_at(address).is_some(),
+        };
+        let new: Vec<_> = addresses.iter().copied().filter(|&address| !is_known(address)).collect();
+        let used_bytes = self.name_bytes + file.size_bytes();
+        if new.is_empty() || is_too_much(used_bytes) {
+            return Ok(());
+        }
+
+        // What is in the file once it has changed says nothing of the code that was sampled. From then
+        // on reads fail, and only the tables in memory answer.
+        let is_readable = executable.is_unchanged();
         // A Go program has no need of a symbol table, unless its C code was sampled.
-        let is_all_go =
-            executable.go.as_ref().is_some_and(|go| addresses.iter().all(|&address| go.covers(address)));
-        let table = (!is_all_go).then(|| self.cache.symbols(executable, debug)).flatten();
-        lookup.dwarf =
-            (self.wants_dwarf && !is_all_go).then(|| self.cache.dwarf(executable, debug)).flatten();
-        lookup.symbols = table.as_ref().map(|table| table.reader());
-        lookup.bounds = (!is_all_go)
-            .then(|| executable.eh_frame().ok().flatten())
-            .flatten()
-            .map(|frames| frames.functions());
-        lookup.frames(addresses, &self.name_bytes)
+        let is_all_go = new.iter().all(|&address| is_go(address));
+        let table = (!is_all_go).then(|| self.cache.symbols(executable, debug, file.origin)).transpose()?;
+        let dwarf = (uses_dwarf && !is_all_go).then(|| self.cache.dwarf(executable, debug, file.origin));
+        let has_room = used_bytes < MAX_NAME_BYTES.min(Share::Names.bytes()) / 16;
+        let kept_bytes = if has_room && is_fresh(executable) { MAX_COPIED_STRING_BYTES } else { 0 };
+        let had_strings = file.strings.is_some();
+        let strings = (!is_all_go)
+            .then(|| &*file.strings.get_or_insert_with(|| Strings::of(executable, debug, kept_bytes)));
+
+        let frames = (is_readable && !is_all_go).then(|| executable.eh_frame()).transpose()?.flatten();
+        let mut lookup = Lookup {
+            executable,
+            demangle: self.demangle,
+            go: executable.go.as_ref().map(|table| GoLines::new(table, &mut file.go_functions)),
+            symbols: table.as_ref().zip(strings).map(|(table, strings)| table.reader(strings)),
+            dwarf: dwarf.and_then(|dwarf| dwarf.ok()?),
+            bounds: frames.map(|frames| frames.functions()),
+            is_readable,
+            source_functions: &mut file.source_functions,
+        };
+        let mut found = KnownNames::default();
+        for address in new {
+            if !is_too_much(used_bytes + found.size_bytes) {
+                let _ = lookup.learn(address, &file.known, &mut found);
+            }
+        }
+        if is_readable && !executable.is_unchanged() && executable.has_changed() {
+            file.strings.take_if(|_| !had_strings);
+            return self.look_up(executable, addresses, file);
+        }
+        file.known.absorb(found);
+        Ok(())
     }
 
-    fn download_debug_file(&self, executable: &Executable) -> Option<crate::elf::Elf> {
-        let files = || [&executable.elf].into_iter().chain(&executable.debug);
-        let is_complete = Richness::of(executable, executable.debug.as_ref()) == Richness::Full
-            && (!self.wants_dwarf || files().any(Dwarf::is_in));
-        self.debuginfod.as_ref().filter(|_| !is_complete)?.debug_file(executable.build_ids().gnu.as_deref()?)
+    fn download_debug_file(&self, executable: &Executable) -> Option<Elf> {
+        let debuginfod = self.debuginfod.as_ref()?;
+        let is_complete =
+            executable.has_all_symbols() && (!self.wants_dwarf || has_dwarf(executable, executable.debug()));
+        let file = debuginfod.debug_file(executable.build_ids().gnu.as_deref().filter(|_| !is_complete)?)?;
+        debug_file::has_layout_of(&file, &executable.elf).then_some(file)
     }
 
-    /// Frees the tables that have been idle. Call it after each batch.
-    pub fn evict(&self) {
-        self.name_bytes.set(0);
+    /// Forgets the names that no frame has had since the last call, and frees the tables that have
+    /// been idle. Call it after each batch.
+    pub fn evict(&mut self) {
+        self.files.retain(|_, file| {
+            let is_in_use = file.known.sweep() && file.since.elapsed() < RETRY_DELAY;
+            file.go_functions.retain(|_, function| Arc::strong_count(function) > 1);
+            file.source_functions.retain(|_, function| Arc::strong_count(function) > 1);
+            is_in_use
+        });
+        self.name_bytes = self.files.values().map(FileNames::size_bytes).sum();
+        // The next batch must find room for its own.
+        if self.name_bytes > MAX_NAME_BYTES.min(Share::Names.bytes()) / 4 {
+            (self.files, self.name_bytes) = Default::default();
+        }
+        self.files.shrink_to(2 * self.files.len());
         self.cache.evict();
     }
 
@@ -118,126 +248,5 @@ impl Symbolizer {
 
     pub fn tables_built(&self) -> u64 {
         self.cache.tables_built
-    }
-}
-
-struct Lookup<'a> {
-    executable: &'a Executable,
-    demangle: Demangle,
-    go: Option<GoLines<'a>>,
-    symbols: Option<SymbolReader<'a>>,
-    dwarf: Option<Arc<Dwarf>>,
-    bounds: Option<Functions<'a>>,
-    /// The function of the address before.
-    last: Option<Enclosing>,
-    /// The functions that DWARF has named, by symbol and file.
-    sourced: HashMap<(Vec<u8>, Vec<u8>), Arc<Function>>,
-}
-
-#[derive(Clone)]
-struct Enclosing {
-    code: Range<u64>,
-    kind: FrameKind,
-    function: Arc<Function>,
-    /// Empty if the function's name is made up.
-    symbol: Arc<[u8]>,
-}
-
-impl<'a> Lookup<'a> {
-    fn blank(executable: &'a Executable, demangle: Demangle) -> Self {
-        Self {
-            executable,
-            demangle,
-            go: None,
-            symbols: None,
-            dwarf: None,
-            bounds: None,
-            last: None,
-            sourced: HashMap::new(),
-        }
-    }
-
-    fn frames(mut self, addresses: &[u64], name_bytes: &Cell<usize>) -> Vec<Frame> {
-        let (mapping, mut made) = (self.executable.mapping(), HashSet::new());
-        // The encoder copies each name.
-        let is_too_much = |bytes| bytes > MAX_NAME_BYTES || Share::Names.is_exceeded_by(2 * bytes);
-        let mut has_names = true;
-        let frame = |&address| {
-            if has_names && is_too_much(name_bytes.get()) {
-                (self.go, self.symbols, self.dwarf, has_names) = (None, None, None, false);
-            }
-            let (kind, lines) = self.lines(address);
-            for Line { function, .. } in lines.iter().filter(|line| made.insert(Arc::as_ptr(&line.function)))
-            {
-                let bytes = function.name.len() + function.system_name.len() + function.file.len();
-                name_bytes.update(|sum| sum + size_of::<Function>() + bytes);
-            }
-            Frame { kind, mapping: Some(Arc::clone(mapping)), address, lines }
-        };
-        addresses.iter().map(frame).collect()
-    }
-
-    fn tolerate<T>(&self, result: Option<Result<Option<T>>>) -> Option<T> {
-        self.executable.tolerate(result?).ok()??
-    }
-
-    fn lines(&mut self, address: u64) -> (FrameKind, Lines) {
-        let go_lines = self.go.as_mut().map(|go| go.lines(address));
-        if let Some(lines) = self.tolerate(go_lines) {
-            return (FrameKind::Go, lines);
-        }
-        let enclosing = match self.last.take() {
-            Some(last) if last.code.contains(&address) => last,
-            _ => self.enclosing(address),
-        };
-        let source_lines = self.dwarf.clone().map(|dwarf| self.source_lines(&dwarf, address, &enclosing));
-        let lines =
-            self.tolerate(source_lines).unwrap_or_else(|| Line::only(Arc::clone(&enclosing.function)));
-        (self.last.insert(enclosing).kind, lines)
-    }
-
-    fn enclosing(&mut self, address: u64) -> Enclosing {
-        let found = self.symbols.as_mut().map(|symbols| symbols.find(address));
-        let found = self.tolerate(found).filter(|found| {
-            // The next function that the unwind tables know ends a symbol that has no size.
-            !found.is_guessed
-                || self.bounds.as_mut().and_then(|bounds| bounds.last_start(address))
-                    <= Some(found.code.start)
-        });
-        if let Some(found) = found {
-            let (function, kind) = self.demangle.function(&found.name, found.suffix);
-            return Enclosing {
-                code: if found.is_guessed { address..address + 1 } else { found.code },
-                kind,
-                function: Arc::new(function),
-                symbol: found.name.into(),
-            };
-        }
-        // Naming it after its start keeps a nameless function in one piece in a flame graph.
-        let code = self
-            .bounds
-            .as_mut()
-            .and_then(|bounds| bounds.containing(address))
-            .unwrap_or(address..address + 1);
-        let function = Function::named(format!("{}+{:#x}", self.executable.mapping().file_name, code.start));
-        Enclosing { code, kind: FrameKind::Native, function, symbol: Arc::default() }
-    }
-
-    fn source_lines(&mut self, dwarf: &Dwarf, address: u64, enclosing: &Enclosing) -> Result<Option<Lines>> {
-        let mut found = Vec::new();
-        dwarf.lines(address, |line| found.push(((line.symbol.to_vec(), line.file.to_vec()), line.number)))?;
-        // The symbol table has the public name, and the same one as without DWARF.
-        if let Some(((outermost, _), _)) = found.last_mut().filter(|_| !enclosing.symbol.is_empty()) {
-            *outermost = enclosing.symbol.to_vec();
-        }
-        let is_named = found.last().is_some_and(|((outermost, _), _)| !outermost.is_empty());
-        found.retain(|((symbol, _), _)| !symbol.is_empty());
-        let line = |(key, number)| {
-            let function = self.sourced.entry(key).or_insert_with_key(|(symbol, file)| {
-                Arc::new(Function { file: clean_text(file).into(), ..self.demangle.function(symbol, "").0 })
-            });
-            Line { function: Arc::clone(function), number }
-        };
-        Ok(is_named.then(|| found.into_iter().map(line).collect()))
     }
 }

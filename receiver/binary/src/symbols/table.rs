@@ -1,4 +1,5 @@
-//! A compact index of a file's function symbols. The names stay in the file.
+//! A compact index of a file's function symbols. The names stay in the file, so an index holds no
+//! file open, and serves any file that has the same symbols at the same places.
 
 use std::io::Read;
 use std::num::NonZeroUsize;
@@ -23,16 +24,7 @@ const MAX_UNSIZED_BYTES: u32 = 4096;
 /// More names for one address are not compared.
 const MAX_ALIASES: usize = 8;
 
-/// How much of a file's code its symbols cover. A richer table replaces a poorer one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Richness {
-    Exported,
-    MiniDebugInfo,
-    Full,
-}
-
 pub(super) struct SymbolTable {
-    pub richness: Richness,
     /// What symbols count from.
     base: u64,
     /// The first list that knows an address names it.
@@ -42,11 +34,36 @@ pub(super) struct SymbolTable {
 pub(super) struct SymbolList {
     /// Sorted.
     pub symbols: Box<[Symbol]>,
-    pub names: Region,
+    pub names: Names,
     pub suffix: &'static str,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// The string table that a list's names are in.
+#[derive(Clone)]
+pub(super) enum Names {
+    Own,
+    OfDebugFile,
+    Exported,
+    InMemory(Region),
+}
+
+/// A file's string tables, in the order of [`Names`].
+#[derive(Default)]
+pub(super) struct Strings([Option<Region>; 3]);
+
+/// All that a table is made from, as it was read.
+#[derive(Hash)]
+pub(super) struct RawSymbols {
+    code: Range<u64>,
+    own: Option<Vec<Symbol>>,
+    of_debug_file: Option<Vec<Symbol>>,
+    /// `.gnu_debugdata`, if there is no `.symtab`.
+    packed: Option<Vec<u8>>,
+    exported: Option<Vec<Symbol>>,
+    stubs: plt::Stubs,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Symbol {
     pub start: u32,
     /// With [`GUESSED`] set if the file gave none.
@@ -66,97 +83,124 @@ impl Symbol {
     }
 }
 
-impl Richness {
-    pub fn of(executable: &Executable, debug: Option<&Elf>) -> Self {
-        if [&executable.elf].into_iter().chain(debug).any(|file| file.section(".symtab").is_some()) {
-            Self::Full
-        } else if executable.elf.section(".gnu_debugdata").is_some() {
-            Self::MiniDebugInfo
-        } else {
-            Self::Exported
+impl Strings {
+    /// Tables of up to `kept_bytes` are copied to memory.
+    pub fn of(executable: &Executable, debug: Option<&Elf>, kept_bytes: u64) -> Self {
+        let own = Some(&executable.elf);
+        Self([(own, ".strtab"), (debug, ".strtab"), (own, ".dynstr")].map(|(file, name)| {
+            let names = file?.raw_data(file?.section(name)?).ok()?;
+            Some(names.read_all(kept_bytes, "string table").map_or(names, Region::from))
+        }))
+    }
+
+    pub fn resident_bytes(&self) -> usize {
+        self.0.iter().flatten().map(Region::resident_bytes).sum()
+    }
+
+    fn get<'a>(&'a self, names: &'a Names) -> Option<&'a Region> {
+        match names {
+            Names::Own => self.0[0].as_ref(),
+            Names::OfDebugFile => self.0[1].as_ref(),
+            Names::Exported => self.0[2].as_ref(),
+            Names::InMemory(names) => Some(names),
         }
+    }
+}
+
+impl RawSymbols {
+    /// A part that cannot be read is counted and left out. Only a stall is an error.
+    pub fn read(executable: &Executable, debug: Option<&Elf>) -> Result<Self> {
+        let (elf, code) = (&executable.elf, executable.code());
+        let read = |file, section| {
+            Ok::<_, Error>(executable.tolerate(read_symbols(file, section, &code))?.flatten())
+        };
+        let own = read(elf, ".symtab")?;
+        let of_debug_file = debug.map(|debug| read(debug, ".symtab")).transpose()?.flatten();
+        let packed = elf.section(".gnu_debugdata").filter(|_| own.is_none() && of_debug_file.is_none());
+        let packed = packed.map(|section| elf.load_section(section, MAX_MINI_DEBUG_BYTES)).transpose();
+        Ok(Self {
+            own,
+            of_debug_file,
+            packed: executable.tolerate(packed)?.flatten(),
+            exported: read(elf, ".dynsym")?,
+            stubs: executable.tolerate(plt::read(elf, &code))?.unwrap_or_default(),
+            code,
+        })
+    }
+
+    /// `executable` only takes the blame for damage.
+    pub fn into_table(self, executable: &Executable) -> SymbolTable {
+        let mini = self.packed.map(|packed| mini_debug_info(packed, &self.code)).transpose();
+        let sources = [
+            // The file's own names come first, since a debug file may be that of an earlier build.
+            self.own.map(|symbols| (symbols, Names::Own)),
+            self.of_debug_file.map(|symbols| (symbols, Names::OfDebugFile)),
+            executable.tolerate(mini).ok().flatten().flatten().flatten(),
+            // A `.symtab` may have been thinned, so the exported symbols back it up.
+            self.exported.map(|symbols| (symbols, Names::Exported)),
+        ];
+        let mut lists = Vec::new();
+        for (symbols, names) in sources.into_iter().flatten() {
+            lists.push(SymbolList::new(symbols, names).without(lists.first()));
+        }
+        let stubs = self.stubs.into_lists(lists.first());
+        lists.splice(0..0, stubs);
+        SymbolTable { base: self.code.start, lists }
     }
 }
 
 impl SymbolTable {
-    /// A part that cannot be read is counted and left out. Only a stall is an error.
-    pub fn build(executable: &Executable, debug: Option<&Elf>) -> Result<Self> {
-        let (elf, code) = (&executable.elf, executable.code());
-        let mut lists = Vec::new();
-        for file in debug.into_iter().chain([elf]) {
-            if lists.is_empty() {
-                lists.extend(
-                    executable.tolerate(SymbolList::read(file, ".symtab", ".strtab", &code))?.flatten(),
-                );
-            }
-        }
-        if lists.is_empty() {
-            let mini = mini_debug_info(elf).and_then(|file| {
-                file.map(|file| SymbolList::read(&file, ".symtab", ".strtab", &code)).transpose()
-            });
-            lists.extend(executable.tolerate(mini)?.flatten().flatten());
-        }
-        // A `.symtab` may have been thinned, so the exported symbols back it up.
-        let exported = executable.tolerate(SymbolList::read(elf, ".dynsym", ".dynstr", &code))?.flatten();
-        lists.extend(exported.map(|exported| exported.without(lists.first())));
-        let stubs = executable.tolerate(plt::stubs(elf, &code, &lists))?.unwrap_or_default();
-        lists.splice(0..0, stubs);
-        Ok(Self { richness: Richness::of(executable, debug), base: code.start, lists })
-    }
-
     pub fn size_bytes(&self) -> usize {
-        let list_bytes = |list: &SymbolList| size_of_val(&*list.symbols) + list.names.resident_bytes();
+        let list_bytes = |list: &SymbolList| {
+            size_of_val(&*list.symbols)
+                + Strings::default().get(&list.names).map_or(0, Region::resident_bytes)
+        };
         512 + self.lists.iter().map(list_bytes).sum::<usize>()
     }
 
-    pub fn is_unchanged(&self) -> bool {
-        self.lists.iter().all(|list| list.names.is_unchanged())
-    }
-
-    pub fn reader(&self) -> SymbolReader<'_> {
-        SymbolReader {
-            base: self.base,
-            lists: self.lists.iter().map(|list| (list, Reader::new(&list.names))).collect(),
-        }
+    pub fn reader<'a>(&'a self, strings: &'a Strings) -> SymbolReader<'a> {
+        let lists = self.lists.iter().filter_map(|list| Some((list, Reader::new(strings.get(&list.names)?))));
+        SymbolReader { base: self.base, lists: lists.collect() }
     }
 }
 
+fn read_symbols(file: &Elf, section: &str, code: &Range<u64>) -> Result<Option<Vec<Symbol>>> {
+    let Some(section) = file.section(section) else { return Ok(None) };
+    let entries = file.raw_data(section)?;
+    if entries.len() > MAX_SYMBOL_BYTES {
+        return Err(Error::TooLarge("symbol table"));
+    }
+    let (mut symbols, max_symbols) = (Vec::new(), Share::Symbols.bytes() / size_of::<Symbol>());
+    entries.for_each(|entry: Sym64<LE>| {
+        let (address, name) = (entry.st_value.get(LE), entry.st_name.get(LE));
+        let is_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE].contains(&entry.st_type());
+        let is_defined = (1..elf::SHN_LORESERVE).contains(&entry.st_shndx.get(LE));
+        // On arm64 these are `$x` and `$d`, which mark where code and data begin.
+        let is_marker = IS_ARM64 && (entry.st_type(), entry.st_bind()) == (elf::STT_NOTYPE, elf::STB_LOCAL);
+        if is_code
+            && !is_marker
+            && is_defined
+            && name != 0
+            && code.contains(&address)
+            && symbols.len() <= max_symbols
+        {
+            let size = entry.st_size.get(LE).min(code.end - address) as u32;
+            symbols.push(Symbol { start: (address - code.start) as u32, size, name });
+        }
+    })?;
+    if symbols.len() > max_symbols {
+        Share::Symbols.note_shedding();
+        return Err(Error::TooLarge("for `memory_limit`, its symbol table is"));
+    }
+    Ok(Some(symbols))
+}
+
 impl SymbolList {
-    fn read(file: &Elf, symbols: &str, names: &str, code: &Range<u64>) -> Result<Option<Self>> {
-        let (Some(section), Some(names)) = (file.section(symbols), file.section(names)) else {
-            return Ok(None);
-        };
-        let entries = file.raw_data(section)?;
-        if entries.len() > MAX_SYMBOL_BYTES {
-            return Err(Error::TooLarge("symbol table"));
-        }
-        let (mut symbols, max_symbols) = (Vec::new(), Share::Symbols.bytes() / size_of::<Symbol>());
-        entries.for_each(|entry: Sym64<LE>| {
-            let (address, name) = (entry.st_value.get(LE), entry.st_name.get(LE));
-            let is_code = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE].contains(&entry.st_type());
-            let is_defined = (1..elf::SHN_LORESERVE).contains(&entry.st_shndx.get(LE));
-            // On arm64 these are `$x` and `$d`, which mark where code and data begin.
-            let is_marker =
-                IS_ARM64 && (entry.st_type(), entry.st_bind()) == (elf::STT_NOTYPE, elf::STB_LOCAL);
-            if is_code
-                && !is_marker
-                && is_defined
-                && name != 0
-                && code.contains(&address)
-                && symbols.len() <= max_symbols
-            {
-                let size = entry.st_size.get(LE).min(code.end - address) as u32;
-                symbols.push(Symbol { start: (address - code.start) as u32, size, name });
-            }
-        })?;
-        if symbols.len() > max_symbols {
-            Share::Symbols.note_shedding();
-            return Err(Error::TooLarge("for `memory_limit`, its symbol table is"));
-        }
+    fn new(mut symbols: Vec<Symbol>, names: Names) -> Self {
         symbols.sort_unstable_by_key(|symbol| (symbol.start, std::cmp::Reverse(symbol.size)));
         // Between two exported symbols lies other code, so there a missing size cannot be guessed.
-        settle_sizes(&mut symbols, &*section.name == ".symtab");
-        Ok(Some(Self { symbols: symbols.into(), names: file.raw_data(names)?, suffix: "" }))
+        settle_sizes(&mut symbols, !matches!(names, Names::Exported));
+        Self { symbols: symbols.into(), names, suffix: "" }
     }
 
     /// Keeps the symbols that `other` has no word on.
@@ -202,10 +246,9 @@ fn settle_sizes(symbols: &mut Vec<Symbol>, may_guess: bool) {
     }
 }
 
-/// The ELF file that `.gnu_debugdata` holds, compressed with xz.
-fn mini_debug_info(elf: &Elf) -> Result<Option<Elf>> {
-    let Some(section) = elf.section(".gnu_debugdata") else { return Ok(None) };
-    let packed = std::io::Cursor::new(elf.load_section(section, MAX_MINI_DEBUG_BYTES)?);
+/// The symbols of the ELF file that `.gnu_debugdata` holds, compressed with xz.
+fn mini_debug_info(packed: Vec<u8>, code: &Range<u64>) -> Result<Option<(Vec<Symbol>, Names)>> {
+    let packed = std::io::Cursor::new(packed);
     let decoder = XzDecoder::in_heap_with_alloc_dict_size(4096, MAX_MINI_DEBUG_BYTES as usize);
     // The decoder's dictionary fills up beside the image.
     let (mut image, limit) = (Vec::new(), MAX_MINI_DEBUG_BYTES.min(Share::Symbols.bytes() as u64 / 2));
@@ -219,7 +262,9 @@ fn mini_debug_info(elf: &Elf) -> Result<Option<Elf>> {
         return Err(Error::TooLarge("MiniDebugInfo"));
     }
     image.shrink_to_fit();
-    Elf::parse_with_sections(image.into()).map(Some)
+    let file = Elf::parse_with_sections(image.into())?;
+    let names = file.section(".strtab").map(|names| file.raw_data(names)).transpose()?;
+    Ok(read_symbols(&file, ".symtab", code)?.zip(names.map(Names::InMemory)))
 }
 
 pub(super) struct SymbolReader<'a> {

@@ -214,13 +214,13 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     process::say(Summary::of(&profile));
     if statistics.dropped_behind() > 0 {
         process::say(format_args!(
-            "{} more samples were dropped, because stacktap fell behind: try a lower -F",
+            "{} samples show as [lost: …], because stacktap fell behind: try a lower -F",
             statistics.dropped_behind()
         ));
     }
-    let lost = statistics.lost_to_collisions + statistics.untracked_blocks;
+    let lost = statistics.untracked_blocks;
     if lost > 0 {
-        process::say(format_args!("{lost} events could not be sampled, and the totals lack them"));
+        process::say(format_args!("{lost} blocks could not be followed, and the totals lack them"));
     }
     if statistics.skipped_by_rate_limit > 0 {
         process::say("events came faster than --rate-limit, so their values are estimates");

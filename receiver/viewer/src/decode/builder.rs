@@ -240,7 +240,9 @@ pub fn nanos_in(unit: &str) -> Option<u64> {
 
 fn kind_of(function: &Function, module: &str) -> FrameKind {
     match function.file.rsplit_once('.').map(|(_, ending)| ending) {
-        _ if function.name.starts_with("[truncated: ") => FrameKind::Truncated,
+        _ if ["[truncated: ", "[lost: "].iter().any(|start| function.name.starts_with(start)) => {
+            FrameKind::Truncated
+        }
         _ if module.starts_with("[kernel") || module.ends_with("vmlinux") => FrameKind::Kernel,
         _ if function.file.starts_with("<frozen ") => FrameKind::Python,
         Some("py") => FrameKind::Python,

@@ -1,0 +1,80 @@
+// What happens as a program starts, before its first instruction.
+#pragma once
+#include "tasks.h"
+
+#define MAX_VARIABLES 4096
+// The first letters of OTEL_SERVICE_NAME and of OTEL_RESOURCE_ATTRIBUTES.
+#define LETTERS(a, b, c) (('O' | 'T' << 8 | 'E' << 16 | 'L' << 24) | (u64)('_' | a << 8 | b << 16 | c << 24) << 32)
+#define SERVICE_NAME_LETTERS LETTERS('S', 'E', 'R')
+#define RESOURCE_LETTERS LETTERS('R', 'E', 'S')
+#define USUAL_VARIABLE_BYTES 256
+#define MAX_VARIABLE_BYTES 16384
+
+// Returns 0 if the variable is longer than `bytes`.
+INLINE int send_variable(u64 address, u32 pid, const u32 bytes)
+{
+	struct variable_header *header = ring_reserve(&ring, sizeof *header + bytes, 0);
+
+	if (!header)
+		return 1;
+	*header = (struct variable_header){ .kind = RECORD_VARIABLE, .pid = pid, .time = monotonic_time() };
+
+	long length = read_user_string(header + 1, bytes, address);
+
+	if (length > 0 && length < bytes)
+		ring_submit(header, RING_NO_WAKEUP);
+	else
+		ring_discard(header, RING_NO_WAKEUP);
+	return length < bytes;
+}
+
+// `slot` is in the list of the environment's addresses. Returns 0 at its end.
+GLOBAL int send_if_of_service(u64 slot, u32 pid)
+{
+	u64 address, letters;
+
+	if (read_user(&address, sizeof address, slot) || !address)
+		return 0;
+	read_user(&letters, sizeof letters, address);
+	if ((letters == SERVICE_NAME_LETTERS || letters == RESOURCE_LETTERS) &&
+	    ring_query(&ring, RING_BYTES_UNREAD) <= settings.copy_limit_bytes &&
+	    !send_variable(address, pid, USUAL_VARIABLE_BYTES))
+		send_variable(address, pid, MAX_VARIABLE_BYTES);
+	return 1;
+}
+
+// A server writes its title over its environment at once, long before it is first sampled.
+INLINE void send_service_variables(struct task_struct *task, u32 pid)
+{
+	struct mm_struct *mm = KERNEL(task->mm);
+	u64 stack = KERNEL(mm->start_stack), arguments;
+
+	if (read_user(&arguments, sizeof arguments, stack))
+		return;
+
+	// The count of arguments comes first, then their addresses and a null.
+	u64 slot = stack + (arguments + 2) * sizeof(u64);
+
+	for (int count = 0; count < MAX_VARIABLES && send_if_of_service(slot, pid); count++)
+		slot += sizeof(u64);
+}
+
+SECTION("raw_tracepoint/sched_process_exec") int on_exec(u64 *arguments)
+{
+	struct task_struct *task = (void *)arguments[0];
+	struct task_struct *parent = KERNEL(task->real_parent);
+	u32 pid = visible_id(task);
+
+	if (visible_id(KERNEL(parent->group_leader)) == settings.launcher_pid)
+		set_target(pid, 1);
+	if (!is_watched(pid))
+		return 0;
+	send_service_variables(task, pid);
+
+	// Its first probe may be a moment away, with no tick before it to have the agent prepare.
+	u64 record = RECORD_WAKE_UP;
+
+	if (settings.wake_on_exec || (ring_query(&ring, RING_BYTES_UNREAD) >= settings.wake_at_bytes))
+		ring_output(&ring, &record, sizeof record, RING_FORCE_WAKEUP);
+	return 0;
+}

@@ -1,0 +1,159 @@
+//! The root folders of processes, through which their files are opened by path.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+
+use super::deadline::drop_within_deadline;
+use super::status::Status;
+use super::{OpenFile, within_deadline};
+use crate::error::Result;
+
+/// Its mount, device and inode. The mount tells apart the views that two mount namespaces have of one folder.
+type Identity = (u64, u64, u64);
+
+/// Paths that are opened through it cannot lead out of it. It keeps its mount busy.
+#[derive(Clone)]
+pub struct Root(Arc<OpenRoot>);
+
+struct OpenRoot {
+    /// Only `None` while being dropped.
+    folder: Option<OwnedFd>,
+    identity: Identity,
+    serial: u64,
+    is_privileged: OnceLock<bool>,
+}
+
+/// So that each root takes one descriptor.
+fn open_roots() -> MutexGuard<'static, BTreeMap<Identity, Weak<OpenRoot>>> {
+    static ROOTS: Mutex<BTreeMap<Identity, Weak<OpenRoot>>> = Mutex::new(BTreeMap::new());
+    ROOTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn identity_of(status: &Status) -> Identity {
+    (status.mount, status.stamp.device, status.stamp.inode)
+}
+
+impl Root {
+    /// `link` is a folder, or a link to one such as `/proc/PID/root`.
+    pub fn open(link: &str) -> Result<Self> {
+        static SERIALS: AtomicU64 = AtomicU64::new(1);
+        let folder =
+            rustix::fs::open(link, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let identity = identity_of(&Status::of(&folder, "")?);
+        let mut roots = open_roots();
+        Ok(Self(roots.get(&identity).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
+            let root =
+                Arc::new(OpenRoot { folder: Some(folder), identity, serial, is_privileged: OnceLock::new() });
+            roots.insert(identity, Arc::downgrade(&root));
+            root
+        })))
+    }
+
+    /// The task's present root, or `known` if that is still it. `None` if the task is gone.
+    pub fn of_task(task: u32, known: Option<&Self>) -> Option<Self> {
+        let link = format!("/proc/{task}/root");
+        if let Some(known) = known
+            && known.is_behind(&link)?
+        {
+            return Some(known.clone());
+        }
+        let root = Self::open(&link).ok()?;
+        root.0.is_privileged.get_or_init(|| {
+            let namespace = |task: &str| Some(std::fs::metadata(format!("/proc/{task}/ns/user")).ok()?.ino());
+            namespace(&task.to_string()).is_some_and(|own| Some(own) == namespace("self"))
+        });
+        Some(root)
+    }
+
+    /// Whether `link` leads to this root. `None` if it leads nowhere.
+    pub fn is_behind(&self, link: &str) -> Option<bool> {
+        Status::of(rustix::fs::CWD, link).ok().map(|status| identity_of(&status) == self.0.identity)
+    }
+
+    /// Another root may have the same, once this one is closed.
+    pub fn identity(&self) -> (u64, u64, u64) {
+        self.0.identity
+    }
+
+    /// No other root ever has the same. Never 0.
+    pub fn serial(&self) -> u64 {
+        self.0.serial
+    }
+
+    /// Whether the file is on the root's own mount, which cannot go while a process has this root.
+    pub fn shares_mount_with(&self, file: &OpenFile) -> bool {
+        file.status().mount == self.0.identity.0
+    }
+
+    /// Whether it is the root of a task in the agent's user namespace, and so was mounted by an administrator.
+    pub(super) fn is_privileged(&self) -> bool {
+        self.0.is_privileged.get() == Some(&true)
+    }
+
+    /// A path may lead through a mount that hangs. Paths with the same `group` are then not tried in this root.
+    pub fn open_file(&self, path: &Path, group: u64) -> Result<OpenFile> {
+        let (root, path) = (Arc::clone(&self.0), path.to_owned());
+        let lane = BuildHasherDefault::<DefaultHasher>::new().hash_one((root.serial, group)) | 1 << 63;
+        within_deadline(lane, move || {
+            let folder = root.folder.as_ref().expect("the folder is open until it is dropped");
+            let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+            let flags = OFlags::PATH | OFlags::CLOEXEC;
+            OpenFile::reopen(&rustix::fs::openat2(folder, path, flags, Mode::empty(), confined)?)
+        })
+    }
+}
+
+impl Drop for OpenRoot {
+    fn drop(&mut self) {
+        let mut roots = open_roots();
+        if roots.get(&self.identity).is_some_and(|root| root.strong_count() == 0) {
+            roots.remove(&self.identity);
+        }
+        drop(roots);
+        drop_within_deadline(self.identity.1, self.folder.take());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use rustix::fs::FileType;
+
+    use super::*;
+
+    #[test]
+    fn only_regular_files_inside_the_root_open() {
+        let outer = tempfile::tempdir().unwrap();
+        let inner = outer.path().join("root");
+        fs::create_dir(&inner).unwrap();
+        fs::write(outer.path().join("secret"), "outside").unwrap();
+        fs::write(inner.join("plain"), "inside").unwrap();
+        std::os::unix::fs::symlink(outer.path().join("secret"), inner.join("link")).unwrap();
+        rustix::fs::mknodat(rustix::fs::CWD, inner.join("fifo"), FileType::Fifo, Mode::RUSR, 0).unwrap();
+
+        let root = Root::open(inner.to_str().unwrap()).unwrap();
+        assert_eq!(root.open_file(Path::new("/../plain"), 0).unwrap().stamp().size, 6);
+        for path in ["/link", "/../secret", "/fifo", "/"] {
+            assert!(root.open_file(Path::new(path), 0).is_err(), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_root_keeps_its_serial_only_while_it_is_open() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || Root::open(folder.path().to_str().unwrap()).unwrap();
+        let (root, serial) = (open(), open().serial());
+        assert_eq!(root.serial(), serial);
+        drop(root);
+        assert_ne!(open().serial(), serial);
+    }
+}

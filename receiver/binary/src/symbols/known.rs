@@ -1,0 +1,108 @@
+//! The names that have been found in one file. They need the file no more.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use stacktap_model::{Frame, FrameKind, Function, Line, Lines, Mapping};
+
+#[derive(Clone)]
+pub(super) struct Enclosing {
+    pub code: Range<u64>,
+    pub kind: FrameKind,
+    pub function: Arc<Function>,
+    /// False if the function's name is made up.
+    pub has_symbol: bool,
+}
+
+/// Each entry says whether a frame has been made of it since the last sweep.
+#[derive(Default)]
+pub(super) struct KnownNames {
+    /// By their first address.
+    functions: BTreeMap<u64, (Enclosing, bool)>,
+    /// For the addresses of which DWARF or Go's table says more.
+    lines: HashMap<u64, (Lines, bool)>,
+    pub size_bytes: usize,
+}
+
+impl Enclosing {
+    /// Naming it after its start keeps a nameless function in one piece in a flame graph.
+    pub fn nameless(mapping: &Mapping, code: Range<u64>) -> Self {
+        let function = Function::named(format!("{}+{:#x}", mapping.file_name, code.start));
+        Self { code, kind: FrameKind::Native, function, has_symbol: false }
+    }
+
+    fn size_bytes(&self) -> usize {
+        2 * size_of::<Self>() + function_bytes(&self.function)
+    }
+}
+
+fn function_bytes(function: &Function) -> usize {
+    size_of::<Function>() + function.name.len() + function.system_name.len() + function.file.len()
+}
+
+/// A function that many lines share is charged to the first few.
+fn lines_bytes(lines: &Lines) -> usize {
+    let own = |line: &Line| function_bytes(&line.function) / Arc::strong_count(&line.function).div_ceil(2);
+    2 * size_of::<Lines>() + lines.iter().map(|line| size_of::<Line>() + own(line)).sum::<usize>()
+}
+
+impl KnownNames {
+    pub fn function_at(&self, address: u64) -> Option<&Enclosing> {
+        let (_, (function, _)) = self.functions.range(..=address).next_back()?;
+        function.code.contains(&address).then_some(function)
+    }
+
+    pub fn has_lines_at(&self, address: u64) -> bool {
+        self.lines.contains_key(&address)
+    }
+
+    pub fn add_function(&mut self, function: Enclosing) {
+        self.size_bytes += function.size_bytes();
+        self.functions.insert(function.code.start, (function, false));
+    }
+
+    pub fn add_lines(&mut self, address: u64, lines: Lines) {
+        self.size_bytes += lines_bytes(&lines);
+        self.lines.insert(address, (lines, false));
+    }
+
+    pub fn absorb(&mut self, mut other: Self) {
+        self.size_bytes += other.size_bytes;
+        self.functions.extend(std::mem::take(&mut other.functions));
+        self.lines.extend(other.lines);
+    }
+
+    /// The best that is known of an address.
+    pub fn frame(&mut self, address: u64, mapping: &Arc<Mapping>) -> Frame {
+        let last = self.functions.range_mut(..=address).next_back().map(|(_, entry)| entry);
+        let (kind, function) = match last.filter(|(function, _)| function.code.contains(&address)) {
+            Some((function, is_used)) => {
+                *is_used = true;
+                (function.kind, Arc::clone(&function.function))
+            }
+            None => (FrameKind::Native, Enclosing::nameless(mapping, address..address).function),
+        };
+        let lines = self.lines.get_mut(&address).map(|(lines, is_used)| {
+            *is_used = true;
+            lines.clone()
+        });
+        Frame {
+            kind,
+            mapping: Some(Arc::clone(mapping)),
+            address,
+            lines: lines.unwrap_or(Line::only(function)),
+        }
+    }
+
+    /// Keeps what frames have been made of since the last sweep. Returns whether that is anything.
+    pub fn sweep(&mut self) -> bool {
+        self.functions.retain(|_, (_, is_used)| std::mem::take(is_used));
+        self.lines.retain(|_, (_, is_used)| std::mem::take(is_used));
+        self.lines.shrink_to(2 * self.lines.len());
+        self.size_bytes = self.functions.values().map(|(function, _)| function.size_bytes()).sum::<usize>()
+            + self.lines.values().map(|(lines, _)| lines_bytes(lines)).sum::<usize>();
+        !self.functions.is_empty()
+    }
+}
