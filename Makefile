@@ -12,8 +12,8 @@ RELEASE := target$(CROSS:%=/%)/release
 STACKTAP := $(RELEASE)/stacktap
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 WORKLOADS := integration/workloads
-SOME_INTERPRETERS := python-3.8 python-3.15 python-3.14t ruby-2.6 ruby-4.0 openjdk-21 nodejs-24
-OTHER_INTERPRETERS := $(addprefix python-3.,9 10 11 12 13 13t 14) $(addprefix ruby-,2.7 3.1 3.2 3.3 3.4) \
+SOME_INTERPRETERS := python-3.8 python-3.12 python-3.15 python-3.14t ruby-2.6 ruby-4.0 openjdk-21 nodejs-24
+OTHER_INTERPRETERS := $(addprefix python-3.,9 10 11 13 13t 14) $(addprefix ruby-,2.7 3.1 3.2 3.3 3.4) \
 	musl-python static-ruby $(addprefix openjdk-,8 11 17 25) $(addprefix nodejs-,18 20 22 26)
 # It has a count of jobs of its own.
 CARGO := MAKEFLAGS= cargo
@@ -79,9 +79,10 @@ test-all: override ARGS += --include-ignored
 test-all: all-guests $(RIG)/gospin-1.19 \
 	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done) test
 
-# make bench REFERENCE=/path/to/otelcol ARGS="--runs 1"
+# make bench REFERENCE=/path/to/otelcol ARGS="--runs 1", or BASELINE=/path/to/stacktap
 bench: build rig $(patsubst %,$(RIG)/%/.done,openjdk-21 nodejs-24 python-3.12 ruby-3.3 perf spies)
-	cargo run --locked -p stacktap-integration --bin bench -- $(if $(REFERENCE),--reference $(abspath $(REFERENCE))) $(ARGS)
+	cargo run --locked -p stacktap-integration --bin bench -- $(if $(REFERENCE),--reference $(abspath $(REFERENCE))) \
+		$(if $(BASELINE),--baseline $(abspath $(BASELINE))) $(ARGS)
 
 # What `record` is measured beside, and GNU time to measure with.
 $(RIG)/perf/.done: | test-tools

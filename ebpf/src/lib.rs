@@ -40,6 +40,6 @@ pub use perf::CpuClocks;
 pub use replay::{StackCopy, frame_address};
 pub use samples::{RawSample, Record, SampleRing};
 pub use scripts::{Description, ScriptWalk, executable_key, walk_hotspot, walk_script};
-pub use sideband::{Change, Event, FileId, KernelSymbol, Mmap};
+pub use sideband::{Change, Event, InodeId, KernelSymbol, Mmap};
 pub use store::TableStore;
 pub use user_probes::{Handler, Probe, ProcessWatch, UserProbes};

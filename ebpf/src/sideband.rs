@@ -50,13 +50,13 @@ pub struct Mmap {
     pub start: u64,
     pub end: u64,
     pub file_offset: u64,
-    pub file: FileId,
+    pub file: InodeId,
     /// As seen from the process's own root.
     pub path: Box<[u8]>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct FileId {
+pub struct InodeId {
     pub device: (u32, u32),
     /// 0 for memory that no file backs.
     pub inode: u64,
@@ -91,7 +91,7 @@ pub(crate) fn decode(record: &[u8], cpu: u32, throttled_at: &mut Option<u64>) ->
             let [start, length, file_offset] = fields.next::<[u64; 3]>()?;
             let device = fields.next::<[u32; 2]>()?.into();
             let [inode, generation, _protection] = fields.next::<[u64; 3]>()?;
-            let file = FileId { device, inode, generation: Some(generation) };
+            let file = InodeId { device, inode, generation: Some(generation) };
             let end = start.checked_add(length)?;
             (pid, Change::Mmap(Mmap { start, end, file_offset, file, path: fields.text() }))
         }
@@ -168,7 +168,7 @@ mod tests {
                 [9u32, 10].as_bytes(), [start, length, 4096].as_bytes(), [8u32, 1].as_bytes(),
                 [inode, 3, 0].as_bytes(), path.as_bytes(), &[0; 3],
             ]);
-            let file = FileId { device: (8, 1), inode, generation: Some(3) };
+            let file = InodeId { device: (8, 1), inode, generation: Some(3) };
             let mmap = Mmap { start, end: start + length, file_offset: 4096, file, path: path.as_bytes().into() };
             prop_assert_eq!(decode(&bytes), Some(Event { time: 77, pid: 9, change: Change::Mmap(mmap) }));
         }

@@ -52,7 +52,7 @@ mod generators_and_callbacks {
         #[ignore = "make test-all"] v3_10: "python-3.10",
         debians: "python3",
         #[ignore = "make test-all"] v3_11: "python-3.11",
-        #[ignore = "make test-all"] v3_12: "python-3.12",
+        v3_12: "python-3.12",
         #[ignore = "make test-all"] v3_13: "python-3.13",
         #[ignore = "make test-all"] v3_13_free_threaded: "python-3.13t",
         #[ignore = "make test-all"] v3_14: "python-3.14",

@@ -71,6 +71,11 @@ impl Opened {
 }
 
 impl MappedFile {
+    /// For a mapping that is not in the process table.
+    pub fn unopened(mmap: Mmap) -> Self {
+        Self { mmap, mapped_at: None, root: None, opened: RefCell::default() }
+    }
+
     pub fn path(&self) -> &Path {
         Path::new(OsStr::from_bytes(procfs::without_deleted(&self.mmap.path)))
     }
@@ -180,12 +185,12 @@ impl AddressSpace {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use stacktap_ebpf::FileId;
+    use stacktap_ebpf::InodeId;
 
     use super::*;
 
     fn region(start: u64, end: u64, inode: u64) -> Region {
-        let file = FileId { inode, ..FileId::default() };
+        let file = InodeId { inode, ..InodeId::default() };
         Region::new(Mmap { start, end, file_offset: 0, file, path: Box::default() }, None, None)
     }
 

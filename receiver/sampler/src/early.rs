@@ -88,9 +88,9 @@ impl State {
                 continue;
             };
             self.processes.learn(pid, now, &mut self.timeline, &mut self.tables);
-            let Some((process, roots)) = self.processes.get_mut(pid) else { continue };
+            let Some(process) = self.processes.get_mut(pid) else { continue };
             let (timeline, tables) = (&mut self.timeline, &mut self.tables);
-            self.unwinder.seek_interpreter(&mut Walked { tid: pid, now, process, roots, timeline, tables });
+            self.unwinder.seek_interpreter(&mut Walked { tid: pid, now, process, timeline, tables });
             if let Some(hosted) = &process.hosted {
                 hosted.attach_ahead(pid, key, &mut self.tables);
             }

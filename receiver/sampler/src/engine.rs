@@ -302,10 +302,8 @@ impl State {
 
     /// Who a loss belongs to.
     pub fn identify(&mut self, sample: &RawSample<'_>) -> Rc<Identity> {
-        let (header, timeline, tables) = (sample.header, &mut self.timeline, &mut self.tables);
-        let (process, roots) = self.processes.sampled(header, false, timeline, tables);
-        let mut walked = Walked { tid: header.tid, now: header.time, process, roots, timeline, tables };
-        start_up::learn(sample, &mut walked, &mut self.unwinder, &self.gate.discovery);
+        let process = self.processes.sampled(sample.header, false, &mut self.timeline, &mut self.tables);
+        start_up::learn(sample, &process.identity, &mut self.timeline, &self.gate.discovery);
         Rc::clone(&process.identity)
     }
 
@@ -314,10 +312,10 @@ impl State {
         self.advance(header.time);
         let has_user_stack = sample.miss.is_some() || !sample.user_frames.is_empty();
         let (timeline, tables) = (&mut self.timeline, &mut self.tables);
-        let (process, roots) = self.processes.sampled(header, has_user_stack, timeline, tables);
+        let process = self.processes.sampled(header, has_user_stack, timeline, tables);
         self.traces.note(header, process);
-        let mut walked = Walked { tid: header.tid, now: header.time, process, roots, timeline, tables };
-        start_up::learn(sample, &mut walked, &mut self.unwinder, &self.gate.discovery);
+        let mut walked = Walked { tid: header.tid, now: header.time, process, timeline, tables };
+        start_up::learn(sample, &walked.process.identity, walked.timeline, &self.gate.discovery);
         match self.gate.admits(header, &mut walked.process.identity) {
             Admission::ThisEvent => {}
             refusal => {

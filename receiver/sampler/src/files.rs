@@ -13,7 +13,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use rustix::process::{Resource, getrlimit};
 use stacktap_binary::{Error, Executable, Faults, OpenFile, Root, Stamp};
-use stacktap_ebpf::{Clock, FileId};
+use stacktap_ebpf::{Clock, InodeId};
 use stacktap_model::clean_text;
 use stacktap_runtimes::Interpreter;
 
@@ -23,7 +23,7 @@ use crate::attachment::warn_once;
 use crate::backlog::{Held, Loan};
 use crate::chunks::Chunks;
 use crate::code::{Code, Source};
-use crate::opening::{CLOCK_SLACK, open_mapped};
+use crate::opening::{CLOCK_SLACK, open_mapped, refresh_root};
 
 const KEEP_OPEN: u64 = SECOND;
 const KEEP_OPEN_FOR_PROCESS: u64 = 60 * SECOND;
@@ -63,7 +63,7 @@ struct Entry {
 pub struct Files {
     entries: HashMap<Version, Entry>,
     /// Spares each new process of a program the search, while the open file keeps its inode number taken.
-    by_mapping: HashMap<(FileId, Place), Weak<Code>>,
+    by_mapping: HashMap<(InodeId, Place), Weak<Code>>,
     /// For the naming thread.
     pub loans: Vec<Loan>,
     max_open: usize,
@@ -160,7 +160,7 @@ impl Files {
     }
 
     fn open_file(&self, mapped: &MappedFile, mapper: &mut Mapper<'_>, now: u64) -> Option<OpenFile> {
-        *mapper.root = Root::of_task(mapper.tid, mapper.root.as_ref()).or(mapper.root.take());
+        refresh_root(mapper.tid, mapper.root);
         let mut roots: Vec<_> = [&*mapper.root, &mapped.root, &self.own_root].into_iter().flatten().collect();
         roots.dedup_by_key(|root| root.serial());
         open_mapped(mapped, mapper.tid, &roots, now, self.clock)

@@ -54,3 +54,9 @@ pub fn open_mapped(
         files.find(|file| is_same(file) && !is_after(file.stamp().changed_unix_nanos, settled_by))
     })
 }
+
+/// Updates `known` to the task's present root. Leaves it alone if the task is gone, so that its files
+/// outlive it for a moment.
+pub fn refresh_root(task: u32, known: &mut Option<Root>) {
+    *known = Root::of_task(task, known.as_ref()).or(known.take());
+}

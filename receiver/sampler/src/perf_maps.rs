@@ -19,6 +19,7 @@ use self::origin::{Foreign, is_untouched};
 use crate::code::{Code, RawFrame, ScriptAddress, Source};
 use crate::engine::State;
 use crate::interval::Interval;
+use crate::opening::refresh_root;
 use crate::unwinder::{Stack, Walked};
 use crate::{SECOND, procfs};
 
@@ -114,7 +115,7 @@ impl PerfMaps {
 impl State {
     pub fn close_perf_maps(&mut self) {
         for pid in self.timeline.with_open_maps.drain(..) {
-            if let Some(map) = self.processes.get_mut(pid).and_then(|(process, _)| process.perf_map.as_mut())
+            if let Some(map) = self.processes.get_mut(pid).and_then(|process| process.perf_map.as_mut())
             {
                 map.file = None;
             }
@@ -187,7 +188,7 @@ impl PerfMap {
     fn open(&mut self, header: &SampleHeader, walked: &mut Walked<'_>) -> Option<OpenFile> {
         self.writer = self.writer.or_else(|| procfs::own_pid_and_user(header.pid));
         let ((pid, user), path) = self.writer.zip(self.path())?;
-        walked.roots.refresh(header.tid, &mut walked.process.root);
+        refresh_root(header.tid, &mut walked.process.root);
         let file =
             match walked.process.root.as_ref()?.open_file(Path::new(&path), procfs::lane_of(header.pid)) {
                 Ok(file) => file,

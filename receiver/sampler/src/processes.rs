@@ -16,7 +16,7 @@ use crate::attachment::Hosted;
 use crate::identity::Identity;
 use crate::patience::Patience;
 use crate::perf_maps::PerfMap;
-use crate::roots::Roots;
+use crate::opening::refresh_root;
 use crate::timeline::Timeline;
 use crate::traces::Publisher;
 use crate::{SECOND, procfs};
@@ -57,7 +57,6 @@ pub struct Process {
 #[derive(Default)]
 pub struct Processes {
     table: HashMap<u32, Process>,
-    pub roots: Roots,
     /// Programs that have started since their roots were last pinned.
     newcomers: Vec<u32>,
     no_service: Arc<Environment>,
@@ -95,13 +94,12 @@ impl Process {
     fn read_from_proc(
         &mut self,
         tid: u32,
-        roots: &mut Roots,
         timeline: &mut Timeline,
         tables: &mut TableStore,
     ) -> bool {
         let Some(identity) = self.rescan(tid, 0, self.last_active, timeline, tables) else { return false };
         self.identity = identity;
-        self.pin_root(roots);
+        self.pin_root();
         true
     }
 
@@ -162,9 +160,9 @@ impl Process {
         2 * size_of::<Self>() + self.identity.size_bytes() + self.space.size_bytes()
     }
 
-    fn pin_root(&mut self, roots: &mut Roots) {
+    fn pin_root(&mut self) {
         if !std::mem::replace(&mut self.has_own_root, true) {
-            roots.refresh(self.identity.pid, &mut self.root);
+            refresh_root(self.identity.pid, &mut self.root);
         }
     }
 }
@@ -174,15 +172,15 @@ impl Processes {
         self.table.get(&pid)
     }
 
-    pub fn get_mut(&mut self, pid: u32) -> Option<(&mut Process, &mut Roots)> {
-        Some((self.table.get_mut(&pid)?, &mut self.roots))
+    pub fn get_mut(&mut self, pid: u32) -> Option<&mut Process> {
+        self.table.get_mut(&pid)
     }
 
     /// Adds a process whose birth was not seen, if /proc still has it.
     pub fn learn(&mut self, pid: u32, now: u64, timeline: &mut Timeline, tables: &mut TableStore) {
         if let Entry::Vacant(slot) = self.table.entry(pid) {
             let mut process = Process::unknown(pid, &[], now);
-            if process.read_from_proc(pid, &mut self.roots, timeline, tables) {
+            if process.read_from_proc(pid, timeline, tables) {
                 self.ending.extend(process.exited_at.map(|_| pid));
                 slot.insert(process);
             }
@@ -196,7 +194,7 @@ impl Processes {
         has_user_stack: bool,
         timeline: &mut Timeline,
         tables: &mut TableStore,
-    ) -> (&mut Process, &mut Roots) {
+    ) -> &mut Process {
         let SampleHeader { pid, tid, time, generation, .. } = *header;
         // Only lost records can hide an exec, or the reuse of a PID.
         if has_user_stack
@@ -206,7 +204,7 @@ impl Processes {
         }
         let process = self.table.entry(pid).or_insert_with(|| {
             let mut process = Process::unknown(pid, header.name(), time);
-            process.read_from_proc(tid, &mut self.roots, timeline, tables);
+            process.read_from_proc(tid, timeline, tables);
             self.ending.extend(process.exited_at.map(|_| pid));
             process
         });
@@ -214,7 +212,7 @@ impl Processes {
         if has_user_stack {
             process.generation = Some(generation);
         }
-        (process, &mut self.roots)
+        process
     }
 
     pub fn apply(
@@ -262,7 +260,7 @@ impl Processes {
     ) {
         self.learn(parent_pid, time, timeline, tables);
         let Some(parent) = self.table.get_mut(&parent_pid) else { return };
-        parent.pin_root(&mut self.roots);
+        parent.pin_root();
         parent.last_active = time;
         let identity = parent.identity.derive(pid, parent.identity.name.clone());
         let mut child = Process::new(identity, parent.space.clone(), parent.root.clone(), time);
@@ -279,7 +277,7 @@ impl Processes {
     pub fn pin_newcomers(&mut self) {
         for pid in self.newcomers.drain(..) {
             if let Some(process) = self.table.get_mut(&pid).filter(|process| process.exited_at.is_none()) {
-                process.pin_root(&mut self.roots);
+                process.pin_root();
             }
         }
     }

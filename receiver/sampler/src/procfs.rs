@@ -7,7 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use hashbrown::HashMap;
 use stacktap_binary::within_deadline;
-use stacktap_ebpf::{FileId, Mmap};
+use stacktap_ebpf::{InodeId, Mmap};
 
 /// The mapping that is sought is kept regardless of these.
 const MAX_MAPPINGS: usize = 8192;
@@ -70,15 +70,31 @@ pub fn start_up_file(pid: u32, tid: u32, name: &'static str) -> Option<Vec<u8>> 
     within_deadline(lane_of(pid), read).ok()
 }
 
-/// Where the first stack begins, and where the kernel put the text of arguments and environment.
-/// Reading it needs a deadline.
-pub fn start_up_areas(pid: u32) -> Option<(u64, Range<u64>)> {
-    let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The second field is a name in parentheses, which may hold anything.
-    let fields = str::from_utf8(status.rsplit(|&byte| byte == b')').next()?).ok()?;
-    let field =
-        |number: usize| fields.split_whitespace().nth(number - 3)?.parse().ok().filter(|&value| value != 0);
-    Some((field(28)?, field(48)?..field(51)?))
+/// What `stat` says of a thread. Its addresses are 0 unless it has a program.
+pub struct Stat {
+    pub parent: u32,
+    pub flags: u64,
+    pub code_start: u64,
+    pub stack_start: u64,
+    /// Where the kernel put the text of arguments and environment.
+    pub start_up_text: Range<u64>,
+}
+
+impl Stat {
+    /// Reading it needs a deadline, since it waits for an exec.
+    pub fn of(pid: u32, tid: u32) -> Option<Self> {
+        let text = fs::read(format!("/proc/{pid}/task/{tid}/stat")).ok()?;
+        // The name, which is the second field, may hold anything.
+        let rest = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let field = |number: usize| rest.split_ascii_whitespace().nth(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            parent: field(4)? as u32,
+            flags: field(9)?,
+            code_start: field(26)?,
+            stack_start: field(28)?,
+            start_up_text: field(48)?..field(51)?,
+        })
+    }
 }
 
 /// Whether a file's name suggests an interpreter. It only saves waiting for a sample to hit one.
@@ -153,7 +169,7 @@ fn parse_line(line: &[u8]) -> Option<Mmap> {
     }
     let ((start, end), file_offset) = (range.split_once('-')?, hex(text()?)?);
     let ((major, minor), inode) = (text()?.split_once(':')?, text()?.parse().ok()?);
-    let file = FileId { device: (hex(major)? as u32, hex(minor)? as u32), inode, generation: None };
+    let file = InodeId { device: (hex(major)? as u32, hex(minor)? as u32), inode, generation: None };
     let path = fields.next().unwrap_or_default().trim_ascii_start().into();
     Some(Mmap { start: hex(start)?, end: hex(end)?, file_offset, file, path })
         .filter(|mapping| mapping.start < mapping.end)
@@ -185,7 +201,7 @@ mod tests {
         fn any_path_survives(start in 0..1u64 << 47, inode: u64, tail in prop::collection::vec(any::<u8>(), 0..40)) {
             let path = [b"/".as_slice(), &tail].concat();
             let head = format!("{start:x}-{:x} r-xp 00002000 103:0a {inode}      ", start + 4096);
-            let file = FileId { device: (0x103, 10), inode, generation: None };
+            let file = InodeId { device: (0x103, 10), inode, generation: None };
             let expected = Mmap { start, end: start + 4096, file_offset: 0x2000, file, path: path.clone().into() };
             prop_assert_eq!(parse_line(&[head.as_bytes(), &path].concat()), Some(expected));
             prop_assert_eq!(parse_line(&[head.replace("r-x", "rw-").as_bytes(), &path].concat()), None);

@@ -270,15 +270,15 @@ impl Traces {
 impl State {
     pub fn look_at_publishers(&mut self) {
         while let Some(LiveMemory { pid, tid }) = self.traces.due.pop() {
-            let Some((process, roots)) =
-                self.processes.get_mut(pid).filter(|(process, _)| !process.is_gone())
+            let Some(process) =
+                self.processes.get_mut(pid).filter(|process| !process.is_gone())
             else {
                 continue;
             };
             let wants_spans =
                 process.identity.verdict.get().is_none_or(|(_, verdict)| verdict != Verdict::Excluded);
             let (now, timeline, tables) = (self.timeline.clock.now(), &mut self.timeline, &mut self.tables);
-            let mut walked = Walked { tid, now, process, roots, timeline, tables };
+            let mut walked = Walked { tid, now, process, timeline, tables };
             if self.traces.look(&mut walked, &mut self.unwinder, wants_spans) {
                 self.gate.reconsider(pid);
                 if let Some(published) = process.identity.subject().published {

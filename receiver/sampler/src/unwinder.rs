@@ -19,7 +19,6 @@ use crate::cut::Cut;
 use crate::files::{Files, Mapper};
 use crate::kernel_code::KernelCode;
 use crate::processes::Process;
-use crate::roots::Roots;
 use crate::timeline::Timeline;
 use crate::{blocked, procfs};
 
@@ -59,7 +58,6 @@ pub struct Walked<'a> {
     pub tid: u32,
     pub now: u64,
     pub process: &'a mut Process,
-    pub roots: &'a mut Roots,
     pub timeline: &'a mut Timeline,
     pub tables: &'a mut TableStore,
 }
@@ -141,7 +139,7 @@ impl Unwinder {
 
     /// The interpreter in a file that has just been mapped, and its bias, ahead of the timeline.
     pub fn interpreter_in(&mut self, mmap: Mmap, pid: u32, now: u64) -> Option<(Arc<Interpreter>, u64)> {
-        let file = MappedFile { mmap, mapped_at: None, root: None, opened: Default::default() };
+        let file = MappedFile::unopened(mmap);
         let mut mapper = Mapper { tid: pid, root: &mut Root::of_task(pid, None), program: None };
         let opened = self.files.open(&file, &mut mapper, &mut self.chunks, now);
         Some((opened.code.interpreter.clone()?, opened.bias))

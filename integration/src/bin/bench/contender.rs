@@ -6,28 +6,31 @@ use std::thread::sleep;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::process::Signal;
-use stacktap_integration::{Agent, Collector, Running, Samples, command, shell, stacktap, wait_until};
+use stacktap_integration::{Agent, Collector, Running, Samples, built, command, shell, wait_until};
 
 pub const EXPORT_INTERVAL: Duration = Duration::from_secs(5);
 
 pub enum Contender {
     Stacktap,
+    /// Another build of stacktap.
+    Baseline(PathBuf),
     Reference(PathBuf),
 }
 
 impl Contender {
     /// stacktap comes first.
-    pub fn all(reference: Option<PathBuf>) -> Vec<Self> {
+    pub fn all(reference: Option<PathBuf>, baseline: Option<PathBuf>) -> Vec<Self> {
         if reference.is_some() {
             // It attaches to tracepoints by name. The mount is private to this run.
             shell("mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing");
         }
-        [Self::Stacktap].into_iter().chain(reference.map(Self::Reference)).collect()
+        [Self::Stacktap].into_iter().chain(reference.map(Self::Reference)).chain(baseline.map(Self::Baseline)).collect()
     }
 
     pub fn name(&self) -> &'static str {
         match self {
             Self::Stacktap => "stacktap",
+            Self::Baseline(_) => "baseline",
             Self::Reference(_) => "reference",
         }
     }
@@ -35,13 +38,13 @@ impl Contender {
     /// Returns at once, before it is sampling.
     pub fn start(&self, rate: u32) -> Running {
         let interval = format!("{}s", EXPORT_INTERVAL.as_secs());
+        let run = |path: &str| {
+            Agent::configure(&format!("frequency: {rate}, collection_interval: {interval}, group_by: thread"));
+            Running::start(&mut command(&[path, "run", "--config", "stacktap.yaml"]))
+        };
         match self {
-            Self::Stacktap => {
-                Agent::configure(&format!(
-                    "frequency: {rate}, collection_interval: {interval}, group_by: thread"
-                ));
-                Running::start(&mut stacktap(&["run", "--config", "stacktap.yaml"]))
-            }
+            Self::Stacktap => run(&built("release/stacktap")),
+            Self::Baseline(path) => run(path.to_str().unwrap()),
             Self::Reference(path) => {
                 // Error frames make it mark the stacks that it cut, as stacktap does.
                 let config = format!(
@@ -62,7 +65,7 @@ impl Contender {
     /// What its log says once it is sampling.
     pub fn ready_line(&self) -> &'static str {
         match self {
-            Self::Stacktap => "sampling at",
+            Self::Stacktap | Self::Baseline(_) => "sampling at",
             Self::Reference(_) => "Everything is ready",
         }
     }

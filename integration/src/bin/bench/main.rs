@@ -35,6 +35,9 @@ struct Arguments {
     /// A Collector that was built with the `profiling` receiver of opentelemetry-ebpf-profiler
     #[arg(long, value_name = "FILE")]
     reference: Option<PathBuf>,
+    /// Another build of stacktap, such as the last release, in the place of the reference
+    #[arg(long, value_name = "FILE", conflicts_with = "reference")]
+    baseline: Option<PathBuf>,
     /// Each figure is the median of this many trials
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
@@ -89,16 +92,16 @@ enum Part {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    if let Some(path) = &arguments.reference {
+    if let Some(path) = arguments.reference.as_ref().or(arguments.baseline.as_ref()) {
         assert!(
             path.is_absolute() && path.is_file(),
-            "--reference needs the absolute path of a built profiler"
+            "the other profiler must be built, and named by its absolute path"
         );
     }
     if let Some(status) = enter_own_host(std::env::args_os().skip(1)) {
         return ExitCode::from(u8::from(!status.success()));
     }
-    let contenders = Contender::all(arguments.reference.clone());
+    let contenders = Contender::all(arguments.reference.clone(), arguments.baseline.clone());
     for part in &arguments.parts {
         match part {
             Part::Cost => compare_costs(&arguments, &contenders),

@@ -11,6 +11,7 @@ const DEPTH: usize = 30;
 pub fn times(contenders: &[Contender], rates: &[u32], runs: u32) -> String {
     let columns = contenders.iter().map(|contender| match contender {
         Contender::Stacktap => "stacktap: ms to a whole, named stack",
+        Contender::Baseline(_) => "baseline: ms to a whole, named stack",
         Contender::Reference(_) => "reference: ms to a whole stack",
     });
     let mut table = header(["Rate"].into_iter().chain(columns).chain(["Ratio"]));

@@ -117,7 +117,7 @@ pub(super) fn change_lane(lane: u64) -> Result<()> {
 }
 
 /// Closing a file waits for its server, and closing the last file of a detached mount tears that down.
-pub(super) fn drop_within_deadline(lane: u64, value: impl Send + 'static) {
+pub fn drop_within_deadline(lane: u64, value: impl Send + 'static) {
     if OWN_STATE.try_with(|state| state.get().is_some()).unwrap_or(false) {
         return;
     }

@@ -10,7 +10,7 @@ mod status;
 mod version;
 
 pub(crate) use allowance::Allowance;
-pub use deadline::{is_abandoned, within_deadline};
+pub use deadline::{drop_within_deadline, is_abandoned, within_deadline};
 pub use file::OpenFile;
 pub(crate) use region::{Reader, Region};
 pub use root::Root;

@@ -173,6 +173,7 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let progress = progress_bar();
     let (mut profile, mut ticks) = (Profile::default(), interval(PROGRESS_PERIOD));
     let end = arguments.duration.map(|duration| Instant::now() + duration);
+    process::release_free_memory();
     tracing::debug!("recording");
     loop {
         tokio::select! {

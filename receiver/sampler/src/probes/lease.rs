@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use libc::c_int;
-use stacktap_binary::{OpenFile, within_deadline};
+use stacktap_binary::{OpenFile, drop_within_deadline};
 
 /// Unlike the usual SIGIO, it does nothing to a thread that does not expect it.
 const SIGNAL: c_int = libc::SIGURG;
@@ -74,12 +74,7 @@ impl Drop for Lease {
         // Closing would not end it while another descriptor of the same opening is left.
         let _ = self.control(libc::F_SETLEASE, libc::F_UNLCK);
         // SAFETY: the field is not used again.
-        let file = ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.file) });
-        // Closing waits for a FUSE server. If that has stalled, the descriptor stays open.
-        let _ = within_deadline(self.device, move || {
-            drop(ManuallyDrop::into_inner(file));
-            Ok(())
-        });
+        drop_within_deadline(self.device, unsafe { ManuallyDrop::take(&mut self.file) });
     }
 }
 

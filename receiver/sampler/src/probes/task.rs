@@ -8,13 +8,13 @@ use stacktap_binary::{Root, within_deadline};
 use stacktap_discovery::{Discovery, Membership, Subject};
 use stacktap_model::clean_text;
 
-use crate::procfs;
+use crate::procfs::{self, Stat};
+use crate::{moved_environment, start_up};
 
 const PF_EXITING: u64 = 0x4;
 const PF_FORKNOEXEC: u64 = 0x40;
 const PF_KTHREAD: u64 = 0x20_0000;
 const KCMP_VM: libc::c_long = 1;
-const MAX_COMMAND_LINE_BYTES: usize = 128 << 10;
 
 /// A process, as one of its living threads shows it.
 pub struct Task {
@@ -34,7 +34,6 @@ impl Task {
         if !fs::exists(format!("/proc/{pid}"))? {
             return Ok(None);
         }
-        // Reading `stat` waits for an exec.
         within_deadline(procfs::lane_of(pid), move || {
             let others =
                 std::iter::once_with(|| fs::read_dir(format!("/proc/{pid}/task"))).flatten().flatten();
@@ -45,12 +44,8 @@ impl Task {
     }
 
     fn read(pid: u32, thread: u32) -> Option<Self> {
-        let text = fs::read(format!("/proc/{pid}/task/{thread}/stat")).ok()?;
-        // The name, which is the second field, may hold anything.
-        let rest = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let field = |number: usize| rest.split_ascii_whitespace().nth(number - 3)?.parse::<u64>().ok();
-        let (parent, flags, has_program) = (field(4)? as u32, field(9)?, field(26)? != 0);
-        Some(Self { pid, thread, parent, stack_start: field(28)?, has_program, flags })
+        let Stat { parent, flags, code_start, stack_start, .. } = Stat::of(pid, thread)?;
+        Some(Self { pid, thread, parent, stack_start, has_program: code_start != 0, flags })
     }
 
     pub fn is_forked(&self) -> bool {
@@ -75,11 +70,13 @@ impl Task {
         let path = fs::read_link(format!("/proc/{}/exe", self.thread)).ok();
         subject.executable =
             path.map(|path| clean_text(procfs::without_deleted(path.as_os_str().as_bytes())));
-        subject.environment = read("environ").map(|block| Arc::new(discovery.environment(&block)));
+        let block = read("environ").and_then(|block| match moved_environment::is_intact(&block) {
+            true => Some(block),
+            false => Some([moved_environment::read(self.pid, None)?, block].concat()),
+        });
+        subject.environment = block.map(|block| Arc::new(discovery.environment(&block)));
         let words = discovery.wants_command_line().then(|| read("cmdline")).flatten();
-        subject.command_line = words
-            .filter(|words| !words.is_empty())
-            .map(|words| words[..words.len().min(MAX_COMMAND_LINE_BYTES)].into());
+        subject.command_line = words.and_then(start_up::command_line);
     }
 }
 
