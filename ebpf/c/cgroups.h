@@ -77,10 +77,9 @@ GLOBAL int send_cgroup_path(u64 address)
 	return bytes <= sizeof *path && !ring_output(&ring, path, bytes, RING_NO_WAKEUP);
 }
 
-// Sets the sample's `cgroup_key`. The addresses of sets and cgroups are reused, but not their ids.
-GLOBAL int hash_cgroups(u64 set)
+// The addresses of sets and cgroups are reused, but not their ids.
+GLOBAL u64 cgroup_key_of(u64 set)
 {
-	struct scratch *state = this_cpu();
 	u64 key = 0;
 
 	FOR_EACH_CGROUP(link, set) {
@@ -89,9 +88,7 @@ GLOBAL int hash_cgroups(u64 set)
 
 		key += mix(mix((u64)cgroup) ^ KERNEL(node->id));
 	}
-	if (state)
-		state->header.cgroup_key = key | 1;
-	return 0;
+	return key | 1;
 }
 
 // Sends the paths behind the sample's key, unless that was done lately. Returns 0 if the ring is full.
@@ -128,7 +125,7 @@ INLINE struct recent_process *identify(struct scratch *state, struct task_struct
 
 	if (recent->program != program || recent->cgroup_set != set ||
 	    header->time - recent->time >= CGROUP_REFRESH_NANOS) {
-		hash_cgroups(set);
+		header->cgroup_key = cgroup_key_of(set);
 		if (!announce_cgroups(set))
 			return 0;
 		*recent = (struct recent_process){ program, set, header->cgroup_key, header->time };

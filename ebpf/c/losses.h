@@ -1,5 +1,6 @@
 // Keeps the value of what could not become a sample, so that a profile's total stays true.
 #pragma once
+#include "cgroups.h"
 #include "tasks.h"
 
 // Values only grow. User space remembers what it has seen, and deletes the entries that have come to rest.
@@ -14,8 +15,7 @@ struct {
 #define CURRENT_TASK 0
 #define LOSS_OF(event, reason) ((event) * LOSS_REASONS + (reason))
 
-// `cgroup_key` is 0 unless user space has been told what it stands for.
-GLOBAL int note_loss(u64 task_address, u64 kind, u64 value, u64 cgroup_key, u32 flags)
+GLOBAL int note_loss(u64 task_address, u64 kind, u64 value)
 {
 	struct task_struct *task = (void *)task_address ?: current_task(), *leader = KERNEL(task->group_leader);
 	struct loss_board *board = array_entry(&loss_board, 0);
@@ -26,22 +26,27 @@ GLOBAL int note_loss(u64 task_address, u64 kind, u64 value, u64 cgroup_key, u32 
 		.reason = kind % LOSS_REASONS,
 	};
 
-	if (!board || !key.pid || (settings.targets_only && !is_target(key.pid)))
+	if (!board || !key.pid)
+		return 0;
+
+	u64 was_named = is_target(key.pid), now = monotonic_time(), cgroup_key = cgroup_key_of((u64)KERNEL(leader->cgroups));
+
+	if (!was_named && (settings.targets_only || now - key.generation.start_time < settings.min_process_age ||
+			   is_excluded(cgroup_key)))
 		return 0;
 
 	struct loss *loss = map_lookup(&losses, &key);
 
 	if (!loss) {
-		struct loss first = { .flags = flags };
+		struct loss first = { .flags = was_named * FLAG_TARGET | (KERNEL(task->flags) & PF_KTHREAD ? FLAG_KERNEL_THREAD : FLAG_HAS_PROGRAM) };
 
 		read_kernel(first.name, sizeof first.name, leader->comm);
 		map_update(&losses, &key, &first, ONLY_IF_NEW);
 		loss = map_lookup(&losses, &key);
 	}
 	if (loss) {
-		loss->time = monotonic_time();
-		if (cgroup_key)
-			loss->cgroup_key = cgroup_key;
+		loss->time = now;
+		loss->cgroup_key = cgroup_key;
 		__sync_fetch_and_add(&loss->value, value);
 	} else {
 		OPAQUE(kind);

@@ -109,7 +109,7 @@ INLINE int add_user_stack(struct scratch *state, struct task_struct *task, struc
 INLINE void lose_to_full_ring(struct sample_header *header, struct counters *counts, u64 task)
 {
 	count_one(&counts->ring_full);
-	note_loss(task, LOSS_OF(header->event, LOSS_RING_FULL), header->value, header->cgroup_key, header->flags);
+	note_loss(task, LOSS_OF(header->event, LOSS_RING_FULL), header->value);
 }
 
 INLINE void send(struct scratch *state, struct counters *counts, u64 task, int is_urgent)
@@ -175,7 +175,7 @@ INLINE struct recent_process *admit(struct scratch *state, struct counters *coun
 	if (!recent) {
 		count_one(&counts->taken);
 		count_one(&counts->ring_full);
-		note_loss((u64)task, LOSS_OF(event, LOSS_RING_FULL), value, 0, 0);
+		note_loss((u64)task, LOSS_OF(event, LOSS_RING_FULL), value);
 	}
 	return recent;
 }
@@ -265,7 +265,7 @@ static __attribute__((noinline)) int sample(void *context, u32 event, u64 value,
 			end_limited(event);
 		release_scratch(is_preemptible);
 	} else {
-		note_loss(CURRENT_TASK, LOSS_OF(event, LOSS_COLLISION), value, 0, 0);
+		note_loss(CURRENT_TASK, LOSS_OF(event, LOSS_COLLISION), value);
 	}
 	if (settings.timed_period)
 		end_watch(event);

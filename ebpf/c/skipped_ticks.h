@@ -47,7 +47,7 @@ INLINE int note_hidden_tick(struct clock_watch *watch)
 	if (!was_hidden)
 		return 0;
 	watch->time += settings.timed_period;
-	return note_loss(CURRENT_TASK, LOSS_OF(watch->tick_event, LOSS_COLLISION), 1, 0, 0);
+	return note_loss(CURRENT_TASK, LOSS_OF(watch->tick_event, LOSS_COLLISION), 1);
 }
 
 // The time since the last tick beyond one period, unless the CPU may have been idle for it. A timer that
@@ -106,7 +106,7 @@ INLINE int note_late_ticks(struct clock_watch *watch)
 		return 0;
 	if (watch->lateness > 2 * TOLERATED_BURST)
 		watch->lateness = 2 * TOLERATED_BURST;
-	return note_loss((u64)last, LOSS_OF(watch->tick_event, LOSS_THROTTLED), skipped, 0, 0);
+	return note_loss((u64)last, LOSS_OF(watch->tick_event, LOSS_THROTTLED), skipped);
 }
 
 // `clock` is the address of a tick's perf event.

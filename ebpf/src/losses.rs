@@ -19,8 +19,7 @@ const REST_NANOS: u64 = 200_000_000;
 
 /// Occurrences of one event that were lost for one reason.
 pub struct Lost {
-    /// Has their sum as its value. Its `pid` is 0 if their process is not known, and its `cgroup_key` is 0
-    /// if their cgroups are not.
+    /// Has their sum as its value. Its `pid` is 0 if their process is not known.
     pub header: SampleHeader,
     pub reason: LossReason,
 }

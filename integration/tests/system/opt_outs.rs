@@ -350,7 +350,7 @@ fn a_silent_or_refusing_api_server_lets_no_pod_out() {
         assert_none_of(&finish(agent, collector).samples, &[&shy, &nested]);
         cluster.signal(Signal::CONT);
 
-        // As a sidecar with no role, which is for its own pod.
+        // With no role, the agent's own pod may have opted out too. Only a recording from inside chooses it.
         cluster.kubectl(&["delete", "clusterrolebinding", "stacktap"]);
         let may_list = || {
             shell(&format!(
@@ -364,12 +364,18 @@ fn a_silent_or_refusing_api_server_lets_no_pod_out() {
         let words = [&built("release/stacktap"), "run", "--config=stacktap.yaml"];
         let mut agent = Agent::launch(&mut cgroups.command(&in_pod(&open_pod, 4), &words));
         agent.0.wait_for_output("ERROR Kubernetes cannot be used");
-        wait_for_more(&collector, &open);
+        wait_for_more(&collector, "");
         let recording = finish(agent, collector);
-        assert_none_of(&recording.samples, &[&shy, &nested]);
+        assert_none_of(&recording.samples, &[&shy, &open, &nested]);
         assert!(
             recording.log.contains("`list` and `watch` pods") && recording.figure("dropped_undecided") > 0
         );
+        let words = [&built("release/stacktap"), "record", "-d", "1s", "-o", "recording.otlp"];
+        let mut inside = cgroups.command(&in_pod(&open_pod, 4), &words);
+        let samples =
+            Recorder(Running::start(inside.env("KUBECONFIG", Kubernetes::KUBECONFIG))).finish().samples;
+        assert!(samples.with("container.id", &open).len() > 10);
+        assert_none_of(&samples, &[&shy, &nested]);
     });
 }
 

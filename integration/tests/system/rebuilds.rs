@@ -1,6 +1,6 @@
 //! A build id is a hint: files that share one keep their own names, and no root chooses another's.
 
-use stacktap_integration::workloads::{compile, spin_with_leaf};
+use stacktap_integration::workloads::{compile, library_with_leaf, spin_with_leaf};
 use stacktap_integration::*;
 
 const PINNED: &str = "-Wl,--build-id=0x0123456789abcdef";
@@ -119,5 +119,34 @@ fn no_other_root_user_or_build_names_a_stripped_program() {
         assert!(victim.within("price_new").is_empty());
         victim
             .assert_share(0.9, "nameless", |sample| sample.is_whole() && sample.path().contains(";spin+0x"));
+    });
+}
+
+#[test]
+fn a_fork_that_changes_its_root_does_not_name_its_parents_frames() {
+    isolated(|| {
+        library_with_leaf("price_old", "full.so", &[PINNED]);
+        shell("strip -o libleaf.so full.so; mkdir -p jail/usr/lib/debug/.build-id/01");
+
+        shell(
+            "objcopy --redefine-sym price_old=forged_leaf full.so jail/usr/lib/debug/.build-id/01/23456789abcdef.debug",
+        );
+        let python = "import ctypes, os; leaf = ctypes.CDLL('./libleaf.so').price_old\n\
+                      if os.fork() == 0: os.chroot('jail'); leaf(300); os._exit(0)\n\
+                      os.wait(); leaf(300)";
+        let samples = record(&["python3", "-c", python]).samples;
+        let in_library =
+            samples.filter(|sample| sample.frames.iter().any(|frame| frame.mapping == "libleaf.so"));
+        in_library.assert_share(1.0, "its own name", |sample| sample.frame("price_old").is_some());
+    });
+}
+
+#[test]
+fn a_stripped_program_that_has_ended_gets_the_names_of_a_later_copy() {
+    isolated(|| {
+        compile("spin.c", "full", &[]);
+        shell("strip -o stripped full");
+        let samples = record(&["sh", "-c", "./stripped 200; ./full 100; sleep 1.5"]).samples;
+        samples.of("stripped").assert_calls("main;a;b;c");
     });
 }

@@ -13,7 +13,7 @@ use crate::elf::Elf;
 use crate::error::{Error, Faults, Result};
 use crate::go::GoTable;
 use crate::identity;
-use crate::io::{Allowance, FileVersion, OpenFile, Region, Root, Stamp, Status};
+use crate::io::{Allowance, FileVersion, OpenFile, Region, Root, Stamp};
 use crate::symbols::TableKeys;
 use crate::unwind::CallFrames;
 
@@ -58,7 +58,11 @@ impl Executable {
     /// `path` is the file's path in the first of `roots`. A debug file is sought in each.
     pub fn open(file: OpenFile, path: &Path, roots: &[&Root], faults: &Faults) -> Result<Self> {
         let stamp = file.stamp();
-        let mut executable = Self { stamp: Some(stamp), ..Self::parse(file.into(), path, faults)? };
+        let data = Region::from(file);
+        // What could not be read for now would look like damage.
+        let stall = || data.file().is_some_and(FileVersion::has_stalled).then_some(Error::Stalled);
+        let parsed = Self::parse(data.clone(), path, faults).map_err(|error| stall().unwrap_or(error))?;
+        let mut executable = Self { stamp: Some(stamp), ..parsed };
         if executable.elf.section(".symtab").is_none() || executable.elf.section(".debug_info").is_none() {
             let gnu_id = executable.build_ids().gnu.as_deref();
             executable.debug =
@@ -173,16 +177,27 @@ impl Executable {
 
     /// Whether it is open, and not even its mode or its links have changed since it was first read.
     pub fn is_untouched(&self) -> bool {
-        self.present_status().is_some_and(|status| Some(status.stamp) == self.stamp) && !self.has_changed()
+        self.elf
+            .data
+            .file()
+            .and_then(|version| version.hold()?.present_status())
+            .is_some_and(|status| Some(status.stamp) == self.stamp)
+            && !self.has_changed()
     }
 
-    /// False while it is closed.
-    pub fn is_deleted(&self) -> bool {
-        self.present_status().is_some_and(|status| status.links == 0)
+    /// Whether each of its files, or of its debug files alone, still has a name on the mount of one of these roots.
+    pub fn lies_in(&self, roots: &[&Root], debug_files_only: bool) -> bool {
+        let files =
+            self.versions().into_iter().skip(debug_files_only.into()).flatten().filter_map(FileVersion::hold);
+        files.into_iter().all(|file| {
+            roots.iter().any(|root| root.shares_mount_with(&file))
+                && file.present_status().is_some_and(|status| status.links > 0)
+        })
     }
 
-    fn present_status(&self) -> Option<Status> {
-        self.elf.data.file()?.hold()?.present_status()
+    /// Whether something may be missing from what has been learnt of it.
+    pub fn has_stalled(&self) -> bool {
+        self.elf.data.file().is_some_and(FileVersion::has_stalled)
     }
 
     /// As far as anyone has looked.

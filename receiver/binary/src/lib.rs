@@ -23,7 +23,7 @@ pub mod unwind;
 
 pub use error::{Error, Faults};
 pub use executable::{Executable, FileId, Hold};
-pub use io::{OpenFile, Root, Stamp, drop_within_deadline, is_abandoned, within_deadline};
+pub use io::{OpenFile, Root, Stamp, WeakRoot, drop_within_deadline, is_abandoned, within_deadline};
 pub use lookup::Symbol;
 pub use machine::IS_ARM64;
 pub use symbols::{

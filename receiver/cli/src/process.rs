@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use tokio::signal::unix::{self, SignalKind};
@@ -16,10 +17,20 @@ pub fn say(line: impl Display) {
     crate::standard_error::write_line(line.to_string());
 }
 
-/// Each file that was sampled is held open, and a large host has thousands.
+static FIRST_DESCRIPTOR_LIMIT: OnceLock<Rlimit> = OnceLock::new();
+
+/// Sampled files and probes each take a descriptor, and a large host has thousands.
 pub fn raise_descriptor_limit() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
+    let maximum = FIRST_DESCRIPTOR_LIMIT.get_or_init(|| getrlimit(Resource::Nofile)).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Gives a command the limit that it would have had without stacktap.
+pub fn restore_descriptor_limit(command: &mut tokio::process::Command) {
+    if let Some(&limit) = FIRST_DESCRIPTOR_LIMIT.get() {
+        // SAFETY: between fork and exec this makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
+    }
 }
 
 /// Memory passes from thread to thread here, so one arena wastes least. A fixed threshold keeps

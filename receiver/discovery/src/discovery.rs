@@ -21,6 +21,8 @@ pub struct Options {
     /// Globs for the environment variables to export.
     pub environment_variables: Vec<String>,
     pub command_line: bool,
+    /// Whoever records from inside a pod has chosen that pod, and needs no word from Kubernetes for it.
+    pub chooses_own_pod: bool,
     /// Added to every process's attributes, where their keys are free.
     pub host_attributes: Vec<Attribute>,
     pub handover: Handover,

@@ -17,7 +17,6 @@ pub(crate) struct Health {
 #[derive(Default)]
 struct State {
     is_down: bool,
-    is_refused: bool,
     up_since: Option<Instant>,
     down_since: Option<Instant>,
     outage: Outage,
@@ -48,15 +47,11 @@ impl Health {
         self.lock().up_since.is_some()
     }
 
-    pub fn is_refused(&self) -> bool {
-        self.lock().is_refused
-    }
-
     /// For a failure that only the user can mend.
     pub fn refused(&self, cause: &str, remedy: &str) {
         self.down(cause, false);
         let mut state = self.lock();
-        (state.is_refused, state.outage.has_warned) = (true, true);
+        state.outage.has_warned = true;
         if !std::mem::replace(&mut state.outage.has_named_remedy, true) {
             let cause = crate::selection::bounded(cause);
             tracing::error!(
@@ -102,7 +97,7 @@ impl Health {
 
     pub fn up(&self) {
         let mut state = self.lock();
-        (state.is_down, state.is_refused) = (false, false);
+        state.is_down = false;
         state.up_since.get_or_insert_with(Instant::now);
         if state.outage.has_warned && !std::mem::replace(&mut state.outage.has_told_of_end, true) {
             tracing::info!("{} is answering again", self.source);

@@ -13,6 +13,7 @@ use crate::{Membership, Options};
 
 #[derive(Clone, Default)]
 pub(crate) struct Sources {
+    chooses_own_pod: bool,
     pub docker: Option<Arc<Docker>>,
     pub kubernetes: Option<Arc<Kubernetes>>,
 }
@@ -106,7 +107,7 @@ impl Sources {
             .kubernetes
             .as_ref()
             .map(|options| Kubernetes::start(options, &keys, registries, earlier.kubernetes.as_deref()));
-        Self { docker, kubernetes }
+        Self { docker, kubernetes, chooses_own_pod: options.chooses_own_pod }
     }
 
     pub fn sweep(&self, backlog: Duration) {
@@ -150,8 +151,8 @@ impl Sources {
         answers.expects_answer = (answers.awaits_pod || answers.awaits_pod_container) && !health.is_down();
         if answers.awaits_pod {
             kubernetes.note_unknown_pod();
-            // Whoever has put stacktap into a pod, with no role, wants that pod profiled.
-            let can_object = kubernetes.has_credentials && !(health.is_refused() && is_own(uid));
+            let can_object =
+                kubernetes.has_credentials && !(self.chooses_own_pod && !health.is_up() && is_own(uid));
             let doubt = if health.is_up() { Doubt::UnknownPod } else { Doubt::SilentKubernetes };
             answers.pod_doubt = can_object.then_some(doubt);
         }

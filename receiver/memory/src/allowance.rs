@@ -15,17 +15,13 @@ pub enum Allowance {
 impl Allowance {
     /// As things are now. `None` if nothing limits it.
     pub(crate) fn bytes(self) -> Option<usize> {
-        let mut limits = cgroup::limits();
-        // Only the nearest can be meant for this process. Those above it are always shared.
-        let own = match self {
-            Self::Bytes(bytes) => bytes,
-            Self::PartOfCgroup => part_of(limits.next()?.1),
-            Self::Cgroup => match limits.next()? {
-                (folder, bytes) if cgroup::is_shared(folder) => part_of(bytes),
-                (_, bytes) => bytes,
-            },
-        };
-        Some(limits.map(|(_, bytes)| bytes).fold(own, usize::min))
+        let least = cgroup::limits().map(|(_, bytes)| bytes).min();
+        match self {
+            Self::Bytes(bytes) => Some(least.map_or(bytes, |least| least.min(bytes))),
+            // Only the nearest can be meant for this process alone.
+            Self::Cgroup if !cgroup::is_shared(cgroup::limits().next()?.0) => least,
+            Self::Cgroup | Self::PartOfCgroup => least.map(part_of),
+        }
     }
 }
 

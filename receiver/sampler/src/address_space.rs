@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 
-use stacktap_binary::Root;
+use stacktap_binary::{Root, WeakRoot};
 use stacktap_ebpf::Mmap;
 
 use crate::code::Code;
@@ -38,7 +38,7 @@ pub struct MappedFile {
     /// When it was mapped, if the agent saw that.
     pub mapped_at: Option<u64>,
     /// The process's root at the time, as far as it was known.
-    pub root: Option<Root>,
+    pub root: WeakRoot,
     pub opened: RefCell<Option<Opened>>,
 }
 
@@ -73,7 +73,7 @@ impl Opened {
 impl MappedFile {
     /// For a mapping that is not in the process table.
     pub fn unopened(mmap: Mmap) -> Self {
-        Self { mmap, mapped_at: None, root: None, opened: RefCell::default() }
+        Self { mmap, mapped_at: None, root: WeakRoot::default(), opened: RefCell::default() }
     }
 
     pub fn path(&self) -> &Path {
@@ -82,7 +82,8 @@ impl MappedFile {
 }
 
 impl Region {
-    pub fn new(mmap: Mmap, mapped_at: Option<u64>, root: Option<Root>) -> Self {
+    pub fn new(mmap: Mmap, mapped_at: Option<u64>, root: Option<&Root>) -> Self {
+        let root = root.map(Root::downgrade).unwrap_or_default();
         let (start, end) = (mmap.start, mmap.end);
         let has_file = mmap.file.inode != 0 || &*mmap.path == VDSO;
         let file =

@@ -10,7 +10,7 @@ use crate::interval::Batch;
 
 /// While this many batches wait, the next interval goes on instead of ending.
 const MAX_BATCHES: usize = 4;
-/// Further ones are named with their batch.
+/// Further ones wait in their interval, with no hold on their files.
 const MAX_ADDRESSES: usize = 1 << 18;
 
 /// An executable that stays open until the naming thread has dealt with it.

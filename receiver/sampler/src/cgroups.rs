@@ -30,6 +30,11 @@ impl Cgroups {
         cgroup
     }
 
+    /// Whether its paths have come.
+    pub fn knows(&self, key: u64) -> bool {
+        self.0.contains_key(&key)
+    }
+
     pub fn add_path(&mut self, key: u64, path: &str, now: u64) {
         Arc::make_mut(&mut self.get(key, now).membership.borrow_mut()).merge(Membership::of(path));
     }

@@ -362,10 +362,12 @@ impl State {
     /// Has frames named while their files are open, and still hold the code that was sampled.
     fn send_new_addresses(&mut self) {
         let files = &mut self.unwinder.files;
-        let has_room = self.backlog.has_room_for_addresses() && files.has_spare_descriptors();
+        if !self.backlog.has_room_for_addresses() || !files.has_spare_descriptors() {
+            return files.loans.clear();
+        }
         let loans = files.loans.drain(..).map(Work::Lend);
         let addresses = Some(self.interval.take_new_addresses()).filter(|files| !files.is_empty());
-        for work in loans.chain(addresses.map(Work::Learn)).filter(|_| has_room) {
+        for work in loans.chain(addresses.map(Work::Learn)) {
             self.backlog.send(work);
         }
     }

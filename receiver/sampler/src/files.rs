@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use rustix::process::{Resource, getrlimit};
-use stacktap_binary::{Error, Executable, Faults, OpenFile, Root, Stamp};
+use stacktap_binary::{Error, Executable, Faults, OpenFile, Root, Stamp, WeakRoot};
 use stacktap_ebpf::{Clock, InodeId};
 use stacktap_model::clean_text;
 use stacktap_runtimes::Interpreter;
@@ -31,6 +31,7 @@ const MAX_OPEN: usize = 2048;
 /// What is known of a file that no process maps is kept this long, for the next run of the same program.
 const KEEP_UNUSED: u64 = 30 * SECOND;
 const MAX_UNUSED: usize = 256;
+const LOOP_MAJOR: u32 = 7;
 const MAX_LOANS: usize = 8;
 const RETRY_DELAY: u64 = SECOND;
 const REOPENING_DELAY: u64 = SECOND / 4;
@@ -53,11 +54,13 @@ struct Version {
 struct Entry {
     code: Rc<Code>,
     owner: u32,
+    /// The root that its debug files and its full copies may come from.
+    root: WeakRoot,
     is_on_root_mount: bool,
     /// A process cannot unmap its program, so that is never open for longer than the process has it.
     is_program: bool,
     is_served: bool,
-    next_deletion_check: Cell<u64>,
+    next_check: Cell<u64>,
 }
 
 pub struct Files {
@@ -67,6 +70,8 @@ pub struct Files {
     /// For the naming thread.
     pub loans: Vec<Loan>,
     max_open: usize,
+    /// How many were still open after the idlest were last closed, held for the naming thread.
+    open_after_closing: usize,
     vdso: Option<Rc<Code>>,
     own_root: Option<Root>,
     clock: Clock,
@@ -103,6 +108,7 @@ impl Files {
             by_mapping: HashMap::new(),
             loans: Vec::new(),
             max_open: max_open(),
+            open_after_closing: 0,
             vdso: vdso.map(|vdso| chunks.register(Arc::new(vdso), None, None)),
             own_root: Root::open("/").ok(),
             clock,
@@ -161,7 +167,8 @@ impl Files {
 
     fn open_file(&self, mapped: &MappedFile, mapper: &mut Mapper<'_>, now: u64) -> Option<OpenFile> {
         refresh_root(mapper.tid, mapper.root);
-        let mut roots: Vec<_> = [&*mapper.root, &mapped.root, &self.own_root].into_iter().flatten().collect();
+        let former = mapped.root.upgrade();
+        let mut roots: Vec<_> = [&*mapper.root, &former, &self.own_root].into_iter().flatten().collect();
         roots.dedup_by_key(|root| root.serial());
         open_mapped(mapped, mapper.tid, &roots, now, self.clock)
     }
@@ -196,9 +203,9 @@ impl Files {
             Some(code) if code.executable().is_none() || code.is_ready() => code,
             Some(code) => {
                 if !code.executable()?.reopen(file, &self.debug_roots(mapper.root)) {
-                    // Its debug file has changed. Whoever still has the old entry finds it closed.
-                    code.release();
-                    self.entries.remove(&version);
+                    // Its debug file has changed. Only those who have the old entry keep it.
+                    let old = self.entries.remove(&version)?;
+                    self.entries.insert(Version { opened_at: Some(self.clock.now()), ..version }, old);
                     return self.find(mapped, mapper, chunks, now);
                 }
                 code
@@ -224,10 +231,14 @@ impl Files {
         let (owner, is_served) = (file.owner(), file.is_served());
         let is_on_root_mount = root.is_some_and(|root| root.shares_mount_with(&file));
         let shared_stamp = version.opened_at.is_none().then(|| file.shared_stamp(root));
-        let code = match Executable::open(file, path, &self.debug_roots(mapper.root), &self.faults) {
+        let root = mapper.root.clone().filter(|root| self.has_at(root, path, version.stamp));
+        let code = match Executable::open(file, path, &self.debug_roots(&root), &self.faults) {
             Ok(executable) => {
                 let executable = Arc::new(executable);
                 let interpreter = Interpreter::recognise(&executable, &self.runtimes);
+                if executable.has_stalled() {
+                    return None;
+                }
                 chunks.register(executable, interpreter.inspect_err(warn_once).ok().flatten(), shared_stamp)
             }
             Err(Error::Stalled) => return None,
@@ -239,20 +250,27 @@ impl Files {
             }
         };
         let is_program = mapper.program == Some(&version.place.path);
-        let next_deletion_check = Cell::new(0);
         let entry = Entry {
             code: Rc::clone(&code),
             owner,
+            root: root.as_ref().map(Root::downgrade).unwrap_or_default(),
             is_on_root_mount,
             is_program,
             is_served,
-            next_deletion_check,
+            next_check: Cell::new(0),
         };
         if root.is_some() {
-            self.arrange_loans(&version, &entry, mapper.root);
+            self.arrange_loans(&version, &entry, &root);
         }
         self.entries.insert(version, entry);
         Some(code)
+    }
+
+    /// A process that has changed its root still shares its mappings with its forks outside, so the new root
+    /// has no say in the names of a file that it does not hold.
+    fn has_at(&self, root: &Root, path: &Path, stamp: Stamp) -> bool {
+        self.own_root.as_ref().is_some_and(|own| own.serial() == root.serial())
+            || root.open_file(path, stamp.device).is_ok_and(|file| file.stamp() == stamp)
     }
 
     /// A stripped file may have the names of a full copy, if whoever could write that could have written it too.
@@ -260,7 +278,9 @@ impl Files {
         let own = new.code.executable().filter(|executable| executable.build_ids().gnu.is_some())?;
         let roots = self.debug_roots(root);
         let loan = |(other_version, other): (&Version, &Entry)| {
-            let twin = other.code.executable().filter(|_| other_version.place.root == version.place.root)?;
+            let twin = other.code.executable().filter(|_| {
+                other_version.place.root == version.place.root && other.root.upgrade().is_some()
+            })?;
             if twin.build_ids().gnu != own.build_ids().gnu || twin.has_all_symbols() == own.has_all_symbols()
             {
                 return None;
@@ -285,7 +305,7 @@ impl Files {
 
     /// Whether descriptors are running short.
     pub fn is_crowded(&self) -> bool {
-        OpenFile::count() > self.max_open
+        OpenFile::count() > self.max_open.max(self.open_after_closing + self.max_open / 8)
     }
 
     /// Whether files may be held open for the naming thread.
@@ -299,12 +319,15 @@ impl Files {
             self.entries.values().map(|entry| &entry.code).filter(|code| code.is_open.get()).collect();
         open.sort_unstable_by_key(|code| std::cmp::Reverse(code.used_at.get()));
         open.iter().skip(self.max_open / 2).for_each(|code| code.release());
+        self.open_after_closing = OpenFile::count();
     }
 
     pub fn close_idle(&mut self, now: u64) {
         for entry in self.entries.values().filter(|entry| entry.code.is_open.get()) {
             let idle = now.saturating_sub(entry.code.used_at.get());
-            if idle > KEEP_OPEN && (idle > KEEP_OPEN_FOR_PROCESS || !entry.is_held_by_process(now)) {
+            if idle > KEEP_OPEN
+                && (idle > KEEP_OPEN_FOR_PROCESS || !entry.is_held_by_process(&self.own_root, now))
+            {
                 entry.code.release();
             }
         }
@@ -312,15 +335,18 @@ impl Files {
 
     /// Forgets the files that have been out of use for a while, or the oldest if there are many.
     pub fn sweep(&mut self, now: u64) {
-        self.max_open = max_open();
+        (self.max_open, self.open_after_closing) = (max_open(), 0);
         let is_unused = |entry: &Entry| !entry.is_mapped() && !entry.code.is_open.get();
         let unused = self.entries.values().filter(|entry| is_unused(entry));
         let mut unused_since: Vec<_> = unused.map(|entry| entry.code.used_at.get()).collect();
         unused_since.sort_unstable_by(|a, b| b.cmp(a));
         let cutoff = now.saturating_sub(KEEP_UNUSED).max(unused_since.get(MAX_UNUSED).copied().unwrap_or(0));
-        // Another mount may take the place of one that nothing holds, and repeat its stamps.
-        self.entries.retain(|_, entry| {
-            !is_unused(entry) || (entry.is_on_root_mount && entry.code.used_at.get() > cutoff)
+        // Another mount may take the place of one that nothing holds and, unless it is of a disk, repeat its stamps.
+        let is_lasting = |version: &Version, entry: &Entry| {
+            entry.is_on_root_mount || ![0, LOOP_MAJOR].contains(&rustix::fs::major(version.stamp.device))
+        };
+        self.entries.retain(|version, entry| {
+            !is_unused(entry) || (is_lasting(version, entry) && entry.code.used_at.get() > cutoff)
         });
         self.by_mapping.retain(|_, code| code.upgrade().is_some_and(|code| code.is_open.get()));
     }
@@ -331,15 +357,16 @@ impl Entry {
         Rc::strong_count(&self.code) > 1
     }
 
-    /// Nothing reports that a library was unloaded. That does no harm while it has a name on the
-    /// root's own mount, which the process holds in any case.
-    fn is_held_by_process(&self, now: u64) -> bool {
-        let is_deleted = || {
-            let is_due = now >= self.next_deletion_check.get();
-            is_due.then(|| self.next_deletion_check.set(now + SECOND));
-            is_due && self.code.executable().is_some_and(|executable| executable.is_deleted())
+    /// Nothing reports that a library was unloaded, and no process has a debug file. Holding those does no harm
+    /// while they have a name on a root's own mount, which is held in any case.
+    fn is_held_by_process(&self, own_root: &Option<Root>, now: u64) -> bool {
+        let is_harmless = || {
+            self.next_check.set(now + SECOND / 2);
+            let root = self.root.upgrade();
+            let roots: Vec<_> = root.iter().chain(own_root).collect();
+            self.code.executable().is_none_or(|executable| executable.lies_in(&roots, self.is_program))
         };
-        self.is_mapped() && !self.is_served && (self.is_program || (self.is_on_root_mount && !is_deleted()))
+        self.is_mapped() && !self.is_served && (now < self.next_check.get() || is_harmless())
     }
 }
 

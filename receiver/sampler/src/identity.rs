@@ -83,10 +83,6 @@ impl Identity {
         Self::new(0, b"[unknown]".as_slice().into(), None)
     }
 
-    pub fn is_placed(&self) -> bool {
-        self.placement.get().is_some()
-    }
-
     /// The same program, in a child or under another name.
     pub fn derive(&self, pid: u32, name: Box<[u8]>) -> Rc<Self> {
         Rc::new(Self {

@@ -40,6 +40,7 @@ pub struct Losses {
     last_ticks: Vec<Option<(u64, u64, Rc<Identity>)>>,
     /// Time for which the clock was throttled, and which is less than a period.
     throttled_nanos: u64,
+    nobody: Rc<Identity>,
 }
 
 impl Losses {
@@ -52,6 +53,7 @@ impl Losses {
             period_nanos: options.period_nanos(),
             last_ticks: Vec::new(),
             throttled_nanos: 0,
+            nobody: Identity::nobody(),
         }
     }
 
@@ -80,7 +82,7 @@ impl State {
             packed::LOSS_COLLISION => LossReason::Collision,
             _ => LossReason::Throttled,
         };
-        if let Some(identity) = self.loser(&header, reason) {
+        if let Some(identity) = self.loser(&header) {
             let unix_nanos = header.time.wrapping_add(self.timeline.clock.unix_offset());
             self.interval.add_loss(&identity, header.event, reason, header.value, unix_nanos);
         }
@@ -90,11 +92,13 @@ impl State {
     pub fn add_throttling(&mut self, cpu: u32, time: std::ops::Range<u64>) {
         let losses = &mut self.losses;
         let last_tick = losses.last_ticks.get_mut(cpu as usize).and_then(Option::take);
-        let (Some((_, value, identity)), Some(event)) =
-            (last_tick.filter(|(at, ..)| time.contains(at)), losses.tick_event)
-        else {
-            return;
+        // That tick may have found the ring full.
+        let is_overflowing = || losses.pending.iter().any(|lost| lost.reason == packed::LOSS_RING_FULL);
+        let loser = match last_tick.filter(|(at, ..)| time.contains(at)) {
+            Some((_, value, identity)) => Some((value, identity)),
+            None => is_overflowing().then(|| (1, Rc::clone(&losses.nobody))),
         };
+        let Some(((value, identity), event)) = loser.zip(losses.tick_event) else { return };
         let nanos = losses.throttled_nanos + (time.end - time.start) * value;
         losses.throttled_nanos = nanos % losses.period_nanos;
         let unix_nanos = time.end.wrapping_add(self.timeline.clock.unix_offset());
@@ -108,19 +112,14 @@ impl State {
     }
 
     /// `None` for a process that is not to be in the profile.
-    fn loser(&mut self, header: &SampleHeader, reason: LossReason) -> Option<Rc<Identity>> {
+    fn loser(&mut self, header: &SampleHeader) -> Option<Rc<Identity>> {
         let is_replaced = self.processes.get(header.pid).is_some_and(|process| {
             process.executed_at > header.time
                 || process.generation.is_some_and(|known| known != header.generation)
         });
         // Without its cgroups nobody can say whether it has opted out, so it is not named.
-        if header.cgroup_key == 0 {
-            let process = self.processes.get(header.pid).filter(|_| !is_replaced);
-            let known =
-                process.map(|process| Rc::clone(&process.identity)).filter(|identity| identity.is_placed());
-            // The other losses are also noted for processes that the kernel side leaves out.
-            let is_admitted = reason == LossReason::RingFull || header.pid == 0;
-            return known.or_else(|| is_admitted.then(Identity::nobody));
+        if !self.gate.cgroups.knows(header.cgroup_key) {
+            return Some(Rc::clone(&self.losses.nobody));
         }
         let sample = RawSample {
             header,

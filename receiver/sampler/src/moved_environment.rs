@@ -39,8 +39,10 @@ pub fn read(pid: u32, first_address: Option<u64>) -> Option<Vec<u8>> {
 
 /// The address of the C library's `environ`, of which a program may have its own copy.
 fn environ_variable(pid: u32) -> Option<u64> {
-    let (snapshot, root, clock) = (procfs::snapshot(pid, pid, 0)?, Root::of_task(pid, None)?, Clock::default());
-    let is_program = |mmap: &&Mmap| snapshot.executable.as_deref() == Some(procfs::without_deleted(&mmap.path));
+    let (snapshot, root, clock) =
+        (procfs::snapshot(pid, pid, 0)?, Root::of_task(pid, None)?, Clock::default());
+    let is_program =
+        |mmap: &&Mmap| snapshot.executable.as_deref() == Some(procfs::without_deleted(&mmap.path));
     let is_library = |mmap: &&Mmap| {
         let name = mmap.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
         C_LIBRARIES.iter().any(|start| name.starts_with(start))

@@ -115,8 +115,7 @@ impl PerfMaps {
 impl State {
     pub fn close_perf_maps(&mut self) {
         for pid in self.timeline.with_open_maps.drain(..) {
-            if let Some(map) = self.processes.get_mut(pid).and_then(|process| process.perf_map.as_mut())
-            {
+            if let Some(map) = self.processes.get_mut(pid).and_then(|process| process.perf_map.as_mut()) {
                 map.file = None;
             }
         }

@@ -14,9 +14,9 @@ use stacktap_memory::Share;
 use crate::address_space::{AddressSpace, Region};
 use crate::attachment::Hosted;
 use crate::identity::Identity;
+use crate::opening::refresh_root;
 use crate::patience::Patience;
 use crate::perf_maps::PerfMap;
-use crate::opening::refresh_root;
 use crate::timeline::Timeline;
 use crate::traces::Publisher;
 use crate::{SECOND, procfs};
@@ -91,12 +91,7 @@ impl Process {
         Self::new(Identity::new(pid, name.into(), None), AddressSpace::default(), None, now)
     }
 
-    fn read_from_proc(
-        &mut self,
-        tid: u32,
-        timeline: &mut Timeline,
-        tables: &mut TableStore,
-    ) -> bool {
+    fn read_from_proc(&mut self, tid: u32, timeline: &mut Timeline, tables: &mut TableStore) -> bool {
         let Some(identity) = self.rescan(tid, 0, self.last_active, timeline, tables) else { return false };
         self.identity = identity;
         self.pin_root();
@@ -337,7 +332,7 @@ fn update(process: &mut Process, change: Change, time: u64, tables: &mut TableSt
             if mmap.file.inode != 0 {
                 process.publisher.note_new_file();
             }
-            if process.space.insert(Region::new(mmap, Some(time), process.root.clone()), time) {
+            if process.space.insert(Region::new(mmap, Some(time), process.root.as_ref()), time) {
                 tables.remove_mappings(identity.pid);
             }
         }

@@ -51,7 +51,9 @@ fn read(
     let environment = match program.environment.get() {
         Some(environment) => Arc::clone(environment),
         None => {
-            let block = sample.environment().or_else(|| if_current(pid, procfs::start_up_file(pid, tid, "environ")))?;
+            let block = sample
+                .environment()
+                .or_else(|| if_current(pid, procfs::start_up_file(pid, tid, "environ")))?;
             let moved = match moved_environment::is_intact(&block) {
                 true => Some(Vec::new()),
                 // A worker may have ended by now, but not the process that it was forked from.
@@ -59,8 +61,13 @@ fn read(
                     .into_iter()
                     .find_map(|(pid, address)| if_current(pid, moved_environment::read(pid, address))),
             };
+            // Only its exec could tell its service otherwise, so the next sample tries again.
+            if moved.is_none() && program.service.borrow().is_none() {
+                return None;
+            }
             // The first of a repeated variable is the one that counts.
-            let parts = [&program.service_variables.borrow()[..], moved.as_deref().unwrap_or_default(), &block];
+            let parts =
+                [&program.service_variables.borrow()[..], moved.as_deref().unwrap_or_default(), &block];
             let environment = Arc::new(discovery.environment(&parts.concat()));
             if moved.is_some() {
                 let _ = program.environment.set(Arc::clone(&environment));
@@ -68,7 +75,8 @@ fn read(
             environment
         }
     };
-    let words = discovery.wants_command_line().then(|| if_current(pid, procfs::start_up_file(pid, tid, "cmdline")));
+    let words =
+        discovery.wants_command_line().then(|| if_current(pid, procfs::start_up_file(pid, tid, "cmdline")));
     Some(StartUp { environment, command_line: words.flatten().and_then(command_line) })
 }
 

@@ -270,9 +270,7 @@ impl Traces {
 impl State {
     pub fn look_at_publishers(&mut self) {
         while let Some(LiveMemory { pid, tid }) = self.traces.due.pop() {
-            let Some(process) =
-                self.processes.get_mut(pid).filter(|process| !process.is_gone())
-            else {
+            let Some(process) = self.processes.get_mut(pid).filter(|process| !process.is_gone()) else {
                 continue;
             };
             let wants_spans =

@@ -24,7 +24,11 @@ impl Contender {
             // It attaches to tracepoints by name. The mount is private to this run.
             shell("mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing");
         }
-        [Self::Stacktap].into_iter().chain(reference.map(Self::Reference)).chain(baseline.map(Self::Baseline)).collect()
+        [Self::Stacktap]
+            .into_iter()
+            .chain(reference.map(Self::Reference))
+            .chain(baseline.map(Self::Baseline))
+            .collect()
     }
 
     pub fn name(&self) -> &'static str {
@@ -39,7 +43,9 @@ impl Contender {
     pub fn start(&self, rate: u32) -> Running {
         let interval = format!("{}s", EXPORT_INTERVAL.as_secs());
         let run = |path: &str| {
-            Agent::configure(&format!("frequency: {rate}, collection_interval: {interval}, group_by: thread"));
+            Agent::configure(&format!(
+                "frequency: {rate}, collection_interval: {interval}, group_by: thread"
+            ));
             Running::start(&mut command(&[path, "run", "--config", "stacktap.yaml"]))
         };
         match self {

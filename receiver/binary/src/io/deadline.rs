@@ -4,7 +4,7 @@
 //! in which a call is stuck fails at once until that call returns, and other lanes go on.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -38,6 +38,8 @@ struct Helper {
 struct HelperState {
     thread_id: AtomicI32,
     lane: AtomicU64,
+    /// The lane is a file system that is not a disk, but mostly lies on one.
+    is_layered: AtomicBool,
 }
 
 struct Stall {
@@ -78,9 +80,9 @@ impl Stalls {
     }
 
     /// How long a call may stay blocked in this lane.
-    fn longest_wait(&self, lane: u64) -> Duration {
+    fn longest_wait(&self, lane: u64, is_on_disk: bool) -> Duration {
         let (first, least) =
-            if is_disk(lane) { (DEADLINE, LEAST_WAIT_FOR_DISK) } else { (FIRST_WAIT, LEAST_WAIT) };
+            if is_on_disk { (DEADLINE, LEAST_WAIT_FOR_DISK) } else { (FIRST_WAIT, LEAST_WAIT) };
         if self.past.iter().any(|(other, time)| *other == lane && time.elapsed() < PROBATION) {
             return least;
         }
@@ -116,6 +118,11 @@ pub(super) fn change_lane(lane: u64) -> Result<()> {
     Ok(())
 }
 
+/// For a running call: overlayfs and btrfs get the time that a disk does.
+pub(super) fn note_layered(is_layered: bool) {
+    OWN_STATE.with(|state| state.get().map(|state| state.is_layered.store(is_layered, Ordering::Relaxed)));
+}
+
 /// Closing a file waits for its server, and closing the last file of a detached mount tears that down.
 pub fn drop_within_deadline(lane: u64, value: impl Send + 'static) {
     if OWN_STATE.try_with(|state| state.get().is_some()).unwrap_or(false) {
@@ -137,6 +144,7 @@ fn run<T: Send + 'static>(lane: u64, call: impl FnOnce() -> Result<T> + Send + '
     };
     let ((reply, result), start) = (mpsc::sync_channel(1), Instant::now());
     helper.state.lane.store(lane, Ordering::Relaxed);
+    helper.state.is_layered.store(false, Ordering::Relaxed);
     let _ = helper.jobs.send(Box::new(move || {
         ABANDONED_AT.set(Some(Instant::now() + DEADLINE + GRACE));
         drop(reply.send(call()));
@@ -189,7 +197,8 @@ impl Helper {
     /// The lane of a call that is to be given up. Only the deadline ends one that is working, or waiting for a CPU.
     fn stuck_in(&self, waited: Duration) -> Option<u64> {
         let lane = self.state.lane.load(Ordering::Relaxed);
-        let is_overdue = waited >= stalls().longest_wait(lane);
+        let is_on_disk = is_disk(lane) || self.state.is_layered.load(Ordering::Relaxed);
+        let is_overdue = waited >= stalls().longest_wait(lane, is_on_disk);
         (waited >= DEADLINE || (is_overdue && self.is_blocked())).then_some(lane)
     }
 
@@ -212,7 +221,7 @@ mod tests {
             assert!(matches!(within_deadline(lane, || Ok(1)), Err(Error::Stalled)));
             releases.push(release);
         }
-        assert_eq!(stalls().longest_wait(0), LEAST_WAIT);
+        assert_eq!(stalls().longest_wait(0, false), LEAST_WAIT);
         assert_eq!(within_deadline(u64::MAX, || Ok(2)).unwrap(), 2);
         assert!(within_deadline(u64::MAX, move || change_lane(u64::MAX - 1)).is_err());
 

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::ReadWriteFlags;
 
-use super::deadline::{change_lane, drop_within_deadline};
+use super::deadline::{change_lane, drop_within_deadline, note_layered};
 use super::status::Status;
 use super::{Root, Stamp, within_deadline};
 use crate::error::Result;
@@ -48,6 +48,7 @@ impl OpenFile {
         let status = Status::of(handle, "")?;
         change_lane(status.stamp.device)?;
         let file_system = rustix::fs::fstatfs(handle)?.f_type;
+        note_layered(LAYERED_FILE_SYSTEMS.contains(&file_system));
         if !status.is_regular() || KERNEL_FILE_SYSTEMS.contains(&file_system) {
             return Err(io::Error::other("not a regular file").into());
         }
@@ -139,7 +140,9 @@ impl OpenFile {
         // In pieces, so that the deadline bounds a stall and not the size of a read.
         for (index, piece) in out.chunks_mut(1 << 20).enumerate() {
             let (file, mut bytes) = (Arc::clone(self.file()), vec![0; piece.len()]);
+            let is_layered = self.is_layered();
             let read = move || {
+                note_layered(is_layered);
                 Ok(file.read_exact_at(&mut bytes, offset + ((index as u64) << 20)).map(|()| bytes)?)
             };
             piece.copy_from_slice(&within_deadline(self.stamp().device, read)?);

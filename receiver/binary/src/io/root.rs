@@ -22,6 +22,16 @@ type Identity = (u64, u64, u64);
 #[derive(Clone)]
 pub struct Root(Arc<OpenRoot>);
 
+/// Gives a root for as long as something else keeps that open.
+#[derive(Clone, Default)]
+pub struct WeakRoot(Weak<OpenRoot>);
+
+impl WeakRoot {
+    pub fn upgrade(&self) -> Option<Root> {
+        self.0.upgrade().map(Root)
+    }
+}
+
 struct OpenRoot {
     /// Only `None` while being dropped.
     folder: Option<OwnedFd>,
@@ -73,8 +83,12 @@ impl Root {
         Some(root)
     }
 
+    pub fn downgrade(&self) -> WeakRoot {
+        WeakRoot(Arc::downgrade(&self.0))
+    }
+
     /// Whether `link` leads to this root. `None` if it leads nowhere.
-    pub fn is_behind(&self, link: &str) -> Option<bool> {
+    fn is_behind(&self, link: &str) -> Option<bool> {
         Status::of(rustix::fs::CWD, link).ok().map(|status| identity_of(&status) == self.0.identity)
     }
 

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 pub(crate) struct FileVersion {
     state: Mutex<State>,
     has_changed: AtomicBool,
+    has_stalled: AtomicBool,
 }
 
 struct State {
@@ -25,7 +26,7 @@ impl FileVersion {
     pub fn new(file: OpenFile) -> Self {
         let (status, file) = (file.status(), Arc::new(file));
         let state = State { status, held: Arc::downgrade(&file), own: Some(file) };
-        Self { state: Mutex::new(state), has_changed: AtomicBool::new(false) }
+        Self { state: Mutex::new(state), has_changed: false.into(), has_stalled: false.into() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -78,7 +79,15 @@ impl FileVersion {
     }
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.hold().filter(|_| !self.has_changed()).ok_or(Error::Stalled)?.read_at(offset, out)
+        let file = self.hold().filter(|_| !self.has_changed()).ok_or(Error::Stalled)?;
+        file.read_at(offset, out).inspect_err(|error| {
+            self.has_stalled.fetch_or(matches!(error, Error::Stalled), Ordering::Relaxed);
+        })
+    }
+
+    /// Whether a read has ever been given up.
+    pub fn has_stalled(&self) -> bool {
+        self.has_stalled.load(Ordering::Relaxed)
     }
 }
 

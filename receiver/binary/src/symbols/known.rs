@@ -54,6 +54,13 @@ impl KnownNames {
         function.code.contains(&address).then_some(function)
     }
 
+    /// An address in each function, and each that has lines, in order.
+    pub fn addresses(&self) -> Vec<u64> {
+        let mut addresses: Vec<_> = self.functions.keys().chain(self.lines.keys()).copied().collect();
+        addresses.sort_unstable();
+        addresses
+    }
+
     pub fn has_lines_at(&self, address: u64) -> bool {
         self.lines.contains_key(&address)
     }

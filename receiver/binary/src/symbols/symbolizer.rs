@@ -137,7 +137,9 @@ impl Symbolizer {
             && stripped.is_unchanged()
         {
             let _ = stripped.borrowed.set(symbols);
-            self.take(stripped);
+            // The file may be closed by the time that its frames are asked for.
+            let addresses = self.take(stripped).map(|file| file.known.addresses());
+            self.learn(stripped, &addresses.unwrap_or_default());
         }
     }
 

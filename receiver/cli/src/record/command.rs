@@ -64,6 +64,7 @@ impl Subjects {
         let Some((program, arguments)) = command.split_first() else { return Ok(()) };
         let mut command = Command::new(program);
         command.args(arguments);
+        crate::process::restore_descriptor_limit(&mut command);
         if is_stdout_taken {
             command.stdout(io::stderr());
         }

@@ -131,6 +131,7 @@ impl Arguments {
         options.discovery.targets.include = self.selection.rules();
         // To name a target is to override its opt-out.
         options.discovery.targets.honours_opt_out = self.selection.is_empty();
+        options.discovery.chooses_own_pod = true;
         // Someone is waiting for this one profile, so detail and promptness count for more than cost.
         (options.symbols.demangle, options.symbols.dwarf, options.symbols.cache_bytes) =
             (self.demangle, !self.no_dwarf, 4 << 30);
@@ -159,6 +160,7 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let mut signals = StopSignals::new()?.or_hang_up()?;
     let options = arguments.sampler_options(&subjects.pids());
     let handover = options.discovery.handover.clone();
+    process::raise_descriptor_limit();
     let mut sampler = Sampler::start(options)?;
     if let Err(failure) =
         subjects.launch(&arguments.command, user.as_ref(), output.is_stdout(), sampler.prober())
@@ -167,8 +169,6 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
         // As a shell does.
         return Ok(ExitCode::from(if failure.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }));
     }
-    // After the launch, so that the command keeps the limit that it would have had.
-    process::raise_descriptor_limit();
 
     let progress = progress_bar();
     let (mut profile, mut ticks) = (Profile::default(), interval(PROGRESS_PERIOD));

@@ -2,6 +2,7 @@
 
 use std::error::Error as _;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use bollard::errors::Error;
@@ -90,8 +91,15 @@ impl Socket {
             }
             // Only Docker makes cgroups that do not name it.
             (Origin::Usual(Engine::Docker), _, None) if state.exists() => state.join(id).exists(),
-            (Origin::Usual(own), _, None) => own == Engine::Docker && has_answered,
+            (Origin::Usual(own), _, None) => own == Engine::Docker && (has_answered || self.is_mounted()),
         }
+    }
+
+    /// Then the agent is in a container that was given this socket, and cannot see the daemon's state.
+    fn is_mounted(&self) -> bool {
+        let path = Path::new(self.endpoint.trim_start_matches("unix://"));
+        let device = |path: &Path| path.metadata().ok().map(|status| status.dev());
+        device(path).zip(path.parent().and_then(device)).is_some_and(|(own, folder)| own != folder)
     }
 
     pub fn remedy(&self) -> &'static str {

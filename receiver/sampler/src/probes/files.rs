@@ -193,7 +193,7 @@ fn refusal(path: &Path, error: &std::io::Error) -> Problem {
         _ => "put it on a local file system, and leave fs.leases-enable at 1",
     };
     let path = path.display();
-    Problem::Lasting(format!(
+    Problem::Unguarded(format!(
         "{path} cannot be guarded against writers, since it has no lease ({error}): {remedy}"
     ))
 }

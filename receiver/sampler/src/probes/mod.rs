@@ -53,6 +53,8 @@ pub struct ProbeOptions {
 enum Problem {
     Passing(String),
     Lasting(String),
+    /// The file cannot be leased, which is no mistake in the event.
+    Unguarded(String),
 }
 
 impl Problem {
@@ -137,7 +139,11 @@ impl Follower {
                     tracing::warn!("{} must wait: {reason}", processes.files.wanted[index].name);
                     return Ok(());
                 }
-                Err(Problem::Lasting(reason)) => refusal = Some(reason),
+                Err(Problem::Unguarded(reason)) if !requires_file => {
+                    tracing::warn!("cannot sample {}: {reason}", processes.files.wanted[index].name);
+                    return Ok(());
+                }
+                Err(Problem::Lasting(reason) | Problem::Unguarded(reason)) => refusal = Some(reason),
             }
         }
         let wanted = &processes.files.wanted[index];

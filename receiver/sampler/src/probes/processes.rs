@@ -209,11 +209,13 @@ impl Processes {
             }
         }
         let mut is_unsettled = verdicts.contains(&Verdict::Undecided);
-        if !verdicts.contains(&Verdict::Included) {
-            return Some(is_unsettled);
-        }
-
         let Some(snapshot) = procfs::snapshot(task.pid, task.thread, 0) else { return Some(true) };
+        if !verdicts.contains(&Verdict::Included) {
+            // A later mapping is noticed, so one that has none of the files needs no watching.
+            let maps_one = found.iter().flatten().any(|found| found.likeness.is_in(&snapshot.mappings));
+            return (maps_one || !inherited.is_empty() || process.standing.subject.is_target)
+                .then_some(is_unsettled);
+        }
         // A named process has its probes before it loads a library, so that no call is missed.
         let is_ahead: Vec<_> = self
             .files
@@ -256,7 +258,9 @@ impl Processes {
             is_unsettled |= matches!(problem, Problem::Passing(_));
             match problem {
                 Problem::Passing(_) if !(DELAY_TO_WARN..LAST_DELAY).contains(&process.delay) => {}
-                Problem::Passing(reason) | Problem::Lasting(reason) => self.warn(index, task.pid, reason),
+                Problem::Passing(reason) | Problem::Lasting(reason) | Problem::Unguarded(reason) => {
+                    self.warn(index, task.pid, reason)
+                }
             }
         }
         is_concerned.then_some(is_unsettled)
