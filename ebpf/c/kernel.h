@@ -111,6 +111,15 @@ struct inode {
 
 struct file {
 	struct inode *f_inode;
+	void *private_data;
+};
+
+struct fdtable {
+	struct file **fd;
+};
+
+struct files_struct {
+	struct fdtable *fdt;
 };
 
 struct mm_struct {
@@ -131,12 +140,9 @@ struct bpf_ksym {
 	unsigned long start, end;
 	char name[128];
 	struct list_head lnode;
-	_Bool prog;
 };
 
 struct bpf_prog_aux {
-	u32 func_cnt;
-	struct bpf_prog **func;
 	struct bpf_ksym ksym;
 };
 
@@ -232,6 +238,7 @@ struct task_struct {
 	void *stack;
 	unsigned int flags;
 	struct mm_struct *mm;
+	struct files_struct *files;
 	struct task_struct *real_parent;
 	struct task_struct *group_leader;
 	struct pid *thread_pid;

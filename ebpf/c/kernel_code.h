@@ -2,16 +2,10 @@
 #pragma once
 #include "state.h"
 
-#define MAX_FUNCTIONS 256
-#define MAX_TRAMPOLINES_IN_A_ROW 32
+#define SYMBOLS_AT_ONCE 256
 #define MAX_GENERATED_BYTES (64 << 20)
 
-struct each_program {
-	void *meta;
-	struct bpf_prog *program;
-};
-
-// Returns 0 if there is no symbol at this address, as at the head of the kernel's list of them.
+// The head of the kernel's list lies among the symbols, and is none.
 GLOBAL int send_symbol(u64 address)
 {
 	struct bpf_ksym *symbol = (void *)address;
@@ -23,44 +17,40 @@ GLOBAL int send_symbol(u64 address)
 	record->kind = RECORD_GENERATED_SYMBOL;
 	record->address = start;
 	record->length = length;
-	if (read_kernel_string(record->name, sizeof record->name, symbol->name) < 4 ||
-	    *(u32 *)record->name != ('b' | 'p' << 8 | 'f' << 16 | '_' << 24)) {
+	if (read_kernel_string(record->name, sizeof record->name, symbol->name) >= 4 &&
+	    *(u32 *)record->name == ('b' | 'p' << 8 | 'f' << 16 | '_' << 24))
+		ring_submit(record, RING_NO_WAKEUP);
+	else
 		ring_discard(record, RING_NO_WAKEUP);
-		return 0;
-	}
-	ring_submit(record, RING_NO_WAKEUP);
-	return 1;
-}
-
-// One list has the symbols of programs and of trampolines, so each trampoline follows some program.
-GLOBAL int send_function(u64 program)
-{
-	struct bpf_prog_aux *details = KERNEL(((struct bpf_prog *)program)->aux);
-	struct bpf_ksym *symbol = &details->ksym;
-
-	for (int count = 0; count <= MAX_TRAMPOLINES_IN_A_ROW && send_symbol((u64)symbol); count++) {
-		symbol = (void *)KERNEL(symbol->lnode.next) - FIELD_OFFSET(struct bpf_ksym, lnode);
-		if (KERNEL(symbol->prog))
-			break;
-	}
 	return 0;
 }
 
-SECTION("iter/bpf_prog") int on_each_program(struct each_program *context)
+// Returns the symbol to go on with, or 0 once the list has come round to `first`.
+GLOBAL u64 send_symbols(u64 symbol, u64 first)
 {
-	struct bpf_prog *program;
+	for (int count = 0; count < SYMBOLS_AT_ONCE; count++) {
+		u64 next = (u64)KERNEL(((struct bpf_ksym *)symbol)->lnode.next);
 
-	// As a plain address, so that the verifier lets it be passed on.
-	if (read_kernel(&program, sizeof program, &context->program) || !program)
-		return 0;
+		send_symbol(symbol);
+		symbol = next - FIELD_OFFSET(struct bpf_ksym, lnode);
+		if (!next || symbol == first)
+			return 0;
+	}
+	return symbol;
+}
 
+// Never attached. The agent runs it with its own descriptor, which leads to its own place in that list.
+SECTION("raw_tracepoint/none") int list_kernel_code(u64 *arguments)
+{
+	struct task_struct *task = current_task();
+	struct files_struct *files = KERNEL(task->files);
+	struct fdtable *table = KERNEL(files->fdt);
+	struct file **descriptors = KERNEL(table->fd), *file = KERNEL(descriptors[arguments[0]]);
+	struct bpf_prog *program = KERNEL(file->private_data);
 	struct bpf_prog_aux *details = KERNEL(program->aux);
-	struct bpf_prog **functions = KERNEL(details->func);
-	u32 count = KERNEL(details->func_cnt);
+	u64 first = (u64)&details->ksym, symbol = first;
 
-	send_function((u64)program);
-	// The first of its functions is the program itself.
-	for (u32 index = 1; index < MAX_FUNCTIONS && index < count; index++)
-		send_function((u64)KERNEL(functions[index]));
+	for (int count = 0; count < SYMBOLS_AT_ONCE && symbol; count++)
+		symbol = send_symbols(symbol, first);
 	return 0;
 }

@@ -1,13 +1,11 @@
 //! Has the kernel side list the eBPF code that is loaded, with its sizes.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 
-use aya::programs::{Iter, ProgramFd};
-use aya::{Btf, Ebpf};
-use aya_obj::generated::bpf_attach_type::BPF_TRACE_ITER;
-use aya_obj::generated::bpf_cmd::{self, BPF_ITER_CREATE, BPF_LINK_CREATE};
+use aya::Ebpf;
+use aya::programs::{ProgramFd, RawTracePoint};
+use aya_obj::generated::{bpf_attr, bpf_cmd};
 
 use crate::Error;
 use crate::programs::program;
@@ -18,25 +16,22 @@ pub(crate) struct KernelCode(ProgramFd);
 
 impl KernelCode {
     pub fn load(ebpf: &mut Ebpf) -> Result<Self, Error> {
-        let btf = Btf::from_sys_fs().map_err(Error::aya(LOAD))?;
-        let lister: &mut Iter = program(ebpf, "on_each_program")?;
-        lister.load("bpf_prog", &btf).map_err(Error::aya(LOAD))?;
+        let lister: &mut RawTracePoint = program(ebpf, "list_kernel_code")?;
+        lister.load().map_err(Error::aya(LOAD))?;
         lister.fd().map_err(Error::aya(LOAD))?.try_clone().map(Self).map_err(Error::io(LOAD))
     }
 
-    /// The symbols come through the ring. aya can run an iterator only while it has the whole object.
+    /// The symbols come through the ring.
     pub fn list(&self) -> io::Result<()> {
-        let link = bpf(BPF_LINK_CREATE, [self.0.as_fd().as_raw_fd() as u32, 0, BPF_TRACE_ITER as u32])?;
-        let mut programs = File::from(bpf(BPF_ITER_CREATE, [link.as_raw_fd() as u32, 0, 0])?);
-        // The program writes nothing, so one read runs it for all.
-        programs.read(&mut [0; 8]).map(drop)
+        let descriptor = self.0.as_fd().as_raw_fd() as u64;
+        // SAFETY: the attributes are integers, and their only address is that of a local with the stated size.
+        let result = unsafe {
+            let mut attributes: bpf_attr = std::mem::zeroed();
+            attributes.test.prog_fd = descriptor as u32;
+            attributes.test.ctx_in = (&raw const descriptor) as u64;
+            attributes.test.ctx_size_in = size_of_val(&descriptor) as u32;
+            libc::syscall(libc::SYS_bpf, bpf_cmd::BPF_PROG_TEST_RUN as u32, &mut attributes, size_of::<bpf_attr>())
+        };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
-}
-
-/// For the commands that take a few numbers, and return a descriptor.
-fn bpf(command: bpf_cmd, attributes: [u32; 3]) -> io::Result<OwnedFd> {
-    // SAFETY: the kernel reads only the stated size of the attributes, which hold no pointer.
-    let fd = unsafe { libc::syscall(libc::SYS_bpf, command as u32, &attributes, size_of_val(&attributes)) };
-    // SAFETY: the call above has just returned this descriptor.
-    (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as i32) }).ok_or_else(io::Error::last_os_error)
 }
