@@ -30,7 +30,12 @@ impl KernelCode {
             attributes.test.prog_fd = descriptor as u32;
             attributes.test.ctx_in = (&raw const descriptor) as u64;
             attributes.test.ctx_size_in = size_of_val(&descriptor) as u32;
-            libc::syscall(libc::SYS_bpf, bpf_cmd::BPF_PROG_TEST_RUN as u32, &mut attributes, size_of::<bpf_attr>())
+            libc::syscall(
+                libc::SYS_bpf,
+                bpf_cmd::BPF_PROG_TEST_RUN as u32,
+                &mut attributes,
+                size_of::<bpf_attr>(),
+            )
         };
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }

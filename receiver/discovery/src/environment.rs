@@ -1,5 +1,7 @@
 //! The little that is kept of a process's environment.
 
+use std::ffi::CStr;
+
 use percent_encoding::percent_decode_str;
 
 use crate::selection::{Pairs, Selection, bounded};
@@ -16,14 +18,21 @@ pub struct Environment {
 impl Environment {
     /// `block` is `NAME=value` entries, each ending in NUL.
     pub(crate) fn parse(block: &[u8], selection: &Selection) -> Self {
-        let variables = || {
-            block.split(|&byte| byte == 0).filter_map(|entry| {
-                let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
-                Some((str::from_utf8(name).ok()?, &value[1..]))
-            })
+        // This runs for each new process, which mostly has none of them.
+        let (mut rest, mut variables) = (block, Vec::new());
+        while !rest.is_empty() {
+            let entry = CStr::from_bytes_until_nul(rest).map_or(rest, CStr::to_bytes);
+            rest = rest.get(entry.len() + 1..).unwrap_or_default();
+            if (entry.starts_with(b"OTEL_") || !selection.is_empty())
+                && let Some(end) = entry.iter().position(|&byte| byte == b'=')
+                && let Ok(name) = str::from_utf8(&entry[..end])
+            {
+                variables.push((name, &entry[end + 1..]));
+            }
+        }
+        let variable = |wanted| {
+            variables.iter().find(|&&(name, _)| name == wanted).map(|&(_, value)| value.trim_ascii())
         };
-        let variable =
-            |wanted| variables().find(|&(name, _)| name == wanted).map(|(_, value)| value.trim_ascii());
         let resource = variable("OTEL_RESOURCE_ATTRIBUTES")
             .and_then(|list| key_value_list(str::from_utf8(list).ok()?))
             .unwrap_or_default();
@@ -35,7 +44,7 @@ impl Environment {
         });
         service[0] =
             variable("OTEL_SERVICE_NAME").filter(|name| !name.is_empty()).map(bounded).or(service[0].take());
-        Self { service, variables: selection.keep(variables()) }
+        Self { service, variables: selection.keep(variables) }
     }
 }
 

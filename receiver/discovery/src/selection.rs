@@ -44,6 +44,10 @@ impl Selection {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.exported.is_empty() && self.consulted.is_empty()
+    }
+
     fn is_exported(&self, key: &str) -> bool {
         self.exported.iter().any(|glob| glob.matches(key))
     }

@@ -1,7 +1,7 @@
 //! The files that samples have hit, and how long each stays open.
 //!
 //! An open file keeps its mount busy and its space taken. So it is closed a second after its last
-//! sample, unless a process that still runs holds it just as firmly, and the next sample opens it again.
+//! sample, unless something else holds it just as firmly, and the next sample opens it again.
 //! Each root has entries of its own: what one container says of a file never reaches another.
 
 use std::cell::Cell;
@@ -26,7 +26,8 @@ use crate::code::{Code, Source};
 use crate::opening::{CLOCK_SLACK, open_mapped, refresh_root};
 
 const KEEP_OPEN: u64 = SECOND;
-const KEEP_OPEN_FOR_PROCESS: u64 = 60 * SECOND;
+/// For a file that something else holds too.
+const KEEP_OPEN_IF_HARMLESS: u64 = 20 * SECOND;
 const MAX_OPEN: usize = 2048;
 /// What is known of a file that no process maps is kept this long, for the next run of the same program.
 const KEEP_UNUSED: u64 = 30 * SECOND;
@@ -60,7 +61,8 @@ struct Entry {
     /// A process cannot unmap its program, so that is never open for longer than the process has it.
     is_program: bool,
     is_served: bool,
-    next_check: Cell<u64>,
+    /// When its files are next looked at, unless its root or its process ends before that.
+    next_check: Cell<(u64, [bool; 2])>,
 }
 
 pub struct Files {
@@ -257,7 +259,7 @@ impl Files {
             is_on_root_mount,
             is_program,
             is_served,
-            next_check: Cell::new(0),
+            next_check: Cell::default(),
         };
         if root.is_some() {
             self.arrange_loans(&version, &entry, &root);
@@ -325,9 +327,7 @@ impl Files {
     pub fn close_idle(&mut self, now: u64) {
         for entry in self.entries.values().filter(|entry| entry.code.is_open.get()) {
             let idle = now.saturating_sub(entry.code.used_at.get());
-            if idle > KEEP_OPEN
-                && (idle > KEEP_OPEN_FOR_PROCESS || !entry.is_held_by_process(&self.own_root, now))
-            {
+            if idle > KEEP_OPEN && (idle > KEEP_OPEN_IF_HARMLESS || !entry.is_harmless(&self.own_root, now)) {
                 entry.code.release();
             }
         }
@@ -357,16 +357,19 @@ impl Entry {
         Rc::strong_count(&self.code) > 1
     }
 
-    /// Nothing reports that a library was unloaded, and no process has a debug file. Holding those does no harm
-    /// while they have a name on a root's own mount, which is held in any case.
-    fn is_held_by_process(&self, own_root: &Option<Root>, now: u64) -> bool {
-        let is_harmless = || {
-            self.next_check.set(now + SECOND / 2);
-            let root = self.root.upgrade();
-            let roots: Vec<_> = root.iter().chain(own_root).collect();
-            self.code.executable().is_none_or(|executable| executable.lies_in(&roots, self.is_program))
-        };
-        self.is_mapped() && !self.is_served && (now < self.next_check.get() || is_harmless())
+    /// A file that still has its name takes its space in any case, and a root holds its own mount. Nothing
+    /// reports that a library was unloaded, but a process does hold its program.
+    fn is_harmless(&self, own_root: &Option<Root>, now: u64) -> bool {
+        let (root, is_running) = (self.root.upgrade(), self.is_program && self.is_mapped());
+        let state = [root.is_some(), is_running];
+        let (due, last_state) = self.next_check.get();
+        if now < due && state == last_state {
+            return true;
+        }
+        self.next_check.set((now + SECOND, state));
+        let roots: Vec<_> = root.iter().chain(own_root).collect();
+        !self.is_served
+            && self.code.executable().is_none_or(|executable| executable.lies_in(&roots, is_running))
     }
 }
 

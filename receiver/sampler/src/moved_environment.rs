@@ -3,6 +3,7 @@
 //! Servers such as nginx and PostgreSQL first move it to the heap. Some put the new addresses in the
 //! kernel's list on the stack, and others in a list of their own, to which `environ` points.
 
+use std::ffi::CStr;
 use std::ops::Range;
 
 use stacktap_binary::{Executable, Faults, Root, within_deadline};
@@ -21,7 +22,13 @@ const C_LIBRARIES: [&[u8]; 3] = [b"libc.so", b"libc-", b"ld-musl"];
 
 /// A title is padded with NULs or spaces.
 pub fn is_intact(block: &[u8]) -> bool {
-    block.split_inclusive(|&byte| byte == 0).all(|entry| entry.contains(&b'=') && entry.ends_with(&[0]))
+    let mut rest = block;
+    while let Ok(entry) = CStr::from_bytes_until_nul(rest)
+        && entry.to_bytes().contains(&b'=')
+    {
+        rest = &rest[entry.count_bytes() + 1..];
+    }
+    rest.is_empty()
 }
 
 /// Gives `NAME=value` entries that each end in NUL. `None` if the process has ended, or if it never had its

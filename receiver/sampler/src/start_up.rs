@@ -66,9 +66,10 @@ fn read(
                 return None;
             }
             // The first of a repeated variable is the one that counts.
-            let parts =
-                [&program.service_variables.borrow()[..], moved.as_deref().unwrap_or_default(), &block];
-            let environment = Arc::new(discovery.environment(&parts.concat()));
+            let earlier =
+                [&program.service_variables.borrow()[..], moved.as_deref().unwrap_or_default()].concat();
+            let block = if earlier.is_empty() { block } else { [earlier, block].concat() };
+            let environment = Arc::new(discovery.environment(&block));
             if moved.is_some() {
                 let _ = program.environment.set(Arc::clone(&environment));
             }
