@@ -49,6 +49,21 @@ fn compile_kernel_side(clang: &str, architecture: &str, source: &str, object: &P
         .status()
         .unwrap_or_else(|error| panic!("cannot run `{clang}` ({error}): install clang 14 or later"));
     assert!(status.success(), "clang could not compile the eBPF programs");
+    if env::var("DEBUG").is_ok_and(|level| level == "false") {
+        drop_line_table(object);
+    }
+}
+
+/// aya gives each function room for the whole table, which would be the peak of the agent's memory. Only the
+/// verifier's log uses it, so a build with debug information keeps it.
+fn drop_line_table(object: &Path) {
+    // The magic number, version, flags and size of the header of `.BTF.ext`.
+    const HEADER: [u8; 8] = [0x9f, 0xeb, 1, 0, 32, 0, 0, 0];
+    const LINE_TABLE_SIZE: std::ops::Range<usize> = 20..24;
+    let mut bytes = std::fs::read(object).expect("clang has written the object");
+    let start = bytes.windows(HEADER.len()).position(|window| window == HEADER).expect("it has `.BTF.ext`");
+    bytes[start..][LINE_TABLE_SIZE].fill(0);
+    std::fs::write(object, bytes).expect("OUT_DIR is writable");
 }
 
 #[derive(Debug)]

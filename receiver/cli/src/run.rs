@@ -51,6 +51,7 @@ struct Agent {
     health: Health,
     shutdown_timeout: Duration,
     last_profile: Instant,
+    profile_count: u64,
     /// Set by the stop signal.
     deadline: Option<Instant>,
 }
@@ -142,6 +143,7 @@ impl Agent {
             health,
             shutdown_timeout: config.shutdown_timeout,
             last_profile: Instant::now(),
+            profile_count: 0,
             deadline: None,
         })
     }
@@ -154,6 +156,11 @@ impl Agent {
         drop(profile);
         tracing::debug!("{}", self.sampling.statistics());
         process::release_free_memory();
+        // Much code runs only for the first connection, or the first sight of a program.
+        self.profile_count += 1;
+        if self.profile_count.is_power_of_two() {
+            process::release_code();
+        }
     }
 
     fn reload(&mut self, reread: Reread) {
