@@ -18,7 +18,7 @@ struct clock_watch {
 	// The last tick.
 	struct task_struct *task;
 	u64 sleeps, preemptions;
-	u64 time, took;
+	u64 time, took, was_throttled;
 	// What the scheduler last said.
 	u64 scheduler_time, stolen;
 	u64 skipped_nanos; // in the gaps since then
@@ -58,6 +58,9 @@ INLINE s64 time_skipped(struct clock_watch *watch, struct task_struct *task)
 	u64 sleeps = KERNEL(task->nvcsw), preemptions = KERNEL(task->nivcsw);
 	int was_busy = watch->task == task && watch->sleeps == sleeps && watch->preemptions == preemptions;
 
+	// User space is told how long a throttling lasts, and counts that. The timer then starts anew.
+	if (watch->was_throttled)
+		gap = now - KERNEL(watch->clock->hw.hrtimer._softexpires) + settings.timed_period;
 	if (!was_busy && watch->task && gap <= GAP_PER_HANDLING * watch->took)
 		was_busy = KERNEL(watch->task->nvcsw) == watch->sleeps;
 	watch->task = task;
@@ -133,8 +136,6 @@ GLOBAL int end_watch(u32 event)
 	if (event_settings(event)->kind != EVENT_TICK)
 		return WITH_EVENTS ? note_hidden_tick(watch) : 0;
 	watch->took = monotonic_time() - watch->time;
-	// User space is told how long a throttling lasts, and counts it.
-	if (KERNEL(watch->clock->hw.interrupts) == THROTTLED_INTERRUPTS)
-		watch->task = 0;
+	watch->was_throttled = KERNEL(watch->clock->hw.interrupts) == THROTTLED_INTERRUPTS;
 	return 0;
 }

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use hashbrown::HashMap;
 use stacktap_ebpf::shared::{self as packed, MAX_NESTING, SampleHeader};
 use stacktap_ebpf::{EventSource, Lost, RawSample};
 
@@ -38,8 +39,10 @@ pub struct Losses {
     period_nanos: u64,
     /// By CPU: the time, the value and the process of the last tick.
     last_ticks: Vec<Option<(u64, u64, Rc<Identity>)>>,
-    /// Time for which the clock was throttled, and which is less than a period.
-    throttled_nanos: u64,
+    /// By CPU: when its clock went on after a throttling, until its next tick.
+    resumed_at: HashMap<usize, u64>,
+    /// Time for which clocks were throttled, and which has not been booked yet.
+    throttled_nanos: i64,
     nobody: Rc<Identity>,
 }
 
@@ -52,6 +55,7 @@ impl Losses {
             tick_event: tick_event.map(|index| index as u32),
             period_nanos: options.period_nanos(),
             last_ticks: Vec::new(),
+            resumed_at: HashMap::new(),
             throttled_nanos: 0,
             nobody: Identity::nobody(),
         }
@@ -69,6 +73,11 @@ impl Losses {
     pub fn note_sample(&mut self, header: &SampleHeader, identity: &Rc<Identity>) {
         if Some(header.event) == self.tick_event {
             let cpu = usize::from(header.cpu) / MAX_NESTING as usize;
+            // Some kernels tick at once then, and that tick stands for a whole period too.
+            if let Some(time) = self.resumed_at.remove(&cpu) {
+                self.throttled_nanos -=
+                    ((time + self.period_nanos).saturating_sub(header.time) * header.value) as i64;
+            }
             self.last_ticks.resize(self.last_ticks.len().max(cpu + 1), None);
             self.last_ticks[cpu] = Some((header.time, header.value, Rc::clone(identity)));
         }
@@ -99,16 +108,13 @@ impl State {
             None => is_overflowing().then(|| (1, Rc::clone(&losses.nobody))),
         };
         let Some(((value, identity), event)) = loser.zip(losses.tick_event) else { return };
-        let nanos = losses.throttled_nanos + (time.end - time.start) * value;
-        losses.throttled_nanos = nanos % losses.period_nanos;
+        let period = losses.period_nanos as i64;
+        let nanos = (losses.throttled_nanos + ((time.end - time.start) * value) as i64).max(-period);
+        let ticks = nanos.max(0) / period;
+        losses.throttled_nanos = nanos - ticks * period;
+        losses.resumed_at.insert(cpu as usize, time.end);
         let unix_nanos = time.end.wrapping_add(self.timeline.clock.unix_offset());
-        self.interval.add_loss(
-            &identity,
-            event,
-            LossReason::Throttled,
-            nanos / losses.period_nanos,
-            unix_nanos,
-        );
+        self.interval.add_loss(&identity, event, LossReason::Throttled, ticks as u64, unix_nanos);
     }
 
     /// `None` for a process that is not to be in the profile.
