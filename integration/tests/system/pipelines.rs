@@ -1,6 +1,7 @@
 //! Several pipelines, their processors, and reloads.
 
 use std::fs;
+use std::path::PathBuf;
 
 use stacktap_integration::telemetry::Metrics;
 use stacktap_integration::*;
@@ -89,11 +90,12 @@ fn a_reload_keeps_the_queue_and_a_bad_file_changes_nothing() {
 fn a_changed_receiver_is_restarted_with_no_loss_no_overlap_and_no_leak() {
     isolated(|| {
         let (_spin, collector, agent) = (spinner(), Collector::start(), Agent::start(BRISK));
-        let threads =
-            || shell(&format!("cat /proc/{}/task/*/comm | grep -c stacktap- || true", agent.0.pid()));
-        let (before, rates) = (threads(), [199, 97, 149]);
+        // By id, since a sampler starts some threads only when it needs them.
+        let threads = || shell(&format!("grep -ls stacktap- /proc/{}/task/*/comm || true", agent.0.pid()));
+        let (mut old_threads, rates) = (Vec::new(), [199, 97, 149]);
         for rate in rates {
             if rate != rates[0] {
+                old_threads.extend(threads().lines().map(PathBuf::from));
                 Agent::configure(&format!("frequency: {rate}, collection_interval: 200ms"));
                 agent.reload("the sampler is restarted");
             }
@@ -101,7 +103,8 @@ fn a_changed_receiver_is_restarted_with_no_loss_no_overlap_and_no_leak() {
                 collector.samples().filter(|sample| sample.period_nanos == 1_000_000_000 / rate).len() > 50
             });
         }
-        wait_until("the old samplers' threads have ended", || threads() == before);
+        assert!(old_threads.len() >= 6, "{old_threads:?}");
+        wait_until("the old samplers' threads have ended", || !old_threads.iter().any(|path| path.exists()));
         let (recording, mut samples) = (agent.figures(), collector.finish().0);
         recording.assert_accounts_for_all("otlp_grpc");
         assert_eq!([samples.len() as u64, 0], [recording.figure("exported"), recording.figure("dropped")]);
