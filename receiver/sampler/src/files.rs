@@ -336,14 +336,18 @@ impl Files {
     /// Forgets the files that have been out of use for a while, or the oldest if there are many.
     pub fn sweep(&mut self, now: u64) {
         (self.max_open, self.open_after_closing) = (max_open(), 0);
-        let is_unused = |entry: &Entry| !entry.is_mapped() && !entry.code.is_open.get();
+        let is_unused = |entry: &Entry| {
+            !entry.is_mapped() && (!entry.code.is_open.get() || entry.code.used_at.get() + KEEP_OPEN < now)
+        };
         let unused = self.entries.values().filter(|entry| is_unused(entry));
         let mut unused_since: Vec<_> = unused.map(|entry| entry.code.used_at.get()).collect();
         unused_since.sort_unstable_by(|a, b| b.cmp(a));
         let cutoff = now.saturating_sub(KEEP_UNUSED).max(unused_since.get(MAX_UNUSED).copied().unwrap_or(0));
         // Another mount may take the place of one that nothing holds and, unless it is of a disk, repeat its stamps.
         let is_lasting = |version: &Version, entry: &Entry| {
-            entry.is_on_root_mount || ![0, LOOP_MAJOR].contains(&rustix::fs::major(version.stamp.device))
+            entry.code.is_open.get()
+                || entry.is_on_root_mount
+                || ![0, LOOP_MAJOR].contains(&rustix::fs::major(version.stamp.device))
         };
         self.entries.retain(|version, entry| {
             !is_unused(entry) || (is_lasting(version, entry) && entry.code.used_at.get() > cutoff)
