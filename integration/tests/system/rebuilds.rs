@@ -69,14 +69,18 @@ fn a_file_that_is_overwritten_before_it_is_read_gives_no_names() {
 fn touching_a_running_program_costs_no_names() {
     isolated(|| {
         compile("split.c", "split", &["-pthread"]);
-        let samples = Agent::profile("frequency: 499, collection_interval: 200ms", || {
-            shell("./split 2500 & sleep 0.5; touch split; sleep 0.5; chmod g-x split; wait");
-        })
-        .samples
-        .of("split");
         let is_named =
             |sample: &Sample| ["sixty", "thirty", "ten"].iter().any(|name| sample.frame(name).is_some());
-        samples.assert_share(0.97, "named", is_named);
+        let collector = Collector::start();
+        let agent = Agent::start("frequency: 499, collection_interval: 200ms");
+        let split = Running::start(&mut command(&["./split", "600000"]));
+        for change in ["touch split", "chmod g-x split", "true"] {
+            let before = collector.samples().of("split").len();
+            wait_until("it has been sampled", || collector.samples().of("split").len() > before + 400);
+            shell(change);
+        }
+        drop(split);
+        agent.finish(collector).samples.of("split").assert_share(0.97, "named", is_named);
     });
 }
 

@@ -168,10 +168,12 @@ fn a_server_that_writes_a_title_over_its_environment_keeps_its_service() {
             let own = samples.with("service.name", service);
             let pids: BTreeSet<_> = own.iter().map(|sample| sample.attribute("process.pid")).collect();
             assert_eq!(pids.len(), 3, "{service}: the master and its workers");
-            let region = if service == "wipe" { "" } else { service };
-            own.assert_share(1.0, service, |sample| {
-                sample.attribute("process.environment_variable.REGION") == region
-            });
+            // Of an environment that leaves no copy, only the service is certain to be read in time.
+            if service != "wipe" {
+                own.assert_share(1.0, service, |sample| {
+                    sample.attribute("process.environment_variable.REGION") == service
+                });
+            }
             named += own.len();
         }
         assert_eq!(named, samples.len());

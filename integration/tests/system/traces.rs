@@ -252,7 +252,8 @@ fn the_examples_in_the_docs_work() {
         for program in ["example-c", "example-rust", "example-go"] {
             let samples =
                 record(&["env", "OTEL_SERVICE_NAME=from-outside", &built(&format!("rig/{program}"))]).samples;
-            let handling = samples.filter(|sample| sample.passes_through(&["handle"]));
+            let handler = if program == "example-go" { "handleRequest" } else { "handle_request" };
+            let handling = samples.filter(|sample| sample.passes_through(&[handler]));
             // The first samples come before the process has been looked at.
             handling.assert_share(0.5, program, |sample| link_of(sample) == EXAMPLE_LINK);
             let name = if program == "example-go" { "from-outside" } else { "checkout" };

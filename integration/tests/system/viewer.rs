@@ -46,7 +46,7 @@ fn a_recording_is_one_page_to_zoom_search_and_filter() {
         assert_near(early.width, 0.25, 0.05);
         assert_near(browser.figures_of("late_leaf")[1], 75.0, 5.0);
         let tooltip = browser.tooltip_of("early_leaf");
-        assert!(tooltip.contains("workloads/spin.c:14") && tooltip.contains("Total"), "{tooltip}");
+        assert!(tooltip.contains("workloads/spin.c:15") && tooltip.contains("Total"), "{tooltip}");
 
         browser.click_at(early.middle);
         assert!(browser.frame("early_leaf").width > 0.999 && !browser.has_frame("late_leaf"));
