@@ -15,13 +15,15 @@ use crate::error::{Error, Result};
 const DEADLINE: Duration = Duration::from_secs(2);
 /// A call that is merely slow may still fill a cache.
 const GRACE: Duration = Duration::from_secs(8);
-/// Files without a disk, and processes, that are blocked for this long are taken to be stuck.
-const FIRST_WAIT: Duration = Duration::from_millis(500);
+/// Files without a disk, and processes, that are blocked for this long are taken to be stuck. The ring
+/// has room for about twice as long of samples that bring their stacks.
+const FIRST_WAIT: Duration = Duration::from_millis(250);
 /// A lost server takes many mounts with it. Each stall within this time quarters the wait for the next.
 const STORM_TIME: Duration = Duration::from_secs(10);
-/// A lane that has stalled gets the least wait for this long.
+/// A lane that has stalled gets a short wait for this long.
 const PROBATION: Duration = Duration::from_secs(300);
-const LEAST_WAIT: Duration = Duration::from_millis(20);
+const WAIT_ON_PROBATION: Duration = Duration::from_millis(20);
+const LEAST_WAIT: Duration = Duration::from_millis(5);
 const LEAST_WAIT_FOR_DISK: Duration = Duration::from_millis(250);
 /// Anyone can make FUSE mounts, so disks have threads of their own beyond these.
 const MAX_STUCK_THREADS: usize = 1024;
@@ -83,11 +85,9 @@ impl Stalls {
     fn longest_wait(&self, lane: u64, is_on_disk: bool) -> Duration {
         let (first, least) =
             if is_on_disk { (DEADLINE, LEAST_WAIT_FOR_DISK) } else { (FIRST_WAIT, LEAST_WAIT) };
-        if self.past.iter().any(|(other, time)| *other == lane && time.elapsed() < PROBATION) {
-            return least;
-        }
+        let has_stalled = self.past.iter().any(|(other, time)| *other == lane && time.elapsed() < PROBATION);
         let storm = self.past.iter().rev().take(4).filter(|(_, time)| time.elapsed() < STORM_TIME).count();
-        least.max(first / 4u32.pow(storm as u32))
+        least.max((first / 4u32.pow(storm as u32)).min(if has_stalled { WAIT_ON_PROBATION } else { first }))
     }
 
     fn note(&mut self, lane: u64, helper: &Arc<HelperState>) {
