@@ -218,6 +218,11 @@ struct rq {
 struct cfs_rq {
 	struct rq *rq;
 	int throttle_count;
+	u64 throttled_clock_pelt_time;
+};
+
+struct cfs_rq___before_5_19 {
+	u64 throttled_clock_task_time;
 };
 
 struct sched_entity {

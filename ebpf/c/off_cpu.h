@@ -8,8 +8,11 @@
 struct block {
 	u64 since;     // 0 while the thread is on a CPU
 	u64 run_delay; // the scheduler's total of its waits for a CPU, at that time
+	u64 woken_throttled_at;
+	// The queue that it waits in, and how long that had been throttled in all when the wait began.
+	struct cfs_rq *queue;
+	u64 throttled_before;
 	u32 state;
-	u32 is_woken_throttled;
 	struct strata strata;
 };
 
@@ -36,17 +39,50 @@ INLINE int is_on_cpu(struct task_struct *task)
 	return HAS_FIELD(task->on_cpu) && KERNEL(task->on_cpu);
 }
 
-// Later kernels throttle each task, earlier ones the queue of its cgroup.
+// Later kernels throttle each task, earlier ones the queue of its cgroup. Null for the later ones.
+INLINE struct cfs_rq *throttling_queue(struct task_struct *task)
+{
+	if (HAS_FIELD(task->throttled) || !HAS_FIELD(task->se.cfs_rq) || !HAS_FIELD(((struct cfs_rq *)0)->throttle_count))
+		return 0;
+	return KERNEL(task->se.cfs_rq);
+}
+
 INLINE int is_throttled(struct task_struct *task)
 {
+	struct cfs_rq *queue = throttling_queue(task);
+
 	if (HAS_FIELD(task->throttled))
 		return KERNEL(task->throttled);
-	if (!HAS_FIELD(task->se.cfs_rq) || !HAS_FIELD(((struct cfs_rq *)0)->throttle_count))
-		return 0;
+	return HAS_FIELD(queue->throttle_count) && queue && KERNEL(queue->throttle_count) > 0;
+}
 
-	struct cfs_rq *queue = KERNEL(task->se.cfs_rq);
+// The sum of the throttlings that have ended.
+INLINE u64 throttled_time(struct cfs_rq *queue)
+{
+	struct cfs_rq___before_5_19 *older = (void *)queue;
 
-	return KERNEL(queue->throttle_count) > 0;
+	if (HAS_FIELD(queue->throttled_clock_pelt_time))
+		return queue ? KERNEL(queue->throttled_clock_pelt_time) : 0;
+	return HAS_FIELD(older->throttled_clock_task_time) && queue ? KERNEL(older->throttled_clock_task_time) : 0;
+}
+
+// A queue is throttled with all the threads that wait in it, and none of them is told.
+INLINE u32 state_of_wait(struct block *block, u64 nanos)
+{
+	u64 throttled = throttled_time(block->queue) - block->throttled_before;
+
+	return block->woken_throttled_at || throttled > nanos / 2 ? BLOCK_THROTTLED : BLOCK_WAITING;
+}
+
+// Not inlined, since its stack would count against that of the walk.
+GLOBAL int add_block(u64 address, u64 start)
+{
+	struct task_struct *task = (void *)address;
+	u64 birth = KERNEL(task->start_time);
+	struct block first = { .since = start && birth > start ? birth : start, .run_delay = -1 };
+
+	first.state = birth > start ? BLOCK_WAITING : BLOCK_SLEEPING;
+	return !map_update(&blocks, &task, &first, 0);
 }
 
 // The thread's record. A thread that has none has been off a CPU since the start, or since its birth.
@@ -56,12 +92,7 @@ INLINE struct block *block_of(struct task_struct *task, struct switches *switche
 
 	if (block || !is_watched(visible_id(KERNEL(task->group_leader))))
 		return block;
-
-	u64 birth = KERNEL(task->start_time), start = switches->blocks_since;
-	struct block first = { .since = start && birth > start ? birth : start, .run_delay = -1 };
-
-	first.state = birth > start ? BLOCK_WAITING : BLOCK_SLEEPING;
-	if (!map_update(&blocks, &task, &first, 0))
+	if (add_block((u64)task, switches->blocks_since))
 		return map_lookup(&blocks, &task);
 
 	struct counters *counts = array_entry(&counters, 0);
@@ -88,12 +119,16 @@ SECTION("raw_tracepoint/sched_switch") int on_switch_out(u64 *arguments)
 		return 0;
 	}
 	block->since = monotonic_time();
+	block->woken_throttled_at = 0;
 	if (state && !(u8)arguments[0]) {
 		block->state = BLOCK_SLEEPING;
 		block->run_delay = run_delay(task);
-		block->is_woken_throttled = 0;
+		block->queue = 0;
+		block->throttled_before = 0;
 	} else {
 		block->state = is_throttled(task) ? BLOCK_THROTTLED : BLOCK_WAITING;
+		block->queue = throttling_queue(task);
+		block->throttled_before = throttled_time(block->queue);
 	}
 	return 0;
 }
@@ -102,10 +137,16 @@ SECTION("raw_tracepoint/sched_switch") int on_switch_out(u64 *arguments)
 SECTION("raw_tracepoint/sched_wakeup") int on_wake_up(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[0];
-	struct block *block = is_throttled(task) ? map_lookup(&blocks, &task) : 0;
+	struct cfs_rq *queue = throttling_queue(task);
+	u64 before = throttled_time(queue), is_held = is_throttled(task);
+	// Most queues are never throttled.
+	struct block *block = before || is_held ? map_lookup(&blocks, &task) : 0;
 
-	if (block)
-		block->is_woken_throttled = 1;
+	if (!block || block->state != BLOCK_SLEEPING)
+		return 0;
+	block->woken_throttled_at = is_held ? monotonic_time() : 0;
+	block->queue = queue;
+	block->throttled_before = before;
 	return 0;
 }
 
@@ -118,16 +159,20 @@ INLINE int on_switch_in(void *context)
 	if (!block || !block->since)
 		return 0;
 
-	u64 away = monotonic_time() - block->since, waited = 0;
+	u64 now = monotonic_time(), away = now - block->since, waited = 0;
 	u32 event = settings.off_cpu_event;
 
 	// Other CPUs' clocks may be a little ahead.
 	block->since = 0;
 	if ((s64)away <= 0)
 		return 0;
-	// A sleep ends with a wait for a CPU.
-	if (block->state == BLOCK_SLEEPING && block->run_delay != -1)
+	// A sleep ends with a wait for a CPU. The scheduler's total lacks it if the thread never left its queue.
+	if (block->woken_throttled_at)
+		waited = now > block->woken_throttled_at ? now - block->woken_throttled_at : 0;
+	else if (block->state == BLOCK_SLEEPING && block->run_delay != -1)
 		waited = run_delay(task) - block->run_delay;
+	else if (block->state == BLOCK_WAITING)
+		block->state = state_of_wait(block, away);
 	waited = waited < away ? waited : away;
 
 	struct counters *counts = array_entry(&counters, 0);
@@ -139,7 +184,7 @@ INLINE int on_switch_in(void *context)
 		count_one(&counts->skipped_by_every);
 	value = stratify(&block->strata, waited, event_settings(event)->unit);
 	if (value)
-		sample(context, event, value, block->is_woken_throttled ? BLOCK_THROTTLED : BLOCK_WAITING);
+		sample(context, event, value, state_of_wait(block, waited));
 	return 0;
 }
 

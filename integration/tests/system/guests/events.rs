@@ -48,16 +48,21 @@ pub fn assert_blocked_threads_are_read(guest: &mut Guest) {
     let resting = samples
         .filter(|sample| sample.is_whole() && sample.path().contains(";<main>;Object#rest;Kernel#sleep;"));
     assert!(resting.seconds() > 0.1, "{:?}", samples.iter().map(Sample::path).collect::<Vec<_>>());
+}
 
-    // A busy neighbour uses up the quota, so each sleep ends in a queue that is throttled.
+pub fn assert_throttling_is_told_from_waiting(guest: &mut Guest) {
     guest.shell(
-        "(cd /sys/fs/cgroup; echo +cpu >cgroup.subtree_control; mkdir slow; echo 20000 100000 >slow/cpu.max)",
+        "(cd /sys/fs/cgroup; echo +cpu >cgroup.subtree_control; mkdir slow; echo 20000 200000 >slow/cpu.max)",
     );
-    let work = "echo 0 >/sys/fs/cgroup/slow/cgroup.procs; (while :; do :; done) & \
-                for turn in 1 2 3 4 5; do sleep 0.05; done; kill $!";
-    let sleeps = guest.record(&format!("-e off_cpu -- sh -c '{work}'")).samples;
-    let sleeps = sleeps.filter(|sample| sample.passes_through(&["do_nanosleep"]));
-    assert!(sleeps.within("[throttled]").seconds() > sleeps.within("[waiting for cpu]").seconds());
+    // Three threads use up the quota, so most sleeps end in a queue that is throttled, with two waiting in it.
+    let work = "echo 0 >/sys/fs/cgroup/slow/cgroup.procs; for busy in 1 2 3; do ./recurse 1 1000000 & all=\"$all $!\"; done; \
+                for turn in 1 2 3 4 5; do sleep 0.05; done; kill $all; wait";
+    let samples = guest.record(&format!("-e off_cpu -- sh -c '{work}'")).samples;
+    for waits in [samples.filter(|sample| sample.passes_through(&["do_nanosleep"])), samples.of("recurse")] {
+        let [throttled, waiting] =
+            ["[throttled]", "[waiting for cpu]"].map(|why| waits.within(why).seconds());
+        assert!(throttled > 2.0 * waiting, "{throttled} s throttled, {waiting} s waiting");
+    }
 }
 
 pub fn assert_python_probes_give_stacks(guest: &mut Guest) {

@@ -32,6 +32,7 @@ fn assert_basics(machine: Machine) {
     interpreters::assert_both_have_frames(guest);
     events::assert_every_kind_is_counted(guest);
     events::assert_blocked_threads_are_read(guest);
+    events::assert_throttling_is_told_from_waiting(guest);
     events::assert_python_probes_give_stacks(guest);
     traces::assert_samples_have_links(guest);
 }
