@@ -1,29 +1,10 @@
 // neighbours MILLISECONDS: loads eBPF programs called `neighbour` among classic filters, which have no
 // names, and waits. Then runs one of the former, and then one of the latter.
-#include "burn.h"
-#include <linux/bpf.h>
-#include <linux/filter.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
-
 #define LENGTH 1000
 #define PAIRS 8
-
-static int load_named(void)
-{
-	static struct bpf_insn code[LENGTH];
-
-	for (int at = 0; at < LENGTH; at += 2) {
-		code[at] = (struct bpf_insn){ .code = BPF_LDX | BPF_MEM | BPF_W, .src_reg = 1 };
-		code[at + 1] = (struct bpf_insn){ .code = BPF_ALU64 | BPF_MUL | BPF_K, .imm = 3 };
-	}
-	code[LENGTH - 1] = (struct bpf_insn){ .code = BPF_JMP | BPF_EXIT };
-
-	union bpf_attr load = { .prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = LENGTH,
-				.insns = (long)code, .license = (long)"", .prog_name = "neighbour" };
-
-	return syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof load);
-}
+#include "socket_filter.h"
+#include <linux/filter.h>
+#include <sys/socket.h>
 
 // Returns a socket whose packets the filter drops.
 static int load_classic(void)
@@ -38,17 +19,6 @@ static int load_classic(void)
 	if (socketpair(AF_UNIX, SOCK_DGRAM, 0, pair) || setsockopt(pair[0], SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter))
 		return -1;
 	return pair[1];
-}
-
-KEEP int run_named(int program, long milliseconds)
-{
-	char packet[64] = {};
-	union bpf_attr run = { .test = { .prog_fd = program, .data_in = (long)packet, .data_size_in = sizeof packet, .repeat = 2000 } };
-
-	FOR_MILLISECONDS(milliseconds)
-	if (syscall(SYS_bpf, BPF_PROG_TEST_RUN, &run, sizeof run))
-		return 1;
-	return 0;
 }
 
 KEEP int run_classic(int socket, long milliseconds)
@@ -66,7 +36,7 @@ int main(int count, char **arguments)
 	int named, classic;
 
 	for (int pair = 0; pair < PAIRS; pair++) {
-		named = load_named();
+		named = load_named("neighbour");
 		classic = load_classic();
 	}
 	meet_test();

@@ -87,7 +87,8 @@ impl Stalls {
             if is_on_disk { (DEADLINE, LEAST_WAIT_FOR_DISK) } else { (FIRST_WAIT, LEAST_WAIT) };
         let has_stalled = self.past.iter().any(|(other, time)| *other == lane && time.elapsed() < PROBATION);
         let storm = self.past.iter().rev().take(4).filter(|(_, time)| time.elapsed() < STORM_TIME).count();
-        least.max((first / 4u32.pow(storm as u32)).min(if has_stalled { WAIT_ON_PROBATION } else { first }))
+        let most = if has_stalled { WAIT_ON_PROBATION } else { first };
+        (first / 4u32.pow(storm as u32)).min(most).max(least)
     }
 
     fn note(&mut self, lane: u64, helper: &Arc<HelperState>) {
