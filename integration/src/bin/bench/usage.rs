@@ -1,6 +1,6 @@
 //! What a process uses, read from /proc.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::fd::OwnedFd;
 
@@ -52,18 +52,15 @@ pub fn field(text: &str, name: &str) -> Option<u64> {
         .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
 }
 
-/// Sums a field over the distinct eBPF objects that a process holds.
-fn sum_over_objects(pid: u32, id: &str, name: &str) -> u64 {
-    let infos = fs::read_dir(format!("/proc/{pid}/fdinfo"))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .flat_map(|entry| fs::read_to_string(entry.path()));
-    infos
-        .filter_map(|info| field(&info, id).zip(field(&info, name)))
-        .collect::<HashMap<_, _>>()
-        .values()
-        .sum()
+/// What /proc says of each descriptor of a process.
+fn descriptors(pid: u32) -> impl Iterator<Item = String> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten().flatten();
+    entries.flat_map(|entry| fs::read_to_string(entry.path()))
+}
+
+fn map_bytes(pid: u32) -> u64 {
+    let sizes = descriptors(pid).filter_map(|info| field(&info, "map_id").zip(field(&info, "memlock")));
+    sizes.collect::<HashMap<_, _>>().values().sum()
 }
 
 /// The kernel counts the run time of eBPF programs for as long as this is open.
@@ -71,8 +68,11 @@ pub fn count_ebpf_time() -> OwnedFd {
     aya::sys::enable_stats(aya::sys::Stats::RunTime).expect("eBPF run times can be counted")
 }
 
+/// Also of the programs that the process holds only by a link, whose descriptor gives no time.
 pub fn ebpf_seconds(pid: u32) -> f64 {
-    sum_over_objects(pid, "prog_id", "run_time_ns") as f64 / 1e9
+    let ids: HashSet<_> = descriptors(pid).filter_map(|info| field(&info, "prog_id")).collect();
+    let own = aya::programs::loaded_programs().flatten().filter(|program| ids.contains(&program.id().into()));
+    own.map(|program| program.run_time().as_secs_f64()).sum()
 }
 
 /// In bytes.
@@ -89,7 +89,7 @@ struct Memory {
 impl Memory {
     /// `None` once the process has ended.
     fn of(pid: u32) -> Option<Self> {
-        let mut memory = Self { kernel: sum_over_objects(pid, "map_id", "memlock"), ..Self::default() };
+        let mut memory = Self { kernel: map_bytes(pid), ..Self::default() };
         let mut mapping = "";
         let smaps = fs::read_to_string(format!("/proc/{pid}/smaps")).ok()?;
         for line in smaps.lines() {
