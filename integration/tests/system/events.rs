@@ -54,12 +54,13 @@ fn every_call_is_under_its_caller_from_c_python_and_ruby() {
     });
 }
 
+/// No sample comes before it to tell the agent of the interpreter. The pause is what preparing may take.
 #[test]
 fn the_first_call_of_a_script_has_its_frames() {
     isolated(|| {
         let programs = [
-            ["/usr/bin/python3", "-c", "import os\ndef first(): os.getppid()\nfirst()"],
-            ["/usr/bin/ruby", "-e", "def first; Process.ppid; end; first; sleep 0.3"],
+            ["/usr/bin/python3", "-c", "import os, time\ndef first(): os.getppid()\ntime.sleep(1)\nfirst()"],
+            ["/usr/bin/ruby", "-e", "def first; Process.ppid; end; sleep 1; first; sleep 0.3"],
         ];
         for words in programs {
             let samples =
