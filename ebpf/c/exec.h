@@ -3,6 +3,7 @@
 #include "tasks.h"
 
 #define MAX_VARIABLES 4096
+#define VARIABLES_PER_READ 16
 // The first letters of OTEL_SERVICE_NAME and of OTEL_RESOURCE_ATTRIBUTES.
 #define LETTERS(a, b, c) (('O' | 'T' << 8 | 'E' << 16 | 'L' << 24) | (u64)('_' | a << 8 | b << 16 | c << 24) << 32)
 #define SERVICE_NAME_LETTERS LETTERS('S', 'E', 'R')
@@ -28,18 +29,31 @@ INLINE int send_variable(u64 address, u32 pid, const u32 bytes)
 	return length < bytes;
 }
 
-// `slot` is in the list of the environment's addresses. Returns 0 at its end.
-GLOBAL int send_if_of_service(u64 slot, u32 pid)
+GLOBAL int send_if_of_service(u64 address, u32 pid)
 {
-	u64 address, letters;
+	u64 letters;
 
-	if (read_user(&address, sizeof address, slot) || !address)
-		return 0;
 	read_user(&letters, sizeof letters, address);
 	if ((letters == SERVICE_NAME_LETTERS || letters == RESOURCE_LETTERS) &&
 	    ring_query(&ring, RING_BYTES_UNREAD) <= settings.copy_limit_bytes &&
 	    !send_variable(address, pid, USUAL_VARIABLE_BYTES))
 		send_variable(address, pid, MAX_VARIABLE_BYTES);
+	return 0;
+}
+
+// `slot` is in the list of the environment's addresses. Returns 0 at its end. The auxiliary vector
+// follows the list, so there is always enough to read.
+GLOBAL int send_those_of_service(u64 slot, u32 pid)
+{
+	u64 addresses[VARIABLES_PER_READ];
+
+	if (read_user(addresses, sizeof addresses, slot))
+		return 0;
+	for (int index = 0; index < VARIABLES_PER_READ; index++) {
+		if (!addresses[index])
+			return 0;
+		send_if_of_service(addresses[index], pid);
+	}
 	return 1;
 }
 
@@ -55,8 +69,8 @@ INLINE void send_service_variables(struct task_struct *task, u32 pid)
 	// The count of arguments comes first, then their addresses and a null.
 	u64 slot = stack + (arguments + 2) * sizeof(u64);
 
-	for (int count = 0; count < MAX_VARIABLES && send_if_of_service(slot, pid); count++)
-		slot += sizeof(u64);
+	for (int count = 0; count < MAX_VARIABLES && send_those_of_service(slot, pid); count += VARIABLES_PER_READ)
+		slot += VARIABLES_PER_READ * sizeof(u64);
 }
 
 SECTION("raw_tracepoint/sched_process_exec") int on_exec(u64 *arguments)

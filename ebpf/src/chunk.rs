@@ -12,17 +12,23 @@ pub const CHUNK_BYTES: u64 = 1 << CHUNK_SHIFT;
 
 /// Keeps every position within 16 bits, even with a row for each byte.
 const MAX_RULES: usize = 2048;
+const USUAL_RULES: usize = 100;
 const HEADER_WORDS: usize = size_of::<ChunkHeader>() / 4;
 const RULE_WORDS: usize = size_of::<Rule>() / 4;
 
 /// Packs rows that start at offset 0 and ascend strictly.
 pub fn pack_chunk(rows: impl IntoIterator<Item = (u16, Rule)>) -> Vec<u32> {
+    let rows = rows.into_iter();
     let mut words = vec![0; HEADER_WORDS];
-    let mut positions = HashMap::new();
-    let mut packed_rows = Vec::new();
-    for (offset, mut rule) in rows {
+    let mut positions = HashMap::with_capacity(USUAL_RULES);
+    let mut packed_rows = Vec::with_capacity(rows.size_hint().0);
+    for (offset, rule) in rows {
+        // One number is hashed much faster than ten fields.
+        let mut rule: u128 = zerocopy::transmute!(rule);
         if positions.len() >= MAX_RULES && !positions.contains_key(&rule) {
-            rule = Rule { kind: RULE_END as u8, operand: OUTCOME_UNSUPPORTED_RULE as i8, ..Rule::default() };
+            let end =
+                Rule { kind: RULE_END as u8, operand: OUTCOME_UNSUPPORTED_RULE as i8, ..Rule::default() };
+            rule = zerocopy::transmute!(end);
         }
         let position = *positions.entry(rule).or_insert_with(|| {
             let rule_words: [u32; RULE_WORDS] = zerocopy::transmute!(rule);

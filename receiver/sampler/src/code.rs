@@ -8,8 +8,12 @@ use stacktap_binary::Executable;
 use stacktap_model::FrameKind;
 use stacktap_runtimes::Interpreter;
 
+use crate::SECOND;
 use crate::chunks::ChunkKeys;
 use crate::cut::Cut;
+use crate::files::KEEP_OPEN;
+
+const SETTLING_TIME: u64 = 10 * SECOND;
 
 /// Compared by address: each file, and each reason for a cut, has one.
 pub struct Code {
@@ -17,7 +21,8 @@ pub struct Code {
     /// Where the unwind rows of an executable go.
     pub keys: Option<Rc<ChunkKeys>>,
     pub interpreter: Option<Arc<Interpreter>>,
-    /// For a file: the time of its last sample, and whether the sampler keeps it open.
+    /// For a file: the times of its first and last samples, and whether the sampler keeps it open.
+    pub first_used_at: Cell<u64>,
     pub used_at: Cell<u64>,
     pub is_open: Cell<bool>,
 }
@@ -73,7 +78,8 @@ impl Code {
     }
 
     pub fn of(source: Source) -> Self {
-        Self { source, keys: None, interpreter: None, used_at: Cell::new(0), is_open: Cell::new(true) }
+        let (first_used_at, used_at) = (Cell::new(u64::MAX), Cell::new(0));
+        Self { source, keys: None, interpreter: None, first_used_at, used_at, is_open: Cell::new(true) }
     }
 
     pub fn executable(&self) -> Option<&Arc<Executable>> {
@@ -81,7 +87,19 @@ impl Code {
     }
 
     pub fn note_use(&self, now: u64) {
+        self.first_used_at.set(now.min(self.first_used_at.get()));
         self.used_at.set(now.max(self.used_at.get()));
+    }
+
+    /// By when an address that was sampled at `time` is to be named. A file that has just appeared
+    /// may be overwritten as soon as its process ends. The others can share a wake-up of the naming
+    /// thread, until they might be closed.
+    pub fn naming_deadline(&self, time: u64) -> u64 {
+        match self.executable() {
+            None => u64::MAX,
+            Some(_) if time.saturating_sub(self.first_used_at.get()) < SETTLING_TIME => 0,
+            Some(_) => time + KEEP_OPEN,
+        }
     }
 
     /// False for a file that has been closed, or written to.

@@ -16,12 +16,13 @@ use stacktap_ebpf::{Change, Clock, Control, Kernel, RawSample, Record, SampleRin
 use crate::backlog::{Backlog, Work};
 use crate::blocked::BlockedThread;
 use crate::early::Lookout;
+use crate::files::KEEP_OPEN;
 use crate::gate::{Admission, Gate};
 use crate::identity::Identity;
 use crate::interval::{Batch, Interval};
 use crate::losses::Losses;
 use crate::probes::FollowerHandle;
-use crate::processes::Processes;
+use crate::processes::{Process, Processes};
 use crate::scripts::Scripts;
 use crate::timeline::Timeline;
 use crate::traces::Traces;
@@ -187,7 +188,9 @@ impl Engine {
         state.processes.pin_newcomers();
         state.look_at_publishers();
         self.lookout.act(state, &self.control);
-        state.send_new_addresses();
+        if state.interval.is_naming_due(state.replayed_until) || !state.unwinder.files.loans.is_empty() {
+            state.send_new_addresses();
+        }
         if std::mem::take(&mut state.lacks_kernel_code) {
             let _ = self.control.list_kernel_code();
         }
@@ -237,6 +240,8 @@ impl Engine {
     }
 
     pub fn end_interval(&mut self) -> Batch {
+        // The batch itself holds no file open.
+        self.state.send_new_addresses();
         self.state.loss_count += std::mem::take(&mut self.state.interval.loss_count);
         let (now, offset) = (self.clock().now(), self.clock().unix_offset());
         let start = std::mem::replace(&mut self.interval_start, now);
@@ -294,7 +299,16 @@ impl State {
                     self.lacks_kernel_code = true;
                     self.processes.apply(event, &mut self.timeline, &mut self.tables);
                 }
-                _ => self.processes.apply(event, &mut self.timeline, &mut self.tables),
+                _ => {
+                    // A service that is stopped may be about to get a new program.
+                    let is_service = |process: &Process| {
+                        process.generation.is_some() && process.executed_at + KEEP_OPEN < event.time
+                    };
+                    if event.change == Change::Exit && self.processes.get(event.pid).is_some_and(is_service) {
+                        self.interval.hasten_naming();
+                    }
+                    self.processes.apply(event, &mut self.timeline, &mut self.tables);
+                }
             }
         }
         self.replayed_until = self.replayed_until.max(time);

@@ -25,7 +25,7 @@ use crate::chunks::Chunks;
 use crate::code::{Code, Source};
 use crate::opening::{CLOCK_SLACK, open_mapped, refresh_root};
 
-const KEEP_OPEN: u64 = SECOND;
+pub const KEEP_OPEN: u64 = SECOND;
 /// For a file that something else holds too.
 const KEEP_OPEN_IF_HARMLESS: u64 = 20 * SECOND;
 const MAX_OPEN: usize = 2048;

@@ -53,6 +53,8 @@ pub struct Interval {
     source_index: HashMap<usize, (u32, Weak<Code>)>,
     /// How many of the locations the naming thread has been told of.
     told_locations: usize,
+    /// By when it is to be told of the others.
+    naming_deadline: Option<u64>,
     /// The stack for each reason.
     loss_stacks: HashMap<LossReason, u32>,
     /// By resource, event and stack: the latest sample that stands for a loss.
@@ -134,6 +136,7 @@ impl Interval {
                 interpreters.push(code.interpreter.as_ref().map(|interpreter| interpreter.language()));
                 (sources.len() as u32 - 1, Rc::downgrade(code))
             });
+            let known_locations = locations.len();
             for &(_, address) in run {
                 let next = locations.len() as u32;
                 let index =
@@ -142,6 +145,10 @@ impl Interval {
                     });
                 locations.extend((index == next).then_some((source, address)));
                 self.stack.push(index);
+            }
+            if locations.len() > known_locations {
+                let deadline = code.naming_deadline(header.time);
+                self.naming_deadline = Some(deadline.min(self.naming_deadline.unwrap_or(deadline)));
             }
         }
         let next = stacks.len() as u32;
@@ -221,8 +228,17 @@ impl Interval {
         full.batch.samples.len()
     }
 
+    pub fn hasten_naming(&mut self) {
+        self.naming_deadline = Some(0);
+    }
+
+    pub fn is_naming_due(&self, time: u64) -> bool {
+        self.naming_deadline.is_some_and(|deadline| deadline <= time)
+    }
+
     /// The addresses in executables that are new since the last call.
     pub fn take_new_addresses(&mut self) -> Vec<(Held, Vec<u64>)> {
+        self.naming_deadline = None;
         let Batch { sources, locations, .. } = &self.batch;
         let mut new = locations[std::mem::replace(&mut self.told_locations, locations.len())..].to_vec();
         new.sort_unstable();

@@ -16,6 +16,8 @@ use crate::executable::Executable;
 
 /// Code without unwind information is read with this much context on each side.
 const CONTEXT_BYTES: u64 = 8 << 10;
+/// For a chunk of optimised code.
+const USUAL_SPANS: usize = 2048;
 
 /// A rule that holds from `address` to the next row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +28,13 @@ pub struct Row {
 
 /// Rules for ranges of code, in any order.
 pub(crate) type Spans = Vec<(Range<u64>, Rule)>;
+
+/// Most are in order as they come, and a stable sort allocates even then.
+fn sort(spans: &mut Spans) {
+    if !spans.is_sorted_by_key(|(span, _)| span.start) {
+        spans.sort_by_key(|(span, _)| span.start);
+    }
+}
 
 impl Executable {
     /// Rows for `range`: the first is at its start, and no two neighbours are equal. Damage to
@@ -39,9 +48,10 @@ impl Executable {
         if self.tolerate(inferred::describe(&self.elf, &gaps, &mut spans))?.is_none() {
             spans.extend(gaps.into_iter().map(|gap| (gap, Rule::Unknown)));
         }
-        spans.sort_by_key(|(span, _)| span.start);
+        sort(&mut spans);
 
-        let mut rows = vec![Row { address: range.start, rule: Rule::Unknown }];
+        let mut rows = Vec::with_capacity(spans.len() + 1);
+        rows.push(Row { address: range.start, rule: Rule::Unknown });
         for (span, rule) in spans.into_iter().take_while(|(span, _)| span.start < range.end) {
             let address = span.start.max(range.start);
             rows.pop_if(|last| last.address == address);
@@ -65,13 +75,15 @@ impl Executable {
             if let (Some(first), Some(last)) = (gaps.first(), gaps.last())
                 && let Some(frames) = source(self)?
             {
-                let mut found = Spans::new();
+                let mut found = Spans::with_capacity(USUAL_SPANS);
                 self.tolerate(frames.describe(first.start..last.end, &mut found))?;
                 let fills_gap = |span: &Range<u64>| {
                     gaps.get(gaps.partition_point(|gap| gap.end <= span.start))
                         .is_some_and(|gap| gap.start < span.end)
                 };
-                spans.extend(found.into_iter().filter(|(span, _)| fills_gap(span)));
+                found.retain(|(span, _)| fills_gap(span));
+                found.splice(0..0, spans);
+                spans = found;
                 gaps = self.gaps(&range, &mut spans);
             }
         }
@@ -79,7 +91,7 @@ impl Executable {
     }
 
     fn gaps(&self, range: &Range<u64>, spans: &mut Spans) -> Vec<Range<u64>> {
-        spans.sort_by_key(|(span, _)| span.start);
+        sort(spans);
         let mut gaps = Vec::new();
         let mut covered = range.start;
         for segment in self.elf.code_segments() {
