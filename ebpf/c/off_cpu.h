@@ -134,20 +134,30 @@ SECTION("raw_tracepoint/sched_switch") int on_switch_out(u64 *arguments)
 }
 
 // Only for kernels that throttle whole queues. On the others a thread runs, and is then throttled.
-SECTION("raw_tracepoint/sched_wakeup") int on_wake_up(u64 *arguments)
+INLINE int note_wake_up(struct task_struct *task)
 {
-	struct task_struct *task = (void *)arguments[0];
 	struct cfs_rq *queue = throttling_queue(task);
 	u64 before = throttled_time(queue), is_held = is_throttled(task);
 	// Most queues are never throttled.
-	struct block *block = before || is_held ? map_lookup(&blocks, &task) : 0;
+	struct switches *switches = before || is_held ? running_switches() : 0;
+	struct block *block = switches ? block_of(task, switches) : 0;
 
-	if (!block || block->state != BLOCK_SLEEPING)
+	if (!block)
 		return 0;
 	block->woken_throttled_at = is_held ? monotonic_time() : 0;
 	block->queue = queue;
 	block->throttled_before = before;
 	return 0;
+}
+
+SECTION("raw_tracepoint/sched_wakeup") int on_wake_up(u64 *arguments)
+{
+	return note_wake_up((void *)arguments[0]);
+}
+
+SECTION("raw_tracepoint/sched_wakeup_new") int on_first_wake_up(u64 *arguments)
+{
+	return note_wake_up((void *)arguments[0]);
 }
 
 INLINE int on_switch_in(void *context)

@@ -143,6 +143,7 @@ impl Attached {
         let has_function = |name| btf.id_by_type_name_kind(name, aya_obj::btf::BtfKind::Func).is_ok();
         if has_function("unthrottle_cfs_rq") && !has_function("throttle_cfs_rq_work") {
             self.hook(ebpf, "on_wake_up", "sched_wakeup")?;
+            self.hook(ebpf, "on_first_wake_up", "sched_wakeup_new")?;
         }
         if btf.id_by_type_name_kind("btf_trace_sched_exit_tp", aya_obj::btf::BtfKind::Typedef).is_ok() {
             self.hook(ebpf, "on_schedule_exit", "sched_exit_tp")?;

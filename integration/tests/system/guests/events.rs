@@ -54,15 +54,18 @@ pub fn assert_throttling_is_told_from_waiting(guest: &mut Guest) {
     guest.shell(
         "(cd /sys/fs/cgroup; echo +cpu >cgroup.subtree_control; mkdir slow; echo 20000 200000 >slow/cpu.max)",
     );
-    // Three threads use up the quota, so most sleeps end in a queue that is throttled, with two waiting in it.
-    let work = "echo 0 >/sys/fs/cgroup/slow/cgroup.procs; for busy in 1 2 3; do ./recurse 1 1000000 & all=\"$all $!\"; done; \
+    // Three threads use up the quota, so the sleeps end in a queue that is throttled, with two waiting in it.
+    // The agent shares the CPU, so it gets time to read the programs first.
+    let work = "for busy in 1 2 3; do ./recurse 1 1000000 & all=\"$all $!\"; done; sleep 2; \
+                for pid in $all 0; do echo $pid >/sys/fs/cgroup/slow/cgroup.procs; done; \
                 for turn in 1 2 3 4 5; do sleep 0.05; done; kill $all; wait";
-    let samples = guest.record(&format!("-e off_cpu -- sh -c '{work}'")).samples;
-    for waits in [samples.filter(|sample| sample.passes_through(&["do_nanosleep"])), samples.of("recurse")] {
-        let [throttled, waiting] =
-            ["[throttled]", "[waiting for cpu]"].map(|why| waits.within(why).seconds());
-        assert!(throttled > 2.0 * waiting, "{throttled} s throttled, {waiting} s waiting");
-    }
+    let samples = guest.record(&format!("--no-dwarf -e off_cpu -- sh -c '{work}'")).samples;
+    let account = guest.shell("awk '/throttled_usec/ { print $2 / 1e6 }' /sys/fs/cgroup/slow/cpu.stat");
+    let account: f64 = account.trim().parse().unwrap();
+    let throttled = samples.within("[throttled]");
+    let (busy, woken) = (throttled.of("recurse").seconds(), throttled.within("do_nanosleep").seconds());
+    assert!((2.0..4.0).contains(&(busy / account)), "three threads have {busy} s of {account} s each");
+    assert!(woken > 0.1, "the sleeper has {woken} s of {account} s");
 }
 
 pub fn assert_python_probes_give_stacks(guest: &mut Guest) {
