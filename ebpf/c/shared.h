@@ -104,9 +104,9 @@ struct bucket {
 	u64 entry[DIRECTORY_WAYS];
 };
 
-// A chunk holds the rules for 32 KiB of code: this header, the distinct rules, then the rows.
+// A chunk holds the rules for 16 KiB of code: this header, the distinct rules, then the rows.
 // A row is the code offset << 16 | the position of its rule. Positions count words from the header.
-#define CHUNK_SHIFT 15
+#define CHUNK_SHIFT 14
 #define SPAN_SHIFT 10
 #define CHUNK_SPANS (1 << (CHUNK_SHIFT - SPAN_SHIFT))
 

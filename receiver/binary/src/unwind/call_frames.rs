@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use gimli::{BaseAddresses, DebugFrame, EhFrame, LittleEndian, UnwindContext, UnwindSection, Vendor};
+use gimli::{BaseAddresses, DebugFrame, EhFrame, LittleEndian, UnwindSection, Vendor};
 use object::elf::PT_GNU_EH_FRAME;
 
 use super::Spans;
-use super::dwarf_rules::{Slice, describe_entry};
+use super::dwarf_rules::{Context, Slice, describe_entry};
 use crate::elf::Elf;
 use crate::error::{Error, Result};
 use crate::io::{Allowance, Reader, Region, SortedTable};
@@ -115,7 +115,7 @@ impl CallFrames {
     /// Adds the rules of every entry that touches `range`. One bad entry does not hide the rest.
     pub fn describe(&self, range: Range<u64>, spans: &mut Spans) -> Result<()> {
         let mut functions = self.functions();
-        let mut context = UnwindContext::new();
+        let mut context = Context::new_in();
         let mut outcome = Ok(());
         let mut work = 0;
         for position in self.index.search(&mut functions.index, range.start)?..self.index.len() {
@@ -192,7 +192,7 @@ impl FrameSection {
     }
 }
 
-type Request<'a> = (&'a mut UnwindContext<usize>, &'a Range<u64>, &'a mut Spans);
+type Request<'a> = (&'a mut Context, &'a Range<u64>, &'a mut Spans);
 
 impl<'a> EntryReader<'a> {
     fn new(section: &'a FrameSection) -> Self {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use gimli::{
     BaseAddresses, CfaRule, EndianSlice, FrameDescriptionEntry, LittleEndian, Operation, Register,
-    RegisterRule, UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow,
+    RegisterRule, UnwindContext, UnwindContextStorage, UnwindExpression, UnwindSection, UnwindTableRow,
 };
 use smallvec::SmallVec;
 
@@ -15,13 +15,22 @@ use crate::machine::IS_ARM64;
 
 pub(super) type Slice<'a> = EndianSlice<'a, LittleEndian>;
 type Operations<'a> = SmallVec<[Operation<Slice<'a>>; 10]>;
+pub(super) type Context = UnwindContext<usize, Storage>;
+
+/// gimli copies whole rows for each entry, and its own have room for 192 registers.
+pub(super) struct Storage;
+
+impl UnwindContextStorage<usize> for Storage {
+    type Rules = [(Register, RegisterRule<usize>); 64];
+    type Stack = [UnwindTableRow<usize, Self>; 4];
+}
 
 /// Adds the entry's rules, as far as they touch `range`.
 pub(super) fn describe_entry<'a, S: UnwindSection<Slice<'a>>>(
     entry: &FrameDescriptionEntry<Slice<'a>>,
     section: &S,
     bases: &BaseAddresses,
-    context: &mut UnwindContext<usize>,
+    context: &mut Context,
     range: &Range<u64>,
     spans: &mut Spans,
 ) -> Result<()> {
@@ -73,7 +82,7 @@ fn count_what_the_plt_pushed(rows: &mut [(Range<u64>, Rule)]) {
 }
 
 fn rule<'a>(
-    row: &UnwindTableRow<usize>,
+    row: &UnwindTableRow<usize, Storage>,
     return_address: Register,
     operations: &impl Fn(&UnwindExpression<usize>) -> Option<Operations<'a>>,
 ) -> Option<Rule> {

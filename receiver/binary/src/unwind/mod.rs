@@ -17,7 +17,7 @@ use crate::executable::Executable;
 /// Code without unwind information is read with this much context on each side.
 const CONTEXT_BYTES: u64 = 8 << 10;
 /// For a chunk of optimised code.
-const USUAL_SPANS: usize = 2048;
+const USUAL_SPANS: usize = 1024;
 
 /// A rule that holds from `address` to the next row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
