@@ -51,6 +51,20 @@ fn a_program_that_is_overwritten_the_moment_it_ends_keeps_its_names() {
 }
 
 #[test]
+#[ignore = "make test-all"]
+fn a_service_that_is_stopped_and_overwritten_keeps_the_names_of_its_last_moments() {
+    isolated(|| {
+        // Too many names for the agent to keep a copy of them.
+        let filler: String = (0..5000).map(|number| format!("char filler_{number:0100};\n")).collect();
+        std::fs::write("filler.c", filler).unwrap();
+        compile("second_act.c", "service", &["filler.c"]);
+        let work = || drop(shell("./service 11; sleep 0.6; : >service"));
+        let samples = Agent::profile("frequency: 499, collection_interval: 60s", work).samples.of("service");
+        samples.assert_share(0.25, "named", |sample| sample.passes_through(&["main", "second_act"]));
+    });
+}
+
+#[test]
 fn a_file_that_is_overwritten_before_it_is_read_gives_no_names() {
     isolated(|| {
         spin_with_leaf("price_old", "spin", &["-static"]);
