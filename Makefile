@@ -22,7 +22,8 @@ STATIC_BINARY := --locked -p stacktap --bin stacktap -- -C target-feature=+crt-s
 # The variable points the system tests at the binary of that profile.
 CARGO_FOR_TESTS := STACKTAP_PROFILE=quick $(CARGO)
 TESTS := --workspace --locked --profile quick --config .cargo/tests.toml
-CONDA := micromamba create -q -y --override-channels -c conda-forge -p
+WITH_RATTLER := PYTHONPATH=$(RIG)/rattler
+CONDA := $(WITH_RATTLER) scripts/conda-create
 export PATH := $(RIG)/go/bin:$(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 export CARGO_TARGET_DIR := $(CURDIR)/target
 # make looks up a plain command on the PATH that it started with; a shell uses the one above.
@@ -56,7 +57,8 @@ other-lint: test-tools
 	for module in receiver/collector docker/demo/search; do (cd $$module && $(GO) vet ./...) || exit; done
 	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run packaging/deb/{postinst,prerm,postrm}
 	tsc --project receiver/viewer/page
-	mypy --strict --cache-dir=target/mypy --scripts-are-modules scripts/add-layout scripts/sbom docker/demo/*.py
+	$(WITH_RATTLER) mypy --strict --cache-dir=target/mypy --scripts-are-modules \
+		scripts/{add-layout,conda-create,sbom} docker/demo/*.py
 
 # Cargo's steps wait for each other in any case. Go's come after the Collector, to find its cache.
 test-build: test-dist
@@ -76,7 +78,7 @@ test: test-tools
 include integration/traces.mk
 
 test-all: override ARGS += --include-ignored
-test-all: all-guests $(RIG)/gospin-1.19 \
+test-all: all-guests $(RIG)/gospin-1.19 $(RIG)/sudo/.done \
 	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done) test
 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1", or BASELINE=/path/to/stacktap
@@ -128,7 +130,8 @@ $(RIG)/pprof: | test-tools
 $(RIG)/debuginfod/.done: PACKAGES := bookworm $(RIG)/debuginfod debuginfod libmicrohttpd12 libdebuginfod1 libdw1 libelf1
 $(RIG)/docker/.done: PACKAGES := bookworm $(RIG)/docker docker.io containerd runc
 $(RIG)/etcd/.done: PACKAGES := trixie $(RIG)/etcd etcd-server
-$(addprefix $(RIG)/,debuginfod/.done docker/.done etcd/.done): | test-tools
+$(RIG)/sudo/.done: PACKAGES := bookworm $(RIG)/sudo sudo
+$(addprefix $(RIG)/,debuginfod/.done docker/.done etcd/.done sudo/.done): | test-tools
 	scripts/unpack-debian $(PACKAGES)
 	touch $@
 

@@ -2,6 +2,7 @@
 //! The agent sees only what the test started, and all of that ends with the test.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::{Command, ExitStatus};
 use std::sync::Mutex;
 
@@ -12,6 +13,13 @@ const MARKER: &str = "STACKTAP_ISOLATED";
 /// Runs this executable again, as root, in new namespaces, and returns how that ended.
 /// In that second run it sets the namespaces up and returns `None`.
 pub fn enter_own_host(arguments: impl IntoIterator<Item = OsString>) -> Option<ExitStatus> {
+    enter_prepared_host(arguments, |_| {})
+}
+
+fn enter_prepared_host(
+    arguments: impl IntoIterator<Item = OsString>,
+    prepare: impl FnOnce(&Path),
+) -> Option<ExitStatus> {
     if let Some(folder) = std::env::var_os(MARKER) {
         // Disk-backed, as most executables are. The outer run cannot delete what root leaves in it.
         std::env::set_current_dir(folder).unwrap();
@@ -20,6 +28,7 @@ pub fn enter_own_host(arguments: impl IntoIterator<Item = OsString>) -> Option<E
         return None;
     }
     let folder = tempfile::Builder::new().prefix("stacktap-test-").tempdir().unwrap();
+    prepare(folder.path());
     let as_root = || if rustix::process::geteuid().is_root() { Command::new("env") } else { sudo_env() };
     let status = as_root()
         // Under nohup, or in the background, some signals would be ignored.
@@ -43,13 +52,18 @@ fn sudo_env() -> Command {
 
 /// Runs the calling test's body on a host of its own.
 pub fn isolated(body: impl FnOnce()) {
+    isolated_after(|_| {}, body);
+}
+
+/// `prepare` fills the test's folder beforehand, as the user who runs the tests and with their tools.
+pub fn isolated_after(prepare: impl FnOnce(&Path), body: impl FnOnce()) {
     // The tests count on CPUs that are theirs alone.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let turn = ONE_AT_A_TIME.lock();
     let name = std::thread::current().name().expect("the harness names a test's thread").to_owned();
     // With one test thread the harness would run the test on the main thread, which has no such name.
     let arguments = ["--exact", &name, "--include-ignored", "--test-threads=2", "--format=terse"];
-    let status = enter_own_host(arguments.map(OsString::from));
+    let status = enter_prepared_host(arguments.map(OsString::from), prepare);
     drop(turn);
     match status {
         Some(status) => assert!(status.success(), "{name} failed; its output is above"),

@@ -28,7 +28,7 @@ pub use collector::Collector;
 pub use docker::Docker;
 pub use flame_graph::DrawnFrame;
 pub use guest::{Guest, Machine};
-pub use isolation::{enter_own_host, isolated};
+pub use isolation::{enter_own_host, isolated, isolated_after};
 pub use kubernetes::Kubernetes;
 pub use oracle::{
     assert_agrees_with_oracle, assert_no_old_names, assert_stacks_agree, assert_whole_and_named,

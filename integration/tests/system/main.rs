@@ -13,6 +13,7 @@ mod export;
 mod exporters;
 mod files;
 mod forked_workers;
+mod fresh_machine;
 mod guests;
 mod health;
 mod interpreters;
