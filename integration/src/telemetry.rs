@@ -5,7 +5,11 @@ use std::net::TcpStream;
 
 /// The status and the body.
 pub fn get(path: &str) -> (u16, String) {
-    let (mut stream, mut reply) = (TcpStream::connect("127.0.0.1:13190").unwrap(), String::new());
+    get_from("127.0.0.1:13190", path)
+}
+
+pub fn get_from(address: &str, path: &str) -> (u16, String) {
+    let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
     write!(stream, "GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n").unwrap();
     stream.read_to_string(&mut reply).unwrap();
     (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.into())

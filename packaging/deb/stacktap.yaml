@@ -3,14 +3,11 @@ receivers:
   stacktap:
 
 exporters:
-  otlp_grpc:
-    # Set in /etc/default/stacktap: an http:// or https:// URL.
-    endpoint: "${env:OTEL_EXPORTER_OTLP_ENDPOINT}"
-    # The other OTEL_EXPORTER_OTLP_ variables are not read. A token from the same file:
-    # headers: { authorization: "Bearer ${env:TOKEN}" }
+  # It follows the OTEL_EXPORTER_OTLP_* variables in /etc/default/stacktap.
+  otlp_env:
 
 service:
   pipelines:
     profiles:
       receivers: [stacktap]
-      exporters: [otlp_grpc]
+      exporters: [otlp_env]

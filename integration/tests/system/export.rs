@@ -193,10 +193,11 @@ fn without_a_file_the_standard_variables_decide() {
 }
 
 #[test]
-fn without_an_endpoint_the_hottest_functions_are_logged() {
+fn the_debug_exporter_logs_the_hottest_functions() {
     isolated(|| {
         compile("spin.c", "spin", &["-DLEAF=hot_spot"]);
-        let agent = Agent::launch(&mut stacktap(&["run"]));
+        Agent::configure_with("", &[("debug", "")], "");
+        let agent = Agent::from_file();
         shell("./spin 1000");
         let log = agent.stop();
         let hottest = log.lines().skip_while(|line| !line.ends_with("function")).nth(1).unwrap_or_default();

@@ -44,7 +44,7 @@ fn in_a_small_cgroup_with_no_backend_it_sheds_says_so_and_lives() {
         wait_until("export resumes", || Metrics::scrape().of("otlp_grpc", "samples_exported_total") > 0);
         drop(load);
         let recording = agent.figures();
-        for words in ["limited to 48 MiB", "for queues, so the oldest", "for processes, so idle"] {
+        for words in ["for queues, so the oldest", "for processes, so idle"] {
             assert!(recording.log.contains(words), "{}", recording.log);
         }
         let [exported, dropped] = ["exported", "dropped"].map(|name| recording.figure_of("otlp_grpc", name));

@@ -1,9 +1,10 @@
-//! The log never holds up the profiles.
+//! The log is quiet, and never holds up the profiles.
 
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::process::{Child, Command};
 
 use rustix::process::{Pid, Signal, kill_process};
+use stacktap_integration::mock::{Mock, Reply};
 use stacktap_integration::telemetry::Metrics;
 use stacktap_integration::*;
 
@@ -34,6 +35,35 @@ fn start_talkative_agent(debug_exporters: usize, pipe: PipeWriter) -> Child {
     let exporters = Vec::from_iter(debug.chain([("otlp_grpc".into(), Agent::TO_COLLECTOR)]));
     Agent::configure_with("frequency: 199, collection_interval: 100ms", &exporters, "");
     start_on_full_pipe(stacktap(&["run", "--config=stacktap.yaml"]), pipe)
+}
+
+#[test]
+fn a_healthy_agent_says_only_where_its_profiles_go() {
+    isolated(|| {
+        let (_spin, server) = (spinner(), Mock::start(false, |_, _| Reply::default()));
+        let cgroup = Cgroups::with_memory(512 << 20);
+        let url = format!("{}/hunter2", server.endpoint);
+        let destination = format!("a profile goes to otlp_http ({}) every 10s", server.endpoint);
+        for (endpoint, exporter, expected) in [
+            (
+                "",
+                "viewer",
+                &["the flame graph is at http://127.0.0.1:", "a profile goes to viewer every 10s"][..],
+            ),
+            (&url, "otlp_http", &[&destination]),
+        ] {
+            let mut command = cgroup.command("", &[&built("release/stacktap"), "run"]);
+            let agent = Agent::launch(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint));
+            // The last batch leaves at once, and all that a batch logs is in by the end.
+            wait_until("it has samples", || Metrics::scrape().sum("samples_taken_total", "") > 0.0);
+            let log = agent.stop();
+            let totals = ["stopped sampling: ", &format!("{exporter}: exported=")];
+            let expected = [expected, &totals].concat();
+            let is_expected = log.lines().zip(&expected).all(|(line, words)| line.contains(words));
+            assert!(is_expected && log.lines().count() == expected.len(), "{log}");
+        }
+        assert_eq!(server.received()[0].target, "/hunter2/v1development/profiles");
+    });
 }
 
 #[test]

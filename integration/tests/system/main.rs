@@ -3,6 +3,7 @@
 mod accuracy;
 mod chart;
 mod collector_receiver;
+mod collector_yaml;
 mod commands;
 mod debug_files;
 mod delivery;

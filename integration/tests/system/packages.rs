@@ -4,6 +4,7 @@ use std::fs;
 use std::net::UdpSocket;
 
 use serde_json::Value;
+use stacktap_integration::mock::{Mock, Reply};
 use stacktap_integration::workloads::compile;
 use stacktap_integration::*;
 
@@ -95,6 +96,16 @@ fn the_package_and_the_binary_profile_in_a_root_with_no_libraries() {
         run(&mut command(&["root/spin", "1500"]));
         agent.finish(collector).samples.of("spin").assert_calls("main;a;b;c");
 
+        let hosted = Mock::start(false, |_, _| Reply::default());
+        let variables =
+            [("ENDPOINT", &*hosted.endpoint), ("PROTOCOL", "http/protobuf"), ("HEADERS", "key=a%20b")];
+        let agent = Agent::launch(
+            service().envs(variables.map(|(key, value)| (format!("OTEL_EXPORTER_OTLP_{key}"), value))),
+        );
+        run(&mut command(&["root/spin", "500"]));
+        agent.stop();
+        assert_eq!(hosted.received()[0].headers["key"], "a b");
+
         dpkg("--purge stacktap");
         assert!(!fs::exists("root/usr/bin/stacktap").unwrap() && !fs::exists("root/etc/stacktap").unwrap());
     });
@@ -122,12 +133,17 @@ fn systemd_runs_the_unit_in_a_guest() {
             "/setpriv {least} stacktap doctor
              systemctl start stacktap; until systemctl is-failed -q stacktap; do sleep 1; done
              systemctl show stacktap -p ExecMainStatus -p NRestarts
-             echo OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4317 >>/etc/default/stacktap
-             systemctl start stacktap; until wget -qO- http://127.0.0.1:13190/readyz; do sleep 1; done
-             sed -i 's|^exporters:|&\\n  file: {{ path: /var/lib/stacktap/p.folded }}|; s|\\[otlp_grpc]|[file]|' /etc/stacktap/stacktap.yaml
+             sed -i 's/^#OTEL/OTEL/; s|=grpc|=http/protobuf|' /etc/default/stacktap; echo 127.0.0.1 localhost >/etc/hosts
+             sleep 999 | nc -l -p 4317 >/request &
+             systemctl start stacktap; until grep -a -i authorization /request; do /spin 500; done
+             sed -i 's|^exporters:|&\\n  file: {{ path: /var/lib/stacktap/p.folded }}|; s|\\[otlp_env]|[file]|' /etc/stacktap/stacktap.yaml
              systemctl reload stacktap; until grep -q reloaded /log; do sleep 1; done
              /spin 3000; for brief in $(seq 40); do cp /spin /brief$brief; /brief$brief 50; done
              systemctl stop stacktap; systemctl show stacktap -p Result; cat /log; grep -e ^spin -e ^brief /var/lib/stacktap/p.folded
+             mkdir -p /image/proc /image/sys /image/etc; cp /usr/bin/stacktap /spin /image; echo image >/image/etc/machine-id
+             mount -t proc proc /image/proc; mount -t sysfs sysfs /image/sys
+             chroot /image /stacktap record -o /p.otlp -- /spin 500
+             grep -q $(cat /etc/machine-id) /image/p.otlp && echo the id is that of the host
              echo 2 >/proc/sys/kernel/perf_event_paranoid
              /setpriv {least},+sys_resource stacktap doctor && echo the least set works
              echo guest finished",
@@ -173,6 +189,8 @@ fn systemd_runs_the_unit_in_a_guest() {
                 remedy,
                 "ExecMainStatus=2",
                 "NRestarts=0",
+                "authorization: Bearer TOKEN",
+                "the id is that of the host",
                 "Result=success",
                 ";main;a;b;c ",
                 "the least set works",

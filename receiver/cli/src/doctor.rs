@@ -1,7 +1,6 @@
 //! `stacktap doctor`: what this host allows, and how to mend what it does not.
 
 use std::fmt::Display;
-use std::os::unix::fs::MetadataExt;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -14,8 +13,6 @@ use stacktap_sampler::{Sampler, StartError};
 use crate::config::default_sampler;
 use crate::process::print;
 
-/// The inode number that the kernel reserves for the first PID namespace.
-const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 const TRIAL_CPU_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -81,7 +78,7 @@ pub async fn examine(verbose: bool, allow_unsafe_kernel: bool) -> ExitCode {
     });
     report.prefer(
         "every process of the host is visible",
-        std::fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == HOST_PID_NAMESPACE),
+        crate::process::is_in_host_pid_namespace(),
         "only this PID namespace is visible: to profile the host, share its namespace (--pid=host, hostPID)",
     );
     ExitCode::from(u8::from(report.has_failed))

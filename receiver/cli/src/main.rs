@@ -134,7 +134,7 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::View(arguments) => view::view(arguments).await,
         Command::Diff(arguments) => view::diff(arguments).await,
         Command::Validate { config } => {
-            Config::from_file(&config)?;
+            Config::from_file(&config)?.log_notes();
             process::print(format_args!("{} is valid", config.display()));
             Ok(ExitCode::SUCCESS)
         }

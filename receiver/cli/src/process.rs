@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
@@ -15,6 +16,12 @@ pub fn print(line: impl Display) {
 /// Writes a line to standard error, in order with the log.
 pub fn say(line: impl Display) {
     crate::standard_error::write_line(line.to_string());
+}
+
+pub fn is_in_host_pid_namespace() -> bool {
+    /// The inode number that the kernel reserves for the first PID namespace.
+    const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
+    std::fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == HOST_PID_NAMESPACE)
 }
 
 static FIRST_DESCRIPTOR_LIMIT: OnceLock<Rlimit> = OnceLock::new();

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use anyhow::bail;
 use stacktap_discovery::Handover;
+use stacktap_export::Backend;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use crate::config::Config;
+use crate::config::{Config, ExporterConfig};
 use crate::health::{Health, Question};
 use crate::pipelines::Pipelines;
 use crate::process::{self, StopSignals};
@@ -119,12 +120,30 @@ async fn reread(
 fn announce(config: &Config) {
     process::release_free_memory();
     process::release_code();
+    config.log_notes();
     tracing::info!(
         "sampling at {} Hz; a profile goes to {} every {:?}",
         config.sampler.kernel.frequency,
-        config.exporters.iter().map(|(id, _)| &**id).collect::<Vec<_>>().join(" and "),
+        config.exporters.iter().map(destination).collect::<Vec<_>>().join(" and "),
         config.sampler.interval,
     );
+}
+
+fn destination((id, exporter): &(String, ExporterConfig)) -> String {
+    let ExporterConfig::Queued(options) = exporter else { return id.clone() };
+    let endpoint = match &options.backend {
+        Backend::Otlp { client, .. } | Backend::Pyroscope(client) | Backend::Coroot(client) => {
+            &client.endpoint
+        }
+        Backend::File(file) => return format!("{id} ({})", file.path.display()),
+    };
+    // A URL's path may hold a token. A user or a query has been refused.
+    let origin = match endpoint.split_once("://") {
+        _ if endpoint.starts_with("unix:") => endpoint.clone(),
+        Some((scheme, rest)) => format!("{scheme}://{}", rest.split(['/', '#']).next().unwrap_or_default()),
+        None => endpoint.split(['/', '#']).next().unwrap_or_default().into(),
+    };
+    format!("{id} ({origin})")
 }
 
 impl Agent {

@@ -86,7 +86,7 @@ fn announce(bytes: usize) {
             "the cgroup leaves {mebibytes} MiB of memory, and stacktap may be killed with less than {} MiB",
             MIN_LIMIT / MIB
         ),
-        mebibytes => tracing::info!("memory is limited to {mebibytes} MiB"),
+        mebibytes => tracing::debug!("memory is limited to {mebibytes} MiB"),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use stacktap_sampler::MemoryLimit;
 
-use super::file::Mistake;
+use super::mistake::Mistake;
 use super::{Config, ExporterConfig};
 use crate::UsageError;
 
@@ -30,7 +30,8 @@ impl Config {
         });
         escape_dollars(&mut file);
         let text = format!("{file:#}");
-        let mut config = Self::from_bytes(text.as_bytes()).map_err(|mistake| by_key(&text, mistake))?;
+        let mut config =
+            Self::from_bytes(text.as_bytes(), &|_| None).map_err(|mistake| by_key(&text, mistake))?;
         // The Collector is in the same cgroup, and grows long after this has started.
         if config.sampler.limits.memory == MemoryLimit::OfCgroup {
             config.sampler.limits.memory = MemoryLimit::PartOfCgroup;
@@ -55,7 +56,8 @@ fn escape_dollars(value: &mut Value) {
 }
 
 /// The user has never seen `text`, so its lines mean nothing: this names the keys around the mistake.
-fn by_key(text: &str, Mistake { line_and_column: (line, _), message }: Mistake) -> UsageError {
+fn by_key(text: &str, mistake: Mistake) -> UsageError {
+    let (line, message) = (mistake.location().line, mistake.to_string());
     let mut around: Vec<(usize, Option<&str>)> = Vec::new();
     for line in text.lines().take(line as usize) {
         let content = line.trim_start();

@@ -4,53 +4,81 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_saphyr::{Location, Spanned};
-use stacktap_export::{Pem, QueueOptions, RetryOptions, StorageOptions, TlsOptions, TlsVersion};
+use stacktap_export::{ExporterOptions, Pem, RetryOptions, StorageOptions, TlsOptions, TlsVersion};
 
 use super::MIB;
-use super::file::Mistake;
-use super::quantity::{Bytes, Consumers, Fraction, Limit, Multiplier};
-use super::value::{Mebibytes, Value, choice, or};
+use super::extensions::Extensions;
+use super::mistake::{Location, Mistake, Notes};
+use super::quantity::{Bytes, Count, Fraction, Limit, Multiplier};
+use super::reader::Located;
+use super::value::{FromText, Mebibytes, Value, choice, or};
 
-choice!(TlsVersion, "`1.2` or `1.3`", "1.2" => Self::V1_2, "1.3" => Self::V1_3);
+const MAX_CONSUMERS: usize = 64;
+
+struct Oldest(Option<TlsVersion>);
+struct Newest(Option<TlsVersion>);
+
+choice!(
+    Oldest,
+    "`1.2` or `1.3`",
+    "" | "1.0" | "1.1" => Self(None),
+    "1.2" => Self(Some(TlsVersion::V1_2)),
+    "1.3" => Self(Some(TlsVersion::V1_3))
+);
+choice!(
+    Newest,
+    "`1.2` or `1.3`",
+    "" => Self(None),
+    "1.2" => Self(Some(TlsVersion::V1_2)),
+    "1.3" => Self(Some(TlsVersion::V1_3))
+);
+
+type Text = Option<Located<Value<String>>>;
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Tls {
     insecure: Option<Value<bool>>,
     insecure_skip_verify: Option<Value<bool>>,
-    ca_file: Option<Value<PathBuf>>,
-    ca_pem: Option<Value<String>>,
+    ca_file: Text,
+    ca_pem: Text,
     include_system_ca_certs_pool: Option<Value<bool>>,
-    cert_file: Option<Value<PathBuf>>,
-    cert_pem: Option<Value<String>>,
-    key_file: Option<Value<PathBuf>>,
-    key_pem: Option<Value<String>>,
-    server_name_override: Option<Value<String>>,
-    min_version: Option<Value<TlsVersion>>,
-    max_version: Option<Value<TlsVersion>>,
+    cert_file: Text,
+    cert_pem: Text,
+    key_file: Text,
+    key_pem: Text,
+    server_name_override: Text,
+    min_version: Option<Value<Oldest>>,
+    max_version: Option<Value<Newest>>,
 }
 
 impl Tls {
     pub fn into_options(self, location: Location) -> Result<TlsOptions, Mistake> {
-        let pem = |name: &str, file: Option<Value<PathBuf>>, text: Option<Value<String>>| match (file, text) {
+        // Templates write an empty text for a key that is not in use.
+        let given = |text: Text| text.filter(|text| !text.value.0.is_empty());
+        let pem = |name: &str, file: Text, text: Text| match (given(file), given(text)) {
             (Some(_), Some(_)) => {
                 Err(Mistake::at(location, format!("expected `{name}_file` or `{name}_pem`, not both")))
             }
-            (Some(Value(path)), None) if path.to_string_lossy().contains("-----BEGIN") => Err(Mistake::at(
-                location,
-                format!("expected a path in `{name}_file`, found PEM: use `{name}_pem`"),
-            )),
-            (Some(Value(path)), None) => {
-                // Not an error: a file is often checked on another machine than the one it is for.
-                if matches!(path.try_exists(), Ok(false)) {
-                    tracing::warn!("{} does not exist here", path.display());
-                }
-                Ok(Some(Pem::File(path)))
+            // Plain, or in base64 as in a Kubernetes Secret. An error about the file would repeat it.
+            (Some(path), None)
+                if ["-----BEGIN", "LS0tLS1CRUdJT"].iter().any(|pem| path.value.0.contains(pem)) =>
+            {
+                Err(Mistake::at(
+                    location,
+                    format!("expected a path in `{name}_file`, found PEM: use `{name}_pem`"),
+                ))
             }
-            (None, text) => Ok(text.map(|text| Pem::Text(text.0))),
+            (Some(Located { value: Value(path), location }), None) => {
+                // Not an error: a file is often checked on another machine than the one it is for.
+                if matches!(std::fs::exists(&path), Ok(false)) {
+                    tracing::warn!("the `{name}_file` {} does not exist here", location.quote(&path));
+                }
+                Ok(Some(Pem::File(path.into())))
+            }
+            (None, text) => Ok(text.map(|text| Pem::Text(text.value.0))),
         };
         Ok(TlsOptions {
             insecure: or(self.insecure, false),
@@ -59,15 +87,14 @@ impl Tls {
             include_system_ca_certs_pool: or(self.include_system_ca_certs_pool, false),
             cert: pem("cert", self.cert_file, self.cert_pem)?,
             key: pem("key", self.key_file, self.key_pem)?,
-            server_name_override: self.server_name_override.map(|name| name.0),
-            min_version: self.min_version.map(|version| version.0),
-            max_version: self.max_version.map(|version| version.0),
+            server_name_override: given(self.server_name_override).map(|name| name.value.0),
+            min_version: or(self.min_version, Oldest(None)).0,
+            max_version: or(self.max_version, Newest(None)).0,
         })
     }
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct RetryOnFailure {
     enabled: Option<Value<bool>>,
     initial_interval: Option<Value<Duration>>,
@@ -91,40 +118,108 @@ impl RetryOnFailure {
     }
 }
 
-struct Sizer;
+#[derive(Clone, Copy, PartialEq)]
+enum Sizer {
+    Bytes,
+    Other,
+}
 
-choice!(Sizer, "`bytes`, the only measure of the queue", "bytes" => Self);
+choice!(Sizer, "`bytes`, the only measure of the queue", "bytes" => Self::Bytes, "requests" | "items" => Self::Other);
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct SendingQueue {
-    pub num_consumers: Option<Value<Consumers>>,
+    enabled: Option<Located<Value<bool>>>,
+    num_consumers: Option<Located<Value<Count>>>,
     sizer: Option<Value<Sizer>>,
-    queue_size: Option<Spanned<Value<Bytes>>>,
-    storage: Option<Storage>,
+    /// Only `sizer` says what it counts.
+    queue_size: Text,
+    storage: Option<Located<Storage>>,
+}
+
+enum Storage {
+    Keys(StorageKeys),
+    /// The id of a `file_storage` extension.
+    Extension(String),
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Storage {
+struct StorageKeys {
     directory: Value<PathBuf>,
     size_mib: Option<Value<Mebibytes>>,
 }
 
-impl SendingQueue {
-    pub fn into_options(self) -> Result<QueueOptions, Mistake> {
-        if let (Some(size), None) = (&self.queue_size, self.sizer) {
-            // In the Collector it would count requests.
-            return Err(Mistake::at(size.referenced, "expected `sizer: bytes` beside `queue_size`"));
+impl<'de> Deserialize<'de> for Storage {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = Storage;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a mapping with `directory`, or the id of a `file_storage` extension")
+            }
+
+            fn visit_str<E: de::Error>(self, id: &str) -> Result<Storage, E> {
+                Ok(Storage::Extension(id.into()))
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<Storage, M::Error> {
+                StorageKeys::deserialize(MapAccessDeserializer::new(map)).map(Storage::Keys)
+            }
         }
-        Ok(QueueOptions {
-            memory_bytes: self.queue_size.map_or(QueueOptions::default().memory_bytes, |size| size.value.0.0),
-            storage: self.storage.map(|storage| StorageOptions {
-                directory: storage.directory.0,
-                size_bytes: or(storage.size_mib, Mebibytes(256 * MIB)).0,
-            }),
-        })
+
+        deserializer.deserialize_any(Either)
     }
+}
+
+impl SendingQueue {
+    pub fn apply(
+        self,
+        options: &mut ExporterOptions,
+        extensions: &Extensions<'_>,
+        notes: &Notes,
+    ) -> Result<(), Mistake> {
+        if let Some(Located { value: Value(false), location }) = self.enabled {
+            let reason = "sampling cannot wait for a server, so the default queue in memory stays";
+            notes.ignore(location, "sending_queue.enabled: false", reason);
+            return Ok(());
+        }
+        if let Some(Located { value: Value(Count(count)), location }) = self.num_consumers {
+            options.consumers = MAX_CONSUMERS.min(count as usize);
+            if count as usize > MAX_CONSUMERS {
+                notes.ignore(location, "num_consumers", "stacktap uses 64, which is its most");
+            }
+        }
+        if let Some(Located { value: Value(size), location }) = self.queue_size {
+            if or(self.sizer, Sizer::Other) != Sizer::Bytes {
+                let message = "expected `sizer: bytes` beside `queue_size`, since stacktap cannot count its \
+                               queue in requests or items: give a size such as `16MiB`, or remove `queue_size`";
+                return Err(Mistake::at(location, message));
+            }
+            let mistake =
+                || Mistake::at(location, format!("with `sizer: bytes`, expected {}", Bytes::EXPECTED));
+            options.queue.memory_bytes = Bytes::from_text(size.trim()).ok_or_else(mistake)?.0;
+        }
+        options.queue.storage =
+            self.storage.map(|storage| storage_options(storage, extensions)).transpose()?;
+        Ok(())
+    }
+}
+
+fn storage_options(
+    storage: Located<Storage>,
+    extensions: &Extensions<'_>,
+) -> Result<StorageOptions, Mistake> {
+    let (directory, size) = match storage.value {
+        Storage::Keys(keys) => (keys.directory.0, keys.size_mib),
+        Storage::Extension(id) => {
+            let expected =
+                "expected `{ directory: PATH }`, or a `file_storage` that is in `service.extensions`";
+            (extensions.storage_directory(&id).ok_or_else(|| Mistake::at(storage.location, expected))?, None)
+        }
+    };
+    Ok(StorageOptions { directory, size_bytes: or(size, Mebibytes(256 * MIB)).0 })
 }
 
 pub struct Headers(pub Vec<(String, String)>);
@@ -142,9 +237,8 @@ impl<'de> Visitor<'de> for Headers {
         formatter.write_str("a mapping of headers, or a list of `name` and `value` pairs")
     }
 
-    /// The default would repeat the text, which may be a secret.
-    fn visit_str<E: de::Error>(self, _: &str) -> Result<Self, E> {
-        Err(E::invalid_type(de::Unexpected::Other("text"), &self))
+    fn visit_unit<E: de::Error>(self) -> Result<Self, E> {
+        Ok(self)
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
@@ -156,7 +250,6 @@ impl<'de> Visitor<'de> for Headers {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
         #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
         struct Header {
             name: Value<String>,
             value: Value<String>,

@@ -5,17 +5,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
-use serde_saphyr::Spanned;
 use stacktap_discovery::{Condition, DockerOptions, KubernetesOptions, Options, Rule};
 
-use super::file::Mistake;
+use super::mistake::Mistake;
+use super::reader::Located;
 use super::value::{DockerEndpoints, Value, Wait, or};
 
 type Globs = Option<Vec<Value<String>>>;
-type Rules = Option<Vec<Spanned<BTreeMap<String, Spanned<Value<String>>>>>>;
+type Rules = Option<Vec<Located<BTreeMap<String, Located<Value<String>>>>>>;
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Targets {
     include: Rules,
     exclude: Rules,
@@ -25,7 +24,6 @@ pub struct Targets {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Docker {
     enabled: Option<Value<bool>>,
     endpoint: Option<Value<DockerEndpoints>>,
@@ -33,7 +31,6 @@ pub struct Docker {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Kubernetes {
     enabled: Option<Value<bool>>,
     node_name: Option<Value<String>>,
@@ -44,7 +41,6 @@ pub struct Kubernetes {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Process {
     environment_variables: Globs,
     command_line: Option<Value<bool>>,
@@ -109,7 +105,6 @@ impl Targets {
 
 /// The rules of one event.
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct EventTargets {
     include: Rules,
     exclude: Rules,
@@ -130,9 +125,11 @@ impl EventTargets {
 }
 
 fn rules(rules: Rules, options: &Options) -> Result<Vec<Rule>, Mistake> {
-    let condition = |(key, glob): (String, Spanned<Value<String>>)| {
-        let mistake = |message: String| Mistake::at(glob.referenced, message);
-        let condition = Condition::new(&key, &[&glob.value.0]).map_err(mistake)?;
+    let condition = |(key, glob): (String, Located<Value<String>>)| {
+        let mistake = |message: String| Mistake::at(glob.location, message);
+        let condition = Condition::new(&key, &[&glob.value.0]).map_err(|problem| {
+            mistake(problem.replacen(&format!("`{key}`"), &glob.location.quote(&key), 1))
+        })?;
         // Such a rule would match nothing, and so exclude nothing.
         if glob.value.0.is_empty() {
             Err(mistake(format!("expected a glob for `{key}`, found nothing")))
@@ -144,8 +141,8 @@ fn rules(rules: Rules, options: &Options) -> Result<Vec<Rule>, Mistake> {
             Ok(condition)
         }
     };
-    let rule = |rule: Spanned<BTreeMap<_, _>>| match rule.value.is_empty() {
-        true => Err(Mistake::at(rule.referenced, "expected at least one `attribute: glob` pair")),
+    let rule = |rule: Located<BTreeMap<_, _>>| match rule.value.is_empty() {
+        true => Err(Mistake::at(rule.location, "expected at least one `attribute: glob` pair")),
         false => rule.value.into_iter().map(condition).collect(),
     };
     rules.into_iter().flatten().map(rule).collect()

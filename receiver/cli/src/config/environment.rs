@@ -3,43 +3,45 @@
 use std::time::Duration;
 
 use stacktap_discovery::{DockerOptions, KubernetesOptions, key_value_list};
-use stacktap_export::{Backend, ClientOptions, Compression, ExporterOptions, Pem, Protocol, TlsOptions};
+use stacktap_export::{
+    Backend, ClientOptions, Compression, ExporterOptions, Pem, Protocol, SetupError, TlsOptions,
+};
 use stacktap_model::{Attribute, Resource, clean_text};
 use stacktap_sampler::GroupBy;
 
+use super::exporters::without_resolver;
+use super::quantity::Limit;
+use super::substitution::Variables;
 use super::value::FromText;
 use super::{Config, Direct, ExporterConfig, Pipeline, SHUTDOWN_TIMEOUT, Telemetry, default_sampler};
 use crate::UsageError;
 
 const PREFIX: &str = "OTEL_EXPORTER_OTLP_";
 
-/// An empty variable counts as unset.
 pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    tidy(std::env::var(name).ok())
+}
+
+/// An empty variable counts as unset.
+fn tidy(value: Option<String>) -> Option<String> {
+    value.map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 impl Config {
     pub fn from_environment() -> Result<Self, UsageError> {
-        let mut sampler = default_sampler();
-        let exporters: Vec<(String, _)> = match client_options(&variable)? {
+        let (mut sampler, mut exporters) = (default_sampler(), Vec::new());
+        match client_options(&variable)? {
             Some(client) => {
                 let id = if client.protocol == Protocol::Grpc { "otlp_grpc" } else { "otlp_http" };
-                let is_whole_url = variable(&format!("{PREFIX}PROFILES_ENDPOINT")).is_some();
-                let options = ExporterOptions::new(Backend::Otlp { client, is_whole_url });
+                let options = ExporterOptions::new(backend(client, &variable));
                 let options = ExporterOptions { spread: sampler.interval, ..options };
-                let has_endpoint = ["", "PROFILES_"]
-                    .iter()
-                    .any(|signal| variable(&format!("{PREFIX}{signal}ENDPOINT")).is_some());
-                let viewer = (!has_endpoint)
-                    .then(|| ("viewer".into(), ExporterConfig::Direct(Direct::Viewer(Default::default()))));
-                [(id.into(), ExporterConfig::Queued(Box::new(options)))].into_iter().chain(viewer).collect()
+                exporters.push((id.to_owned(), ExporterConfig::Queued(Box::new(options))));
             }
-            None => {
-                sampler.group_by = GroupBy::Thread;
-                let both = [("debug", Direct::Debug), ("viewer", Direct::Viewer(Default::default()))];
-                both.map(|(id, direct)| (id.into(), ExporterConfig::Direct(direct))).into()
-            }
-        };
+            None => sampler.group_by = GroupBy::Thread,
+        }
+        if !has_endpoint(&variable) {
+            exporters.push(("viewer".into(), ExporterConfig::Direct(Direct::Viewer(Default::default()))));
+        }
         let ids = exporters.iter().map(|(id, _)| id.clone()).collect();
         Ok(Self {
             sampler,
@@ -47,12 +49,40 @@ impl Config {
             pipelines: vec![Pipeline { processors: Vec::new(), exporters: ids }],
             telemetry: Telemetry::default(),
             shutdown_timeout: SHUTDOWN_TIMEOUT,
+            notes: Vec::new(),
         })
     }
 }
 
+/// For the `otlp_env` exporter, which has no default endpoint.
+pub fn named_backend(variables: Variables<'_>) -> Result<Backend, UsageError> {
+    let variable = |name: &str| tidy(variables(name));
+    let client = client_options(&variable)?.filter(|_| has_endpoint(&variable));
+    let client = client.ok_or_else(|| {
+        UsageError(format!("expected a destination in {PREFIX}ENDPOINT, such as `http://localhost:4317`"))
+    })?;
+    Ok(backend(client, &variable))
+}
+
+fn has_endpoint(variable: Variables<'_>) -> bool {
+    ["", "PROFILES_"].iter().any(|signal| variable(&format!("{PREFIX}{signal}ENDPOINT")).is_some())
+}
+
+fn backend(client: ClientOptions, variable: Variables<'_>) -> Backend {
+    Backend::Otlp { client, is_whole_url: variable(&format!("{PREFIX}PROFILES_ENDPOINT")).is_some() }
+}
+
+/// SDKs differ in their default, so settings that are shared with them often name no protocol.
+/// The usual ports tell, and so does a path, which gRPC has no use for.
+fn likely_protocol(endpoint: &str) -> Protocol {
+    let url = ["http://", "https://"].iter().find_map(|scheme| endpoint.strip_prefix(scheme));
+    let (host, path) = url.map(|rest| rest.split_once('/').unwrap_or((rest, ""))).unwrap_or_default();
+    let is_http = host.ends_with(":4318") || !(path.is_empty() || host.ends_with(":4317"));
+    if is_http { Protocol::Http } else { Protocol::Grpc }
+}
+
 /// `None` if none of the variables is set.
-fn client_options(variable: &impl Fn(&str) -> Option<String>) -> Result<Option<ClientOptions>, UsageError> {
+fn client_options(variable: Variables<'_>) -> Result<Option<ClientOptions>, UsageError> {
     let is_any_set = std::cell::Cell::new(false);
     // The variable for profiles wins over the one for all signals.
     let get = |key: &str| {
@@ -65,15 +95,23 @@ fn client_options(variable: &impl Fn(&str) -> Option<String>) -> Result<Option<C
     let text = |key| get(key).map(|(value, _)| value);
     let path = |key| text(key).map(|path| Pem::File(path.into()));
 
-    let protocol = parse(get("PROTOCOL"), "`grpc` or `http/protobuf`", |value| match value {
-        "grpc" => Some(Protocol::Grpc),
-        "http/protobuf" => Some(Protocol::Http),
-        _ => None,
-    })?
-    .unwrap_or(Protocol::Grpc);
-    let port = if protocol == Protocol::Grpc { 4317 } else { 4318 };
+    let protocol =
+        parse(get("PROTOCOL"), "`grpc` or `http/protobuf`", |value| match &*value.to_lowercase() {
+            "grpc" => Some(Protocol::Grpc),
+            "http/protobuf" => Some(Protocol::Http),
+            _ => None,
+        })?
+        .unwrap_or_else(|| likely_protocol(&text("ENDPOINT").unwrap_or_default()));
+    let endpoint = match (text("ENDPOINT"), protocol) {
+        (Some(endpoint), Protocol::Grpc) => without_resolver(&endpoint)
+            .map_err(|problem| UsageError(format!("{PREFIX}ENDPOINT: {problem}")))?,
+        (Some(url), Protocol::Http) => url,
+        (None, Protocol::Grpc) => "http://localhost:4317".into(),
+        (None, Protocol::Http) => "http://localhost:4318".into(),
+    };
     let milliseconds = |value: &str| {
-        value.parse::<u32>().ok().filter(|&time| time > 0).map(|time| Duration::from_millis(time.into()))
+        let time = value.parse::<u32>().ok()?;
+        Some(Limit((time > 0).then(|| Duration::from_millis(time.into()))).timeout())
     };
     let options = ClientOptions {
         tls: TlsOptions {
@@ -88,11 +126,15 @@ fn client_options(variable: &impl Fn(&str) -> Option<String>) -> Result<Option<C
             Compression::from_text(&value.to_lowercase())
         })?
         .unwrap_or_default(),
-        timeout: parse(get("TIMEOUT"), "a whole number of milliseconds, above zero", milliseconds)?
+        timeout: parse(get("TIMEOUT"), "a whole number of milliseconds, or 0 for no limit", milliseconds)?
             .unwrap_or(Duration::from_secs(10)),
-        ..ClientOptions::new(protocol, text("ENDPOINT").unwrap_or(format!("http://localhost:{port}")))
+        ..ClientOptions::new(protocol, endpoint)
     };
-    options.check().map_err(|error| UsageError(format!("{PREFIX}*: {error}")))?;
+    options.check().map_err(|error| {
+        // With a separator missing, a header's name holds its secret value.
+        let error = if let SetupError::Header(_) = error { SetupError::Header("…".into()) } else { error };
+        UsageError(format!("{PREFIX}*: {error}"))
+    })?;
     Ok(is_any_set.get().then_some(options))
 }
 
@@ -127,6 +169,16 @@ fn host_name() -> String {
     clean_text(rustix::system::uname().nodename().to_bytes())
 }
 
+/// In a container, its own root has no id or that of the image. Process 1 of the host has the host's root.
+fn machine_id() -> Option<String> {
+    let roots = crate::process::is_in_host_pid_namespace().then_some("/proc/1/root").into_iter().chain([""]);
+    roots
+        .flat_map(|root| ["etc", "var/lib/dbus"].map(|folder| format!("{root}/{folder}/machine-id")))
+        .flat_map(std::fs::read)
+        .map(|id| clean_text(id.trim_ascii()))
+        .find(|id| !id.is_empty())
+}
+
 /// `OTEL_RESOURCE_ATTRIBUTES` wins over what is detected.
 fn host_attributes() -> Vec<Attribute> {
     let given = variable("OTEL_RESOURCE_ATTRIBUTES")
@@ -135,13 +187,9 @@ fn host_attributes() -> Vec<Attribute> {
             tracing::warn!("OTEL_RESOURCE_ATTRIBUTES is ignored: expected `key=value,key=value`");
             Vec::new()
         });
-    let machine_id = ["/etc/machine-id", "/var/lib/dbus/machine-id"]
-        .into_iter()
-        .flat_map(std::fs::read)
-        .find(|id| !id.trim_ascii().is_empty());
     let detected = [
         Some(Attribute::text("host.name", host_name())),
-        machine_id.map(|id| Attribute::text("host.id", clean_text(id.trim_ascii()))),
+        machine_id().map(|id| Attribute::text("host.id", id)),
         Some(Attribute::text("host.arch", if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" })),
         Some(Attribute::text("os.type", "linux")),
     ];
@@ -199,6 +247,21 @@ mod tests {
     }
 
     #[test]
+    fn settings_that_are_shared_with_an_sdk_work() {
+        let protocol = |variables: &[_]| options(variables).unwrap().unwrap().protocol;
+        assert_eq!(protocol(&[("PROTOCOL", "HTTP/Protobuf")]), Protocol::Http);
+        assert_eq!(protocol(&[("PROTOCOL", "GRPC"), ("ENDPOINT", "http://a:4318")]), Protocol::Grpc);
+        for endpoint in ["http://a:4318", "https://a:4318/", "https://gateway.example/otlp"] {
+            assert_eq!(protocol(&[("ENDPOINT", endpoint)]), Protocol::Http, "{endpoint}");
+        }
+        for endpoint in ["http://a:4317", "http://a:4317/x", "https://a/", "a:1", "unix:///a/b", "dns:///a:1"]
+        {
+            assert_eq!(protocol(&[("ENDPOINT", endpoint)]), Protocol::Grpc, "{endpoint}");
+        }
+        assert_eq!(options(&[("TIMEOUT", "0")]).unwrap().unwrap().timeout, Limit(None).timeout());
+    }
+
+    #[test]
     fn a_bad_variable_is_named_but_not_quoted() {
         for (key, value) in [("PROTOCOL", "http/json"), ("TIMEOUT", "10s"), ("HEADERS", "hunter2")] {
             let message = options(&[(key, value)]).err().unwrap().0;
@@ -207,5 +270,7 @@ mod tests {
                 "{message}"
             );
         }
+        let message = options(&[("HEADERS", "authorization Basic hunter2==")]).err().unwrap().0;
+        assert!(message.contains("the header") && !message.contains("hunter2"), "{message}");
     }
 }

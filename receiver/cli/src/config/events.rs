@@ -5,13 +5,13 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, StrDeserializer};
 use serde::de::{self, Deserializer, MapAccess, Visitor};
-use serde_saphyr::Spanned;
 use stacktap_ebpf::shared::MAX_EVENTS;
 use stacktap_ebpf::{EventOptions, EventSource};
 use stacktap_sampler::Options;
 
 use super::discovery::EventTargets;
-use super::file::Mistake;
+use super::mistake::Mistake;
+use super::reader::Located;
 use super::value::{FromText, Value, or};
 
 /// An event alone, or a mapping with its settings.
@@ -98,9 +98,9 @@ pub fn check_events(events: &[EventSource]) -> Result<(), String> {
 }
 
 /// After the sources of metadata have been settled.
-pub fn apply(entries: Spanned<Vec<EventEntry>>, options: &mut Options) -> Result<(), Mistake> {
+pub fn apply(entries: Located<Vec<EventEntry>>, options: &mut Options) -> Result<(), Mistake> {
     let sources: Vec<_> = entries.value.iter().map(|entry| entry.0.event.0.clone()).collect();
-    check_events(&sources).map_err(|problem| Mistake::at(entries.referenced, problem))?;
+    check_events(&sources).map_err(|problem| Mistake::at(entries.location, problem))?;
     options.kernel.events.clear();
     for EventEntry(entry) in entries.value {
         let rate_limit = or(entry.rate_limit, RateLimit(EventOptions::DEFAULT_RATE_LIMIT)).0;

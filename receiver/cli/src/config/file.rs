@@ -1,130 +1,106 @@
 //! The configuration file as a whole.
 
-use std::fmt::Display;
-use std::io::Read;
 use std::path::Path;
 
-use serde::Deserialize;
-use serde_saphyr::Location;
 use stacktap_export::Backend;
 
-use super::components::Components;
-use super::exporters::{Exporter, ExporterConfig};
-use super::processors::Processor;
+use super::Config;
+use super::components::{Defined, read_block};
+use super::exporters::{Exporter, ExporterConfig, Surroundings};
+use super::extensions::Extensions;
+use super::mistake::{Location, Mistake, Notes};
+use super::processors::{self, Processor};
+use super::reader::Reader;
 use super::receiver::Receiver;
 use super::service::Service;
-use super::{Config, MIB};
+use super::substitution::{Variables, substitute};
+use super::yaml::{self, Content};
 use crate::UsageError;
 
-const MAX_FILE_BYTES: u64 = MIB;
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
-    receivers: Receivers,
-    processors: Option<Components<Processor>>,
-    exporters: Components<Exporter>,
-    service: Service,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Receivers {
-    /// `stacktap:` with nothing under it takes every default, but the key must be there.
-    #[serde(deserialize_with = "Option::deserialize")]
-    stacktap: Option<Receiver>,
-}
-
-/// What is wrong with a file, and where.
-pub struct Mistake {
-    pub(super) line_and_column: (u64, u64),
-    pub(super) message: String,
-}
-
-impl Mistake {
-    pub fn at(location: Location, message: impl Display) -> Self {
-        Self {
-            line_and_column: (location.line().max(1), location.column().max(1)),
-            message: message.to_string(),
-        }
-    }
-}
-
-impl From<serde_saphyr::Error> for Mistake {
-    fn from(error: serde_saphyr::Error) -> Self {
-        // A snippet of the file could show a secret on the next line.
-        let message = error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
-        let message = message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message);
-        let plain_words = [
-            (" field `", " key `"),
-            ("expected sequence start", "expected a list"),
-            ("expected mapping start", "expected a mapping"),
-        ];
-        let message = plain_words
-            .iter()
-            .fold(message.to_owned(), |message, (jargon, plain)| message.replace(jargon, plain));
-        Self::at(error.location().unwrap_or(Location::UNKNOWN), message)
-    }
-}
+const BLOCKS: [&str; 5] = ["receivers", "processors", "exporters", "extensions", "service"];
 
 impl Config {
     pub fn from_file(path: &Path) -> Result<Self, UsageError> {
-        let mut bytes = Vec::new();
-        let read =
-            std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-        read.map_err(|error| UsageError(format!("cannot read {}: {error}", path.display())))?;
-        Self::from_bytes(&bytes).map_err(|Mistake { line_and_column: (line, column), message }| {
-            UsageError(format!("{}:{line}:{column}: {message}", path.display()))
-        })
+        let name = path.display();
+        let bytes =
+            yaml::read_file(path).map_err(|error| UsageError(format!("cannot read {name}: {error}")))?;
+        let mut config = Self::from_bytes(&bytes, &|name| std::env::var(name).ok()).map_err(|mistake| {
+            let Location { line, column, .. } = mistake.location();
+            UsageError(format!("{name}:{line}:{column}: {mistake}"))
+        })?;
+        config.notes.iter_mut().for_each(|note| *note = format!("{name}:{note}"));
+        Ok(config)
     }
 
-    pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self, Mistake> {
-        let whole_file = |message| Mistake::at(Location::UNKNOWN, message);
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(whole_file("expected a file of at most 1 MiB"));
-        }
-        let file: Option<File> = serde_saphyr::from_str(&decode(bytes)?)?;
-        let file = file.ok_or_else(|| {
-            whole_file("the file is empty; expected `receivers`, `exporters` and `service`")
-        })?;
+    pub(super) fn from_bytes(bytes: &[u8], variables: Variables<'_>) -> Result<Self, Mistake> {
+        let text = yaml::decode(bytes)?;
+        Self::from_text(&text, variables).map_err(|mistake| yaml::blame_no_break_space(&text, mistake))
+    }
 
-        let sampler = file.receivers.stacktap.unwrap_or_default().into_options()?;
-        let mut processors = Vec::new();
-        for (id, processor) in file.processors.into_iter().flat_map(|block| block.0) {
-            processors.push((id.value, processor.build(id.referenced)?));
-        }
-        let (mut exporters, mut paths) = (Vec::new(), Vec::new());
-        for (id, exporter) in file.exporters.0 {
-            let exporter = exporter.into_config(id.referenced, sampler.interval)?;
-            if let ExporterConfig::Queued(options) = &exporter
-                && let Backend::File(file) = &options.backend
-            {
-                if paths.contains(&file.path) {
-                    return Err(Mistake::at(id.referenced, "expected a `path` that no other exporter has"));
-                }
-                paths.push(file.path.clone());
+    fn from_text(text: &str, variables: Variables<'_>) -> Result<Self, Mistake> {
+        let mut document = yaml::parse(text, None)?;
+        match &mut document.content {
+            // As in a Compose file, they hold anchors.
+            Content::Mapping(entries) => entries.retain(|entry| !entry.key.starts_with("x-")),
+            Content::Null => {
+                let message = "the file is empty; expected `receivers`, `exporters` and `service`";
+                return Err(Mistake::at(Location::START, message));
             }
-            exporters.push((id.value, exporter));
+            _ => {}
         }
-        file.service.into_config(sampler, &processors, exporters)
+        substitute(&mut document, variables)?;
+        let notes = Notes::default();
+        let config = Self::from_blocks(Reader::new(&document, &notes), variables)?;
+        Ok(Self { notes: notes.into_lines(), ..config })
+    }
+
+    fn from_blocks(file: Reader<'_>, variables: Variables<'_>) -> Result<Self, Mistake> {
+        let entries = file.own_entries("document", &BLOCKS)?;
+        let block =
+            |key| entries.iter().find(|entry| entry.key == key).map(|entry| file.inside(&entry.value));
+        let required =
+            |key| block(key).ok_or_else(|| Mistake::at(file.location, format!("missing key `{key}`")));
+
+        let receivers = read_block::<Receiver>(Some(required("receivers")?))?;
+        let Ok([receiver]) = <[_; 1]>::try_from(receivers) else {
+            let message = "expected one `stacktap` receiver, which any number of pipelines can share";
+            return Err(Mistake::at(required("receivers")?.location, message));
+        };
+        let has_memory_limit = receiver.component.has_memory_limit();
+        let mut receiver = receiver.build(|receiver, _| receiver.into_options())?;
+        let processors = read_block::<Processor>(block("processors"))?;
+        let exporters = read_block::<Exporter>(Some(required("exporters")?))?;
+        let extensions = read_block(block("extensions"))?;
+        let service: Service = required("service")?.read()?;
+        let extensions = Extensions::new(service.extensions(), &extensions)?;
+
+        let interval = receiver.component.interval;
+        let surroundings = Surroundings { interval, extensions: &extensions, variables, notes: file.notes };
+        let build = |exporter: Defined<Exporter>| {
+            exporter.build(|exporter, location| exporter.into_config(location, &surroundings))
+        };
+        let exporters: Vec<_> = exporters.into_iter().map(build).collect::<Result<_, _>>()?;
+        check_paths_differ(&exporters)?;
+        if let Some(limit) = processors::memory_limit(&service.used(&processors)?) {
+            if has_memory_limit {
+                file.notes.ignore(limit.location, "limit_mib", "the receiver has its own `memory_limit`");
+            } else {
+                receiver.component.limits.memory = limit.value;
+            }
+        }
+        service.into_config(receiver, &processors, exporters, &extensions, file.notes)
     }
 }
 
-/// UTF-8, or UTF-16 as Windows saves it, with or without a byte order mark before UTF-8.
-fn decode(bytes: &[u8]) -> Result<String, Mistake> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16(&units).map_err(|_| Mistake::at(Location::UNKNOWN, "expected valid UTF-16"))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(String::from).map_err(|error| {
-            let line = rest[..error.valid_up_to()].split(|&byte| byte == b'\n').count() as u64;
-            Mistake {
-                line_and_column: (line, 1),
-                message: "expected UTF-8: save the file in that encoding".into(),
-            }
-        }),
+fn check_paths_differ(exporters: &[Defined<ExporterConfig>]) -> Result<(), Mistake> {
+    let mut paths = std::collections::HashSet::new();
+    for exporter in exporters {
+        if let ExporterConfig::Queued(options) = &exporter.component
+            && let Backend::File(file) = &options.backend
+            && !paths.insert(&file.path)
+        {
+            return Err(Mistake::at(exporter.location, "expected a `path` that no other exporter has"));
+        }
     }
+    Ok(())
 }

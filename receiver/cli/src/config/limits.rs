@@ -3,24 +3,21 @@
 use stacktap_memory::MIN_LIMIT;
 use stacktap_sampler::MemoryLimit;
 
-use super::value::FromText;
+use super::value::{FromText, parse_size};
 
 impl FromText for MemoryLimit {
-    const EXPECTED: &str = "a size of at least 48MiB, such as `128MiB` or `1GiB`, or `auto` or `none`";
+    const EXPECTED: &str =
+        "a size of at least 48MiB, such as `128MiB`, `200MB` or `1GiB`, or `auto` or `none`";
 
     fn from_text(text: &str) -> Option<Self> {
-        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-        // Kubernetes writes `Mi`, and its downward API gives bytes.
-        let unit_bytes = match unit {
-            "auto" if number.is_empty() => return Some(Self::OfCgroup),
-            "none" if number.is_empty() => return Some(Self::None),
-            "" => 1,
-            "Mi" | "MiB" => 1 << 20,
-            "Gi" | "GiB" => 1 << 30,
-            _ => return None,
-        };
-        let bytes = number.trim_end().parse::<usize>().ok()?.checked_mul(unit_bytes)?;
-        (MIN_LIMIT..1 << 60).contains(&bytes).then_some(Self::Bytes(bytes))
+        match text {
+            "auto" => Some(Self::OfCgroup),
+            "none" => Some(Self::None),
+            _ => {
+                let bytes = usize::try_from(parse_size(text)?).ok();
+                bytes.filter(|bytes| (MIN_LIMIT..1 << 60).contains(bytes)).map(Self::Bytes)
+            }
+        }
     }
 }
 
@@ -47,10 +44,13 @@ mod tests {
 
     #[test]
     fn limits_are_read_as_kubernetes_and_people_write_them() {
-        for text in ["64MiB", "64 MiB", "64Mi", "67108864"] {
+        for text in ["64MiB", "64 MiB", "64Mi", "64mib", "0.0625Gi", "65536KiB", "67_108_864", "67108864"] {
             assert_eq!(MemoryLimit::from_text(text), Some(MemoryLimit::Bytes(64 << 20)));
         }
-        for text in ["64", "47MiB", "64MB", "-1GiB", "1none", "99999999999999GiB", ""] {
+        for text in ["128MB", "128M", "128 mb", "0.128GB"] {
+            assert_eq!(MemoryLimit::from_text(text), Some(MemoryLimit::Bytes(128_000_000)));
+        }
+        for text in ["64", "47MiB", "50MB", "64m", "1,5GiB", "-1GiB", "1none", "99999999999999GiB", ""] {
             assert_eq!(MemoryLimit::from_text(text), None, "{text}");
         }
         assert!(MemoryLimit::EXPECTED.contains(&format!("least {}MiB", MIN_LIMIT >> 20)));

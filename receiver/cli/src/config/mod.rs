@@ -2,32 +2,41 @@
 
 mod block;
 mod client;
+mod collector_keys;
+#[cfg(test)]
+mod collector_tests;
 mod components;
 mod discovery;
 mod environment;
 mod events;
 mod exporters;
+mod extensions;
 mod file;
 mod limits;
+mod mistake;
 mod processors;
 mod quantity;
+mod reader;
 mod receiver;
 mod service;
 mod substitution;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 mod value;
 mod viewer;
+mod yaml;
 
 use std::time::Duration;
 
 pub use environment::variable;
 pub use events::{Every, RateLimit, check_events};
-pub use exporters::{Direct, ExporterConfig};
-pub use service::{LogEncoding, Telemetry};
+pub use exporters::{Direct, ExporterConfig, Verbosity};
+pub use extensions::HealthCheckOptions;
 use stacktap_binary::{Demangle, SymbolizerOptions};
 use stacktap_export::Processor;
 use stacktap_sampler::GroupBy;
+pub use telemetry::{LogEncoding, Telemetry};
 pub use value::{Frequency, FromText, parse_duration};
 pub use viewer::ListenAddress;
 
@@ -43,6 +52,14 @@ pub struct Config {
     pub telemetry: Telemetry,
     /// From the stop signal to the end of the last export, at most.
     pub shutdown_timeout: Duration,
+    /// What in the file has no effect, and why.
+    notes: Vec<String>,
+}
+
+impl Config {
+    pub fn log_notes(&self) {
+        self.notes.iter().for_each(|note| tracing::info!("{note}"));
+    }
 }
 
 #[derive(Clone)]

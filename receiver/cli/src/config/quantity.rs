@@ -1,29 +1,36 @@
 //! The numbers and addresses that exporters and telemetry take.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use super::value::{FromText, parse_duration};
+use super::value::{FromText, parse_duration, parse_number, parse_size};
 
 /// A number that must lie in a range.
 macro_rules! ranged {
     ($name:ident($type:ty), $range:expr, $expected:literal) => {
+        ranged!($name($type), $range, $expected, parse_number);
+    };
+    ($name:ident($type:ty), $range:expr, $expected:literal, $parse:expr) => {
         pub struct $name(pub $type);
 
         impl FromText for $name {
             const EXPECTED: &str = $expected;
 
             fn from_text(text: &str) -> Option<Self> {
-                text.parse().ok().filter(|number: &$type| $range.contains(number)).map(Self)
+                $parse(text).filter(|number: &$type| $range.contains(number)).map(Self)
             }
         }
     };
 }
 
-ranged!(Bytes(u64), 1024..=16 << 30, "a whole number of bytes, from 1024 to 17179869184");
-ranged!(RequestBytes(usize), 1024..=64 << 20, "a whole number of bytes, from 1024 to 67108864");
+ranged!(Bytes(u64), 1024..=16 << 30, "a size from 1KiB to 16GiB, such as `16MiB`, or bytes", parse_size);
+ranged!(RequestBytes(usize), 1024..=64 << 20, "a size from 1KiB to 64MiB, such as `4MB`, or bytes", |text| {
+    parse_size(text).map(|bytes| bytes as usize)
+});
 ranged!(Count(u32), 1..=100_000, "a whole number from 1 to 100000");
-ranged!(Consumers(usize), 1..=64, "a whole number from 1 to 64");
+ranged!(Port(u16), 1..=65_535, "a port from 1 to 65535");
+ranged!(Percentage(u32), 0..=100, "a whole number from 0 to 100");
+ranged!(CountOrZero(u32), 0..=u32::MAX, "a whole number");
 ranged!(Multiplier(f64), 1.0..=10.0, "a number from 1 to 10");
 ranged!(Fraction(f64), 0.0..=1.0, "a number from 0 to 1");
 
@@ -39,6 +46,13 @@ impl FromText for Limit {
     }
 }
 
+impl Limit {
+    /// For one attempt to send. A year stands for no limit, since gRPC sends the deadline along.
+    pub fn timeout(self) -> Duration {
+        self.0.unwrap_or(Duration::from_secs(365 * 86_400))
+    }
+}
+
 /// Where to listen, if at all.
 pub struct Listen(pub Option<SocketAddr>);
 
@@ -48,7 +62,31 @@ impl FromText for Listen {
     fn from_text(text: &str) -> Option<Self> {
         match text {
             "none" => Some(Self(None)),
-            _ => text.replacen("localhost:", "127.0.0.1:", 1).parse().ok().map(Some).map(Self),
+            _ => SocketAddr::from_text(text).map(Some).map(Self),
+        }
+    }
+}
+
+impl FromText for SocketAddr {
+    const EXPECTED: &str = "an address such as `localhost:13133`, `0.0.0.0:13133` or `[::]:13133`";
+
+    fn from_text(text: &str) -> Option<Self> {
+        let (host, port) = text.rsplit_once(':')?;
+        text.parse().ok().or_else(|| {
+            let host = IpAddr::from_text(host).filter(IpAddr::is_ipv4)?;
+            Some(Self::new(host, port.parse().ok()?))
+        })
+    }
+}
+
+impl FromText for IpAddr {
+    const EXPECTED: &str = "`localhost` or an IP address";
+
+    fn from_text(text: &str) -> Option<Self> {
+        match text {
+            "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
+            "" => Some(Ipv4Addr::UNSPECIFIED.into()),
+            _ => text.trim_matches(['[', ']']).parse().ok(),
         }
     }
 }

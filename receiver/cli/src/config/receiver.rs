@@ -4,27 +4,27 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
-use serde_saphyr::Spanned;
 use stacktap_binary::{DebuginfodOptions, Demangle};
 use stacktap_sampler::{GroupBy, MemoryLimit, Options};
 
+use super::components::Component;
 use super::discovery::{Docker, Kubernetes, Process, Targets};
 use super::events::{self, EventEntry};
-use super::file::Mistake;
 use super::limits::CpuLimit;
+use super::mistake::{Location, Mistake};
+use super::reader::{Located, Reader};
 use super::value::{Frequency, HttpUrl, Interval, Mebibytes, Value, or};
 use super::{MIB, default_sampler};
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Receiver {
     frequency: Option<Value<Frequency>>,
     collection_interval: Option<Value<Interval>>,
-    events: Option<Spanned<Vec<EventEntry>>>,
+    events: Option<Located<Vec<EventEntry>>>,
     group_by: Option<Value<GroupBy>>,
     memory_limit: Option<Value<MemoryLimit>>,
     cpu_limit: Option<Value<CpuLimit>>,
-    stacks: Option<Spanned<Stacks>>,
+    stacks: Option<Located<Stacks>>,
     symbols: Option<Symbols>,
     runtimes: Option<Runtimes>,
     targets: Option<Targets>,
@@ -35,7 +35,6 @@ pub struct Receiver {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Stacks {
     kernel: Option<Value<bool>>,
     user: Option<Value<bool>>,
@@ -43,7 +42,6 @@ struct Stacks {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Symbols {
     demangle: Option<Value<Demangle>>,
     dwarf: Option<Value<bool>>,
@@ -52,7 +50,6 @@ struct Symbols {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Debuginfod {
     urls: Vec<Value<HttpUrl>>,
     cache_directory: Option<Value<PathBuf>>,
@@ -61,7 +58,6 @@ struct Debuginfod {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Runtimes {
     python: Option<Value<bool>>,
     ruby: Option<Value<bool>>,
@@ -86,20 +82,31 @@ impl Runtimes {
     }
 }
 
+impl Component for Receiver {
+    const NOUN: &str = "receiver";
+    const TYPES: &[&str] = &["stacktap"];
+    const OTHERWISE: &str = "other receivers need a Collector, which can run stacktap as one of them";
+
+    fn read(kind: &str, _: Location, keys: Reader<'_>) -> Result<Option<Self>, Mistake> {
+        (kind == "stacktap").then(|| keys.read()).transpose()
+    }
+}
+
 impl Receiver {
+    pub fn has_memory_limit(&self) -> bool {
+        self.memory_limit.is_some()
+    }
+
     pub fn into_options(self) -> Result<Options, Mistake> {
         let mut options = default_sampler();
         let kernel = &mut options.kernel;
         kernel.frequency = or(self.frequency, Frequency(kernel.frequency)).0;
         kernel.allow_unsafe_kernel = or(self.allow_unsafe_kernel, false);
-        if let Some(Spanned { value: stacks, referenced, .. }) = self.stacks {
+        if let Some(Located { value: stacks, location }) = self.stacks {
             (kernel.kernel_stacks, kernel.user_stacks) = (or(stacks.kernel, true), or(stacks.user, true));
             kernel.table_bytes = or(stacks.table_size_mib, Mebibytes(kernel.table_bytes as u64)).0 as usize;
             if !kernel.kernel_stacks && !kernel.user_stacks {
-                return Err(Mistake::at(
-                    referenced,
-                    "expected at least one of `kernel` and `user` to be true",
-                ));
+                return Err(Mistake::at(location, "expected at least one of `kernel` and `user` to be true"));
             }
         }
         options.interval = or(self.collection_interval, Interval(options.interval)).0;

@@ -96,7 +96,7 @@ fn a_mistake_is_reported_with_its_line_and_what_was_expected() {
         ("    headers:", "    tls: { key_pem: hunter2 }\n    headers:", 10, "given together"),
         ("  debug:", "  file: { path: out.txt }", 13, "expected a `format`"),
         ("  debug:", "  file: { path: a.otlp }\n  file/b: { path: a.otlp }", 14, "no other exporter"),
-        ("service:", "processors: { batch: }\nservice:", 14, "`resource` or `filter`"),
+        ("service:", "processors: { bacth: }\nservice:", 14, "one of `resource`, `filter`"),
         ("service:", "processors: { filter: { include: [{}] } }\nservice:", 14, "`attribute: glob`"),
         (
             "service:",

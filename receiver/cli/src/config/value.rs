@@ -10,8 +10,6 @@ use stacktap_binary::Demangle;
 use stacktap_export::Compression;
 use stacktap_sampler::GroupBy;
 
-use super::substitution::substitute;
-
 pub trait FromText: Sized {
     const EXPECTED: &str;
 
@@ -23,7 +21,7 @@ pub trait FromText: Sized {
     }
 }
 
-/// A value in the file. Any value may come from `${env:…}`, so each is read as text first.
+/// A value in the file. Any value may come from a `${…}`, so each is read as text first.
 pub struct Value<T>(pub T);
 
 impl<'de, T: FromText> Deserialize<'de> for Value<T> {
@@ -38,21 +36,13 @@ impl<'de, T: FromText> Deserialize<'de> for Value<T> {
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-                substitute(text, &|name| std::env::var(name).ok())
-                    .and_then(|text| T::parse(&text))
-                    .map(Value)
-                    .map_err(E::custom)
+                // A variable often ends in a space or a carriage return that nobody sees.
+                let parsed = T::parse(text).or_else(|problem| T::from_text(text.trim()).ok_or(problem));
+                parsed.map(Value).map_err(E::custom)
             }
         }
 
-        deserializer.deserialize_string(Text(PhantomData)).map_err(|error| {
-            let is_collection = error.to_string().contains("expected string scalar");
-            if is_collection {
-                de::Error::custom(format!("expected {}, found a list or a mapping", T::EXPECTED))
-            } else {
-                error
-            }
-        })
+        deserializer.deserialize_string(Text(PhantomData))
     }
 }
 
@@ -62,12 +52,18 @@ pub fn or<T>(value: Option<Value<T>>, default: T) -> T {
 
 /// Implements [`FromText`] for a choice of words.
 macro_rules! choice {
-    ($type:ty, $expected:literal, $($word:pat => $value:expr),+) => {
+    ($type:ty, in any case, $($rest:tt)+) => {
+        choice!($type, after str::to_ascii_lowercase, $($rest)+);
+    };
+    ($type:ty, $expected:literal, $($rest:tt)+) => {
+        choice!($type, after str::to_owned, $expected, $($rest)+);
+    };
+    ($type:ty, after $normalise:path, $expected:literal, $($word:pat => $value:expr),+) => {
         impl $crate::config::FromText for $type {
             const EXPECTED: &str = $expected;
 
             fn from_text(text: &str) -> Option<Self> {
-                match text {
+                match &*$normalise(text) {
                     $($word => Some($value),)+
                     _ => None,
                 }
@@ -105,7 +101,7 @@ impl FromText for Frequency {
     const EXPECTED: &str = "a whole number of samples per second, from 1 to 10000";
 
     fn from_text(text: &str) -> Option<Self> {
-        text.parse().ok().filter(|hertz| (1..=10_000).contains(hertz)).map(Self)
+        parse_number(text).filter(|hertz| (1..=10_000).contains(hertz)).map(Self)
     }
 }
 
@@ -116,7 +112,7 @@ impl FromText for Mebibytes {
     const EXPECTED: &str = "a whole number of MiB, from 1 to 16384";
 
     fn from_text(text: &str) -> Option<Self> {
-        text.parse().ok().filter(|size| (1..=16_384).contains(size)).map(|size: u64| Self(size * super::MIB))
+        parse_number(text).filter(|size| (1..=16_384).contains(size)).map(|size: u64| Self(size * super::MIB))
     }
 }
 
@@ -177,6 +173,30 @@ impl FromText for HttpUrl {
         let rest = text.strip_prefix("http://").or(text.strip_prefix("https://"))?;
         (!rest.is_empty() && !rest.contains(char::is_whitespace)).then(|| Self(text.into()))
     }
+}
+
+/// The Collector's YAML allows `10_000`.
+pub fn parse_number<T: std::str::FromStr>(text: &str) -> Option<T> {
+    text.starts_with(|first| first != '_').then(|| text.replace('_', "").parse().ok())?
+}
+
+/// Bytes, or a number with a unit: `128MiB` and `128Mi` go by 1024, `128MB` and `128M` by 1000.
+pub fn parse_size(text: &str) -> Option<u64> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit_bytes: u64 = match &*unit.to_ascii_lowercase() {
+        "" | "b" => return parse_number(number.trim_end()),
+        // A mebibyte to Docker, and a thousandth to Kubernetes.
+        _ if unit == "m" => return None,
+        "k" | "kb" => 1000,
+        "m" | "mb" => 1_000_000,
+        "g" | "gb" => 1_000_000_000,
+        "ki" | "kib" => 1 << 10,
+        "mi" | "mib" => 1 << 20,
+        "gi" | "gib" => 1 << 30,
+        _ => return None,
+    };
+    let bytes = parse_number::<f64>(number.trim_end())? * unit_bytes as f64;
+    (0.0..1e18).contains(&bytes).then_some(bytes.round() as u64)
 }
 
 /// A duration as Go writes it: `1.5s`, `1m30s`.

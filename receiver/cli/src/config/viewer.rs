@@ -10,7 +10,6 @@ use super::value::{FromText, Mebibytes, Value, or};
 const SHORTEST_TOKEN: usize = 16;
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Viewer {
     endpoint: Option<Value<ListenAddress>>,
     token: Option<Value<Token>>,

@@ -12,13 +12,14 @@ use std::time::Duration;
 use anyhow::Context;
 use stacktap_export::metrics::{Metric, Pusher, Server};
 use stacktap_model::Attribute;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use self::kernel_objects::KernelObjects;
 use self::readings::Reloads;
-use crate::config::Config;
+use self::server::Routes;
+use crate::config::{Config, HealthCheckOptions};
 use crate::pipelines::Pipelines;
 use crate::sampling::Sampling;
 
@@ -36,6 +37,7 @@ pub struct Health {
     questions: mpsc::Receiver<Question>,
     /// Dropping the task closes the socket.
     server: Option<(SocketAddr, JoinSet<()>)>,
+    health_check: Option<HealthCheck>,
     /// By the id of their exporter.
     pushers: BTreeMap<String, Pusher>,
     timer: JoinSet<()>,
@@ -45,6 +47,21 @@ pub struct Health {
     pub reloads: Reloads,
 }
 
+struct HealthCheck {
+    address: SocketAddr,
+    path: watch::Sender<String>,
+    _server: JoinSet<()>,
+}
+
+impl HealthCheck {
+    fn start(options: &HealthCheckOptions, ask: mpsc::Sender<Question>) -> anyhow::Result<Self> {
+        let (address, (path, paths)) = (options.address, watch::channel(options.path.clone()));
+        let task = server::listen(address, Routes::HealthCheck(paths), ask)
+            .with_context(|| format!("cannot serve `health_check` on {address}"))?;
+        Ok(Self { address, path, _server: JoinSet::from_iter([task]) })
+    }
+}
+
 impl Health {
     pub fn new() -> Self {
         let (ask, questions) = mpsc::channel(1);
@@ -52,6 +69,7 @@ impl Health {
             ask,
             questions,
             server: None,
+            health_check: None,
             pushers: BTreeMap::new(),
             timer: JoinSet::new(),
             run_time: None,
@@ -80,9 +98,12 @@ impl Health {
         let run_time = telemetry.ebpf_run_time.then(|| aya::sys::enable_stats(aya::sys::Stats::RunTime));
         let run_time = run_time.transpose().context("`ebpf_run_time` needs CAP_SYS_ADMIN")?;
 
+        let (check, running) = (telemetry.health_check.as_ref(), self.health_check.as_ref());
+        let moved = check.filter(|check| running.is_none_or(|running| running.address != check.address));
+        let started = moved.map(|check| HealthCheck::start(check, self.ask.clone())).transpose()?;
         if telemetry.endpoint != self.server.as_ref().map(|(address, _)| *address) {
             let listen = |address| {
-                let task = server::listen(address, self.ask.clone());
+                let task = server::listen(address, Routes::Own, self.ask.clone());
                 let task = task
                     .with_context(|| format!("cannot serve /healthz, /readyz and /metrics on {address}"))?;
                 anyhow::Ok((address, JoinSet::from_iter([task])))
@@ -96,6 +117,10 @@ impl Health {
                 server => server?,
             };
         }
+        self.health_check = started.or(self.health_check.take()).zip(check).map(|(server, check)| {
+            server.path.send_replace(check.path.clone());
+            server
+        });
         for (id, server) in kept {
             pushers.extend(self.pushers.remove_entry(id).inspect(|(_, pusher)| pusher.redirect(server)));
         }

@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`.
+//! `/healthz`, `/readyz` and `/metrics`, or the one path of the Collector's `health_check`.
 
 use std::convert::Infallible;
 use std::io;
@@ -11,7 +11,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use stacktap_export::metrics::prometheus_text;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 
 use super::Question;
@@ -21,8 +21,26 @@ const MAX_HEAD_BYTES: usize = 16 << 10;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
+#[derive(Clone)]
+pub enum Routes {
+    Own,
+    /// Readiness alone, at a path that a reload may change. Its address is often open to the network.
+    HealthCheck(watch::Receiver<String>),
+}
+
+impl Routes {
+    /// Which of the agent's own paths this one stands for.
+    fn resolve<'a>(&self, path: &'a str) -> Option<&'a str> {
+        let Self::HealthCheck(wanted) = self else { return Some(path) };
+        // As in Go's server, a path that ends in a slash takes all that are below it.
+        let wanted = wanted.borrow();
+        (path == *wanted || wanted.ends_with('/') && path.starts_with(&*wanted)).then_some("/readyz")
+    }
+}
+
 pub fn listen(
     address: SocketAddr,
+    routes: Routes,
     ask: mpsc::Sender<Question>,
 ) -> io::Result<impl Future<Output = ()> + use<>> {
     let listener = std::net::TcpListener::bind(address)?;
@@ -41,18 +59,21 @@ pub fn listen(
             if connections.len() == MAX_CONNECTIONS {
                 connections.remove(0).abort();
             }
-            connections.push(tokio::spawn(serve(stream, ask.clone())));
+            connections.push(tokio::spawn(serve(stream, routes.clone(), ask.clone())));
             // Anyone on the host may ask, and each answer takes the thread that exports.
             tokio::time::sleep(ACCEPT_PAUSE).await;
         }
     })
 }
 
-async fn serve(stream: TcpStream, ask: mpsc::Sender<Question>) {
+async fn serve(stream: TcpStream, routes: Routes, ask: mpsc::Sender<Question>) {
     let service = hyper::service::service_fn(|request: Request<_>| {
-        let ask = ask.clone();
+        let (routes, ask) = (routes.clone(), ask.clone());
         async move {
-            let (status, text) = respond(request.method(), request.uri().path(), &ask).await;
+            let (status, text) = match routes.resolve(request.uri().path()) {
+                Some(path) => respond(request.method(), path, &ask).await,
+                None => (StatusCode::NOT_FOUND, "expected the `path` of `health_check`\n".into()),
+            };
             let mut response = Response::new(text);
             *response.status_mut() = status;
             let kind = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
