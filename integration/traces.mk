@@ -1,7 +1,7 @@
 # The programs that the tests of trace links need.
 SPAN_SOURCES := $(wildcard $(WORKLOADS)/gospans/*)
 EXAMPLES := docs/examples
-GO_RELEASES := 1.19 1.21.13 1.23.12 1.24.9 1.25.3
+GO_RELEASES := 1.19 1.21.13 1.23.12 1.24.9 1.25.3 1.27.5
 
 rig: $(addprefix $(RIG)/,gospans-plain gospans-cgo-stripped gospans-pie-stripped example-c example-rust example-go)
 test-all: $(GO_RELEASES:%=$(RIG)/gospans-go%)

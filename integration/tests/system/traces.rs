@@ -152,8 +152,8 @@ fn goroutines_get_the_links_of_their_labels() {
 
 #[test]
 #[ignore = "make test-all"]
-fn labels_are_read_in_earlier_releases_of_go() {
-    isolated(|| assert_go_links(&["go1.19", "go1.21.13", "go1.23.12", "go1.24.9", "go1.25.3"]));
+fn labels_are_read_in_other_releases_of_go() {
+    isolated(|| assert_go_links(&["go1.19", "go1.21.13", "go1.23.12", "go1.24.9", "go1.25.3", "go1.27.5"]));
 }
 
 fn publisher(arguments: &[&str]) -> Running {

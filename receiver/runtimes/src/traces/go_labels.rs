@@ -42,7 +42,7 @@ fn layout_of(version: &str) -> Option<TraceRecipe> {
         23 => (TRACES_GO_MAP, 192, 352),
         24 => (TRACES_GO_SLICE, 192, 352),
         25 => (TRACES_GO_SLICE, 184, 344),
-        26 => (TRACES_GO_SLICE, 184, 352),
+        26..=27 => (TRACES_GO_SLICE, 184, 352),
         _ => return None,
     };
     Some(TraceRecipe { source, go_current_at, go_labels_at, ..TraceRecipe::default() })
