@@ -1,5 +1,7 @@
 use std::io;
 
+use crate::host::{self, KernelVersion};
+
 /// Why sampling cannot start. Each message names its remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -7,8 +9,14 @@ pub enum Error {
     Capabilities(String),
     #[error("the kernel refused to {0}: {remedy}", remedy = crate::refusal::remedy())]
     Refused(&'static str),
-    #[error("Linux {0} is too old: stacktap needs 5.10 or later")]
-    OldKernel(String),
+    #[error(
+        "Linux {version} is too old ({cause}): stacktap needs 5.10 or later, or a vendor's kernel with the same eBPF features"
+    )]
+    OldKernel { version: KernelVersion, cause: String },
+    #[error(
+        "the kernel's lockdown is in confidentiality mode, where eBPF may not read kernel memory: boot with lockdown=integrity"
+    )]
+    Lockdown,
     #[error(
         "Linux {0} can deadlock when a profiler reads user memory: upgrade to 6.1.36, 6.3.10, 6.4 or \
          later. If your vendor has patched it, set `allow_unsafe_kernel: true` or pass --allow-unsafe-kernel"
@@ -52,12 +60,25 @@ impl Error {
                 Some(code @ (libc::ENOMEM | libc::EMFILE)) => {
                     Self::io(action)(io::Error::from_raw_os_error(code))
                 }
-                Some(code) => Self::Rejected {
-                    summary: format!("{action}: {}", io::Error::from_raw_os_error(code)),
-                    log,
-                },
-                None => Self::Rejected { summary: log.lines().next().unwrap_or(action).into(), log },
+                Some(code) => {
+                    Self::rejected(format!("{action}: {}", io::Error::from_raw_os_error(code)), log)
+                }
+                None => Self::rejected(log.lines().next().unwrap_or(action).into(), log),
             }
+        }
+    }
+
+    /// A failed load is our fault only if the host does not account for it.
+    fn rejected(summary: String, log: String) -> Self {
+        // A container has no securityfs. There the verifier's words for the withheld helper give it away.
+        // It has this name, since aya falls back on it where bpf_probe_read_kernel is missing.
+        let withholds_helper = ["unknown func", "cannot use helper"]
+            .iter()
+            .any(|words| log.contains(&format!("{words} bpf_probe_read#")));
+        match host::old_kernel() {
+            _ if withholds_helper || host::check_lockdown().is_err() => Self::Lockdown,
+            Some(version) => Self::OldKernel { version, cause: summary },
+            None => Self::Rejected { summary, log },
         }
     }
 }

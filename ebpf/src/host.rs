@@ -48,9 +48,13 @@ impl std::fmt::Display for KernelVersion {
     }
 }
 
+/// The running version, if it is below 5.10. Vendors backport eBPF, so only a failed load rules it out.
+pub fn old_kernel() -> Option<KernelVersion> {
+    KernelVersion::running().filter(|&version| version < KernelVersion(5, 10, 0))
+}
+
 pub fn check_kernel(allow_deadlock_risk: bool) -> Result<(), Error> {
     match KernelVersion::running() {
-        Some(version) if version < KernelVersion(5, 10, 0) => Err(Error::OldKernel(version.to_string())),
         Some(version) if version.can_deadlock() && !allow_deadlock_risk => {
             Err(Error::UnsafeKernel(version.to_string()))
         }
@@ -58,8 +62,21 @@ pub fn check_kernel(allow_deadlock_risk: bool) -> Result<(), Error> {
     }
 }
 
+/// aya's loader would do without BTF that it cannot parse, and the programs would read the wrong fields.
 pub fn check_btf() -> Result<(), Error> {
-    Path::new("/sys/kernel/btf/vmlinux").exists().then_some(()).ok_or(Error::NoBtf)
+    match old_kernel() {
+        _ if Path::new("/sys/kernel/btf/vmlinux").exists() => {
+            aya::Btf::from_sys_fs().map(drop).map_err(Error::aya("read the kernel's BTF"))
+        }
+        Some(version) => Err(Error::OldKernel { version, cause: "it has no BTF".into() }),
+        None => Err(Error::NoBtf),
+    }
+}
+
+/// Passes where securityfs is not mounted.
+pub fn check_lockdown() -> Result<(), Error> {
+    let modes = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    if modes.contains("[confidentiality]") { Err(Error::Lockdown) } else { Ok(()) }
 }
 
 /// PIDs from the kernel are looked up in /proc, so both must count in the same namespace.

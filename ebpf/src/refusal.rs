@@ -12,7 +12,8 @@ pub(crate) fn remedy() -> String {
     let mut remedies = Vec::new();
     if locks_maps && getrlimit(Resource::Memlock).current.is_some() {
         remedies.push(
-            "Linux 5.10 counts maps as locked memory, so grant CAP_SYS_RESOURCE or lift that limit".into(),
+            "Linux before 5.11 counts maps as locked memory, so grant CAP_SYS_RESOURCE or lift that limit"
+                .into(),
         );
     }
     // Levels above 2 are an addition of Debian and Ubuntu.

@@ -19,8 +19,10 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# docs/privileges.md says what each is for, and which nodes need SYS_ADMIN or SYS_RESOURCE as well.
+# docs/privileges.md says what each is for.
 capabilities: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, SYSLOG]
+# Debian and Ubuntu nodes need SYS_ADMIN, unless their kernel.perf_event_paranoid is set to 2 or less.
+# Linux 5.10 needs SYS_RESOURCE.
 extraCapabilities: []
 seccompProfile: { type: Unconfined }
 appArmorProfile: { type: Unconfined }

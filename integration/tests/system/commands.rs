@@ -242,8 +242,20 @@ fn an_unfit_kernel_is_refused_with_the_remedy() {
         let record = |flags: &[&str]| stacktap(&[&["record", "-o", "-"], flags, &["true"]].concat());
         // These mounts are private to the test.
         shell("touch release; mount --bind release /proc/sys/kernel/osrelease");
-        fs::write("release", "5.4.0\n").unwrap();
-        assert_refused(&mut record(&[]), 1, "needs 5.10 or later");
+        // As in RHEL 8, the version is old and the features are there.
+        fs::write("release", "4.18.0-553.el8_10.x86_64\n").unwrap();
+        run(&mut record(&[]));
+        shell("touch no-types; mount --bind no-types /sys/kernel/btf/vmlinux");
+        assert_refused(&mut record(&[]), 1, "Linux 4.18.0 is too old");
+        shell("mount -t tmpfs none /sys/kernel/btf");
+        assert_refused(
+            &mut record(&[]),
+            1,
+            "Linux 4.18.0 is too old (it has no BTF): stacktap needs 5.10 or later",
+        );
+        shell("umount /sys/kernel/btf; echo 6.12.0 >release");
+        assert_refused(&mut record(&[]), 1, "would not load the eBPF sampler");
+        shell("umount /sys/kernel/btf/vmlinux");
         fs::write("release", "6.2.16\n").unwrap();
         assert_refused(&mut record(&[]), 1, "Linux 6.2.16 can deadlock");
         assert_refused(&mut stacktap(&["run"]), 1, "allow_unsafe_kernel");

@@ -23,6 +23,7 @@ mod javascript;
 mod kubernetes;
 mod lifecycle;
 mod limits;
+mod lockdown;
 mod logs;
 mod mounts;
 mod names;

@@ -41,6 +41,13 @@ pub async fn examine(verbose: bool, allow_unsafe_kernel: bool) -> ExitCode {
     let version =
         host::KernelVersion::running().map_or("of an unknown version".into(), |version| version.to_string());
     report.require(format_args!("Linux {version}"), host::check_kernel(allow_unsafe_kernel));
+    if host::old_kernel().is_some() {
+        print("note  kernels before 5.10 are untested, and work only if their vendor has backported enough");
+    }
+    // Without securityfs it cannot be ruled out, so only its presence gets a line.
+    if let lockdown @ Err(_) = host::check_lockdown() {
+        report.require("no lockdown", lockdown);
+    }
     report.require("the kernel describes its types (BTF)", host::check_btf());
     report.require("this process may use eBPF and perf", host::check_capabilities());
     report.require("/proc shows this PID namespace", host::check_proc());
