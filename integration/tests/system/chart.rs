@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::process::Command;
 
 use serde_json::{Value, json};
 use stacktap_integration::workloads::compile;
@@ -11,17 +10,6 @@ use stacktap_integration::*;
 use crate::privileges::{LEAST, bounding_set};
 
 const ENDPOINT: &str = "--set=endpoint=http://127.0.0.1:4317";
-
-fn manifest(name: &str) -> String {
-    repository().join("docker/kubernetes").join(name).to_str().unwrap().into()
-}
-
-fn helm(verb: &str, flags: &[&str]) -> Command {
-    let mut helm =
-        command(&[&built("rig/compose/bin/helm"), verb, "fleet", &manifest("chart"), "--namespace=agents"]);
-    helm.args(flags).env("KUBECONFIG", "admin.kubeconfig").env("HOME", std::env::current_dir().unwrap());
-    helm
-}
 
 fn texts(list: &Value) -> Vec<&str> {
     list.as_array().unwrap().iter().map(|item| item.as_str().unwrap()).collect()
@@ -33,13 +21,13 @@ fn it_demands_a_destination_and_refuses_a_typo() {
         for (flags, message) in
             [(&[][..], "needs a destination"), (&[ENDPOINT, "--set=resorces=1"], "resorces")]
         {
-            let output = helm("template", flags).output().unwrap();
+            let output = Kubernetes::helm("template", flags).output().unwrap();
             let error = String::from_utf8_lossy(&output.stderr);
             assert!(!output.status.success() && error.contains(message), "{error}");
         }
         let flags =
             ["--set=exporters.pyroscope.endpoint=http://pyroscope:4040,receiver.kubernetes.enabled=false"];
-        let rendered = run(&mut helm("template", &flags));
+        let rendered = run(&mut Kubernetes::helm("template", &flags));
         assert!(
             rendered.contains(r#"exporters: ["pyroscope"]"#) && !rendered.contains("ClusterRole"),
             "{rendered}"
@@ -67,7 +55,7 @@ fn the_api_server_takes_it_and_its_account_can_do_what_the_agent_needs_and_no_mo
         ));
         cluster.kubectl(&["create", "namespace", "agents"]);
         enforce("baseline");
-        run(&mut helm("install", &[ENDPOINT]));
+        run(&mut Kubernetes::helm("install", &[ENDPOINT]));
         wait_until("Pod Security refuses the pod", || {
             get("events").to_string().contains("violates PodSecurity")
         });
@@ -77,7 +65,7 @@ fn the_api_server_takes_it_and_its_account_can_do_what_the_agent_needs_and_no_mo
         let first = pod();
         assert_eq!((&first["spec"]["priority"], &first["spec"]["hostPID"]), (&json!(1000), &json!(true)));
 
-        run(&mut helm("upgrade", &[ENDPOINT, "--set=receiver.frequency=199"]));
+        run(&mut Kubernetes::helm("upgrade", &[ENDPOINT, "--set=receiver.frequency=199"]));
         let checksum = |pod: &Value| pod["metadata"]["annotations"]["checksum/config"].clone();
         wait_until("the pod is replaced", || ![Value::Null, checksum(&first)].contains(&checksum(&pod())));
 
@@ -134,9 +122,9 @@ fn the_api_server_takes_it_and_its_account_can_do_what_the_agent_needs_and_no_mo
         let log = agent.0.finish();
         collector.finish().with("k8s.pod.name", "cart").of("spin").assert_calls("main;a;b;c");
         assert!(!log.contains(r#""level":"warn""#) && !log.contains(r#""level":"error""#), "{log}");
-        run(&mut helm("upgrade", &[ENDPOINT, "--set=extraCapabilities={SYS_ADMIN}"]));
+        run(&mut Kubernetes::helm("upgrade", &[ENDPOINT, "--set=extraCapabilities={SYS_ADMIN}"]));
 
-        cluster.kubectl(&["apply", "-n", "shop", "-f", &manifest("sidecar.yaml")]);
+        cluster.kubectl(&["apply", "-n", "shop", "-f", &Kubernetes::manifest("sidecar.yaml")]);
         let file = cluster.kubectl(&[
             "get",
             "-n",
@@ -148,7 +136,7 @@ fn the_api_server_takes_it_and_its_account_can_do_what_the_agent_needs_and_no_mo
         run(&mut stacktap(&["validate", "--config=sidecar.yaml"]));
         let debug = format!(
             "debug -n shop cart --image=stacktap --target=app --profile=general --custom={} -- stacktap record",
-            manifest("debug.yaml")
+            Kubernetes::manifest("debug.yaml")
         );
         cluster.kubectl(&Vec::from_iter(debug.split(' ')));
         let added = "-o=jsonpath={.spec.ephemeralContainers[0].securityContext.capabilities.add}";

@@ -106,6 +106,43 @@ fn a_deployments_containers_are_fully_named_in_their_first_export() {
 }
 
 #[test]
+fn a_full_node_is_listed_without_etcd_and_a_rollout_names_its_service() {
+    isolated(|| {
+        compile("spin.c", "spin", &[]);
+        let (cgroups, cluster) = (Cgroups::new(), Kubernetes::start_without_consistent_cache());
+        let pod = |number| {
+            format!(
+                "{{ apiVersion: v1, kind: Pod, metadata: {{ name: cart-5d8f7c-{number}, annotations: {{ padding: {} }}, \
+                 labels: {{ rollouts-pod-template-hash: 5d8f7c }}, ownerReferences: [{{ apiVersion: apps/v1, \
+                 kind: ReplicaSet, name: cart-5d8f7c, uid: a, controller: true }}] }}, \
+                 spec: {{ nodeName: {}, containers: [{{ name: app, image: app }}] }} }}\n---\n",
+                "x".repeat(20_000),
+                Kubernetes::NODE
+            )
+        };
+        cluster.apply(&String::from_iter((10..40).map(pod)));
+        cluster.report_container("cart-5d8f7c-39", "containerStatuses", "app", &reported_id(1));
+        let uid = cluster.uid_of("cart-5d8f7c-39");
+        let lists_of_etcd = || {
+            let metrics = cluster.kubectl(&["get", "--raw=/metrics"]);
+            let is_count =
+                |line: &&str| line.starts_with("apiserver_storage_list_total") && line.contains("pods\"");
+            metrics.lines().find(is_count).expect("the cache was filled from etcd").to_owned()
+        };
+
+        let before = lists_of_etcd();
+        let (collector, agent) = (Collector::start(), start_agent("", ""));
+        run(&mut spin_in(&cgroups, &uid, 1, "300"));
+        let samples = of_container(&agent.finish(collector).samples, 1);
+        assert_eq!(lists_of_etcd(), before);
+        samples.assert_share(1.0, "named", |sample| {
+            ["service.name", "k8s.replicaset.name", "k8s.deployment.name"].map(|key| sample.attribute(key))
+                == ["cart", "cart-5d8f7c", ""]
+        });
+    });
+}
+
+#[test]
 fn services_rules_and_opt_outs_go_by_labels_and_annotations() {
     isolated(|| {
         compile("spin.c", "spin", &[]);

@@ -307,6 +307,45 @@ fn a_rootless_daemon_speaks_for_its_users_containers_alone() {
     });
 }
 
+#[test]
+fn docker_is_asked_only_for_the_paths_that_the_manual_tells_a_proxy_to_allow() {
+    isolated(|| {
+        let (cgroups, docker, _plain) = (Cgroups::new(), Docker::start(), start_plain());
+        let known = docker.run("-d --name=known", "/busybox sleep 600");
+        let unknown = container_id(1);
+        let proxy = UnixListener::bind("/run/proxy.sock").unwrap();
+        thread::spawn(move || {
+            for client in proxy.incoming().flatten() {
+                let mut daemon = UnixStream::connect(Docker::SOCKET).unwrap();
+                let (mut replies, mut to_client) = (daemon.try_clone().unwrap(), client.try_clone().unwrap());
+                thread::spawn(move || io::copy(&mut replies, &mut to_client));
+                thread::spawn(move || {
+                    let mut log = fs::File::options().create(true).append(true).open("requests").unwrap();
+                    for line in BufReader::new(client).lines().map_while(Result::ok) {
+                        let line = line + "\r\n";
+                        log.write_all(line.as_bytes()).unwrap();
+                        daemon.write_all(line.as_bytes()).unwrap();
+                    }
+                });
+            }
+        });
+
+        let _busy = [&known, &unknown].map(|id| spin_in(&cgroups, &format!("docker/{id}")));
+        let collector = Collector::start();
+        let agent = Agent::start(&format!("{BRISK}, docker: {{ endpoint: 'unix:///run/proxy.sock' }}"));
+        wait_until("it is named", || !collector.samples().with("container.name", "known").is_empty());
+        let requests = || fs::read_to_string("requests").unwrap();
+        wait_until("the other is inspected", || requests().contains(&unknown));
+        agent.stop();
+        let requests = requests().replace(&unknown, "*");
+        let paths = requests.lines().filter_map(|line| line.strip_suffix(" HTTP/1.1")?.split('?').next());
+        assert_eq!(
+            Vec::from_iter(std::collections::BTreeSet::from_iter(paths)),
+            ["GET /containers/*/json", "GET /containers/json", "GET /events", "GET /version"]
+        );
+    });
+}
+
 fn in_pod(uid: &str, number: u32) -> String {
     format!("kubepods/pod{uid}/cri-containerd-{}", container_id(number))
 }

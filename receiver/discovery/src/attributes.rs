@@ -112,7 +112,7 @@ impl<'a> Attributes<'a> {
             .or(annotation(key::SERVICE_NAME))
             .or(pod_label(key::INSTANCE))
             .or(pod_label(key::NAME))
-            .or(pod.map(|pod| pod.owners.first().map_or(&*pod.name, |(_, name)| name)))
+            .or(pod.map(|pod| pod.workload.as_ref().map_or(&*pod.name, |workload| &workload.name)))
             .or(docker_label(label::COMPOSE_SERVICE))
             .or(docker_label(label::SWARM_SERVICE))
             .or(container.map(|container| &*container.name))
@@ -185,7 +185,9 @@ impl<'a> Attributes<'a> {
                 ("k8s.node.name", &pod.node),
             ];
             own.into_iter()
-                .chain(pod.owners.iter().map(|(key, name)| (*key, name)))
+                .chain(
+                    pod.workload.iter().flat_map(|workload| &workload.owners).map(|(key, name)| (*key, name)),
+                )
                 .for_each(|(key, value)| self.add(key, Some(value)));
         }
     }

@@ -184,7 +184,8 @@ impl Daemon {
         open: &mut Vec<Question>,
         asked: &mut mpsc::Receiver<Question>,
     ) -> Result<Infallible, Error> {
-        let client = in_time(self.connect()?.negotiate_version()).await?;
+        // bollard puts no version into its paths, so each daemon answers in its newest.
+        let client = self.connect()?;
         let components = in_time(client.version()).await?.components.unwrap_or_default();
         let is_podman = components.iter().any(|component| component.name.starts_with("Podman"));
         self.engine.get_or_init(|| if is_podman { Engine::Podman } else { Engine::Docker });

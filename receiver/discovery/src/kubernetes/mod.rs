@@ -1,6 +1,7 @@
 //! Watches the pods of this node. It needs `list` and `watch` on pods, and nothing else.
 
 mod connection;
+mod list;
 mod wire;
 mod workload;
 
@@ -9,13 +10,16 @@ use std::path::PathBuf;
 use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
 
-use futures_util::{Stream, StreamExt};
+use futures_util::{AsyncBufReadExt, Stream, StreamExt};
 use hashbrown::HashSet;
 use kube::api::{ListParams, WatchEvent, WatchParams};
+use kube::core::Request;
 use kube::{Api, Client};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use self::list::ListReader;
+use self::workload::Workload;
 use crate::health::{Health, explain};
 use crate::image::Image;
 use crate::registry::{self, Registries, Registry};
@@ -23,8 +27,6 @@ use crate::rules::prefix;
 use crate::selection::{Pairs, Selection, bounded};
 
 const WATCH_SECONDS: u32 = 60;
-/// Bounds the memory that a list takes at any one time.
-const PAGE_SIZE: u32 = 25;
 /// A server that has not begun to answer by then is reported.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// A large cluster is slow to filter its pods.
@@ -76,7 +78,7 @@ pub(crate) struct Pod {
     pub name: Box<str>,
     pub namespace: Box<str>,
     pub node: Box<str>,
-    pub owners: Vec<(&'static str, Box<str>)>,
+    pub workload: Option<Workload>,
     pub labels: Pairs,
     /// The `app.kubernetes.io` labels, if they are to name the service.
     pub service_labels: Pairs,
@@ -188,7 +190,10 @@ impl Kubernetes {
         loop {
             let from = match version.clone() {
                 Some(version) => version,
-                None => version.insert(self.list(&pods, &selector, &node).await?).clone(),
+                None => {
+                    let listed = timeout(LIST_PATIENCE, self.list(&pods, &selector, &node));
+                    version.insert(listed.await.or(Err(NO_REPLY))??).clone()
+                }
             };
             let options = WatchParams::default().fields(&selector).timeout(WATCH_SECONDS);
             let events = in_time(pods.watch(&options, &from)).await?;
@@ -205,19 +210,21 @@ impl Kubernetes {
 
     /// Returns the version to watch from.
     async fn list(&self, pods: &Api<wire::Pod>, selector: &str, node: &str) -> Result<String, Failure> {
-        let (mut options, mut listed) =
-            (ListParams::default().fields(selector).limit(PAGE_SIZE), HashSet::new());
-        let version = loop {
-            let page = timeout(LIST_PATIENCE, pods.list(&options)).await.or(Err(NO_REPLY))??;
-            for pod in page.items {
+        // Only with version 0, and no pages, does every server answer from its cache. Otherwise it may
+        // read all the cluster's pods from etcd, for each node.
+        let options = ListParams::default().fields(selector).match_any();
+        let request = Request::new(pods.resource_url()).list(&options)?;
+        let mut reply = std::pin::pin!(pods.clone().into_client().request_stream(request).await?);
+        let (mut reader, mut listed) = (ListReader::default(), HashSet::new());
+        while let bytes @ [_, ..] = reply.fill_buf().await? {
+            reader.read(bytes, |pod| {
                 listed.extend(pod.metadata.uid.clone());
                 self.add(pod, true);
-            }
-            options.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if options.continue_token.is_none() {
-                break page.metadata.resource_version.ok_or("its list has no version")?;
-            }
-        };
+            })?;
+            let length = bytes.len();
+            reply.consume_unpin(length);
+        }
+        let version = reader.finish()?;
         if listed.is_empty() {
             static ONCE: Once = Once::new();
             ONCE.call_once(|| tracing::warn!("Kubernetes has no pods on a node named `{node}`: if this node has another name, set `kubernetes.node_name`"));
@@ -272,15 +279,12 @@ impl Kubernetes {
             (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
         let controller =
             metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
-        let template_hash = labels.get("pod-template-hash").map(String::as_str);
         let pod = Arc::new(Pod {
             uid: bounded(metadata.uid.unwrap_or_default()),
             name: bounded(metadata.name.unwrap_or_default()),
             namespace: bounded(metadata.namespace.unwrap_or_default()),
             node: bounded(&spec.node_name),
-            owners: controller
-                .map(|owner| workload::owners(&owner.kind, &bounded(&owner.name), template_hash))
-                .unwrap_or_default(),
+            workload: controller.and_then(|owner| Workload::of(&owner.kind, &bounded(&owner.name), &labels)),
             labels: self.labels.keep(&labels),
             service_labels: self.service_labels.keep(&labels),
             annotations: self.annotations.keep(&annotations),
