@@ -158,16 +158,19 @@ fn without_a_file_the_standard_variables_decide() {
             ("CERTIFICATE", "cert.pem"),
             ("CLIENT_CERTIFICATE", "cert.pem"),
             ("CLIENT_KEY", "key.pem"),
+            ("PROTOCOL", "GRPC"),
         ];
         let plain = [
             ("ENDPOINT", "127.0.0.1:4317"),
             ("INSECURE", "true"),
             ("COMPRESSION", "none"),
             ("HEADERS", "x-tenant=a%20b"),
+            ("TIMEOUT", "0"),
         ];
         let http = [
             ("ENDPOINT", "http://127.0.0.1:4318"),
-            ("PROTOCOL", "http/protobuf"),
+            ("PROTOCOL", ""),
+            ("HEADERS", "x-tenant=a"),
             ("COMPRESSION", "zstd"),
             ("TIMEOUT", "20000"),
         ];
