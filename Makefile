@@ -116,12 +116,17 @@ tools:
 test-tools: tools
 	@scripts/install-tools test
 
-rig: $(addprefix $(RIG)/,otelcol pprof gospin gospin-cgo gospin-cgo-stripped gospin-pie-stripped names-rs \
+rig: $(addprefix $(RIG)/,otelcol goroot pprof gospin gospin-cgo gospin-cgo-stripped gospin-pie-stripped names-rs \
 	redis-server debuginfod/.done docker/.done etcd/.done kubernetes/.done compose/.done)
 
 $(RIG)/otelcol: | $(COLLECTOR)
 	mkdir -p $(@D)
 	ln -sf $(CURDIR)/$(COLLECTOR) $@
+
+# A test has no Go on its PATH.
+$(RIG)/goroot: | test-tools
+	mkdir -p $(@D)
+	ln -sfn "$$(go env GOROOT)" $@
 
 $(RIG)/pprof: | test-tools
 	go build -o $@ cmd/pprof

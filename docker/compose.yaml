@@ -50,6 +50,8 @@ services:
   pyroscope:
     profiles: [grafana]
     image: grafana/pyroscope:2.2.1
+    # The second flag turns the dots in labels into `_`. This Grafana is not offered names with a dot.
+    command: [-config.file=/etc/pyroscope/config.yaml, -validation.disable-label-sanitization=false]
 
   grafana:
     profiles: [grafana]

@@ -1,5 +1,6 @@
 # otelcol-stacktap --feature-gates=+service.profilesSupport --config otel-config/collector-gateway.yaml
 # Takes profiles from a fleet of agents, without TLS or authentication, and sends them to one backend.
+# For Pyroscope behind it, see docs/pipelines.md.
 receivers:
   otlp:
     protocols:
@@ -14,7 +15,8 @@ processors:
   memory_limiter: { check_interval: 1s, limit_percentage: 80, spike_limit_percentage: 20 }
 
 exporters:
-  otlp_grpc:
+  # Over gRPC, what Pyroscope refuses for its rate limit would be dropped. Over HTTP it is tried again.
+  otlp_http:
     endpoint: ${env:BACKEND_ENDPOINT:-http://localhost:4040}
 
 service:
@@ -22,4 +24,4 @@ service:
     profiles:
       receivers: [otlp]
       processors: [memory_limiter]
-      exporters: [otlp_grpc]
+      exporters: [otlp_http]

@@ -1,7 +1,7 @@
 # Merged into collector.yaml under the `grafana` profile.
 exporters:
-  otlp_grpc/pyroscope: { endpoint: "pyroscope:4040", tls: { insecure: true } }
+  otlp_http/pyroscope: { endpoint: "http://pyroscope:4040" }
 
 service:
   pipelines:
-    profiles/pyroscope: { receivers: [otlp], exporters: [otlp_grpc/pyroscope] }
+    profiles/pyroscope: { receivers: [otlp], exporters: [otlp_http/pyroscope] }

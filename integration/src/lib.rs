@@ -2,6 +2,7 @@
 //! anything that goes wrong panics with its cause.
 
 mod agent;
+mod batch;
 mod browser;
 mod cgroups;
 mod collector;
@@ -22,6 +23,7 @@ pub mod workloads;
 use std::path::{Path, PathBuf};
 
 pub use agent::{Agent, Recorder, Recording, record, stacktap};
+pub use batch::{Batch, deliver};
 pub use browser::Browser;
 pub use cgroups::{Cgroups, container_id};
 pub use collector::Collector;

@@ -1,4 +1,8 @@
-//! A server on loopback that injects faults, and stands in for Pyroscope, Coroot and a proxy.
+//! A server on loopback that injects faults, and stands in for a proxy. Pyroscope and Coroot are built on it.
+
+pub mod coroot;
+mod pprof;
+pub mod pyroscope;
 
 use std::io;
 use std::sync::{Arc, Mutex};

@@ -17,6 +17,8 @@ pub struct Frame {
     pub system_name: String,
     pub file: String,
     pub line: i64,
+    /// The function's first.
+    pub start_line: i64,
     /// Into the frame before it.
     pub is_inlined: bool,
     pub mapping: String,
@@ -303,7 +305,15 @@ impl Tables {
             let [name, system_name, file] =
                 [function.name_strindex, function.system_name_strindex, function.filename_strindex]
                     .map(|index| self.string(index));
-            Rc::new(Frame { name, system_name, file, line: line.line, is_inlined: depth > 0, ..bare.clone() })
+            Rc::new(Frame {
+                name,
+                system_name,
+                file,
+                line: line.line,
+                start_line: function.start_line,
+                is_inlined: depth > 0,
+                ..bare.clone()
+            })
         });
         if location.lines.is_empty() { vec![Rc::new(bare.clone())] } else { frames.collect() }
     }

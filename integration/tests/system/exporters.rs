@@ -224,8 +224,10 @@ fn a_budget_bounds_the_bytes_and_keeps_the_total() {
         for Received { body, .. } in mock.received() {
             assert!(body.len() <= 3000);
             let resources = <Request as prost::Message>::decode(&*body).unwrap().resource_profiles;
-            for sample in
-                resources.iter().flat_map(|resource| &resource.scope_profiles[0].profiles[0].samples)
+            for sample in resources
+                .iter()
+                .flat_map(|resource| &resource.scope_profiles[0].profiles)
+                .flat_map(|profile| &profile.samples)
             {
                 let weight =
                     sample.values.first().copied().unwrap_or(sample.timestamps_unix_nano.len() as i64);

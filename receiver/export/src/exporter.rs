@@ -38,11 +38,10 @@ impl ExporterOptions {
         Self {
             // These take a request for each service, so one at a time would fall behind a distant server.
             consumers: if matches!(backend, Backend::Pyroscope(_) | Backend::Coroot(_)) { 8 } else { 1 },
+            max_request_bytes: backend.default_request_bytes(),
             backend,
             queue: QueueOptions::default(),
             retry: RetryOptions::default(),
-            // gRPC servers and Pyroscope commonly refuse more than 4 MiB.
-            max_request_bytes: 4_000_000,
             budget: None,
             spread: Duration::ZERO,
         }
@@ -62,6 +61,8 @@ pub struct Exporter {
     phase: f64,
     /// What its profiles have used of the budget, and time has not given back.
     spent_bytes: usize,
+    /// The start of the last batch, and how many samples of it the pipelines have handed over.
+    batch: (u64, u64),
     queue: Arc<Queue>,
     routes: mpsc::UnboundedSender<Route>,
     deadline: watch::Sender<Option<Instant>>,
@@ -104,7 +105,17 @@ impl Exporter {
         let ((routes, new_routes), (deadline, watched)) = (mpsc::unbounded_channel(), watch::channel(None));
         let sender = Sender { queue: Arc::clone(&queue), route, new_routes, deadline: watched, failures: 0 };
         let (sender, keeper) = (tokio::spawn(sender.run()), tokio::spawn(Arc::clone(&queue).keep()));
-        Self { options, phase: fastrand::f64(), spent_bytes: 0, queue, routes, deadline, sender, keeper }
+        Self {
+            options,
+            phase: fastrand::f64(),
+            spent_bytes: 0,
+            batch: (0, 0),
+            queue,
+            routes,
+            deadline,
+            sender,
+            keeper,
+        }
     }
 
     /// For what [`Prepared::continues`] this exporter. Waiting requests go to the new destination.
@@ -120,7 +131,9 @@ impl Exporter {
         let ExporterOptions { backend, max_request_bytes, budget, spread, .. } = &self.options;
         let is_supported = |sample: &&Sample| backend.takes(&profile.events[sample.event as usize]);
         let supported: Vec<_> = profile.samples.iter().filter(is_supported).copied().collect();
-        let encode = |samples: &[Sample]| backend.encode(profile, samples, *max_request_bytes);
+        let place = if self.batch.0 == profile.start_unix_nanos { self.batch.1 } else { 0 };
+        self.batch = (profile.start_unix_nanos, place + supported.len() as u64);
+        let encode = |samples: &[Sample]| backend.encode(profile, samples, place, *max_request_bytes);
         let (requests, thinned) = match budget {
             None => (encode(&supported), 0),
             Some(budget) => {

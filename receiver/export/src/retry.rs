@@ -5,6 +5,9 @@ use std::time::Duration;
 /// A server cannot silence the agent for longer than this at a time.
 const MAX_SERVER_DELAY: Duration = Duration::from_secs(3600);
 
+/// How often a request is tried again after [`Retry::AFewTimes`].
+pub(crate) const FEW_TIMES: u8 = 10;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RetryOptions {
     pub enabled: bool,
@@ -39,6 +42,8 @@ pub(crate) struct Failure {
 pub(crate) enum Retry {
     Never,
     WithBackOff,
+    /// With back-off too, but the fault may be in the request itself.
+    AFewTimes,
     /// The server said when.
     After(Duration),
 }

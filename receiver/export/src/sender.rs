@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::backend::{Accepted, Destination};
 use crate::delivery::DropReason;
 use crate::queue::{Attempt, Queue};
-use crate::retry::{Failure, Retry, RetryOptions};
+use crate::retry::{FEW_TIMES, Failure, Retry, RetryOptions};
 
 /// What a reload replaces.
 pub struct Route {
@@ -148,7 +148,8 @@ impl Round<'_> {
         self.queue.lock().delivery.failed_attempts += 1;
         let until = Instant::now() + options.delay(self.failures, retry, fastrand::f64());
         let is_too_late = options.max_elapsed_time.is_some_and(|limit| until - attempt.first_attempt > limit);
-        if retry == Retry::Never || !options.enabled || is_too_late {
+        let is_hopeless = retry == Retry::AFewTimes && self.queue.lock().doubt(attempt.name.id) > FEW_TIMES;
+        if retry == Retry::Never || !options.enabled || is_too_late || is_hopeless {
             tracing::warn!("{name}: {} samples are dropped: {message}", attempt.name.samples);
             let reason =
                 if retry == Retry::Never { DropReason::Rejected } else { DropReason::RetriesExhausted };
@@ -162,7 +163,7 @@ impl Round<'_> {
         }
         match retry {
             Retry::After(_) => Outcome::Throttled(until),
-            Retry::WithBackOff if options.enabled => Outcome::BackOff(until),
+            Retry::WithBackOff | Retry::AFewTimes if options.enabled => Outcome::BackOff(until),
             _ => Outcome::Dropped,
         }
     }

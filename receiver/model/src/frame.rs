@@ -25,7 +25,7 @@ pub enum FrameKind {
     Ruby,
     Java,
     JavaScript,
-    /// The root of a stack that was cut short.
+    /// What stands for the frames that a stack has lost, as a rule at its root.
     Truncated,
 }
 
@@ -43,6 +43,8 @@ pub struct Function {
     pub system_name: Box<str>,
     /// Empty when unknown.
     pub file: Box<str>,
+    /// The line of its declaration; 0 when unknown.
+    pub start_line: u32,
 }
 
 /// A file of code, and the addresses that its code spans.

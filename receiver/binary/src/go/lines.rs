@@ -23,8 +23,16 @@ pub(crate) struct GoLines<'a> {
     functions: &'a mut GoFunctions,
 }
 
-/// By the offsets of name and file.
-pub(crate) type GoFunctions = HashMap<(u32, Option<u32>), Arc<model::Function>>;
+/// By the declaration and the offset of the file's name.
+pub(crate) type GoFunctions = HashMap<(Declaration, Option<u32>), Arc<model::Function>>;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Declaration {
+    /// An offset among the names.
+    name: u32,
+    /// 0 before Go 1.20.
+    line: u32,
+}
 
 impl<'a> GoLines<'a> {
     pub fn new(table: &'a GoTable, functions: &'a mut GoFunctions) -> Self {
@@ -46,15 +54,20 @@ impl<'a> GoLines<'a> {
             return Ok(None);
         };
         let name = self.reader.field(&function, field::NAME)?;
-        match self.inlined_lines(&function, name, address) {
+        let line = match self.reader.table.layout {
+            Layout::Go118 => 0,
+            Layout::Go120 => self.reader.field(&function, field::START_LINE)?,
+        };
+        let outer = Declaration { name, line };
+        match self.inlined_lines(&function, outer, address) {
             Ok(lines) => Ok(Some((lines, function.code))),
             Err(Error::Stalled) => Err(Error::Stalled),
             // Without the tree of inlined calls, the line may belong to another function.
-            Err(_) => Ok(Some((Line::only(self.function(name, None)?), function.code))),
+            Err(_) => Ok(Some((Line::only(self.function(outer, None)?), function.code))),
         }
     }
 
-    fn inlined_lines(&mut self, function: &Function, outer_name: u32, mut address: u64) -> Result<Lines> {
+    fn inlined_lines(&mut self, function: &Function, outer: Declaration, mut address: u64) -> Result<Lines> {
         let layout = self.reader.table.layout;
         let tables = layout.flags_offset() + 4;
         let table_count = self.reader.field(function, field::TABLE_COUNT)?;
@@ -72,26 +85,28 @@ impl<'a> GoLines<'a> {
             let tree = self
                 .reader
                 .field(function, tables + 4 * (u64::from(table_count) + u64::from(INLINE_TREE_DATA)))?;
-            // The runtime's `inlinedCall` has the callee's name, then the offset of the call.
+            // The runtime's `inlinedCall` has the callee's name, the offset of the call, and from Go 1.20 the
+            // callee's first line.
             let (size, name_at) = if layout == Layout::Go118 { (20, 12) } else { (16, 4) };
             let call = u64::from(tree) + u64::from(index) * size + name_at;
             let data = self.function_data.as_mut().ok_or(BAD)?;
             let (name, call_site) =
                 (data.u32(call)?, function.code.start.wrapping_add(data.u32(call + 4)?.into()));
+            let line = if layout == Layout::Go118 { 0 } else { data.u32(call + 8)? };
             // A later Go may move the tree; what is found must look like one.
             if !function.code.contains(&call_site)
                 || (name > 0 && self.reader.names.bytes(u64::from(name) - 1, 1)? != [0])
             {
                 return Err(BAD);
             }
-            lines.push(self.line(function, name, address)?);
+            lines.push(self.line(function, Declaration { name, line }, address)?);
             address = call_site;
         }
-        lines.push(self.line(function, outer_name, address)?);
+        lines.push(self.line(function, outer, address)?);
         Ok(lines)
     }
 
-    fn line(&mut self, function: &Function, name: u32, address: u64) -> Result<Line> {
+    fn line(&mut self, function: &Function, declaration: Declaration, address: u64) -> Result<Line> {
         let mut value = |offset| {
             let table = self.reader.field(function, offset)?;
             self.reader.value_at(function, table, address)
@@ -99,15 +114,15 @@ impl<'a> GoLines<'a> {
         let (file, number) = (value(field::FILES)?, value(field::LINES)?);
         let unit = u64::from(self.reader.field(function, field::UNIT)?);
         let file = file.map(|file| self.units.u32((unit + u64::from(file)) * 4)).transpose()?;
-        Ok(Line { function: self.function(name, file)?, number: number.unwrap_or(0) })
+        Ok(Line { function: self.function(declaration, file)?, number: number.unwrap_or(0) })
     }
 
-    fn function(&mut self, name: u32, file: Option<u32>) -> Result<Arc<model::Function>> {
-        if let Some(function) = self.functions.get(&(name, file)) {
+    fn function(&mut self, declaration: Declaration, file: Option<u32>) -> Result<Arc<model::Function>> {
+        if let Some(function) = self.functions.get(&(declaration, file)) {
             return Ok(Arc::clone(function));
         }
         let function = Arc::new(model::Function {
-            name: as_go_prints(clean_text(self.reader.names.string(name.into())?)).into(),
+            name: as_go_prints(clean_text(self.reader.names.string(declaration.name.into())?)).into(),
             system_name: Box::default(),
             file: file
                 .map(|file| self.files.string(file.into()))
@@ -115,8 +130,9 @@ impl<'a> GoLines<'a> {
                 .map(clean_text)
                 .unwrap_or_default()
                 .into(),
+            start_line: declaration.line,
         });
-        self.functions.insert((name, file), Arc::clone(&function));
+        self.functions.insert((declaration, file), Arc::clone(&function));
         Ok(function)
     }
 }

@@ -52,6 +52,8 @@ mod field {
     pub const LINES: u64 = 24;
     pub const TABLE_COUNT: u64 = 28;
     pub const UNIT: u64 = 32;
+    /// From Go 1.20.
+    pub const START_LINE: u64 = 36;
 }
 
 impl GoTable {

@@ -42,7 +42,7 @@ impl Demangle {
             _ => (name.0, symbol),
         };
         (
-            Function { name: (name + suffix).into(), system_name: system_name.into(), file: Box::default() },
+            Function { name: (name + suffix).into(), system_name: system_name.into(), ..Function::default() },
             kind,
         )
     }

@@ -1,10 +1,13 @@
 //! Coroot's upload: a gzipped pprof of CPU time, with its labels in the query. Coroot links it to an
 //! application only if the names are those that its own agent would give.
 
+mod names;
+
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use stacktap_model::{Profile, Resource, Sample};
 
-use super::{Labels, request, series, service_name, split, texts};
+use self::names::Names;
+use super::{Labels, Part, request, series, service_name, split, texts};
 use crate::encode::pprof::{self, Column};
 use crate::queue::Request;
 use crate::transport::gzip;
@@ -17,42 +20,43 @@ const IMPLIED: [&str; 8] =
 pub fn encode(profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<Request> {
     // Coroot reads the time as the end of the window.
     let time_nanos = profile.start_unix_nanos + profile.duration_nanos;
-    let column = Column { name: "ebpf:cpu:nanoseconds", time_nanos, process_label: None, has_spans: false };
+    let column = Column {
+        name: "ebpf:cpu:nanoseconds",
+        time_nanos,
+        process_label: None,
+        has_spans: false,
+        max_depth: usize::MAX,
+    };
     let mut requests = Vec::new();
-    for (labels, samples) in series(profile, samples, labels_of) {
+    for (labels, samples) in series(profile, samples, |resource| labels_of(resource, time_nanos)) {
         let escape = |text| utf8_percent_encode(text, ESCAPED);
         let pairs: Vec<_> =
             labels.iter().map(|(key, value)| format!("{}={}", escape(key), escape(value))).collect();
         let query = format!("?{}", pairs.join("&"));
-        for (pprof, samples) in
-            split(&samples, limit_bytes, usize::MAX, |part| pprof::encode_column(profile, part, &column))
-        {
+        let encode = |part: Part<'_>| Some(pprof::encode_column(profile, part.samples, &column));
+        for (pprof, samples) in split(Part { samples: &samples, place: 0 }, limit_bytes, encode) {
             requests.extend(gzip(&pprof).map(|body| request(query.clone(), body, samples)));
         }
     }
     requests
 }
 
-fn labels_of(resource: &Resource) -> Labels {
+fn labels_of(resource: &Resource, unix_nanos: u64) -> Labels {
     let all: Labels = texts(resource).map(|(key, value)| (key.into(), value)).collect();
     let get = |key: &str| all.get(key);
     let in_kubernetes = || {
-        let (namespace, container) = (get("k8s.namespace.name")?, get("k8s.container.name")?);
-        if let Some(job) = get("k8s.cronjob.name") {
-            return Some((format!("/k8s-cronjob/{namespace}/{job}/{container}"), None));
-        }
-        let workload = get("k8s.deployment.name")
-            .or(get("k8s.daemonset.name"))
-            .or(get("k8s.statefulset.name"))
-            .or(get("k8s.job.name"));
-        let path = format!("/k8s/{namespace}/{}/{container}", get("k8s.pod.name")?);
-        Some((path, workload.map(|workload| format!("/k8s/{namespace}/{workload}"))))
+        Some(Names::of_pod(
+            get("k8s.namespace.name")?,
+            get("k8s.pod.name")?,
+            get("k8s.container.name")?,
+            unix_nanos,
+        ))
     };
-    let (container, service) = in_kubernetes()
-        .or_else(|| Some((format!("/docker/{}", get("container.name")?), None)))
-        .or_else(|| Some((format!("/system.slice/{}", get("systemd.unit.name")?), None)))
-        .unzip();
-    let service = service.flatten().or(container.clone()).unwrap_or_else(|| service_name(resource));
+    let names = in_kubernetes()
+        .or_else(|| Some(Names::of_docker(get("container.name")?)))
+        .or_else(|| Names::of_unit(get("systemd.unit.name")?));
+    let (container, service) = names.map(|names| (names.container, names.service)).unzip();
+    let service = service.unwrap_or_else(|| service_name(resource));
 
     let mut labels = all;
     labels.retain(|key, _| !IMPLIED.iter().any(|prefix| key.starts_with(prefix)));
@@ -67,24 +71,21 @@ mod tests {
     use crate::backend::testing::{describe, profile_of};
 
     #[test]
-    fn containers_and_services_have_the_names_that_coroot_gives_them() {
-        let pod = [
+    fn the_first_of_pod_container_and_unit_gives_the_names() {
+        let attributes = [
             ("k8s.namespace.name", "shop"),
             ("k8s.pod.name", "cart-5d8f7c-x2x2x"),
             ("k8s.container.name", "app"),
+            ("container.name", "db"),
+            ("systemd.unit.name", "a.service"),
         ];
-        let owned = |key, name| [&pod[..], &[(key, name)]].concat();
-        let pod_path = "/k8s/shop/cart-5d8f7c-x2x2x/app";
-        for (attributes, container, service) in [
-            (owned("k8s.deployment.name", "cart"), pod_path, "/k8s/shop/cart"),
-            (owned("container.name", "ignored"), pod_path, pod_path),
-            (owned("k8s.cronjob.name", "sum"), "/k8s-cronjob/shop/sum/app", "/k8s-cronjob/shop/sum/app"),
-            (vec![("container.name", "db"), ("container.id", "ab12")], "/docker/db", "/docker/db"),
-            (vec![("systemd.unit.name", "a.service")], "/system.slice/a.service", "/system.slice/a.service"),
-        ] {
-            let labels = labels_of(&profile_of(&[&attributes]).resources[0]);
-            assert_eq!(labels.values().collect::<Vec<_>>(), [container, service]);
-        }
+        let names = |attributes: &[(&str, &str)]| {
+            Vec::from_iter(labels_of(&profile_of(&[attributes]).resources[0], 0).into_values())
+        };
+        assert_eq!(names(&attributes), ["/k8s/shop/cart-5d8f7c-x2x2x/app", "/k8s/shop/cart"]);
+        assert_eq!(names(&attributes[3..]), ["/docker/db"; 2]);
+        assert_eq!(names(&attributes[4..]), ["/system.slice/a.service"; 2]);
+        assert_eq!(names(&[("systemd.unit.name", "user@1000.service"), ("service.name", "user")]), ["user"]);
     }
 
     #[test]

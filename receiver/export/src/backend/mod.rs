@@ -1,6 +1,7 @@
 //! What each backend wants: how samples become requests, and where those go.
 
 mod coroot;
+mod otlp;
 mod pyroscope;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -12,7 +13,6 @@ use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfil
 use prost::Message;
 use stacktap_model::{Event, Measure, Profile, Resource, Sample, Value};
 
-use crate::encode::otlp;
 use crate::file::{FileOptions, RotatingFile};
 use crate::queue::{Request, blocking};
 use crate::retry::Failure;
@@ -54,18 +54,37 @@ impl Backend {
         }
     }
 
-    /// Leaves out a sample that alone exceeds `limit_bytes`.
-    pub(crate) fn encode(&self, profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<Request> {
-        let plain = |encode: &dyn Fn(&[Sample]) -> Vec<u8>| {
-            let parts = split(samples, limit_bytes, usize::MAX, encode);
-            parts.into_iter().map(|(body, samples)| request(String::new(), body, samples)).collect()
-        };
+    /// Before compression.
+    pub(crate) fn default_request_bytes(&self) -> usize {
+        match self {
+            // Half its burst, so that an upload also passes while other senders use some of that.
+            Self::Pyroscope(_) => 1_000_000,
+            // gRPC servers commonly refuse more than 4 MiB.
+            _ => 4_000_000,
+        }
+    }
+
+    /// Leaves out a sample that alone exceeds `limit_bytes`. `place` is as in [`Part`].
+    pub(crate) fn encode(
+        &self,
+        profile: &Profile,
+        samples: &[Sample],
+        place: u64,
+        limit_bytes: usize,
+    ) -> Vec<Request> {
+        let batch = Part { samples, place };
         match self {
             _ if samples.is_empty() => Vec::new(),
-            Self::Otlp { .. } => plain(&|part| otlp::encode_samples(profile, part)),
-            Self::Pyroscope(_) => pyroscope::encode(profile, samples, limit_bytes),
+            Self::Otlp { .. } => otlp::encode(profile, batch, limit_bytes),
+            Self::Pyroscope(_) => pyroscope::encode(profile, batch, limit_bytes),
             Self::Coroot(_) => coroot::encode(profile, samples, limit_bytes),
-            Self::File(file) => plain(&|part| file.format.encode(&profile.subset(part).0)),
+            Self::File(file) => {
+                let mut sorted = samples.to_vec();
+                sorted.sort_unstable();
+                let encode = |part: Part<'_>| Some(file.format.encode(&profile.subset(part.samples).0));
+                let bodies = split(Part { samples: &sorted, place }, limit_bytes, encode);
+                bodies.into_iter().map(|(body, samples)| request(String::new(), body, samples)).collect()
+            }
         }
     }
 
@@ -79,11 +98,16 @@ impl Backend {
                 };
                 return Ok(Destination::Otlp(Client::new(client)?, route));
             }
-            Self::Pyroscope(client) => (client, "/push.v1.PusherService/Push", "application/proto"),
-            Self::Coroot(client) => (client, "/v1/profiles", "application/octet-stream"),
+            // It answers 500 while it restarts, or while its storage fails.
+            Self::Pyroscope(client) => (
+                Client::new(client)?.retrying_status_500(),
+                "/push.v1.PusherService/Push",
+                "application/proto",
+            ),
+            Self::Coroot(client) => (Client::new(client)?, "/v1/profiles", "application/octet-stream"),
             Self::File(file) => return Ok(Destination::File(Arc::new(RotatingFile::new(file)?.into()))),
         };
-        Ok(Destination::Upload { client: Client::new(client)?, route, content_type })
+        Ok(Destination::Upload { client, route, content_type })
     }
 }
 
@@ -93,21 +117,37 @@ fn request(route: String, mut body: Vec<u8>, samples: u32) -> Request {
     Request { route, body: body.into(), samples }
 }
 
-/// Halves the samples until each part is within both limits. Gives each body with its number of samples.
+/// Some of a batch's samples.
+#[derive(Clone, Copy)]
+struct Part<'a> {
+    samples: &'a [Sample],
+    /// How many of the batch's samples come before these. Pyroscope keeps only one profile for each set
+    /// of labels and nanosecond, so a part's time is moved by this many nanoseconds.
+    place: u64,
+}
+
+impl Part<'_> {
+    fn split_at(self, count: usize) -> (Self, Self) {
+        let (first, second) = self.samples.split_at(count);
+        (Self { samples: first, ..self }, Self { samples: second, place: self.place + count as u64 })
+    }
+}
+
+/// Halves the samples until `encode` takes each part, and gives no more than the limit. Gives each body
+/// with its number of samples. They must be sorted, so that neighbours share the most table entries.
 fn split(
-    samples: &[Sample],
+    whole: Part<'_>,
     limit_bytes: usize,
-    limit_samples: usize,
-    encode: impl Fn(&[Sample]) -> Vec<u8>,
+    encode: impl Fn(Part<'_>) -> Option<Vec<u8>>,
 ) -> Vec<(Vec<u8>, u32)> {
-    // Neighbours in this order share the most dictionary entries.
-    let mut sorted = samples.to_vec();
-    sorted.sort_unstable();
-    let (mut bodies, mut pending) = (Vec::new(), vec![&sorted[..]]);
+    let (mut bodies, mut pending) = (Vec::new(), vec![whole]);
     while let Some(part) = pending.pop() {
-        match (part.len() <= limit_samples).then(|| encode(part)).filter(|body| body.len() <= limit_bytes) {
-            Some(body) => bodies.push((body, part.len() as u32)),
-            None if part.len() > 1 => pending.extend([&part[part.len() / 2..], &part[..part.len() / 2]]),
+        match encode(part).filter(|body| body.len() <= limit_bytes) {
+            Some(body) => bodies.push((body, part.samples.len() as u32)),
+            None if part.samples.len() > 1 => {
+                let (first, second) = part.split_at(part.samples.len() / 2);
+                pending.extend([second, first]);
+            }
             None => {}
         }
     }
@@ -116,7 +156,7 @@ fn split(
 
 type Labels = BTreeMap<String, String>;
 
-/// The samples of each event and set of labels.
+/// The sorted samples of each event and set of labels, without their threads, which no upload tells apart.
 fn series(
     profile: &Profile,
     samples: &[Sample],
@@ -125,8 +165,12 @@ fn series(
     let labels: Vec<_> = profile.resources.iter().map(labels_of).collect();
     let mut series = BTreeMap::<_, Vec<_>>::new();
     for sample in samples {
-        series.entry((&labels[sample.resource as usize], sample.event)).or_default().push(*sample);
+        series
+            .entry((&labels[sample.resource as usize], sample.event))
+            .or_default()
+            .push(Sample { thread: None, ..*sample });
     }
+    series.values_mut().for_each(|samples| samples.sort_unstable());
     series.into_iter().map(|((labels, _), samples)| (labels.clone(), samples)).collect()
 }
 
@@ -163,8 +207,11 @@ impl Destination {
     pub async fn send(&mut self, request: Request) -> Result<Accepted, Failure> {
         match self {
             Self::Otlp(client, route) => {
-                let reply =
-                    client.post(route, "application/x-protobuf", request.body).await.map_err(with_hint)?;
+                let reply = client
+                    .post(route, "application/x-protobuf", request.body)
+                    .await
+                    .map_err(with_otlp_hint)
+                    .map_err(pyroscope::with_hint)?;
                 let partial =
                     Reply::decode(reply).ok().and_then(|reply| reply.partial_success).unwrap_or_default();
                 let reason = client.fit_for_log(&partial.error_message);
@@ -176,7 +223,11 @@ impl Destination {
             }
             Self::Upload { client, route, content_type } => {
                 let route = format!("{route}{}", request.route);
-                client.post(&route, content_type, request.body).await.map(|_| Accepted::Wholly)
+                client
+                    .post(&route, content_type, request.body)
+                    .await
+                    .map(|_| Accepted::Wholly)
+                    .map_err(pyroscope::with_hint)
             }
             Self::File(file) => {
                 let file = Arc::clone(file);
@@ -188,7 +239,7 @@ impl Destination {
 }
 
 /// Names the likely cause of an OTLP server's refusal.
-fn with_hint(mut failure: Failure) -> Failure {
+fn with_otlp_hint(mut failure: Failure) -> Failure {
     let says = |words: &[&str]| words.iter().any(|word| failure.message.contains(word));
     failure.message += if says(&["Unimplemented:", "HTTP 404"]) {
         " (has the Collector a profiles pipeline, and --feature-gates=+service.profilesSupport?)"

@@ -2,18 +2,22 @@
 //! the profile type, and keeps labels apart from any syntax.
 
 use prost::Message;
-use stacktap_model::{Measure, Profile, Resource, Sample};
+use stacktap_model::{Measure, Profile, Resource};
 
-use super::{Labels, request, series, service_name, split, texts};
+use super::{Labels, Part, request, series, service_name, split, texts};
+use crate::encode::differ_only_in_time;
 use crate::encode::pprof::{self, Column};
 use crate::queue::Request;
+use crate::retry::Failure;
 use crate::transport::gzip;
 
-/// A series may have 30. `__name__`, the process name and Pyroscope's own take the rest.
-const MAX_LABELS: usize = 22;
-const MAX_NAME_BYTES: usize = 1024;
-const MAX_VALUE_BYTES: usize = 2048;
-const MAX_SAMPLES: usize = 16_000;
+/// A series may have 30. `__name__`, the process or thread, and Pyroscope's own take the rest.
+pub const MAX_LABELS: usize = 22;
+pub const MAX_NAME_BYTES: usize = 1024;
+pub const MAX_VALUE_BYTES: usize = 2048;
+pub const MAX_SAMPLES: usize = 16_000;
+/// Of a deeper stack it would drop the leaf, and give the time to a caller.
+const MAX_DEPTH: usize = 1000;
 const PROCESS_LABEL: &str = "process_name";
 
 #[derive(Message)]
@@ -44,22 +48,26 @@ struct RawSample {
     raw_profile: Vec<u8>,
 }
 
-pub fn encode(profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<Request> {
-    let mut requests = Vec::new();
-    for (mut labels, samples) in series(profile, samples, labels_of) {
+pub fn encode(profile: &Profile, batch: Part<'_>, limit_bytes: usize) -> Vec<Request> {
+    let (mut requests, mut place) = (Vec::new(), batch.place);
+    for (mut labels, samples) in series(profile, batch.samples, labels_of) {
         let event = &profile.events[samples[0].event as usize];
         let (name, is_cpu) = (event.type_name(), matches!(event.measure, Measure::Ticks { .. }));
         labels.insert("__name__".into(), if is_cpu { "process_cpu".into() } else { name.clone() });
         let labels: Vec<_> = labels.into_iter().map(|(name, value)| Label { name, value }).collect();
-        // It keeps `span_id` apart from the labels that make a series. A trace id might make one each.
-        let column = Column {
-            name: &name,
-            time_nanos: profile.start_unix_nanos,
-            process_label: Some(PROCESS_LABEL),
-            has_spans: true,
-        };
-        let parts =
-            split(&samples, limit_bytes, MAX_SAMPLES, |part| pprof::encode_column(profile, part, &column));
+        let parts = split(Part { samples: &samples, place }, limit_bytes, |part| {
+            // It keeps `span_id` apart from the labels that make a series. A trace id might make one each.
+            let column = Column {
+                name: &name,
+                time_nanos: profile.start_unix_nanos + part.place,
+                process_label: Some(PROCESS_LABEL),
+                has_spans: true,
+                max_depth: MAX_DEPTH,
+            };
+            let fits = part.samples.chunk_by(differ_only_in_time).nth(MAX_SAMPLES).is_none();
+            fits.then(|| pprof::encode_column(profile, part.samples, &column))
+        });
+        place += samples.len() as u64;
         requests.extend(parts.into_iter().filter_map(|(pprof, samples)| {
             let series = Series {
                 labels: labels.clone(),
@@ -71,15 +79,24 @@ pub fn encode(profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<
     requests
 }
 
+pub fn with_hint(mut failure: Failure) -> Failure {
+    if failure.message.contains("ingestion window") {
+        failure.message += " (check the clock, or raise Pyroscope's `-validation.reject-older-than`)";
+    }
+    failure
+}
+
+/// Where there are too many attributes, those that a glob has copied are the first to go.
+pub fn is_copied(key: &str) -> bool {
+    [".label.", ".annotation.", ".environment_variable."].iter().any(|part| key.contains(part))
+}
+
 fn labels_of(resource: &Resource) -> Labels {
     let is_of_process = |key: &str| {
         ["process.pid", "process.command_line"].contains(&key) || key.starts_with("process.executable.")
     };
     let mut attributes: Vec<_> = texts(resource).filter(|(key, _)| !is_of_process(key)).collect();
-    // Where there are too many, those that were copied by the glob are the first to go.
-    attributes.sort_by_key(|(key, _)| {
-        [".label.", ".annotation.", ".environment_variable."].iter().any(|part| key.contains(part))
-    });
+    attributes.sort_by_key(|(key, _)| is_copied(key));
     let mut labels = Labels::new();
     for (key, mut value) in [("service.name", service_name(resource))].into_iter().chain(attributes) {
         let name = label_name(key);
@@ -115,17 +132,18 @@ mod tests {
     fn each_service_and_event_is_one_named_upload() {
         let process = |pid| [("service.name", "a{b=c}"), ("k8s.pod.name", "p"), ("process.pid", pid)];
         let profile = profile_of(&[&process("1"), &process("2")]);
-        let uploads = encode(&profile, &profile.samples, 1000).into_iter().map(|request| {
-            let series = PushRequest::decode(request.body).unwrap().series.remove(0);
-            let labels: Vec<_> =
-                series.labels.iter().map(|label| format!("{}={}", label.name, label.value)).collect();
-            assert_eq!(labels[1..], ["k8s_pod_name=p", "service_name=a{b=c}"]);
-            format!("{} {}", labels[0], describe(&series.samples[0].raw_profile))
-        });
+        let uploads =
+            encode(&profile, Part { samples: &profile.samples, place: 0 }, 1000).into_iter().map(|request| {
+                let series = PushRequest::decode(request.body).unwrap().series.remove(0);
+                let labels: Vec<_> =
+                    series.labels.iter().map(|label| format!("{}={}", label.name, label.value)).collect();
+                assert_eq!(labels[1..], ["k8s_pod_name=p", "service_name=a{b=c}"]);
+                format!("{} {}", labels[0], describe(&series.samples[0].raw_profile))
+            });
         let expected = [
             "__name__=process_cpu cpu/nanoseconds 42 at 100",
-            "__name__=off_cpu off_cpu/nanoseconds 6 at 100",
-            "__name__=tracepoint_sched_wake_up tracepoint_sched_wake_up/count 6 at 100",
+            "__name__=off_cpu off_cpu/nanoseconds 6 at 102",
+            "__name__=tracepoint_sched_wake_up tracepoint_sched_wake_up/count 6 at 104",
         ];
         assert_eq!(uploads.collect::<Vec<_>>(), expected);
     }
@@ -136,7 +154,9 @@ mod tests {
         profile.samples.retain(|sample| sample.event == 0);
         profile.links = [1, 2].map(|id| Link { trace_id: [7; 16], span_id: [id; 8] }).into();
         profile.samples.iter_mut().zip(0..).for_each(|(sample, link)| sample.link = link);
-        let [upload] = &encode(&profile, &profile.samples, 1000)[..] else { panic!("one upload") };
+        let [upload] = &encode(&profile, Part { samples: &profile.samples, place: 0 }, 1000)[..] else {
+            panic!("one upload")
+        };
         let series = PushRequest::decode(upload.body.clone()).unwrap().series.remove(0);
         let bytes = crate::transport::gunzip(&series.samples[0].raw_profile).unwrap();
         let pprof = pprof::proto::Profile::decode(&*bytes).unwrap();

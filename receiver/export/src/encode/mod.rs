@@ -16,7 +16,7 @@ fn sorted_samples(profile: &Profile) -> Vec<Sample> {
     samples
 }
 
-fn differ_only_in_time(a: &Sample, b: &Sample) -> bool {
+pub(crate) fn differ_only_in_time(a: &Sample, b: &Sample) -> bool {
     differ_only_in_time_and_link(a, b) && a.link == b.link
 }
 

@@ -9,15 +9,13 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use opentelemetry_proto::tonic::common::v1::{
-    AnyValue, ArrayValue, InstrumentationScope, KeyValue, any_value,
-};
+use opentelemetry_proto::tonic::common::v1::{InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
 use prost::encoding::{bytes, message};
 use stacktap_model::{Attribute, Event, Measure, Profile, Resource, Sample, Value};
 
-use self::dictionary::{Dictionary, Scalar};
+use self::dictionary::{Any, Dictionary};
 use super::interner::Interner;
 
 /// Field numbers of the request.
@@ -26,25 +24,49 @@ const DICTIONARY: u32 = 2;
 
 /// The whole profile as one request.
 pub fn encode(profile: &Profile) -> Vec<u8> {
-    encode_samples(profile, &profile.samples)
+    encode_samples(profile, &profile.samples, None)
+}
+
+/// What a request for a server has, and a file has not.
+#[derive(Clone, Copy)]
+pub(crate) struct ForServer<'a> {
+    /// For each resource, the attributes that its samples repeat.
+    pub repeated: &'a [Vec<&'a Attribute>],
+    /// The request's first Profile starts this many nanoseconds early, and each further one a nanosecond
+    /// earlier still. They all end with the batch.
+    pub place: u64,
+}
+
+/// Pyroscope takes several values in one sample only for `off_cpu`. Any other sample that has a weight
+/// is therefore merged with no other, and goes into a Profile of its like.
+pub(crate) fn stands_alone(profile: &Profile, sample: &Sample) -> bool {
+    sample.value != 1 && profile.events[sample.event as usize].measure != Measure::Blocked
+}
+
+pub(crate) fn is_one_entry(profile: &Profile, a: &Sample, b: &Sample) -> bool {
+    super::differ_only_in_time(a, b) && !stands_alone(profile, a) && !stands_alone(profile, b)
 }
 
 /// One request, with a dictionary of its own.
-pub(crate) fn encode_samples(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
+pub(crate) fn encode_samples(
+    profile: &Profile,
+    samples: &[Sample],
+    server: Option<ForServer<'_>>,
+) -> Vec<u8> {
     let mut dictionary = Dictionary::new(profile);
     // Entries of equal value are merged, so each sample is renumbered before it is grouped.
     let mut resources = Interner::default();
     let resource_numbers: Vec<_> =
         profile.resources.iter().map(|resource| resources.intern(&resource.attributes).0).collect();
-    let mut groups = BTreeMap::<u32, (&Resource, Vec<_>)>::new();
+    let mut groups = BTreeMap::<u32, (usize, Vec<_>)>::new();
     for sample in samples {
-        let resource = &profile.resources[sample.resource as usize];
-        let (_, group) =
-            groups.entry(resource_numbers[sample.resource as usize]).or_insert((resource, Vec::new()));
+        let resource = sample.resource as usize;
+        let (_, group) = groups.entry(resource_numbers[resource]).or_insert((resource, Vec::new()));
         let (stack, thread) =
             (dictionary.stack(sample.stack), sample.thread.map(|thread| dictionary.thread(thread)));
         group.push(Entry {
             event: sample.event,
+            stands_alone: stands_alone(profile, sample),
             stack,
             thread,
             link: dictionary.link(sample),
@@ -53,18 +75,25 @@ pub(crate) fn encode_samples(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
         });
     }
 
-    let mut request = Vec::new();
+    let (mut request, mut places) = (Vec::new(), server.map(|server| server.place..));
     for (resource, mut group) in groups.into_values() {
+        let repeated = server.iter().flat_map(|server| &server.repeated[resource]);
+        let repeated: Vec<_> =
+            repeated.map(|pair| dictionary.attribute(&pair.key, (&pair.value).into())).collect();
         group.sort_unstable();
-        let profiles = group.chunk_by(|a, b| a.event == b.event).map(|entries| {
-            let event = &profile.events[entries[0].event as usize];
-            proto::Profile {
-                time_unix_nano: profile.start_unix_nanos,
-                duration_nano: profile.duration_nanos,
-                ..profile_of(event, &event.type_name(), entries, &mut dictionary)
-            }
-        });
-        message::encode(RESOURCE_PROFILES, &resource_profiles(resource, profiles.collect()), &mut request);
+        let profiles =
+            group.chunk_by(|a, b| (a.event, a.stands_alone) == (b.event, b.stands_alone)).map(|entries| {
+                let event = &profile.events[entries[0].event as usize];
+                let early =
+                    places.as_mut().and_then(Iterator::next).unwrap_or(0).min(profile.start_unix_nanos);
+                proto::Profile {
+                    time_unix_nano: profile.start_unix_nanos - early,
+                    duration_nano: profile.duration_nanos + early,
+                    ..profile_of(event, &event.type_name(), entries, &repeated, &mut dictionary)
+                }
+            });
+        let entry = resource_profiles(&profile.resources[resource], profiles.collect(), server.is_some());
+        message::encode(RESOURCE_PROFILES, &entry, &mut request);
     }
     bytes::encode(DICTIONARY, &dictionary.into_bytes(), &mut request);
     request
@@ -74,6 +103,7 @@ pub(crate) fn encode_samples(profile: &Profile, samples: &[Sample]) -> Vec<u8> {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Entry {
     event: u32,
+    stands_alone: bool,
     stack: i32,
     thread: Option<[i32; 2]>,
     link: i32,
@@ -81,12 +111,13 @@ struct Entry {
     value: u64,
 }
 
-/// The types and shapes are those that Pyroscope accepts: it names a profile after its period
-/// type, and takes several values in one sample only for `off_cpu` with no period.
+/// The types are those that Pyroscope accepts: it names a profile after its period type, and knows
+/// `off_cpu` only with no period.
 fn profile_of(
     event: &Event,
     name: &str,
     entries: &[Entry],
+    repeated: &[i32],
     dictionary: &mut Dictionary<'_>,
 ) -> proto::Profile {
     let (sample_type, period_type, period) = match event.measure {
@@ -94,21 +125,20 @@ fn profile_of(
         Measure::Blocked => ([name, "nanoseconds"], [name, "nanoseconds"], 0),
         Measure::Count => ([name, "count"], [name, "count"], 1),
     };
-    let is_blocked = event.measure == Measure::Blocked;
-    let has_values = is_blocked || entries.iter().any(|entry| entry.value != 1);
-    let may_merge = is_blocked || !has_values;
+    let may_merge = !entries[0].stands_alone;
+    let has_values = event.measure == Measure::Blocked || !may_merge;
     let samples = entries
         .chunk_by(|a, b| may_merge && (a.stack, a.thread, a.link) == (b.stack, b.thread, b.link))
         .map(|equal| proto::Sample {
             stack_index: equal[0].stack,
-            attribute_indices: equal[0].thread.map(Vec::from).unwrap_or_default(),
+            attribute_indices: [repeated, equal[0].thread.as_ref().map_or(&[], |pair| pair)].concat(),
             timestamps_unix_nano: equal.iter().map(|entry| entry.unix_nanos).collect(),
             values: equal.iter().filter(|_| has_values).map(|entry| entry.value as i64).collect(),
             link_index: equal[0].link,
         });
     // The type's name has lost the punctuation.
     let full_name =
-        (event.name != name).then(|| dictionary.attribute("stacktap.event", Scalar::Text(&event.name)));
+        (event.name != name).then(|| dictionary.attribute("stacktap.event", Any::Text(&event.name)));
     proto::Profile {
         sample_type: Some(dictionary.value_type(sample_type[0], sample_type[1])),
         samples: samples.collect(),
@@ -119,17 +149,20 @@ fn profile_of(
     }
 }
 
-fn resource_profiles(resource: &Resource, profiles: Vec<proto::Profile>) -> proto::ResourceProfiles {
-    let attribute = |Attribute { key, value }: &Attribute| {
-        let value = match value {
-            Value::Text(text) => Scalar::Text(text).into(),
-            Value::Integer(number) => Scalar::Integer(*number).into(),
-            Value::List(texts) => {
-                let values = texts.iter().map(|text| Scalar::Text(text).into()).collect();
-                AnyValue { value: Some(any_value::Value::ArrayValue(ArrayValue { values })) }
-            }
-        };
-        KeyValue { key: key.clone(), value: Some(value), ..KeyValue::default() }
+fn resource_profiles(
+    resource: &Resource,
+    profiles: Vec<proto::Profile>,
+    is_for_server: bool,
+) -> proto::ResourceProfiles {
+    let attribute = |Attribute { key, value }: &Attribute| KeyValue {
+        key: key.clone(),
+        value: Some(match value {
+            // A Collector passes a number on with its key as an index. Pyroscope reads that as a label with
+            // no name, and refuses the profile. The samples' copy stays a number.
+            Value::Integer(number) if is_for_server => Any::Text(&number.to_string()).into(),
+            value => Any::from(value).into(),
+        }),
+        ..KeyValue::default()
     };
     let scope = InstrumentationScope {
         name: "stacktap".into(),

@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 use std::io::{self, Write};
+use std::sync::LazyLock;
 
 use flate2::write::GzEncoder;
 use prost::Message;
@@ -11,6 +12,8 @@ use stacktap_model::{Frame, Function, Link, Mapping, Measure, Profile, Sample, V
 use super::interner::Interner;
 
 pub(crate) mod proto;
+
+static MIDDLE: LazyLock<Frame> = LazyLock::new(|| Frame::truncated("middle frames"));
 
 pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
     let type_names: Vec<_> = profile.events.iter().map(|event| event.type_name()).collect();
@@ -61,6 +64,8 @@ pub(crate) struct Column<'a> {
     pub process_label: Option<&'a str>,
     /// Whether a sample's span id is a label.
     pub has_spans: bool,
+    /// A stack of more frames loses its middle.
+    pub max_depth: usize,
 }
 
 /// Samples of one event, in order. Not gzipped.
@@ -80,7 +85,7 @@ pub(crate) fn encode_column(profile: &Profile, samples: &[Sample], column: &Colu
         let link = profile.link(&equal[0]).filter(|_| column.has_spans);
         let span = link.map(|link| builder.label(Link::SPAN_LABEL, link.span_hex(), 0));
         let sample = proto::Sample {
-            location_id: builder.stack(equal[0].stack),
+            location_id: builder.stack(equal[0].stack, column.max_depth),
             value: vec![event.nanos(total).unwrap_or(total)],
             label: process.into_iter().chain(span).collect(),
         };
@@ -110,14 +115,14 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn stack(&mut self, stack: u32) -> Vec<u32> {
-        let profile = self.profile;
-        profile
-            .stacks
-            .get(stack)
-            .iter()
-            .map(|&frame| self.location(&profile.frames[frame as usize]))
-            .collect()
+    fn stack(&mut self, stack: u32, max_depth: usize) -> Vec<u32> {
+        let (profile, whole) = (self.profile, self.profile.stacks.get(stack));
+        let frames = |indices: &'a [u32]| indices.iter().map(|&index| &profile.frames[index as usize]);
+        if whole.len() <= max_depth {
+            return frames(whole).map(|frame| self.location(frame)).collect();
+        }
+        let (inner, outer) = (&whole[..max_depth / 2], &whole[whole.len() - (max_depth - 1) / 2..]);
+        frames(inner).chain([&*MIDDLE]).chain(frames(outer)).map(|frame| self.location(frame)).collect()
     }
 
     fn add_sample(&mut self, sample: &Sample, total: u64) {
@@ -142,7 +147,7 @@ impl<'a> Builder<'a> {
             label.extend(link.trace_hex().map(|id| self.label(Link::TRACE_LABEL, id, 0)));
             label.push(self.label(Link::SPAN_LABEL, link.span_hex(), 0));
         }
-        let location_id = self.stack(sample.stack);
+        let location_id = self.stack(sample.stack, usize::MAX);
         let mut value = Vec::new();
         for (index, event) in profile.events.iter().enumerate().rev() {
             let own = if index == sample.event as usize { total } else { 0 };
@@ -193,7 +198,13 @@ impl<'a> Builder<'a> {
         if is_new {
             let [name, system_name, filename] =
                 [&function.name, &function.system_name, &function.file].map(|text| self.string(&**text));
-            self.out.function.push(proto::Function { id, name, system_name, filename });
+            self.out.function.push(proto::Function {
+                id,
+                name,
+                system_name,
+                filename,
+                start_line: function.start_line,
+            });
         }
         id
     }

@@ -53,7 +53,7 @@ pub fn profiles() -> impl Strategy<Value = Profile> {
         address,
         lines: lines.into(),
     });
-    let sample = (0..3u32, prop::option::of(0..3u32), 0..10u32, 0..5u32, 0..1000u64).prop_map(
+    let sample = (0..3u32, prop::option::of(0..3u32), 0..10u32, 0..5u32, 1000..2000u64).prop_map(
         |(resource, thread, stack, link, unix_nanos)| Sample {
             event: 0,
             value: 1,
@@ -75,7 +75,7 @@ pub fn profiles() -> impl Strategy<Value = Profile> {
                 attributes: vec![Attribute::text("process.executable.name", name)],
             };
             Profile {
-                start_unix_nanos: 0,
+                start_unix_nanos: 1000,
                 duration_nanos: 1000,
                 events: vec![Event::cpu(7)],
                 resources: names.iter().map(resource).collect(),

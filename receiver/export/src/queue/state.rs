@@ -20,6 +20,8 @@ struct Entry {
     bytes: u64,
     not_before: Instant,
     failures: u32,
+    /// The failures that may have been its own fault.
+    doubts: u8,
     first_attempt: Option<Instant>,
 }
 
@@ -72,8 +74,15 @@ impl State {
     }
 
     fn insert(&mut self, name: Name, request: Option<Request>, bytes: u64, not_before: Instant) {
-        let entry =
-            Entry { samples: name.samples, request, bytes, not_before, failures: 0, first_attempt: None };
+        let entry = Entry {
+            samples: name.samples,
+            request,
+            bytes,
+            not_before,
+            failures: 0,
+            doubts: 0,
+            first_attempt: None,
+        };
         self.entries.insert(name.id, entry);
         self.turns.insert((0, name.id));
         self.delivery.queued += u64::from(name.samples);
@@ -163,6 +172,14 @@ impl State {
 
     pub fn next_turn(&self) -> Option<Instant> {
         self.turns.iter().map(|(_, id)| self.entries[id].not_before).min()
+    }
+
+    /// Counts a failure that may be the request's own fault, and returns how many it has had.
+    pub fn doubt(&mut self, id: u64) -> u8 {
+        self.entries.get_mut(&id).map_or(0, |entry| {
+            entry.doubts = entry.doubts.saturating_add(1);
+            entry.doubts
+        })
     }
 
     /// Ends an attempt, and keeps its request.

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri, header, response};
+use http::{HeaderMap, HeaderValue, Request, Uri, header, response};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::client::conn::http1;
 use prost::Message;
@@ -20,6 +20,7 @@ pub struct Client {
     base: String,
     headers: HeaderMap,
     compression: Compression,
+    pub on_status_500: Retry,
     /// Kept only after a whole reply.
     connection: Option<Connection>,
 }
@@ -33,7 +34,7 @@ struct Connection {
 impl Clone for Client {
     fn clone(&self) -> Self {
         let (connector, base, headers) = (self.connector.clone(), self.base.clone(), self.headers.clone());
-        Self { connector, base, headers, compression: self.compression, connection: None }
+        Self { connector, base, headers, connection: None, ..*self }
     }
 }
 
@@ -54,7 +55,14 @@ impl Client {
             headers.entry(name).or_insert(value);
         }
         let base = if connector.forwarding().is_some() { uri.to_string() } else { uri.path().to_owned() };
-        Self { connector, base, headers, compression: options.compression, connection: None }
+        Self {
+            connector,
+            base,
+            headers,
+            compression: options.compression,
+            on_status_500: Retry::Never,
+            connection: None,
+        }
     }
 
     async fn connection(&mut self) -> Result<Connection, Failure> {
@@ -92,10 +100,10 @@ impl Client {
                 return Err(Failure::lasting("the reply exceeds 4 MiB"));
             }
             // The status says what became of the request. To send it again could double its samples.
-            Err(_) => return outcome(&head, Bytes::new()),
+            Err(_) => return outcome(&head, Bytes::new(), self.on_status_500),
         };
         self.connection = Some(connection);
-        outcome(&head, body)
+        outcome(&head, body, self.on_status_500)
     }
 }
 
@@ -118,7 +126,7 @@ pub fn gunzip(bytes: &[u8]) -> io::Result<Vec<u8>> {
     flate2::read::GzDecoder::new(bytes).take(MAX_REPLY_BYTES as u64).read_to_end(&mut plain).map(|_| plain)
 }
 
-fn outcome(head: &response::Parts, body: Bytes) -> Result<Bytes, Failure> {
+fn outcome(head: &response::Parts, body: Bytes, on_status_500: Retry) -> Result<Bytes, Failure> {
     let text_of = |name| head.headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok());
     let is_packed = text_of(header::CONTENT_ENCODING) == Some("gzip");
     let body = if is_packed { gunzip(&body).unwrap_or_default().into() } else { body };
@@ -129,13 +137,12 @@ fn outcome(head: &response::Parts, body: Bytes) -> Result<Bytes, Failure> {
     let status = is_protobuf.then(|| RpcStatus::decode(&*body).ok()).flatten();
     let text = status.map_or_else(|| String::from_utf8_lossy(&body).into_owned(), |status| status.message);
     let asked = text_of(header::RETRY_AFTER).and_then(|text| retry_after(text, SystemTime::now()));
-    let retry =
-        if is_retryable(head.status) { asked.map_or(Retry::WithBackOff, Retry::After) } else { Retry::Never };
+    let retry = match head.status.as_u16() {
+        429 | 502..=504 => asked.map_or(Retry::WithBackOff, Retry::After),
+        500 => on_status_500,
+        _ => Retry::Never,
+    };
     Err(Failure { message: format!("HTTP {}: {text}", head.status), retry })
-}
-
-fn is_retryable(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 429 | 502 | 503 | 504)
 }
 
 fn retry_after(text: &str, now: SystemTime) -> Option<Duration> {
@@ -151,7 +158,7 @@ mod tests {
     fn exactly_the_statuses_of_the_specification_are_retried() {
         let is_retried = |&status: &u16| {
             let head = http::Response::builder().status(status).body(()).unwrap().into_parts().0;
-            outcome(&head, Bytes::new()).is_err_and(|failure| failure.retry != Retry::Never)
+            outcome(&head, Bytes::new(), Retry::Never).is_err_and(|failure| failure.retry != Retry::Never)
         };
         assert_eq!((100..600).filter(is_retried).collect::<Vec<_>>(), [429, 502, 503, 504]);
     }

@@ -20,6 +20,8 @@ use crate::retry::{Failure, Retry};
 
 const USER_AGENT: &str = concat!("stacktap/", env!("CARGO_PKG_VERSION"));
 const MAX_REPLY_BYTES: usize = 4 << 20;
+/// Of what a server says, as it goes into the log.
+const MAX_MESSAGE_BYTES: usize = 500;
 /// Shorter header values, such as `1` or `prod`, occur in any text by chance.
 const MIN_SECRET_BYTES: usize = 5;
 
@@ -185,6 +187,14 @@ impl Client {
         Ok(Self { wire, timeout: options.timeout, secrets })
     }
 
+    /// OTLP forbids this, so it is for other protocols only.
+    pub fn retrying_status_500(mut self) -> Self {
+        if let Wire::Http(client) = &mut self.wire {
+            client.on_status_500 = Retry::AFewTimes;
+        }
+        self
+    }
+
     /// `route` is a gRPC method, or what follows the endpoint's own path. Returns the reply.
     pub async fn post(
         &mut self,
@@ -218,7 +228,13 @@ impl Client {
     /// A server's words may be long, may steer a terminal, and may quote what it was sent.
     pub fn fit_for_log(&self, text: &str) -> String {
         let text = self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "***"));
-        stacktap_model::clean_text(format!("{:.500}", text.trim()).as_bytes())
+        let mut text = text.trim().to_owned();
+        if text.len() > MAX_MESSAGE_BYTES {
+            // Pyroscope gives its reason after all of a profile's labels.
+            let [start, end] = [MAX_MESSAGE_BYTES / 2, text.len() - MAX_MESSAGE_BYTES / 2];
+            text.replace_range(text.floor_char_boundary(start)..text.ceil_char_boundary(end), " … ");
+        }
+        stacktap_model::clean_text(text.as_bytes())
     }
 }
 

@@ -119,10 +119,19 @@ impl Builder {
         Ok(owner)
     }
 
-    pub fn function(&mut self, name: &str, system_name: &str, file: &str) -> Decoded<Arc<Function>> {
+    pub fn function(
+        &mut self,
+        [name, system_name, file]: [&str; 3],
+        start_line: u32,
+    ) -> Decoded<Arc<Function>> {
         self.charge(name.len() + system_name.len() + file.len())?;
         let (name, system_name) = if name.is_empty() { (system_name, "") } else { (name, system_name) };
-        Ok(Arc::new(Function { name: name.into(), system_name: system_name.into(), file: file.into() }))
+        Ok(Arc::new(Function {
+            name: name.into(),
+            system_name: system_name.into(),
+            file: file.into(),
+            start_line,
+        }))
     }
 
     /// Names a frame that has no name, and tells its kind from its files if the format does not.

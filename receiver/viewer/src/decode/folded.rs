@@ -91,6 +91,6 @@ fn frame(text: &str, builder: &mut Builder) -> Decoded<u32> {
         Some((name, file, line.parse().ok()?))
     });
     let (name, file, number) = located.unwrap_or((kernel_name.unwrap_or(&text), "", 0));
-    let line = Line { function: builder.function(name, "", file)?, number };
+    let line = Line { function: builder.function([name, "", file], 0)?, number };
     builder.frame(kernel_name.map(|_| FrameKind::Kernel), None, 0, [line].into())
 }

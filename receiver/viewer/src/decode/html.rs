@@ -97,7 +97,8 @@ fn frames(rest: &mut &[u8], header: &Header, builder: &mut Builder) -> Decoded<V
     for _ in 0..decode_varint(rest)? {
         let [kind, name, file, module, line] = take(rest)?;
         let text = |index| entry(&header.texts, index, "a text").map(|text| clean(text));
-        let line = Line { function: builder.function(&text(name)?, "", &text(file)?)?, number: line as u32 };
+        let line =
+            Line { function: builder.function([&text(name)?, "", &text(file)?], 0)?, number: line as u32 };
         let mapping =
             Arc::new(Mapping { file_name: builder.text(text(module)?.as_bytes())?, ..Mapping::default() });
         let kind =

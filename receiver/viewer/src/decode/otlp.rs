@@ -129,9 +129,12 @@ impl Dictionary {
         })?;
         each(bytes, field::FUNCTIONS, |function| {
             let function: proto::Function = function.message()?;
-            let (name, system_name) =
-                (self.string(function.name_strindex)?, self.string(function.system_name_strindex)?);
-            functions.push(builder.function(name, system_name, self.string(function.filename_strindex)?)?);
+            let texts = [
+                self.string(function.name_strindex)?,
+                self.string(function.system_name_strindex)?,
+                self.string(function.filename_strindex)?,
+            ];
+            functions.push(builder.function(texts, function.start_line.try_into().unwrap_or(0))?);
             Ok(())
         })?;
         each(bytes, field::LOCATIONS, |location| {

@@ -172,9 +172,9 @@ fn frames(bytes: &[u8], strings: &Strings, builder: &mut Builder) -> Decoded<Has
         Ok(())
     })?;
     each(bytes, field::FUNCTION, |entry| {
-        let [id, name, system_name, file] = numbers(entry.bytes)?;
-        functions
-            .insert(id, builder.function(strings.get(name)?, strings.get(system_name)?, strings.get(file)?)?);
+        let [id, name, system_name, file, start_line] = numbers(entry.bytes)?;
+        let texts = [strings.get(name)?, strings.get(system_name)?, strings.get(file)?];
+        functions.insert(id, builder.function(texts, start_line.try_into().unwrap_or(0))?);
         Ok(())
     })?;
     each(bytes, field::LOCATION, |entry| {

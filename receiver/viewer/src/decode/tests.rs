@@ -134,6 +134,16 @@ proptest! {
     }
 
     #[test]
+    fn pprof_and_otlp_keep_the_first_line_of_a_function(mut profile in profiles()) {
+        for line in profile.frames.iter_mut().flat_map(|frame| &mut frame.lines) {
+            Arc::make_mut(&mut line.function).start_line = 7 * line.number;
+        }
+        for (name, bytes, detail) in &files(&profile)[1..3] {
+            prop_assert_eq!(totals(&Recording::decode(name, bytes).unwrap().profile, *detail), totals(&profile, *detail));
+        }
+    }
+
+    #[test]
     fn a_damaged_file_is_refused_or_makes_a_readable_page(
         profile in profiles(),
         changes in vec((any::<Index>(), any::<u8>()), 12),

@@ -3,22 +3,38 @@
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
+use opentelemetry_proto::tonic::common::v1::{AnyValue, ArrayValue, any_value};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
-use stacktap_model::{FrameKind, Function, Mapping, Profile, Sample};
+use stacktap_model::{FrameKind, Function, Mapping, Profile, Sample, Value};
 
 use super::table::Table;
 
-pub enum Scalar<'a> {
+/// A value that owns nothing.
+pub enum Any<'a> {
     Text(&'a str),
     Integer(i64),
+    List(&'a [String]),
 }
 
-impl From<Scalar<'_>> for AnyValue {
-    fn from(scalar: Scalar<'_>) -> Self {
-        let value = match scalar {
-            Scalar::Text(text) => any_value::Value::StringValue(text.into()),
-            Scalar::Integer(number) => any_value::Value::IntValue(number),
+impl<'a> From<&'a Value> for Any<'a> {
+    fn from(value: &'a Value) -> Self {
+        match value {
+            Value::Text(text) => Self::Text(text),
+            Value::Integer(number) => Self::Integer(*number),
+            Value::List(texts) => Self::List(texts),
+        }
+    }
+}
+
+impl From<Any<'_>> for AnyValue {
+    fn from(any: Any<'_>) -> Self {
+        let value = match any {
+            Any::Text(text) => any_value::Value::StringValue(text.into()),
+            Any::Integer(number) => any_value::Value::IntValue(number),
+            Any::List(texts) => {
+                let values = texts.iter().map(|text| Any::Text(text).into()).collect();
+                any_value::Value::ArrayValue(ArrayValue { values })
+            }
         };
         Self { value: Some(value) }
     }
@@ -93,7 +109,7 @@ impl<'a> Dictionary<'a> {
         proto::ValueType { type_strindex, unit_strindex }
     }
 
-    pub fn attribute(&mut self, key: &str, value: Scalar<'_>) -> i32 {
+    pub fn attribute(&mut self, key: &str, value: Any<'_>) -> i32 {
         self.attributes.index_of(&proto::KeyValueAndUnit {
             key_strindex: self.strings.index_of_text(key),
             value: Some(value.into()),
@@ -106,8 +122,8 @@ impl<'a> Dictionary<'a> {
         if self.attributes_of_thread[index] == [0; 2] {
             let thread = &profile.threads[index];
             self.attributes_of_thread[index] = [
-                self.attribute("thread.id", Scalar::Integer(thread.id.into())),
-                self.attribute("thread.name", Scalar::Text(&thread.name)),
+                self.attribute("thread.id", Any::Integer(thread.id.into())),
+                self.attribute("thread.name", Any::Text(&thread.name)),
             ];
         }
         self.attributes_of_thread[index]
@@ -135,7 +151,7 @@ impl<'a> Dictionary<'a> {
             filename_strindex: self.strings.index_of_text(&mapping.file_name),
             attribute_indices: ids
                 .into_iter()
-                .filter_map(|(key, id)| Some(self.attribute(key, Scalar::Text(id.as_ref()?))))
+                .filter_map(|(key, id)| Some(self.attribute(key, Any::Text(id.as_ref()?))))
                 .collect(),
         };
         *self.index_of_mapping.entry(Arc::as_ptr(mapping)).or_insert(self.mappings.index_of(&entry))
@@ -147,7 +163,7 @@ impl<'a> Dictionary<'a> {
                 name_strindex: self.strings.index_of_text(&function.name),
                 system_name_strindex: self.strings.index_of_text(&function.system_name),
                 filename_strindex: self.strings.index_of_text(&function.file),
-                start_line: 0,
+                start_line: function.start_line.into(),
             })
         })
     }
@@ -156,7 +172,7 @@ impl<'a> Dictionary<'a> {
         if let Some(&index) = self.attribute_of_kind.get(&kind) {
             return index;
         }
-        let index = self.attribute("profile.frame.type", Scalar::Text(frame_type(kind)));
+        let index = self.attribute("profile.frame.type", Any::Text(frame_type(kind)));
         *self.attribute_of_kind.entry(kind).or_insert(index)
     }
 

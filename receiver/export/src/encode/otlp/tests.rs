@@ -1,6 +1,7 @@
 use std::collections::HashSet;
 
 use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
+use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
 use proptest::prelude::*;
 use prost::Message;
 use stacktap_model::Link;
@@ -24,7 +25,8 @@ fn text(value: Option<&AnyValue>) -> String {
     }
 }
 
-fn decode(body: &[u8]) -> Vec<Flat> {
+/// `starts` has the times of the batch's other Profiles.
+fn decode(body: &[u8], starts: &mut HashSet<u64>) -> Vec<Flat> {
     let request = ExportProfilesServiceRequest::decode(body).unwrap();
     let tables = request.dictionary.unwrap();
     assert_sound(&tables.mapping_table);
@@ -38,7 +40,12 @@ fn decode(body: &[u8]) -> Vec<Flat> {
     let (mut flat, mut identities) = (Vec::new(), HashSet::new());
     for resource in &request.resource_profiles {
         let process = text(resource.resource.as_ref().unwrap().attributes[0].value.as_ref());
-        for sample in &resource.scope_profiles[0].profiles[0].samples {
+        let [profile] = &resource.scope_profiles[0].profiles[..] else { panic!("one profile") };
+        assert!(starts.insert(profile.time_unix_nano), "two profiles have one time");
+        assert!(profile.time_unix_nano <= 1000 && profile.time_unix_nano + profile.duration_nano == 2000);
+        for sample in &profile.samples {
+            let value = |&index: &i32| text(tables.attribute_table[index as usize].value.as_ref());
+            assert_eq!(value(&sample.attribute_indices[0]), process);
             assert!(
                 identities.insert((
                     process.clone(),
@@ -58,10 +65,7 @@ fn decode(body: &[u8]) -> Vec<Flat> {
             let one = Flat {
                 link: Link::new(&link.trace_id, &link.span_id),
                 process: process.clone(),
-                thread: sample
-                    .attribute_indices
-                    .last()
-                    .map(|&index| text(tables.attribute_table[index as usize].value.as_ref())),
+                thread: sample.attribute_indices[1..].last().map(value),
                 lines: lines.map(|line| (name(line).clone(), line.line as u32)).collect(),
                 time: 0,
             };
@@ -76,10 +80,10 @@ proptest! {
 
     #[test]
     fn every_sample_arrives_however_the_profile_is_split(profile in testing::profiles(), limit in 500..4000usize) {
-        let mut arrived = Vec::new();
+        let (mut arrived, mut starts) = (Vec::new(), HashSet::new());
         let client = crate::ClientOptions::new(crate::Protocol::Grpc, "");
-        for request in (crate::Backend::Otlp { client, is_whole_url: false }).encode(&profile, &profile.samples, limit) {
-            let samples = decode(&request.body);
+        for request in (crate::Backend::Otlp { client, is_whole_url: false }).encode(&profile, &profile.samples, 0, limit) {
+            let samples = decode(&request.body, &mut starts);
             prop_assert_eq!(samples.len(), request.samples as usize);
             prop_assert!(request.body.len() <= limit);
             arrived.extend(samples);

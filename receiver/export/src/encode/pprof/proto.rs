@@ -103,4 +103,6 @@ pub struct Function {
     pub system_name: u32,
     #[prost(uint32, tag = "4")]
     pub filename: u32,
+    #[prost(uint32, tag = "5")]
+    pub start_line: u32,
 }

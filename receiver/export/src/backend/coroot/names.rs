@@ -1,0 +1,77 @@
+//! The names that Coroot and its agent give to containers and services. They go by the name of a pod,
+//! whatever owns it.
+
+/// The letters that Kubernetes draws a pod's last five from.
+const RANDOM_LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+const MINUTE_NANOS: u64 = 60_000_000_000;
+/// A pod is a cron job's if its name has a minute within this many of now.
+const CRON_WINDOW_MINUTES: u64 = 7 * 24 * 60;
+
+pub struct Names {
+    pub container: String,
+    pub service: String,
+}
+
+impl Names {
+    fn same(path: String) -> Self {
+        Self { service: path.clone(), container: path }
+    }
+
+    pub fn of_pod(namespace: &str, pod: &str, container: &str, unix_nanos: u64) -> Self {
+        if let Some(job) = cron_job(pod, unix_nanos / MINUTE_NANOS) {
+            return Self::same(format!("/k8s-cronjob/{namespace}/{job}/{container}"));
+        }
+        let container = format!("/k8s/{namespace}/{pod}/{container}");
+        match stem(pod) {
+            Some(stem) => Self { container, service: format!("/k8s/{namespace}/{stem}") },
+            None => Self::same(container),
+        }
+    }
+
+    pub fn of_docker(name: &str) -> Self {
+        Self::same(format!("/docker/{name}"))
+    }
+
+    /// Coroot goes by the cgroup right below `system.slice`, where systemd gives the instances of a
+    /// template one slice. It has no name for a user's manager.
+    pub fn of_unit(unit: &str) -> Option<Self> {
+        match unit.split_once('@') {
+            Some(("user", _)) => None,
+            Some((template, _)) => Some(Self::same(format!("/system.slice/system-{template}.slice"))),
+            None => Some(Self::same(format!("/system.slice/{unit}"))),
+        }
+    }
+}
+
+fn is_random(word: &[u8]) -> bool {
+    word.len() == 5 && word.iter().all(|letter| RANDOM_LETTERS.contains(letter))
+}
+
+fn is_number(word: &str) -> bool {
+    !word.is_empty() && word.bytes().all(|digit| digit.is_ascii_digit())
+}
+
+/// A pod's name without a hash and a random ending, or else without that ending, or else without a number.
+fn stem(pod: &str) -> Option<&str> {
+    let is_hash = |word: &str| {
+        (1..=10).contains(&word.len()) && word.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+    };
+    let (stem, last) = pod.rsplit_once('-').filter(|_| !pod.contains('.'))?;
+    if is_random(last.as_bytes()) {
+        Some(stem.rsplit_once('-').filter(|(_, word)| is_hash(word)).map_or(stem, |(stem, _)| stem))
+    } else {
+        is_number(last).then_some(stem)
+    }
+}
+
+/// What stands before a minute since 1970 and a random ending, back to the last dot.
+fn cron_job(pod: &str, now_minute: u64) -> Option<&str> {
+    let (job, minute) = pod.split('.').find_map(|piece| {
+        piece.rmatch_indices('-').find_map(|(at, _)| {
+            let (minute, rest) = piece[at + 1..].split_once('-')?;
+            let fits = minute.len() == 8 && is_number(minute) && is_random(rest.as_bytes().get(..5)?);
+            fits.then_some((&piece[..at], minute))
+        })
+    })?;
+    (minute.parse::<u64>().ok()?.abs_diff(now_minute) < CRON_WINDOW_MINUTES).then_some(job)
+}

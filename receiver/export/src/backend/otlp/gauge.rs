@@ -1,0 +1,126 @@
+//! How much of a batch one request may hold.
+//!
+//! Pyroscope turns each Profile of a request into a pprof, which shares no table with the others and
+//! spells out each sample's stack, labels and mappings. Those are many times the size of the request,
+//! and together they must fit its burst of 2 MiB.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use stacktap_model::{Attribute, Frame, Mapping, Profile, Sample};
+
+use crate::backend::pyroscope::MAX_SAMPLES;
+use crate::backend::texts;
+use crate::encode::otlp::{is_one_entry, stands_alone};
+
+const MAX_BYTES: usize = 2_000_000;
+
+// What each part of a pprof takes at most, beside its texts.
+const PROFILE_BYTES: usize = 256;
+const SAMPLE_BYTES: usize = 20;
+const LOCATION_ID_BYTES: usize = 3;
+const LABEL_BYTES: usize = 10;
+const MAPPING_BYTES: usize = 40;
+const LOCATION_BYTES: usize = 22;
+const LINE_BYTES: usize = 12;
+const FUNCTION_BYTES: usize = 24;
+const TEXT_BYTES: usize = 4;
+/// Two labels, with ids in hexadecimal.
+const LINK_BYTES: usize = 2 * (LABEL_BYTES + TEXT_BYTES) + 48;
+/// Pyroscope takes no labels that come to more, and to count them would give each sample a request.
+const MAX_RESOURCE_BYTES: usize = 96 << 10;
+
+/// Equal for the samples that share a Profile.
+pub fn profile_key(profile: &Profile, sample: &Sample) -> (u32, u32, bool) {
+    (sample.event, sample.resource, stands_alone(profile, sample))
+}
+
+pub struct Gauge<'a> {
+    profile: &'a Profile,
+    repeated: &'a [Vec<&'a Attribute>],
+    /// The number of the pprof that is being measured, from 1.
+    pprof: u32,
+    /// The last pprof that had each frame.
+    frames: Vec<u32>,
+    /// The same for functions and mappings, by their address.
+    shared: HashMap<usize, u32>,
+    /// Those of one stack. Kept for its buffer.
+    mappings: Vec<Option<*const Mapping>>,
+}
+
+impl<'a> Gauge<'a> {
+    /// `repeated` has the attributes that the samples of each resource repeat.
+    pub fn new(profile: &'a Profile, repeated: &'a [Vec<&'a Attribute>]) -> Self {
+        let frames = vec![0; profile.frames.len()];
+        Self { profile, repeated, pprof: 0, frames, shared: HashMap::new(), mappings: Vec::new() }
+    }
+
+    /// How many of the first samples make a request; never none. They are in order of [`profile_key`].
+    pub fn count_that_fits(&mut self, samples: &[Sample]) -> usize {
+        let (profile, mut last_key, mut bytes, mut count) = (self.profile, None, 0, 0);
+        for equal in samples.chunk_by(|a, b| is_one_entry(profile, a, b)).take(MAX_SAMPLES) {
+            let key = profile_key(profile, &equal[0]);
+            if last_key.replace(key) != Some(key) {
+                bytes += self.begin_pprof(&equal[0]);
+            }
+            bytes += self.label_bytes(&equal[0]) + self.stack_bytes(equal[0].stack);
+            if bytes > MAX_BYTES && count > 0 {
+                break;
+            }
+            count += equal.len();
+        }
+        count
+    }
+
+    fn begin_pprof(&mut self, sample: &Sample) -> usize {
+        self.pprof += 1;
+        let attributes = texts(&self.profile.resources[sample.resource as usize]);
+        let bytes: usize = attributes.map(|(key, text)| key.len() + text.len() + 2 * TEXT_BYTES).sum();
+        // Once as the labels of the pprof, and once among its strings.
+        PROFILE_BYTES + 2 * bytes.min(MAX_RESOURCE_BYTES)
+    }
+
+    fn label_bytes(&self, sample: &Sample) -> usize {
+        let thread = sample.thread.map(|thread| &self.profile.threads[thread as usize]);
+        let digits = u32::MAX.ilog10() as usize + 1;
+        LABEL_BYTES * self.repeated[sample.resource as usize].len()
+            + thread.map_or(0, |thread| 2 * (LABEL_BYTES + TEXT_BYTES) + digits + thread.name.len())
+            + if sample.link == 0 { 0 } else { LINK_BYTES }
+    }
+
+    fn stack_bytes(&mut self, stack: u32) -> usize {
+        let (profile, mut bytes) = (self.profile, SAMPLE_BYTES);
+        self.mappings.clear();
+        for &index in profile.stacks.get(stack) {
+            let frame = &profile.frames[index as usize];
+            let mapping = frame.mapping.as_ref().map(Arc::as_ptr);
+            if !self.mappings.contains(&mapping) {
+                self.mappings.push(mapping);
+            }
+            bytes += LOCATION_ID_BYTES;
+            if std::mem::replace(&mut self.frames[index as usize], self.pprof) != self.pprof {
+                bytes += self.new_frame_bytes(frame);
+            }
+        }
+        bytes + MAPPING_BYTES * self.mappings.len()
+    }
+
+    fn new_frame_bytes(&mut self, frame: &Frame) -> usize {
+        let mut bytes = LOCATION_BYTES + LINE_BYTES * frame.lines.len();
+        for function in frame.lines.iter().map(|line| &line.function).filter(|function| self.is_new(function))
+        {
+            let texts = [&function.name, &function.system_name, &function.file];
+            bytes += FUNCTION_BYTES + texts.iter().map(|text| TEXT_BYTES + text.len()).sum::<usize>();
+        }
+        if let Some(mapping) = frame.mapping.as_ref().filter(|mapping| self.is_new(mapping)) {
+            bytes += 2 * TEXT_BYTES
+                + mapping.file_name.len()
+                + mapping.build_ids.gnu.as_ref().map_or(0, String::len);
+        }
+        bytes
+    }
+
+    fn is_new<T>(&mut self, entry: &Arc<T>) -> bool {
+        self.shared.insert(Arc::as_ptr(entry).addr(), self.pprof) != Some(self.pprof)
+    }
+}
