@@ -41,17 +41,31 @@ impl Docker {
 
     /// Starts the daemon, whose containers may have outlived the last one.
     pub fn resume(&mut self) {
+        self.daemon = Some(Self::start_daemon(&format!("unix://{}", Self::SOCKET), "docker", &[]));
+    }
+
+    /// A second daemon, which has no containers.
+    pub fn start_idle(endpoint: &str) -> Running {
+        Self::start_daemon(
+            endpoint,
+            "idle",
+            &["--tls=false", "--exec-root=/run/idle", "--pidfile=/run/idle.pid"],
+        )
+    }
+
+    fn start_daemon(endpoint: &str, folder: &str, flags: &[&str]) -> Running {
         let here = std::env::current_dir().unwrap();
         let mut daemon = Running::start(
             Self::tool(&["dockerd", "--config-file=daemon.json", "--live-restore", "--oom-score-adjust=0"])
                 .args(["--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"])
-                .arg(format!("--data-root={}/docker", here.display())),
+                .args(["--host", endpoint, &format!("--data-root={}/{folder}", here.display())])
+                .args(flags),
         );
         wait_until("Docker answers", || {
             assert!(daemon.is_alive(), "{}", daemon.output());
-            Self::tool(&["docker", "version"]).output().unwrap().status.success()
+            Self::tool(&["docker", "--host", endpoint, "version"]).output().unwrap().status.success()
         });
-        self.daemon = Some(daemon);
+        daemon
     }
 
     /// Stops the daemon, and leaves its containers running.

@@ -5,10 +5,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread;
-use std::time::Duration;
 
 use rustix::process::{Signal, Uid};
-use stacktap_integration::mock::{Mock, Reply};
 use stacktap_integration::telemetry::Metrics;
 use stacktap_integration::workloads::{compile, spin_with_leaf};
 use stacktap_integration::*;
@@ -248,16 +246,8 @@ fn a_forbidden_socket_and_a_container_of_another_daemon_fail_closed_with_the_rem
             (Collector::start(), Agent::launch(confined.args(["run", "--config=stacktap.yaml"])));
         assert_closed(agent, collector, "in the socket's group");
 
-        let idle = Mock::start(false, |_, request| match &*request.target {
-            path if path.ends_with("/version") => {
-                Reply { body: r#"{"ApiVersion":"1.41"}"#.into(), ..Reply::default() }
-            }
-            path if path.contains("/containers/json") => Reply { body: "[]".into(), ..Reply::default() },
-            path if path.contains("until=") => Reply::default(),
-            path if path.contains("/events") => Reply { delay: Duration::from_secs(600), ..Reply::default() },
-            _ => Reply::status(404, &[]),
-        });
-        let idle = idle.endpoint.replace("http", "tcp");
+        let idle = "tcp://127.0.0.1:2375";
+        let _idle = Docker::start_idle(idle);
         let (collector, agent) =
             (Collector::start(), Agent::start(&format!("{receiver}, docker: {{ endpoint: '{idle}' }}")));
         assert_closed(agent, collector, "list all their sockets in `docker.endpoint`");
