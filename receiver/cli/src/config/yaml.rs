@@ -49,21 +49,14 @@ pub fn decode(bytes: &[u8]) -> Result<String, Mistake> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(Mistake::at(Location::START, "expected a file of at most 1 MiB"));
     }
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16(&units).map_err(|_| Mistake::at(Location::START, "expected valid UTF-16"))
-    };
-    let not_utf8 = |before: &[u8]| {
-        let line = before.split(|&byte| byte == b'\n').count() as u32;
-        Mistake::at(Location { line, ..Location::START }, "expected UTF-8: save the file in that encoding")
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
-            str::from_utf8(rest).map(String::from).map_err(|error| not_utf8(&rest[..error.valid_up_to()]))
-        }
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    if is_damaged {
+        let line =
+            1 + text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() as u32;
+        let message = format!("expected {}: save the file in that encoding", encoding.name());
+        return Err(Mistake::at(Location { line, ..Location::START }, message));
     }
+    Ok(text.into_owned())
 }
 
 /// The one document that is not empty. `reference` is the `${…}` that the text comes from, if any.

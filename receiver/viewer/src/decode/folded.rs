@@ -1,7 +1,5 @@
 //! Folded stacks: `root;…;leaf count`, one on each line.
 
-use std::borrow::Cow;
-
 use hashbrown::HashMap;
 use stacktap_model::{FrameKind, Line, clean_text};
 
@@ -11,7 +9,8 @@ use super::{Builder, Decoded};
 pub const UNNAMED_EVENT: &str = "samples";
 
 pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
-    let text = as_text(bytes);
+    // A byte order mark makes it UTF-16, as PowerShell redirects it.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     // Files that were joined have a byte order mark each.
     let lines = || {
         let lines = text.lines().flat_map(|line| line.split('\r')).zip(1..);
@@ -53,17 +52,6 @@ pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
         builder.sample(column, owner, stack, 0, 0, count)?;
     }
     Ok(())
-}
-
-/// UTF-8, or UTF-16 as PowerShell redirects it.
-fn as_text(bytes: &[u8]) -> Cow<'_, str> {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes),
-    };
-    let units = bytes.as_chunks().0.iter().map(|&pair| unit(pair));
-    char::decode_utf16(units).map(|letter| letter.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
 }
 
 /// Some tools write `12.0`.
