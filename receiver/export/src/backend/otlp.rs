@@ -3,12 +3,12 @@
 
 mod gauge;
 
-use stacktap_model::{Attribute, Profile, Resource, Value};
+use stacktap_model::{Attribute, Profile, Resource, Sample, Value};
 
 use self::gauge::Gauge;
 use super::pyroscope::{MAX_LABELS, MAX_NAME_BYTES, MAX_VALUE_BYTES, is_copied};
 use super::{Part, request, split};
-use crate::encode::otlp::{self, ForServer};
+use crate::encode::otlp::{self, ForServer, stands_alone};
 use crate::queue::Request;
 
 /// Starts of keys that are not worth their bytes in every sample, or that a sample has of its own.
@@ -41,9 +41,7 @@ const IMPLIED_BY_POD: [&str; 11] = [
 
 pub fn encode(profile: &Profile, batch: Part<'_>, limit_bytes: usize) -> Vec<Request> {
     let repeated: Vec<_> = profile.resources.iter().map(identity).collect();
-    let mut sorted = batch.samples.to_vec();
-    sorted.sort_unstable_by_key(|sample| (gauge::profile_key(profile, sample), *sample));
-
+    let sorted = by_program(profile, batch.samples);
     let (mut gauge, mut requests) = (Gauge::new(profile, &repeated), Vec::new());
     let mut rest = Part { samples: &sorted, ..batch };
     while !rest.samples.is_empty() {
@@ -55,6 +53,19 @@ pub fn encode(profile: &Profile, batch: Part<'_>, limit_bytes: usize) -> Vec<Req
         requests.extend(bodies.into_iter().map(|(body, samples)| request(String::new(), body, samples)));
     }
     requests
+}
+
+/// Sorted by Profile. The replicas of a program are neighbours, so that few requests need its names.
+fn by_program(profile: &Profile, samples: &[Sample]) -> Vec<Sample> {
+    let mut groups: Vec<_> = profile.resources.iter().map(|resource| (&resource.name, Vec::new())).collect();
+    samples.iter().for_each(|sample| groups[sample.resource as usize].1.push(*sample));
+    groups.sort_by_key(|&(name, _)| name);
+    let mut sorted = Vec::with_capacity(samples.len());
+    for (_, mut group) in groups {
+        group.sort_unstable_by_key(|sample| (sample.event, stands_alone(profile, sample), *sample));
+        sorted.append(&mut group);
+    }
+    sorted
 }
 
 /// The attributes that a resource's samples repeat. A Collector passes those of the resource on as
@@ -93,6 +104,14 @@ mod tests {
 
     fn repeated(attributes: &[(&str, &str)]) -> Vec<String> {
         identity(&profile_of(&[attributes]).resources[0]).iter().map(|pair| pair.key.clone()).collect()
+    }
+
+    #[test]
+    fn the_replicas_of_a_program_are_neighbours() {
+        let mut profile = profile_of(&[&[], &[], &[]]);
+        profile.resources[1].name = "other".into();
+        let order = by_program(&profile, &profile.samples).into_iter().map(|sample| sample.resource);
+        assert_eq!(Vec::from_iter(order), [0, 0, 0, 2, 2, 2, 1, 1, 1]);
     }
 
     #[test]

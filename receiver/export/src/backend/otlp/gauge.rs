@@ -18,8 +18,9 @@ const MAX_BYTES: usize = 2_000_000;
 // What each part of a pprof takes at most, beside its texts.
 const PROFILE_BYTES: usize = 256;
 const SAMPLE_BYTES: usize = 20;
-const LOCATION_ID_BYTES: usize = 3;
 const LABEL_BYTES: usize = 10;
+/// Its texts are among the first of the pprof, so their indices are short.
+const REPEATED_LABEL_BYTES: usize = 6;
 const MAPPING_BYTES: usize = 40;
 const LOCATION_BYTES: usize = 22;
 const LINE_BYTES: usize = 12;
@@ -31,7 +32,7 @@ const LINK_BYTES: usize = 2 * (LABEL_BYTES + TEXT_BYTES) + 48;
 const MAX_RESOURCE_BYTES: usize = 96 << 10;
 
 /// Equal for the samples that share a Profile.
-pub fn profile_key(profile: &Profile, sample: &Sample) -> (u32, u32, bool) {
+fn profile_key(profile: &Profile, sample: &Sample) -> (u32, u32, bool) {
     (sample.event, sample.resource, stands_alone(profile, sample))
 }
 
@@ -40,6 +41,8 @@ pub struct Gauge<'a> {
     repeated: &'a [Vec<&'a Attribute>],
     /// The number of the pprof that is being measured, from 1.
     pprof: u32,
+    /// How many that has so far.
+    locations: u64,
     /// The last pprof that had each frame.
     frames: Vec<u32>,
     /// The same for functions and mappings, by their address.
@@ -52,10 +55,18 @@ impl<'a> Gauge<'a> {
     /// `repeated` has the attributes that the samples of each resource repeat.
     pub fn new(profile: &'a Profile, repeated: &'a [Vec<&'a Attribute>]) -> Self {
         let frames = vec![0; profile.frames.len()];
-        Self { profile, repeated, pprof: 0, frames, shared: HashMap::new(), mappings: Vec::new() }
+        Self {
+            profile,
+            repeated,
+            pprof: 0,
+            locations: 0,
+            frames,
+            shared: HashMap::new(),
+            mappings: Vec::new(),
+        }
     }
 
-    /// How many of the first samples make a request; never none. They are in order of [`profile_key`].
+    /// How many of the first samples make a request; never none. Those of one Profile are neighbours.
     pub fn count_that_fits(&mut self, samples: &[Sample]) -> usize {
         let (profile, mut last_key, mut bytes, mut count) = (self.profile, None, 0, 0);
         for equal in samples.chunk_by(|a, b| is_one_entry(profile, a, b)).take(MAX_SAMPLES) {
@@ -73,7 +84,7 @@ impl<'a> Gauge<'a> {
     }
 
     fn begin_pprof(&mut self, sample: &Sample) -> usize {
-        self.pprof += 1;
+        (self.pprof, self.locations) = (self.pprof + 1, 0);
         let attributes = texts(&self.profile.resources[sample.resource as usize]);
         let bytes: usize = attributes.map(|(key, text)| key.len() + text.len() + 2 * TEXT_BYTES).sum();
         // Once as the labels of the pprof, and once among its strings.
@@ -83,7 +94,7 @@ impl<'a> Gauge<'a> {
     fn label_bytes(&self, sample: &Sample) -> usize {
         let thread = sample.thread.map(|thread| &self.profile.threads[thread as usize]);
         let digits = u32::MAX.ilog10() as usize + 1;
-        LABEL_BYTES * self.repeated[sample.resource as usize].len()
+        REPEATED_LABEL_BYTES * self.repeated[sample.resource as usize].len()
             + thread.map_or(0, |thread| 2 * (LABEL_BYTES + TEXT_BYTES) + digits + thread.name.len())
             + if sample.link == 0 { 0 } else { LINK_BYTES }
     }
@@ -97,12 +108,13 @@ impl<'a> Gauge<'a> {
             if !self.mappings.contains(&mapping) {
                 self.mappings.push(mapping);
             }
-            bytes += LOCATION_ID_BYTES;
             if std::mem::replace(&mut self.frames[index as usize], self.pprof) != self.pprof {
+                self.locations += 1;
                 bytes += self.new_frame_bytes(frame);
             }
         }
-        bytes + MAPPING_BYTES * self.mappings.len()
+        let ids = profile.stacks.get(stack).len() * prost::encoding::encoded_len_varint(self.locations);
+        bytes + ids + MAPPING_BYTES * self.mappings.len()
     }
 
     fn new_frame_bytes(&mut self, frame: &Frame) -> usize {
