@@ -88,10 +88,11 @@ INLINE int note_late_ticks(struct clock_watch *watch)
 	s64 nanos = watch->skipped_nanos, taken = stolen - watch->stolen, gap = time_skipped(watch, task);
 	u64 skipped = 0;
 
-	// A switch of tasks is such a word, and what has been skipped belongs to the one that has left.
-	if (last != task) {
-		nanos += gap;
-		gap = 0;
+	// A switch of tasks is such a word. It comes as an interrupt ends, so of this gap only the handling of
+	// the last tick belongs to the task that has left.
+	if (last != task && gap) {
+		nanos += watch->took;
+		gap -= watch->took;
 	}
 	watch->lateness -= watch->lateness > 0;
 	if (time != watch->scheduler_time) {
