@@ -54,12 +54,18 @@ fn each_kind_of_workload_is_found_under_its_application() {
             );
         }
         add(&[("container.name", "db-1"), ("container.id", "ab12")], "/docker/db-1".into());
-        for (unit, id) in [
-            ("nginx.service", "/system.slice/nginx.service"),
-            ("postgresql@15-main.service", "/system.slice/system-postgresql.slice"),
-            ("openvpn-server@.service", "/system.slice/system-openvpn-server.slice"),
+        add(&[("systemd.unit.name", "nginx.service")], "/system.slice/nginx.service".into());
+        for (unit, slice, id) in [
+            (
+                "postgresql@15-main.service",
+                "system-postgresql.slice",
+                "/system.slice/system-postgresql.slice",
+            ),
+            ("vpn-server@.service", r"system-vpn\x2dserver.slice", "/system.slice/system-vpn-server.slice"),
+            ("redis.service", "system-shop-db.slice", "/system.slice/system-shop.slice"),
+            ("kubelet.service", "runtime.slice", "/runtime.slice/kubelet.service"),
         ] {
-            add(&[("systemd.unit.name", unit)], id.into());
+            add(&[("systemd.unit.name", unit), ("systemd.slice.name", slice)], id.into());
         }
 
         let coroot = Coroot::start("key");

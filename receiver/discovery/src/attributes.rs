@@ -70,6 +70,7 @@ impl<'a> Attributes<'a> {
         attributes.add_container(membership);
         attributes.add_pod(membership);
         attributes.add("systemd.unit.name", membership.unit.as_deref());
+        attributes.add("systemd.slice.name", membership.slice.as_deref());
         attributes
     }
 
@@ -246,7 +247,7 @@ impl<'a> Attributes<'a> {
         }
         !has_value
             && match key {
-                "container.id" | "k8s.pod.uid" | "systemd.unit.name" => false,
+                "container.id" | "k8s.pod.uid" | "systemd.unit.name" | "systemd.slice.name" => false,
                 "process.command_line" => lacks(|subject| subject.command_line.is_some()),
                 "service.instance.id" => self.subject.is_none() || awaits_pod || awaits_pod_container,
                 "k8s.container.name" => awaits_pod_container,

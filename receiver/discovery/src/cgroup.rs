@@ -9,6 +9,8 @@ pub struct Membership {
     pub pod_uid: Option<String>,
     /// Only outside containers.
     pub unit: Option<String>,
+    /// The unit's, unless that is `system.slice`.
+    pub(crate) slice: Option<String>,
     /// Whose service manager it runs under, as a rootless container does.
     pub(crate) user: Option<u32>,
     /// How many containers lie one inside the other.
@@ -46,6 +48,7 @@ impl Membership {
                         runtime,
                         pod_uid: pod_uid.take(),
                         unit: None,
+                        slice: None,
                         user: found.user.filter(|_| found.nesting == 0),
                         unit_depth: 0,
                         nesting: found.nesting + 1,
@@ -63,9 +66,11 @@ impl Membership {
                     ["system", "podruntime"].iter().any(|top| path == format!("/{top}/{name}"));
                 if name.ends_with(".service") || is_talos_service {
                     (found.unit, found.unit_depth) = (Some(unit_name(name)), depth);
+                    found.slice =
+                        (parent.ends_with(".slice") && parent != "system.slice").then(|| parent.into());
                 } else if name.ends_with(".scope") {
                     // A login session or a desktop application is no service, whatever manages it.
-                    (found.unit, found.unit_depth) = (None, depth);
+                    (found.unit, found.slice, found.unit_depth) = (None, None, depth);
                 }
             }
             parent = name;
@@ -85,7 +90,7 @@ impl Membership {
             self.pod_uid = self.pod_uid.take().or(other.pod_uid);
             // The hierarchy of a controller may stop short of the unit.
             if other.unit_depth > self.unit_depth {
-                (self.unit, self.unit_depth) = (other.unit, other.unit_depth);
+                (self.unit, self.slice, self.unit_depth) = (other.unit, other.slice, other.unit_depth);
             }
         }
     }
@@ -170,6 +175,22 @@ mod tests {
         let parts =
             [found.container_id.as_deref(), found.runtime, found.pod_uid.as_deref(), found.unit.as_deref()];
         parts.map(|part| part.unwrap_or("-")).join(" ")
+    }
+
+    #[test]
+    fn a_unit_has_its_slice_unless_that_is_the_usual_one() {
+        for (path, slice) in [
+            ("/system.slice/nginx.service", None),
+            (
+                "/system.slice/system-shop.slice/system-shop-db.slice/redis.service/main",
+                Some("system-shop-db.slice"),
+            ),
+            ("/runtime.slice/kubelet.service", Some("runtime.slice")),
+            ("/user.slice/user-0.slice/user@0.service/app.slice/editor.scope", None),
+            ("/runtime.slice/containerd.service/default/ID", None),
+        ] {
+            assert_eq!(Membership::of(&expand(path)).slice.as_deref(), slice, "{path}");
+        }
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use wildmatch::WildMatch;
 
-const KEYS: [&str; 28] = [
+const KEYS: [&str; 29] = [
     "service.name",
     "service.namespace",
     "service.version",
@@ -14,6 +14,7 @@ const KEYS: [&str; 28] = [
     "process.executable.path",
     "process.command_line",
     "systemd.unit.name",
+    "systemd.slice.name",
     "container.id",
     "container.name",
     "container.runtime.name",

@@ -52,9 +52,10 @@ fn labels_of(resource: &Resource, unix_nanos: u64) -> Labels {
             unix_nanos,
         ))
     };
+    let slice = get("systemd.slice.name").map_or("system.slice", String::as_str);
     let names = in_kubernetes()
         .or_else(|| Some(Names::of_docker(get("container.name")?)))
-        .or_else(|| Names::of_unit(get("systemd.unit.name")?));
+        .or_else(|| Names::of_unit(get("systemd.unit.name")?, slice));
     let (container, service) = names.map(|names| (names.container, names.service)).unzip();
     let service = service.unwrap_or_else(|| service_name(resource));
 
@@ -85,7 +86,8 @@ mod tests {
         assert_eq!(names(&attributes), ["/k8s/shop/cart-5d8f7c-x2x2x/app", "/k8s/shop/cart"]);
         assert_eq!(names(&attributes[3..]), ["/docker/db"; 2]);
         assert_eq!(names(&attributes[4..]), ["/system.slice/a.service"; 2]);
-        assert_eq!(names(&[("systemd.unit.name", "user@1000.service"), ("service.name", "user")]), ["user"]);
+        let of_user = [attributes[4], ("systemd.slice.name", "app.slice"), ("service.name", "a")];
+        assert_eq!(names(&of_user), ["a"]);
     }
 
     #[test]

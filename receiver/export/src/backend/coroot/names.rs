@@ -3,6 +3,7 @@
 
 /// The letters that Kubernetes draws a pod's last five from.
 const RANDOM_LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+const TOP_SLICES: [&str; 6] = ["system", "runtime", "reserved", "kube", "azure", "podruntime"];
 const MINUTE_NANOS: u64 = 60_000_000_000;
 /// A pod is a cron job's if its name has a minute within this many of now.
 const CRON_WINDOW_MINUTES: u64 = 7 * 24 * 60;
@@ -32,14 +33,12 @@ impl Names {
         Self::same(format!("/docker/{name}"))
     }
 
-    /// Coroot goes by the cgroup right below `system.slice`, where systemd gives the instances of a
-    /// template one slice. It has no name for a user's manager.
-    pub fn of_unit(unit: &str) -> Option<Self> {
-        match unit.split_once('@') {
-            Some(("user", _)) => None,
-            Some((template, _)) => Some(Self::same(format!("/system.slice/system-{template}.slice"))),
-            None => Some(Self::same(format!("/system.slice/{unit}"))),
-        }
+    /// Coroot goes by the cgroup right below one of a few top slices. A slice's name is its path, with dashes.
+    pub fn of_unit(unit: &str, slice: &str) -> Option<Self> {
+        let mut levels = slice.strip_suffix(".slice")?.split('-');
+        let top = levels.next().filter(|top| TOP_SLICES.contains(top))?;
+        let below = levels.next().map_or(unit.into(), |level| format!("{top}-{level}.slice"));
+        Some(Self::same(format!("/{top}.slice/{}", below.replace(r"\x2d", "-"))))
     }
 }
 
