@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering;
 
 use aya::programs::ProgramFd;
@@ -45,8 +46,7 @@ struct CpuClock {
     counters: Vec<OwnedFd>,
     ring: SharedMemory,
     data_bytes: usize,
-    /// The nanoseconds that it had counted when it was last checked.
-    count: Option<u64>,
+    incarnation: Option<u64>,
     throttled_at: Option<u64>,
     _memory: KernelMemory,
 }
@@ -68,7 +68,7 @@ impl CpuClocks {
         let online =
             aya::util::online_cpus().map_err(|(_, error)| Error::io("list the online CPUs")(error))?;
         // A CPU that has been offline, as in a suspend, leaves its clock stopped for good.
-        self.clocks.retain(|cpu, clock| online.contains(cpu) && clock.has_advanced());
+        self.clocks.retain(|cpu, clock| online.contains(cpu) && clock.incarnation == incarnation_of(*cpu));
         // A burst of new processes lands on few CPUs, so a small host gets larger rings.
         let data_bytes = ((512 << 10) / online.len().next_power_of_two()).clamp(64 << 10, 256 << 10);
         let has_new = online.len() > self.clocks.len();
@@ -110,6 +110,12 @@ impl CpuClocks {
     }
 }
 
+/// The kernel makes this folder anew each time that the CPU comes online. Reading the clock would also
+/// tell, but interrupts that CPU and spins until it answers, which a virtual one may not do for long.
+fn incarnation_of(cpu: u32) -> Option<u64> {
+    Some(std::fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology")).ok()?.ino())
+}
+
 impl Counter {
     fn open(&self, cpu: u32) -> Result<OwnedFd, Error> {
         open_with_program(self.attributes, Scope::Cpu(cpu), self.program.as_fd()).map_err(|error| {
@@ -132,6 +138,7 @@ impl CpuClock {
         data_bytes: usize,
         program: Option<BorrowedFd<'_>>,
     ) -> io::Result<Self> {
+        let incarnation = incarnation_of(cpu);
         let mut attributes = perf::perf_event_attr {
             type_: perf::PERF_TYPE_SOFTWARE,
             config: perf::PERF_COUNT_SW_CPU_CLOCK.into(),
@@ -156,13 +163,7 @@ impl CpuClock {
         let ring = SharedMemory::map(&fd, page_size() + data_bytes)?;
         enable(&fd, program)?;
         let _memory = KernelMemory::new(page_size() + data_bytes);
-        Ok(Self { fd, counters: Vec::new(), ring, data_bytes, count: None, throttled_at: None, _memory })
-    }
-
-    fn has_advanced(&mut self) -> bool {
-        let mut count = [0; 8];
-        let count = rustix::io::read(&self.fd, &mut count).ok().map(|_| u64::from_ne_bytes(count));
-        count.is_some() && std::mem::replace(&mut self.count, count) != count
+        Ok(Self { fd, counters: Vec::new(), ring, data_bytes, incarnation, throttled_at: None, _memory })
     }
 
     fn drain(&mut self, cpu: u32, clock: Clock, consume: &mut impl FnMut(Event)) {

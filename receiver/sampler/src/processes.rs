@@ -255,7 +255,9 @@ impl Processes {
     ) {
         self.learn(parent_pid, time, timeline, tables);
         let Some(parent) = self.table.get_mut(&parent_pid) else { return };
-        parent.pin_root();
+        if !parent.has_own_root && !timeline.is_about_to_end(parent_pid) {
+            parent.pin_root();
+        }
         parent.last_active = time;
         let identity = parent.identity.derive(pid, parent.identity.name.clone());
         let mut child = Process::new(identity, parent.space.clone(), parent.root.clone(), time);

@@ -13,6 +13,7 @@ const MAX_NOTICES: usize = 4096;
 /// Beyond what may wait, changes are treated as if the kernel had lost them.
 const PENDING: std::ops::Range<usize> = 8192..262_144;
 const EVENT_BYTES: usize = 256;
+const NEXT_FEW: usize = 128;
 
 pub enum Notice {
     Exec,
@@ -112,6 +113,11 @@ impl Timeline {
             self.refill();
         }
         self.pending.pop_front_if(|event| event.time <= time)
+    }
+
+    /// Whether a process's exit is among the next few events, so that /proc has nothing of it.
+    pub fn is_about_to_end(&self, pid: u32) -> bool {
+        self.pending.iter().take(NEXT_FEW).any(|event| event.pid == pid && event.change == Change::Exit)
     }
 
     /// Whether a PID is, or may be, another program's by now than at the event being handled.

@@ -32,7 +32,7 @@ pub fn assert_all(machine: Machine) {
 
 fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
     guest.shell(&format!("echo 0 >{CPU_1}; mkdir /sys/fs/cgroup/db.service"));
-    // The agent takes up to 4 s to notice.
+    // The agent takes up to 2 s to notice.
     let work = format!(
         "echo 1 >{CPU_1}; taskset 2 ./late-cpu 1 6000; insmod brd.ko; ./filter 1000; \
          echo 0 >{CPU_1}; echo 1 >{CPU_1}; \
