@@ -11,7 +11,7 @@ ARM64_RUST := $(RIG)/rust-arm64
 quick-guest: $(RIG)/linux-5.10/vmlinuz $(RIG)/guest-amd64/.done
 
 all-guests: $(patsubst %,$(RIG)/linux-%/vmlinuz,6.1 6.12 5.10-arm64 6.1-arm64 6.12-arm64) \
-	$(RIG)/guest-arm64/.done $(RIG)/gospin-arm64 $(RIG)/gospans-arm64 arm64-build
+	$(RIG)/guest-arm64/.done $(RIG)/gospin-arm64 $(RIG)/gospans-arm64 $(RIG)/node/.done arm64-build
 
 $(RIG)/linux-%/vmlinuz: GUEST_ARCH = $(if $(filter %-arm64,$*),arm64,amd64)
 $(RIG)/linux-%/vmlinuz: FLAVOUR = $(if $(filter 6.12-arm64,$*),arm64-16k,cloud-$(GUEST_ARCH))
@@ -24,6 +24,11 @@ $(RIG)/linux-%/vmlinuz: | test-tools
 $(RIG)/guest-%/.done: | test-tools
 	rm -rf $(@D)
 	scripts/guest-root $* $(@D)
+	touch $@
+
+$(RIG)/node/.done: | test-tools
+	rm -rf $(@D)
+	scripts/node-root $(@D)
 	touch $@
 
 arm64-tools: test-tools

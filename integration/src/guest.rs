@@ -63,28 +63,33 @@ impl Machine {
     }
 
     fn boot_with(self, processors: &str) -> Guest {
-        let (root, stacktap, qemu, console) = match self.arm64_cpu {
-            None => ("amd64", "release", "qemu-system-x86_64".into(), "ttyS0"),
-            Some(cpu) => (
-                "arm64",
-                "aarch64-unknown-linux-gnu/emulated",
-                format!("qemu-system-aarch64 -machine virt -cpu {cpu}"),
-                "ttyAMA0",
-            ),
+        let stacktap = if self.is_arm64() { "aarch64-unknown-linux-gnu/emulated" } else { "release" };
+        shell(&format!(
+            "mkdir -p guest/app; cp -r {} {} {}/{{python,ruby}} guest/app",
+            built(&format!("{stacktap}/stacktap")),
+            built(&format!("rig/{}/brd.ko", self.kernel)),
+            workloads::script("")
+        ));
+        self.launch(&format!("-nic none -m 1024 {processors}"), "")
+    }
+
+    /// `hardware` holds flags of QEMU, and `parameters` those of the kernel.
+    pub(crate) fn launch(self, hardware: &str, parameters: &str) -> Guest {
+        let (root, qemu, console) = match self.arm64_cpu {
+            None => ("amd64", "qemu-system-x86_64".into(), "ttyS0"),
+            Some(cpu) => ("arm64", format!("qemu-system-aarch64 -machine virt -cpu {cpu}"), "ttyAMA0"),
         };
-        let [root, stacktap, kernel] =
-            [format!("rig/guest-{root}"), format!("{stacktap}/stacktap"), format!("rig/{}", self.kernel)]
-                .map(|path| built(&path));
+        let [root, kernel] =
+            [format!("rig/guest-{root}"), format!("rig/{}/vmlinuz", self.kernel)].map(|path| built(&path));
         fs::create_dir_all("guest/app").unwrap();
         fs::write("guest/init", INIT).unwrap();
         shell(&format!(
-            "chmod +x guest/init; cp -r {stacktap} {kernel}/brd.ko {workloads}/{{python,ruby}} guest/app; \
-             for folder in {root} guest; do (cd $folder; find . | cpio --quiet -o -H newc); done >initramfs",
-            workloads = workloads::script("")
+            "chmod +x guest/init; \
+             for folder in {root} guest; do (cd $folder; find . | cpio --quiet -o -H newc); done >initramfs"
         ));
         let qemu = format!(
-            "exec {qemu} -accel tcg -nic none -m 1024 {processors} -display none -no-reboot -serial stdio \
-             -kernel {kernel}/vmlinuz -initrd initramfs -append 'console={console} quiet loglevel=1 panic=-1'"
+            "exec {qemu} -accel tcg {hardware} -display none -no-reboot -serial stdio -kernel {kernel} \
+             -initrd initramfs -append 'console={console} quiet loglevel=1 panic=-1 {parameters}'"
         );
         let mut qemu = Running::start(&mut command(&["sh", "-c", &qemu]));
         qemu.wait_for_output("<booted>");
@@ -93,6 +98,10 @@ impl Machine {
 }
 
 impl Guest {
+    pub(crate) fn assert_running(&mut self) {
+        assert!(self.qemu.is_alive(), "the guest has ended:\n{}", self.qemu.output());
+    }
+
     /// Runs one line that must succeed, and returns its output.
     #[track_caller]
     pub fn shell(&mut self, line: &str) -> String {

@@ -1,7 +1,8 @@
 //! Base images for the private Docker daemon, made of this machine's files in place of a registry's.
 
 use crate::docker::Docker;
-use crate::process::shell;
+use crate::process::{run, shell};
+use crate::{built, repository};
 
 impl Docker {
     pub const PYTHON_IMAGE: &str = "example.invalid/python";
@@ -22,6 +23,16 @@ impl Docker {
 
     pub fn import_certificates(&self) {
         self.import(Self::CERTIFICATES_IMAGE, "/etc/ssl/certs/ca-certificates.crt");
+    }
+
+    /// Builds `docker/Dockerfile`'s image of the agent, under each of these names.
+    pub fn build_agent(&self, names: &[&str]) {
+        self.import_certificates();
+        shell(&format!("mkdir context; cp {} context", built("release/stacktap")));
+        run(Self::tool(&["docker", "build", "--network=none", "--target=stacktap", "context", "--file"])
+            .arg(repository().join("docker/Dockerfile"))
+            .arg(format!("--build-arg=CERTIFICATES_IMAGE={}", Self::CERTIFICATES_IMAGE))
+            .args(names.iter().map(|name| format!("--tag={name}"))));
     }
 
     /// `files` is expanded by the shell. Their libraries come with them.

@@ -13,6 +13,7 @@ mod images;
 mod isolation;
 mod kubernetes;
 pub mod mock;
+mod node;
 mod oracle;
 mod process;
 mod profile;
@@ -32,6 +33,7 @@ pub use flame_graph::DrawnFrame;
 pub use guest::{Guest, Machine};
 pub use isolation::{enter_own_host, isolated, isolated_after};
 pub use kubernetes::Kubernetes;
+pub use node::Node;
 pub use oracle::{
     assert_agrees_with_oracle, assert_no_old_names, assert_stacks_agree, assert_whole_and_named,
 };

@@ -22,6 +22,7 @@ mod health;
 mod interpreters;
 mod java;
 mod javascript;
+mod kubelet;
 mod kubernetes;
 mod lifecycle;
 mod limits;
