@@ -75,8 +75,9 @@ impl Batch {
 /// has settled every sample.
 pub fn deliver(backend: Backend, batches: &[&Profile]) -> Delivery {
     let mut options = ExporterOptions::new(backend);
+    // They must grow. A refused request still empties Pyroscope's bucket, which takes half a second to fill.
     (options.retry.initial_interval, options.retry.max_interval) =
-        (Duration::from_millis(5), Duration::from_millis(50));
+        (Duration::from_millis(5), Duration::from_secs(1));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let _inside = runtime.enter();
     let mut exporter = Exporter::start(Prepared::new("test", &options, None).unwrap());
