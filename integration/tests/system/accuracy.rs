@@ -77,6 +77,7 @@ fn processes_that_live_30_ms_are_all_there() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn a_parallel_build_is_all_there() {
     isolated(|| {
         let build = small_c_project(2);

@@ -105,6 +105,7 @@ fn every_and_the_rate_limit_keep_totals_true_and_count_what_they_skip() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn each_event_has_targets_of_its_own() {
     isolated(|| {
         compile("calls.c", "calls", &[]);

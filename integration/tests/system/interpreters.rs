@@ -56,6 +56,7 @@ fn a_web_application_under_gunicorn() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn a_web_application_under_puma() {
     isolated(|| assert_served_whole(&WebApp::ruby(), "ruby", "YARD::Server::RackAdapter#call"));
 }
@@ -176,6 +177,7 @@ fn patch(file: &str, symbol: &str, at: usize, bytes: &[u8], copy: &str) {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn an_unknown_version_or_layout_gives_native_frames_and_one_warning() {
     isolated(|| {
         let library = shell("ldd /usr/bin/ruby | grep -o '/[^ ]*libruby[^ ]*'");

@@ -30,6 +30,7 @@ fn profile(script: &str, executables: &[&str]) {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn xz() {
     isolated(|| {
         write_text("orders.txt", 400_000);
@@ -43,6 +44,7 @@ fn perl() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn sqlite3() {
     isolated(|| profile(&format!("sqlite3 :memory: \"{}\"", sql_script(2000)), &["sqlite3"]));
 }

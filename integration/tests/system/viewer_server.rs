@@ -190,6 +190,7 @@ fn a_reload_changes_the_token_and_keeps_the_port_and_the_profiles() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn containers_and_versions_are_filters() {
     isolated(|| {
         let docker = Docker::start();
