@@ -82,8 +82,9 @@ fn assert_hidden_kernel_addresses_cost_one_warning(guest: &mut Guest) {
 }
 
 fn assert_throttled_time_is_in_the_total(guest: &mut Guest) {
+    // The kernel still lets a tick or two through in each jiffy, so the rate is far above that.
     guest.shell("echo 1 >/proc/sys/kernel/perf_event_max_sample_rate");
-    let recording = guest.record("-F 499 ./recurse 1 4000");
+    let recording = guest.record("-F 999 ./recurse 1 4000");
     let samples = recording
         .samples
         .filter(|sample| ["bottom", "[lost: throttled]"].iter().any(|name| sample.frame(name).is_some()));
