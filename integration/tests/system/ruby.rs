@@ -76,7 +76,8 @@ fn assert_works(ruby: &[&str]) -> Samples {
 }
 
 fn assert_works_with_yjit(ruby: &str) {
-    assert_works(&[ruby, "--yjit", "--yjit-call-threshold=2"]);
+    // Ruby 3.1 fills all of that memory before it runs a script, and its default is 256 MiB.
+    assert_works(&[ruby, "--yjit", "--yjit-call-threshold=2", "--yjit-exec-mem-size=16"]);
     let recording = Recorder::start(&[
         "--interpreter-frames",
         "--",
