@@ -3,9 +3,9 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use stacktap_integration::Agent;
 use stacktap_integration::mock::{Mock, Reply};
 use stacktap_integration::telemetry::Metrics;
-use stacktap_integration::{Agent, wait_until};
 
 use crate::mix::Mix;
 
@@ -30,14 +30,17 @@ pub fn per_hour(mixes: &[Mix], rates: &[u32]) -> String {
         // The first batch covers the start, and is left out.
         sleep(INTERVAL * 3 / 2);
         let reported = || Metrics::scrape().sum("samples_reported_total", "");
-        let before = reported();
+        // A batch may be several requests.
+        let request_counts = || servers.each_ref().map(|server| server.received().len());
+        let (before, first) = (reported(), request_counts());
         sleep(INTERVAL * BATCHES as u32);
+        let last = request_counts();
         let seconds = INTERVAL.as_secs_f64() * BATCHES as f64;
         let name = format!("{mix:?}").to_lowercase();
         table += &format!("\n| {name}, {rate} Hz | {:.0} |", (reported() - before) / seconds);
-        for server in &servers {
-            wait_until("the last batch has arrived", || server.received().len() > BATCHES);
-            let bytes: usize = server.received()[1..=BATCHES].iter().map(|request| request.body.len()).sum();
+        for (index, server) in servers.iter().enumerate() {
+            let requests = &server.received()[first[index]..last[index]];
+            let bytes: usize = requests.iter().map(|request| request.body.len()).sum();
             table += &format!(" {:.1} |", bytes as f64 / 1e6 * 3600.0 / seconds);
         }
         agent.stop();
