@@ -66,6 +66,29 @@ pub struct BuildIds {
 }
 
 impl FrameKind {
+    const NAMES: [(Self, &'static str); 9] = [
+        (Self::Native, "native"),
+        (Self::Kernel, "kernel"),
+        (Self::Go, "go"),
+        (Self::Rust, "rust"),
+        (Self::Python, "cpython"),
+        (Self::Ruby, "ruby"),
+        (Self::Java, "jvm"),
+        (Self::JavaScript, "v8js"),
+        // No standard value fits. This is the one that OpenTelemetry's own profiler uses.
+        (Self::Truncated, "abort-marker"),
+    ];
+
+    /// The kind's name, which is its value of OpenTelemetry's `profile.frame.type`.
+    pub fn as_str(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+
+    /// The kind that has this name.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::NAMES.iter().find(|(_, known)| *known == name).map(|(kind, _)| *kind)
+    }
+
     /// Whether a runtime, and not a file of code, has named the frame.
     pub fn is_script(self) -> bool {
         matches!(self, Self::Python | Self::Ruby | Self::Java | Self::JavaScript)
@@ -93,5 +116,17 @@ impl Frame {
 
     pub fn truncated(reason: &str) -> Self {
         Self::named(FrameKind::Truncated, format!("[truncated: {reason}]"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::FrameKind;
+
+    #[test]
+    fn each_kind_is_found_by_its_name() {
+        for (kind, name) in FrameKind::NAMES {
+            assert_eq!((kind.as_str(), FrameKind::named(name)), (name, Some(kind)));
+        }
     }
 }
