@@ -166,7 +166,7 @@ fn the_demo_has_labels_that_its_grafana_offers_and_a_file_that_reads_right() {
 
         demo.signal(rustix::process::Signal::TERM);
         demo.finish();
-        let read = stacktap_viewer::Recording::decode("demo.otlp", &fs::read("demo.otlp").unwrap()).unwrap();
+        let read = stacktap_formats::Recording::decode("demo.otlp", &fs::read("demo.otlp").unwrap()).unwrap();
         assert_eq!(sent(&read.profile), sent(&profile));
         let sizes = read.profile.resources.iter().map(|resource| resource.attributes.len());
         assert_eq!(Vec::from_iter(sizes), [22; 8]);

@@ -4,7 +4,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{ExitCode, Stdio};
 
-use stacktap_viewer::{Comparison, Page, Recording, Server, ServerOptions};
+use stacktap_formats::Recording;
+use stacktap_viewer::{Comparison, Page, Server, ServerOptions};
 use tempfile::NamedTempFile;
 
 use crate::UsageError;

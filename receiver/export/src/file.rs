@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use stacktap_model::Profile;
 
 use crate::SetupError;
-use crate::encode::{folded, otlp, pprof};
+use stacktap_formats::{folded, otlp, pprof};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileFormat {

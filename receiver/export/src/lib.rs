@@ -1,4 +1,4 @@
-//! Processors, encoders, queues and transports for profiles.
+//! Processors, queues and transports for profiles.
 //!
 //! An [`Exporter`] has a `backend` turn each profile into requests, holds those in a `queue`, and
 //! has a `sender` task take them to a `transport` or a file.
@@ -6,7 +6,6 @@
 mod backend;
 mod budget;
 mod delivery;
-pub mod encode;
 mod exporter;
 mod file;
 pub mod metrics;

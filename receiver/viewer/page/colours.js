@@ -1,6 +1,9 @@
 // What the colours mean: a language, or a change.
 
-/** In the order of `pack.rs`. A script's functions are told apart by their file too. */
+/**
+ * The kinds of frame. Those before "other" stand at the numbers that the format gives them, and
+ * `kindNamed` adds the rest. A script's functions are told apart by their file too.
+ */
 const KINDS = [
   { id: "process", label: "Process", hue: 220, saturation: 14, isScript: false },
   { id: "native", label: "Native", hue: 40, saturation: 88, isScript: false },
@@ -9,7 +12,7 @@ const KINDS = [
   { id: "rust", label: "Rust", hue: 18, saturation: 82, isScript: false },
   { id: "python", label: "Python", hue: 211, saturation: 82, isScript: true },
   { id: "ruby", label: "Ruby", hue: 347, saturation: 78, isScript: true },
-  { id: "truncated", label: "Cut short", hue: 75, saturation: 32, isScript: false },
+  { id: "truncated", label: "Truncated", hue: 75, saturation: 32, isScript: false },
   { id: "java", label: "Java", hue: 128, saturation: 48, isScript: true },
   { id: "javascript", label: "JavaScript", hue: 305, saturation: 52, isScript: true },
   { id: "other", label: "Other", hue: 29, saturation: 58, isScript: false },
@@ -18,6 +21,17 @@ const PROCESS = 0;
 const NATIVE = 1;
 /** Not in a pack. Another tool's frame may be of any language, and only its file of code shows that it is native. */
 const OTHER = KINDS.length - 1;
+
+/**
+ * Returns the index of a kind that a profile gives by name. Its label and colour follow from the name.
+ * @param {string} name
+ */
+function kindNamed(name) {
+  const known = KINDS.findIndex(({ id }) => id === name);
+  if (known >= 0) return known;
+  const label = name.charAt(0).toUpperCase() + name.slice(1);
+  return KINDS.push({ id: name, label, hue: (hashText(name) >>> 0) % 360, saturation: 60, isScript: true }) - 1;
+}
 
 const isDark = () => document.documentElement.dataset.theme === "dark";
 

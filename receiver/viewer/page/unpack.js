@@ -1,4 +1,4 @@
-// Reads a packed profile. `pack.rs` describes the format.
+// Reads a packed profile. `formats/src/page/mod.rs` describes the format.
 
 const PACK_VERSION = "2";
 const HEX_PAIRS = Array.from({ length: 256 }, (_, byte) => byte.toString(16).padStart(2, "0"));
@@ -28,7 +28,7 @@ class PackReader {
       byte = this.bytes[this.position++];
       value += (byte & 0x7f) * scale;
     }
-    if (byte === undefined) throw new Error("The profile is cut short.");
+    if (byte === undefined) throw new Error("The profile is truncated.");
     return value;
   }
 
@@ -62,17 +62,18 @@ function unpack(reader) {
   const length = reader.number();
   /**
    * @type {{title: string, startMicros: number, durationMicros: number, events: EventType[],
-   *   resources: Resource[], threads: [number, string][], texts: string[]}}
+   *   resources: Resource[], threads: [number, string][], texts: string[], kinds?: string[]}}
    */
   const header = JSON.parse(
     new TextDecoder().decode(reader.bytes.subarray(reader.position, reader.position + length)),
   );
   reader.position += length;
   const text = () => header.texts[reader.number()];
+  const kinds = [...Array(OTHER).keys(), ...(header.kinds ?? []).map(kindNamed)];
   /** @type {Place[]} */
   const places = Array.from({ length: reader.number() }, () => {
     const place = {
-      kind: reader.number(),
+      kind: kinds[reader.number()],
       name: text(),
       file: text(),
       module: text(),

@@ -4,10 +4,10 @@
 use std::fmt;
 
 use hashbrown::HashMap;
+use stacktap_formats::{Recording, UNNAMED_EVENT};
 use stacktap_model::Profile;
 
-use crate::decode::UNNAMED_EVENT;
-use crate::{Page, Recording};
+use crate::Page;
 
 const ROWS: usize = 10;
 /// In percentage points. A smaller change would print as zero.

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use stacktap_model::Profile;
 
-use crate::pack::pack;
 use crate::window::{SharedWindow, Window};
 use crate::{Page, Server, ServerOptions, StartError};
+use stacktap_formats::page::pack;
 
 #[derive(Clone, PartialEq)]
 pub struct LiveOptions {

@@ -3,10 +3,9 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use sha2::{Digest, Sha256};
+use stacktap_formats::Recording;
+use stacktap_formats::page::{data_element, pack};
 use stacktap_model::Profile;
-
-use crate::Recording;
-use crate::pack::{VERSION, pack};
 
 macro_rules! joined {
     ($($file:literal),+) => { concat!($(include_str!(concat!("../page/", $file))),+) };
@@ -33,9 +32,6 @@ const SCRIPT: &str = joined!(
     "source.js",
     "app.js"
 );
-
-/// What the profiles' element starts with. The version and `"` follow.
-pub const DATA_ELEMENT: &str = r#"<script type="text/plain" id="stacktap-data" data-version=""#;
 
 pub struct Page {
     mode: &'static str,
@@ -66,14 +62,14 @@ impl Page {
     /// only our own script run, and lets a saved page fetch nothing.
     pub fn html(&self) -> String {
         let [script_hash, style_hash] = [SCRIPT, STYLE].map(|text| BASE64.encode(Sha256::digest(text)));
-        let (mode, connect) = (self.mode, if self.packs.is_empty() { "'self'" } else { "'none'" });
-        let data = self.packs.iter().map(|pack| BASE64.encode(pack)).collect::<Vec<_>>().join("\n");
+        let connect = if self.packs.is_empty() { "'self'" } else { "'none'" };
+        let data = data_element(self.mode, &self.packs);
         format!(
             "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
              <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; base-uri 'none'; \
              form-action 'none'; img-src data:; connect-src {connect}; script-src 'sha256-{script_hash}'; \
              style-src 'sha256-{style_hash}'\">\n<style>{STYLE}</style>\n{BODY}\
-             {DATA_ELEMENT}{VERSION}\" data-mode=\"{mode}\">\n{data}\n</script>\n<script>{SCRIPT}</script>\n</html>\n"
+             {data}\n<script>{SCRIPT}</script>\n</html>\n"
         )
     }
 }

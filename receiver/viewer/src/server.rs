@@ -192,7 +192,7 @@ impl Site {
                 };
                 let answer = window.lock().read(from, Instant::now());
                 let response = of_type("application/octet-stream")
-                    .header("stacktap-version", crate::pack::VERSION)
+                    .header("stacktap-version", stacktap_formats::page::VERSION)
                     .header("stacktap-oldest", answer.oldest)
                     .header("stacktap-first", answer.first)
                     .header("stacktap-end", answer.end);

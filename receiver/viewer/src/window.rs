@@ -126,7 +126,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::decode::tests::seeded())]
+        #![proptest_config(stacktap_formats::testing::seeded())]
 
         #[test]
         fn a_reader_gets_the_newest_profiles_that_fit(sizes in prop::collection::vec(0..600_000usize, 0..12)) {

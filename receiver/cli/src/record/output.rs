@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::ValueEnum;
-use stacktap_export::encode::{folded, otlp, pprof};
+use stacktap_formats::{folded, otlp, pprof};
 use stacktap_model::Profile;
 use stacktap_viewer::Page;
 use tempfile::NamedTempFile;

@@ -8,9 +8,9 @@ use stacktap_model::{Profile, Resource, Sample};
 
 use self::names::Names;
 use super::{Labels, Part, request, series, service_name, split, texts};
-use crate::encode::pprof::{self, Column};
 use crate::queue::Request;
 use crate::transport::gzip;
+use stacktap_formats::pprof::{self, Column};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 /// Attributes that Coroot knows by itself, or has in `container.id`.

@@ -2,14 +2,16 @@
 //! form that Pyroscope keeps whole.
 
 mod gauge;
+#[cfg(test)]
+mod split_tests;
 
 use stacktap_model::{Attribute, Profile, Resource, Sample, Value};
 
 use self::gauge::Gauge;
 use super::pyroscope::{MAX_LABELS, MAX_NAME_BYTES, MAX_VALUE_BYTES, is_copied};
 use super::{Part, request, split};
-use crate::encode::otlp::{self, ForServer, stands_alone};
 use crate::queue::Request;
+use stacktap_formats::otlp::{self, ForServer, stands_alone};
 
 /// Starts of keys that are not worth their bytes in every sample, or that a sample has of its own.
 const DETAILS: [&str; 10] = [

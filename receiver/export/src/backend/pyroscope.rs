@@ -5,11 +5,11 @@ use prost::Message;
 use stacktap_model::{Measure, Profile, Resource};
 
 use super::{Labels, Part, request, series, service_name, split, texts};
-use crate::encode::differ_only_in_time;
-use crate::encode::pprof::{self, Column};
 use crate::queue::Request;
 use crate::retry::Failure;
 use crate::transport::gzip;
+use stacktap_formats::differ_only_in_time;
+use stacktap_formats::pprof::{self, Column};
 
 /// A series may have 30. `__name__`, the process or thread, and Pyroscope's own take the rest.
 pub const MAX_LABELS: usize = 22;
@@ -170,7 +170,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::encode::testing::seeded())]
+        #![proptest_config(stacktap_formats::testing::seeded())]
 
         #[test]
         fn any_attributes_give_labels_that_pyroscope_takes(pairs in prop::collection::vec(("[_a1.é]{0,4}", "é{0,1100}"), 0..60)) {

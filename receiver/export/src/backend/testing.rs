@@ -3,7 +3,7 @@
 use prost::Message;
 use stacktap_model::*;
 
-use crate::encode::pprof::proto;
+use stacktap_formats::pprof::proto;
 
 /// Each resource has one sample, of value 3, in each of `cpu`, `off_cpu` and a tracepoint.
 pub fn profile_of(resources: &[&[(&str, &str)]]) -> Profile {

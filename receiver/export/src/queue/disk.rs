@@ -158,7 +158,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::encode::testing::seeded())]
+        #![proptest_config(stacktap_formats::testing::seeded())]
 
         #[test]
         fn a_record_comes_back_whole_or_not_at_all(route in ".{0,9}", body: Vec<u8>, at: Index, flip in 1..=255u8) {

@@ -280,7 +280,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::encode::testing::seeded())]
+        #![proptest_config(stacktap_formats::testing::seeded())]
 
         #[test]
         fn every_sample_is_accounted_for_within_the_bounds(steps in vec((0..6u8, 0..3200usize, 1..50u32), 0..200)) {

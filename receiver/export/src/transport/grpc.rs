@@ -172,7 +172,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::encode::testing::seeded())]
+        #![proptest_config(stacktap_formats::testing::seeded())]
 
         #[test]
         fn any_delay_is_read(seconds: i64, nanos: i32) {

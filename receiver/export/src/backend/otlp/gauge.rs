@@ -11,7 +11,7 @@ use stacktap_model::{Attribute, Frame, Mapping, Profile, Sample};
 
 use crate::backend::pyroscope::MAX_SAMPLES;
 use crate::backend::texts;
-use crate::encode::otlp::{is_one_entry, stands_alone};
+use stacktap_formats::otlp::{is_one_entry, stands_alone};
 
 const MAX_BYTES: usize = 2_000_000;
 

@@ -2,12 +2,12 @@ use std::collections::HashSet;
 
 use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
+use opentelemetry_proto::tonic::profiles::v1development as proto;
 use proptest::prelude::*;
 use prost::Message;
 use stacktap_model::Link;
 
-use super::*;
-use crate::encode::testing::{self, Flat};
+use stacktap_formats::testing::{self, Flat};
 
 fn assert_sound<T: Default + PartialEq + std::fmt::Debug>(table: &[T]) {
     assert_eq!(table[0], T::default());
@@ -79,7 +79,7 @@ proptest! {
     #![proptest_config(testing::seeded())]
 
     #[test]
-    fn every_sample_arrives_however_the_profile_is_split(profile in testing::profiles(), limit in 500..4000usize) {
+    fn every_sample_arrives_however_the_profile_is_split(profile in testing::cpu_profiles(), limit in 500..4000usize) {
         let (mut arrived, mut starts) = (Vec::new(), HashSet::new());
         let client = crate::ClientOptions::new(crate::Protocol::Grpc, "");
         for request in (crate::Backend::Otlp { client, is_whole_url: false }).encode(&profile, &profile.samples, 0, limit) {

@@ -1,111 +1,38 @@
-//! A profile as the page reads it. Gzipped, it holds:
-//!
-//! - the length of the [`Header`], and the header as JSON;
-//! - the places: kind, name, file, module and line, with texts by their index in the header;
-//! - the stacks, root first and sorted: how many places each shares with the one before, how many
-//!   follow, and those;
-//! - the samples, by time: event, resource, thread plus one, stack, microseconds since the last, value;
-//! - from version 2, and only if there are any, the links as 24 bytes each, then each sample's link plus one.
-//!
-//! Each list starts with its length, and every number is a varint. `page/unpack.js` and
-//! `decode/html.rs` read this, and a change to it needs a new [`VERSION`].
-
 use std::borrow::Cow;
 use std::hash::Hash;
 use std::io::Write;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use flate2::write::GzEncoder;
-use hashbrown::HashMap;
 use prost::encoding::encode_varint;
-use serde::{Deserialize, Serialize};
-use stacktap_model::{Event, FrameKind, Measure, Profile, Resource, Value};
+use stacktap_model::{Event, Measure, Profile, Resource, Value};
 
-pub const VERSION: u32 = 2;
+use super::{DATA_ELEMENT, Header, Label, NUMBERED_KINDS, PROCESS, PackedEvent, PackedResource, VERSION};
+use crate::Interned;
 
-/// By their numbers, from 1. `KINDS` in `page/colours.js` has the same order.
-pub const KINDS: [FrameKind; 9] = [
-    FrameKind::Native,
-    FrameKind::Kernel,
-    FrameKind::Go,
-    FrameKind::Rust,
-    FrameKind::Python,
-    FrameKind::Ruby,
-    FrameKind::Truncated,
-    FrameKind::Java,
-    FrameKind::JavaScript,
-];
-
-/// The kind of the place that names a stack's process.
-pub const PROCESS: u32 = 0;
-
-/// A match, so that a new kind does not compile until it has a number and a colour.
-fn kind_number(kind: FrameKind) -> u32 {
-    match kind {
-        FrameKind::Native => 1,
-        FrameKind::Kernel => 2,
-        FrameKind::Go => 3,
-        FrameKind::Rust => 4,
-        FrameKind::Python => 5,
-        FrameKind::Ruby => 6,
-        FrameKind::Truncated => 7,
-        FrameKind::Java => 8,
-        FrameKind::JavaScript => 9,
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Header<'a> {
-    pub title: Cow<'a, str>,
-    pub start_micros: u64,
-    pub duration_micros: u64,
-    pub events: Vec<PackedEvent>,
-    pub resources: Vec<PackedResource<'a>>,
-    pub threads: Vec<(u32, Cow<'a, str>)>,
-    pub texts: Vec<Cow<'a, str>>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct PackedEvent {
-    pub name: String,
-    pub unit: String,
-    /// The units that a value of 1 stands for.
-    pub scale: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct PackedResource<'a> {
-    pub name: Cow<'a, str>,
-    pub attributes: Vec<(Cow<'a, str>, Label<'a>)>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Label<'a> {
-    Text(Cow<'a, str>),
-    Integer(i64),
+/// The HTML element that holds a page's packed profiles. `mode` tells the page's script how to show them.
+pub fn data_element(mode: &str, packs: &[Vec<u8>]) -> String {
+    let data = packs.iter().map(|pack| BASE64.encode(pack)).collect::<Vec<_>>().join("\n");
+    format!("{DATA_ELEMENT}{VERSION}\" data-mode=\"{mode}\">\n{data}\n</script>")
 }
 
 /// `units` says what the events count, where a file has said so.
 pub fn pack(profile: &Profile, title: &str, units: &[String]) -> Vec<u8> {
     let mut places = Places::new(profile);
-    let mut keys = Table::default();
+    let mut keys = Interned::default();
     let key_of_sample: Vec<_> = profile
         .samples
         .iter()
-        .map(|sample| keys.index((places.of_resource[sample.resource as usize], sample.stack)))
+        .map(|sample| index_in(&mut keys, (places.of_resource[sample.resource as usize], sample.stack)))
         .collect();
-    let mut stacks: Vec<_> = keys
-        .entries
-        .iter()
-        .zip(0..)
-        .map(|(&(process, stack), key)| (places.stack(process, stack), key))
-        .collect();
+    let mut stacks: Vec<_> =
+        keys.iter().zip(0..).map(|(&(process, stack), key)| (places.stack(process, stack), key)).collect();
     stacks.sort_unstable();
 
     let mut body = Vec::new();
-    put(&mut body, [places.table.entries.len() as u64]);
-    put(&mut body, places.table.entries.iter().flatten().map(|&number| number.into()));
+    put(&mut body, [places.table.len() as u64]);
+    put(&mut body, places.table.iter().flatten().map(|&number| number.into()));
     let stack_of_key = put_stacks(&mut body, &stacks);
     put_samples(&mut body, profile, key_of_sample.iter().map(|&key| stack_of_key[key as usize]));
 
@@ -121,7 +48,8 @@ pub fn pack(profile: &Profile, title: &str, units: &[String]) -> Vec<u8> {
             .collect(),
         resources: profile.resources.iter().map(pack_resource).collect(),
         threads: profile.threads.iter().map(|thread| (thread.id, Cow::from(&thread.name))).collect(),
-        texts: places.texts.entries.into_iter().map(Cow::from).collect(),
+        kinds: places.kinds.into_iter().skip(NUMBERED_KINDS.len()).map(Cow::from).collect(),
+        texts: places.texts.into_iter().map(Cow::from).collect(),
     };
     let header = serde_json::to_vec(&header).expect("a header is only texts and numbers");
     let mut length = Vec::new();
@@ -188,11 +116,13 @@ fn pack_resource(resource: &Resource) -> PackedResource<'_> {
     PackedResource { name: Cow::from(&resource.name), attributes: attributes.collect() }
 }
 
-/// The lines of code that the samples pass through. Addresses are left behind.
+/// The lines of code that the samples pass through. The page has no use for addresses.
 struct Places<'a> {
     profile: &'a Profile,
-    texts: Table<&'a str>,
-    table: Table<[u32; 5]>,
+    /// The names of the kinds of frame, starting with [`NUMBERED_KINDS`].
+    kinds: Interned<&'a str>,
+    texts: Interned<&'a str>,
+    table: Interned<[u32; 5]>,
     of_resource: Vec<Option<u32>>,
     /// Outermost first; empty until first needed.
     of_frame: Vec<Vec<u32>>,
@@ -200,15 +130,17 @@ struct Places<'a> {
 
 impl<'a> Places<'a> {
     fn new(profile: &'a Profile) -> Self {
-        let (mut texts, mut table) = (Table::default(), Table::default());
-        let nothing = texts.index("");
+        let (mut texts, mut table) = (Interned::default(), Interned::default());
+        let nothing = index_in(&mut texts, "");
         let names = profile.resources.iter().map(|resource| &*resource.name);
         let of_resource = names
             .map(|name| {
-                (!name.is_empty()).then(|| table.index([PROCESS, texts.index(name), nothing, nothing, 0]))
+                (!name.is_empty())
+                    .then(|| index_in(&mut table, [PROCESS, index_in(&mut texts, name), nothing, nothing, 0]))
             })
             .collect();
-        Self { profile, texts, table, of_resource, of_frame: vec![Vec::new(); profile.frames.len()] }
+        let kinds = Interned::from_iter(NUMBERED_KINDS);
+        Self { profile, kinds, texts, table, of_resource, of_frame: vec![Vec::new(); profile.frames.len()] }
     }
 
     fn stack(&mut self, process: Option<u32>, stack: u32) -> Vec<u32> {
@@ -218,13 +150,15 @@ impl<'a> Places<'a> {
         for &index in frames.iter().rev() {
             let (frame, known) = (&self.profile.frames[index as usize], &mut self.of_frame[index as usize]);
             if known.is_empty() {
-                let kind = kind_number(frame.kind);
-                let module =
-                    self.texts.index(frame.mapping.as_ref().map_or("", |mapping| &mapping.file_name));
+                let kind = 1 + index_in(&mut self.kinds, frame.kind.as_str());
+                let module = index_in(
+                    &mut self.texts,
+                    frame.mapping.as_ref().map_or("", |mapping| &mapping.file_name),
+                );
                 known.extend(frame.lines.iter().rev().map(|line| {
-                    let [name, file] =
-                        [&line.function.name, &line.function.file].map(|text| self.texts.index(text));
-                    self.table.index([kind, name, file, module, line.number])
+                    let [name, file] = [&line.function.name, &line.function.file]
+                        .map(|text| index_in(&mut self.texts, text));
+                    index_in(&mut self.table, [kind, name, file, module, line.number])
                 }));
             }
             places.extend_from_slice(known);
@@ -233,23 +167,6 @@ impl<'a> Places<'a> {
     }
 }
 
-/// Numbers distinct values in the order that they come.
-struct Table<T> {
-    indices: HashMap<T, u32>,
-    entries: Vec<T>,
-}
-
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self { indices: HashMap::new(), entries: Vec::new() }
-    }
-}
-
-impl<T: Copy + Eq + Hash> Table<T> {
-    fn index(&mut self, value: T) -> u32 {
-        *self.indices.entry(value).or_insert_with(|| {
-            self.entries.push(value);
-            self.entries.len() as u32 - 1
-        })
-    }
+fn index_in<T: Hash + Eq>(table: &mut Interned<T>, value: T) -> u32 {
+    table.insert_full(value).0 as u32
 }

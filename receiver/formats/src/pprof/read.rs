@@ -1,14 +1,12 @@
-//! pprof's `profile.proto`. Each column of values becomes an event, and labels become attributes
-//! or a link.
+//! Each column of values becomes an event, and labels become attributes or a link.
 
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use stacktap_model::{Attribute, Line, Link, Mapping};
 
-use super::builder::{Column, nanos_in};
-use super::wire::{each, fields};
-use super::{Builder, Decoded, entry};
+use crate::reading::wire::{each, fields};
+use crate::reading::{Builder, Column, Decoded, entry, nanos_in};
 
 /// Field numbers of the profile.
 mod field {
@@ -58,7 +56,7 @@ fn by_id<T: Clone>(table: &HashMap<u64, T>, id: u64, what: &str) -> Decoded<T> {
     entry(table.get(&id).as_slice(), 0, what).map(|&found| found.clone())
 }
 
-pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
+pub fn read(bytes: &[u8], builder: &mut Builder) -> Decoded {
     let mut strings = Strings(Vec::new());
     each(bytes, field::STRING, |text| builder.text(text.bytes).map(|text| strings.0.push(text)))?;
     if strings.0.first().is_none_or(|first| !first.is_empty()) {
@@ -149,7 +147,8 @@ fn columns(
     Ok((types.len(), columns))
 }
 
-/// The factor, if a column of time is only the column before it, of ticks, times a factor.
+/// Returns the sampling period, if each value in this column of time is the same multiple of the
+/// count in the column before it.
 fn period(bytes: &[u8], time_index: usize) -> Decoded<Option<u64>> {
     let (mut period, mut is_constant) = (None, true);
     each(bytes, field::SAMPLE, |sample| {

@@ -1,11 +1,4 @@
-//! OTLP profiles, protocol version 1.10: an `ExportProfilesServiceRequest`.
-//!
 //! Each table entry is encoded as soon as it is first needed, so no tree of messages is ever built.
-
-mod dictionary;
-mod table;
-#[cfg(test)]
-mod tests;
 
 use std::collections::BTreeMap;
 
@@ -15,8 +8,8 @@ use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
 use prost::encoding::{bytes, message};
 use stacktap_model::{Attribute, Event, Measure, Profile, Resource, Sample, Value};
 
-use self::dictionary::{Any, Dictionary};
-use super::interner::Interner;
+use super::dictionary::{Any, Dictionary};
+use crate::{Interned, differ_only_in_time};
 
 /// Field numbers of the request.
 const RESOURCE_PROFILES: u32 = 1;
@@ -27,9 +20,9 @@ pub fn encode(profile: &Profile) -> Vec<u8> {
     encode_samples(profile, &profile.samples, None)
 }
 
-/// What a request for a server has, and a file has not.
+/// The additions that a request needs when it goes to a server rather than into a file.
 #[derive(Clone, Copy)]
-pub(crate) struct ForServer<'a> {
+pub struct ForServer<'a> {
     /// For each resource, the attributes that its samples repeat.
     pub repeated: &'a [Vec<&'a Attribute>],
     /// The request's first Profile starts this many nanoseconds early, and each further one a nanosecond
@@ -38,27 +31,24 @@ pub(crate) struct ForServer<'a> {
 }
 
 /// Pyroscope takes several values in one sample only for `off_cpu`. Any other sample that has a weight
-/// is therefore merged with no other, and goes into a Profile of its like.
-pub(crate) fn stands_alone(profile: &Profile, sample: &Sample) -> bool {
+/// is therefore never merged, and goes into a separate Profile with the other weighted samples.
+pub fn stands_alone(profile: &Profile, sample: &Sample) -> bool {
     sample.value != 1 && profile.events[sample.event as usize].measure != Measure::Blocked
 }
 
-pub(crate) fn is_one_entry(profile: &Profile, a: &Sample, b: &Sample) -> bool {
-    super::differ_only_in_time(a, b) && !stands_alone(profile, a) && !stands_alone(profile, b)
+/// Whether the two samples are encoded as one, with two timestamps.
+pub fn is_one_entry(profile: &Profile, a: &Sample, b: &Sample) -> bool {
+    differ_only_in_time(a, b) && !stands_alone(profile, a) && !stands_alone(profile, b)
 }
 
 /// One request, with a dictionary of its own.
-pub(crate) fn encode_samples(
-    profile: &Profile,
-    samples: &[Sample],
-    server: Option<ForServer<'_>>,
-) -> Vec<u8> {
+pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForServer<'_>>) -> Vec<u8> {
     let mut dictionary = Dictionary::new(profile);
     // Entries of equal value are merged, so each sample is renumbered before it is grouped.
-    let mut resources = Interner::default();
+    let mut resources = Interned::default();
     let resource_numbers: Vec<_> =
-        profile.resources.iter().map(|resource| resources.intern(&resource.attributes).0).collect();
-    let mut groups = BTreeMap::<u32, (usize, Vec<_>)>::new();
+        profile.resources.iter().map(|resource| resources.insert_full(&resource.attributes).0).collect();
+    let mut groups = BTreeMap::<usize, (usize, Vec<_>)>::new();
     for sample in samples {
         let resource = sample.resource as usize;
         let (_, group) = groups.entry(resource_numbers[resource]).or_insert((resource, Vec::new()));
@@ -136,7 +126,7 @@ fn profile_of(
             values: equal.iter().filter(|_| has_values).map(|entry| entry.value as i64).collect(),
             link_index: equal[0].link,
         });
-    // The type's name has lost the punctuation.
+    // A type's name cannot hold punctuation, so an attribute keeps the event's full name.
     let full_name =
         (event.name != name).then(|| dictionary.attribute("stacktap.event", Any::Text(&event.name)));
     proto::Profile {

@@ -7,7 +7,7 @@ use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
 use prost::encoding::message;
 
-/// Tells equal entries by their bytes, which are few and at hand, unlike the names behind them.
+/// Finds equal entries by their encoded bytes, which are shorter than the names that they refer to.
 pub struct Table {
     field: u32,
     pub bytes: Vec<u8>,
@@ -38,7 +38,7 @@ impl Table {
 
     pub fn index_of_text(&mut self, text: &str) -> i32 {
         let start = self.bytes.len();
-        crate::encode::encode_text(self.field, text, &mut self.bytes);
+        crate::writing::encode_text(self.field, text, &mut self.bytes);
         self.keep_if_new(start)
     }
 

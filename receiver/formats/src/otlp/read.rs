@@ -1,6 +1,3 @@
-//! OTLP profiles, protocol version 1.10: an `ExportProfilesServiceRequest`, or a `ProfilesData`,
-//! which is the same on the wire.
-
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -9,9 +6,8 @@ use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use stacktap_model::{Attribute, FrameKind, Line, Lines, Link, Mapping, Value};
 
-use super::builder::Column;
-use super::wire::{each, fields};
-use super::{Builder, Decoded, entry};
+use crate::reading::wire::{self, each, fields};
+use crate::reading::{Builder, Column, Decoded, entry};
 
 /// Field numbers, from the request inwards.
 mod field {
@@ -46,7 +42,7 @@ pub fn has_lengths(bytes: &[u8]) -> bool {
     bytes.first().is_some_and(|&first| first < 8)
 }
 
-pub fn decode(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
+pub fn read(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
     if !has_lengths(bytes) {
         return request(bytes, builder);
     }
@@ -54,7 +50,7 @@ pub fn decode(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
         let next = bytes
             .split_first_chunk()
             .and_then(|(length, rest)| rest.split_at_checked(u32::from_be_bytes(*length) as usize));
-        let (one, rest) = next.ok_or("it is cut short")?;
+        let (one, rest) = next.ok_or("it is truncated")?;
         request(one, builder)?;
         bytes = rest;
     }
@@ -146,7 +142,8 @@ impl Dictionary {
             let lines = lines.collect::<Decoded<Lines>>()?;
             let mapping =
                 (location.mapping_index != 0).then(|| entry(&mappings, location.mapping_index, "a mapping"));
-            let kind = self.text_of("profile.frame.type", &location.attribute_indices)?.and_then(frame_kind);
+            let kind =
+                self.text_of("profile.frame.type", &location.attribute_indices)?.and_then(FrameKind::named);
             frames.push(builder.frame(kind, mapping.transpose()?.cloned(), location.address, lines)?);
             Ok(())
         })?;
@@ -267,20 +264,5 @@ fn head_of(bytes: &[u8]) -> Decoded<proto::Profile> {
             head.extend_from_slice(field.whole);
         }
     }
-    super::wire::message(&head)
-}
-
-fn frame_kind(frame_type: &str) -> Option<FrameKind> {
-    match frame_type {
-        "native" => Some(FrameKind::Native),
-        "kernel" => Some(FrameKind::Kernel),
-        "go" => Some(FrameKind::Go),
-        "rust" => Some(FrameKind::Rust),
-        "cpython" => Some(FrameKind::Python),
-        "ruby" => Some(FrameKind::Ruby),
-        "jvm" => Some(FrameKind::Java),
-        "v8js" => Some(FrameKind::JavaScript),
-        "abort-marker" => Some(FrameKind::Truncated),
-        _ => None,
-    }
+    wire::message(&head)
 }

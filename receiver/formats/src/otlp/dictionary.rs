@@ -40,21 +40,6 @@ impl From<Any<'_>> for AnyValue {
     }
 }
 
-fn frame_type(kind: FrameKind) -> &'static str {
-    match kind {
-        FrameKind::Native => "native",
-        FrameKind::Kernel => "kernel",
-        FrameKind::Go => "go",
-        FrameKind::Rust => "rust",
-        FrameKind::Python => "cpython",
-        FrameKind::Ruby => "ruby",
-        FrameKind::Java => "jvm",
-        FrameKind::JavaScript => "v8js",
-        // No standard value fits. This is the one that OpenTelemetry's own profiler uses.
-        FrameKind::Truncated => "abort-marker",
-    }
-}
-
 pub struct Dictionary<'a> {
     profile: &'a Profile,
     // Kept apart because like entries compress best together.
@@ -172,7 +157,7 @@ impl<'a> Dictionary<'a> {
         if let Some(&index) = self.attribute_of_kind.get(&kind) {
             return index;
         }
-        let index = self.attribute("profile.frame.type", Any::Text(frame_type(kind)));
+        let index = self.attribute("profile.frame.type", Any::Text(kind.as_str()));
         *self.attribute_of_kind.entry(kind).or_insert(index)
     }
 

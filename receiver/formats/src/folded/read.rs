@@ -1,15 +1,9 @@
-//! Folded stacks: `root;…;leaf count`, one on each line.
-
 use hashbrown::HashMap;
 use stacktap_model::{FrameKind, Line, clean_text};
 
-use super::{Builder, Decoded};
+use crate::reading::{Builder, Decoded, UNNAMED_EVENT};
 
-/// The name of what a file counts, if it does not say.
-pub const UNNAMED_EVENT: &str = "samples";
-
-pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
-    // A byte order mark makes it UTF-16, as PowerShell redirects it.
+pub fn read(bytes: &[u8], builder: &mut Builder) -> Decoded {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     // Files that were joined have a byte order mark each.
     let lines = || {

@@ -1,35 +1,29 @@
-//! Profiles as bytes.
-
-pub mod folded;
-mod interner;
-pub mod otlp;
-pub mod pprof;
-#[cfg(test)]
-pub(crate) mod testing;
+//! What the writers share.
 
 use stacktap_model::{Profile, Sample};
 
 /// The samples in order of event, resource, thread, stack and link, so that equal ones are neighbours.
-fn sorted_samples(profile: &Profile) -> Vec<Sample> {
+pub fn sorted_samples(profile: &Profile) -> Vec<Sample> {
     let mut samples = profile.samples.clone();
     samples.sort_unstable();
     samples
 }
 
-pub(crate) fn differ_only_in_time(a: &Sample, b: &Sample) -> bool {
+/// Whether a format without timestamps can add the two samples together.
+pub fn differ_only_in_time(a: &Sample, b: &Sample) -> bool {
     differ_only_in_time_and_link(a, b) && a.link == b.link
 }
 
-fn differ_only_in_time_and_link(a: &Sample, b: &Sample) -> bool {
+pub fn differ_only_in_time_and_link(a: &Sample, b: &Sample) -> bool {
     (a.event, a.resource, a.thread, a.stack) == (b.event, b.resource, b.thread, b.stack)
 }
 
-fn total(samples: &[Sample]) -> u64 {
+pub fn total(samples: &[Sample]) -> u64 {
     samples.iter().fold(0, |total, sample| total.saturating_add(sample.value))
 }
 
-/// A protobuf string field. prost's own wants an owned string.
-fn encode_text(field: u32, text: &str, out: &mut Vec<u8>) {
+/// Writes a protobuf string field. prost's own function would need an owned string.
+pub fn encode_text(field: u32, text: &str, out: &mut Vec<u8>) {
     prost::encoding::encode_key(field, prost::encoding::WireType::LengthDelimited, out);
     prost::encoding::encode_varint(text.len() as u64, out);
     out.extend_from_slice(text.as_bytes());

@@ -1,23 +1,21 @@
-//! The profile inside a page that stacktap wrote. `pack.rs` describes it.
-
 use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use prost::encoding::decode_varint;
-use stacktap_model::{Attribute, Line, Link, Mapping, clean_text};
+use stacktap_model::{Attribute, FrameKind, Line, Link, Mapping, clean_text};
 
-use super::builder::Owner;
-use super::{Builder, Decoded, entry, inflate};
-use crate::pack::{Header, KINDS, Label, PROCESS, VERSION};
-use crate::page::DATA_ELEMENT;
+use super::{DATA_ELEMENT, Header, Label, NUMBERED_KINDS, PROCESS, VERSION};
+use crate::reading::{Builder, Decoded, Owner, entry};
+use crate::recording::inflate;
 
-pub fn decode(bytes: &[u8], builder: &mut Builder) -> Decoded {
-    let (_, element) = str::from_utf8(bytes)?.split_once(DATA_ELEMENT).ok_or("it holds no profile")?;
-    if !(1..=VERSION).any(|version| element.starts_with(&format!("{version}\""))) {
-        return Err(format!("its data is not of version 1 to {VERSION}").into());
+pub fn read(bytes: &[u8], builder: &mut Builder) -> Decoded {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let (_, element) = text.split_once(DATA_ELEMENT).ok_or("it holds no profile")?;
+    if !element.starts_with(&format!("{VERSION}\"")) {
+        return Err(format!("its data is not of version {VERSION}").into());
     }
-    let data = element.split_once('>').and_then(|(_, rest)| rest.split_once('<')).ok_or("it is cut short")?.0;
+    let data = element.split_once('>').and_then(|(_, rest)| rest.split_once('<')).ok_or("it is truncated")?.0;
     let mut packs = data.split_whitespace();
     let (Some(pack), None) = (packs.next(), packs.next()) else {
         return Err("it holds a comparison or a live view, not one profile".into());
@@ -33,10 +31,10 @@ fn take<const N: usize>(rest: &mut &[u8]) -> Decoded<[u64; N]> {
     Ok(numbers)
 }
 
-fn unpack(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
+pub(super) fn unpack(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
     let rest = &mut bytes;
     let length = usize::try_from(decode_varint(rest)?)?;
-    let header = rest.split_off(..length).ok_or("it is cut short")?;
+    let header = rest.split_off(..length).ok_or("it is truncated")?;
     // Three bytes of JSON can make an entry of 24.
     builder.charge(8 * header.len())?;
     let header: Header = serde_json::from_slice(header)?;
@@ -77,11 +75,12 @@ fn unpack(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
     Ok(())
 }
 
-/// What the builder takes for each link, after an entry for none.
+/// Returns the builder's number for each link, after a 0 for "no link". A profile without links ends
+/// before this list.
 fn links(rest: &mut &[u8], builder: &mut Builder) -> Decoded<Vec<u32>> {
     let mut links = vec![0];
     for _ in 0..if rest.is_empty() { 0 } else { decode_varint(rest)? } {
-        let (trace_id, span_id) = rest.split_off(..24).ok_or("it is cut short")?.split_at(16);
+        let (trace_id, span_id) = rest.split_off(..24).ok_or("it is truncated")?.split_at(16);
         links.push(builder.link(Link::new(trace_id, span_id))?);
     }
     Ok(links)
@@ -91,8 +90,10 @@ fn clean(text: &str) -> String {
     clean_text(text.as_bytes())
 }
 
-/// The frame of each place. One that names a process has none.
+/// Returns the frame of each place, or `None` for a place that names a process.
 fn frames(rest: &mut &[u8], header: &Header, builder: &mut Builder) -> Decoded<Vec<Option<u32>>> {
+    let names = NUMBERED_KINDS.into_iter().chain(header.kinds.iter().map(|name| &**name));
+    let kinds: Vec<_> = names.map(FrameKind::named).collect();
     let mut frames = Vec::new();
     for _ in 0..decode_varint(rest)? {
         let [kind, name, file, module, line] = take(rest)?;
@@ -102,9 +103,8 @@ fn frames(rest: &mut &[u8], header: &Header, builder: &mut Builder) -> Decoded<V
         let mapping =
             Arc::new(Mapping { file_name: builder.text(text(module)?.as_bytes())?, ..Mapping::default() });
         let kind =
-            (kind != u64::from(PROCESS)).then(|| entry(&KINDS, kind - 1, "a kind of frame")).transpose()?;
-        frames
-            .push(kind.map(|&kind| builder.frame(Some(kind), Some(mapping), 0, [line].into())).transpose()?);
+            (kind != u64::from(PROCESS)).then(|| entry(&kinds, kind - 1, "a kind of frame")).transpose()?;
+        frames.push(kind.map(|&kind| builder.frame(kind, Some(mapping), 0, [line].into())).transpose()?);
     }
     Ok(frames)
 }

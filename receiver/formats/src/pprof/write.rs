@@ -1,7 +1,7 @@
-//! pprof's `profile.proto`, gzipped. Resources, threads and links become labels. Each event has a
-//! column of values; CPU time has two.
+//! Resources, threads and links become labels. Each event has a column of values, and CPU time has two.
 
 use std::borrow::Cow;
+use std::hash::Hash;
 use std::io::{self, Write};
 use std::sync::LazyLock;
 
@@ -9,9 +9,9 @@ use flate2::write::GzEncoder;
 use prost::Message;
 use stacktap_model::{Frame, Function, Link, Mapping, Measure, Profile, Sample, Value};
 
-use super::interner::Interner;
-
-pub(crate) mod proto;
+use super::proto;
+use crate::Interned;
+use crate::writing::{differ_only_in_time, differ_only_in_time_and_link, sorted_samples, total};
 
 static MIDDLE: LazyLock<Frame> = LazyLock::new(|| Frame::truncated("middle frames"));
 
@@ -38,12 +38,12 @@ pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
     if let Some(program) = busiest_program(profile) {
         builder.mapping(program);
     }
-    for equal in super::sorted_samples(profile).chunk_by(super::differ_only_in_time) {
-        builder.add_sample(&equal[0], super::total(equal));
+    for equal in sorted_samples(profile).chunk_by(differ_only_in_time) {
+        builder.add_sample(&equal[0], total(equal));
     }
 
     let mut gzip = GzEncoder::new(out, flate2::Compression::default());
-    gzip.write_all(&builder.out.encode_to_vec())?;
+    gzip.write_all(&builder.finish())?;
     gzip.finish().map(drop)
 }
 
@@ -52,12 +52,12 @@ fn busiest_program(profile: &Profile) -> Option<&Mapping> {
     profile.samples.iter().for_each(|sample| counts[sample.resource as usize] += 1);
     let (resource, _) = profile.resources.iter().zip(counts).max_by_key(|&(_, count)| count)?;
     let mut mappings = profile.frames.iter().filter_map(|frame| frame.mapping.as_deref());
-    // A process's name is cut short.
+    // The kernel truncates a process's name, so only its start can be compared.
     mappings.find(|mapping| mapping.file_name.starts_with(&*resource.name))
 }
 
 /// One event as a backend wants it: a single column, of nanoseconds or of counts.
-pub(crate) struct Column<'a> {
+pub struct Column<'a> {
     pub name: &'a str,
     pub time_nanos: u64,
     /// The key of a label that holds each sample's process name.
@@ -68,8 +68,8 @@ pub(crate) struct Column<'a> {
     pub max_depth: usize,
 }
 
-/// Samples of one event, in order. Not gzipped.
-pub(crate) fn encode_column(profile: &Profile, samples: &[Sample], column: &Column<'_>) -> Vec<u8> {
+/// Encodes sorted samples of one event. The result is not compressed.
+pub fn encode_column(profile: &Profile, samples: &[Sample], column: &Column<'_>) -> Vec<u8> {
     let mut builder = Builder::new(profile);
     let event = &profile.events[samples[0].event as usize];
     let kind = builder
@@ -77,10 +77,9 @@ pub(crate) fn encode_column(profile: &Profile, samples: &[Sample], column: &Colu
     (builder.out.sample_type, builder.out.period_type) = (vec![kind], Some(kind));
     builder.out.period = event.nanos(1).unwrap_or(1);
     (builder.out.time_nanos, builder.out.duration_nanos) = (column.time_nanos, profile.duration_nanos);
-    let is_equal =
-        if column.has_spans { super::differ_only_in_time } else { super::differ_only_in_time_and_link };
+    let is_equal = if column.has_spans { differ_only_in_time } else { differ_only_in_time_and_link };
     for equal in samples.chunk_by(is_equal) {
-        let (total, process) = (super::total(equal), &profile.resources[equal[0].resource as usize].name);
+        let (total, process) = (total(equal), &profile.resources[equal[0].resource as usize].name);
         let process = column.process_label.map(|key| builder.label(key, process, 0));
         let link = profile.link(&equal[0]).filter(|_| column.has_spans);
         let span = link.map(|link| builder.label(Link::SPAN_LABEL, link.span_hex(), 0));
@@ -91,28 +90,33 @@ pub(crate) fn encode_column(profile: &Profile, samples: &[Sample], column: &Colu
         };
         builder.out.sample.push(sample);
     }
-    builder.out.encode_to_vec()
+    builder.finish()
 }
 
 struct Builder<'a> {
     profile: &'a Profile,
     out: proto::Profile,
-    strings: Interner<Cow<'a, str>>,
-    mappings: Interner<&'a Mapping>,
-    functions: Interner<&'a Function>,
-    locations: Interner<&'a Frame>,
+    strings: Interned<Cow<'a, str>>,
+    mappings: Interned<&'a Mapping>,
+    functions: Interned<&'a Function>,
+    locations: Interned<&'a Frame>,
 }
 
 impl<'a> Builder<'a> {
     fn new(profile: &'a Profile) -> Self {
         Self {
             profile,
-            out: proto::Profile { string_table: vec![String::new()], ..proto::Profile::default() },
-            strings: Interner::default(),
-            mappings: Interner::default(),
-            functions: Interner::default(),
-            locations: Interner::default(),
+            out: proto::Profile::default(),
+            strings: Interned::from_iter([Cow::from("")]),
+            mappings: Interned::default(),
+            functions: Interned::default(),
+            locations: Interned::default(),
         }
+    }
+
+    fn finish(self) -> Vec<u8> {
+        let string_table = self.strings.into_iter().map(Cow::into_owned).collect();
+        proto::Profile { string_table, ..self.out }.encode_to_vec()
     }
 
     fn stack(&mut self, stack: u32, max_depth: usize) -> Vec<u32> {
@@ -162,13 +166,7 @@ impl<'a> Builder<'a> {
     }
 
     fn string(&mut self, text: impl Into<Cow<'a, str>>) -> u32 {
-        let text = text.into();
-        if text.is_empty() {
-            return 0;
-        }
-        let (index, is_new) = self.strings.intern(text.clone());
-        self.out.string_table.extend(is_new.then(|| text.into_owned()));
-        index
+        self.strings.insert_full(text.into()).0 as u32
     }
 
     fn value_type(&mut self, name: &'a str, unit: &'a str) -> proto::ValueType {
@@ -176,7 +174,7 @@ impl<'a> Builder<'a> {
     }
 
     fn mapping(&mut self, mapping: &'a Mapping) -> u32 {
-        let (id, is_new) = self.mappings.intern(mapping);
+        let (id, is_new) = id_in(&mut self.mappings, mapping);
         if is_new {
             let entry = proto::Mapping {
                 id,
@@ -194,7 +192,7 @@ impl<'a> Builder<'a> {
     }
 
     fn function(&mut self, function: &'a Function) -> u32 {
-        let (id, is_new) = self.functions.intern(function);
+        let (id, is_new) = id_in(&mut self.functions, function);
         if is_new {
             let [name, system_name, filename] =
                 [&function.name, &function.system_name, &function.file].map(|text| self.string(&**text));
@@ -210,7 +208,7 @@ impl<'a> Builder<'a> {
     }
 
     fn location(&mut self, frame: &'a Frame) -> u32 {
-        let (id, is_new) = self.locations.intern(frame);
+        let (id, is_new) = id_in(&mut self.locations, frame);
         if is_new {
             let line = frame
                 .lines
@@ -224,40 +222,8 @@ impl<'a> Builder<'a> {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use std::io::Read;
-
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::encode::testing::{self, Flat};
-
-    proptest! {
-        #![proptest_config(testing::seeded())]
-
-        #[test]
-        fn every_sample_comes_back(profile in testing::profiles()) {
-            let (mut packed, mut bytes) = (Vec::new(), Vec::new());
-            write(&profile, &mut packed).unwrap();
-            flate2::read::GzDecoder::new(&*packed).read_to_end(&mut bytes).unwrap();
-            let decoded = proto::Profile::decode(&*bytes).unwrap();
-
-            let text = |index: u32| decoded.string_table[index as usize].clone();
-            let mut arrived = Vec::new();
-            for sample in &decoded.sample {
-                prop_assert_eq!(sample.value[1], sample.value[0] * 7);
-                let lines = sample.location_id.iter().flat_map(|id| &decoded.location[*id as usize - 1].line);
-                let lines = lines.map(|line| (text(decoded.function[line.function_id as usize - 1].name), line.line)).collect();
-                let label = |key: &str| sample.label.iter().find(|label| text(label.key) == key).map(|label| text(label.str));
-                let [trace, span] = ["trace_id", "span_id"].map(|key| label(key).unwrap_or_default());
-                let link = Link::from_hex(trace.as_bytes(), span.as_bytes());
-                let flat = Flat { process: text(sample.label[0].str), thread: label("thread.name"), link, lines, time: 0 };
-                arrived.extend(vec![flat; sample.value[0] as usize]);
-            }
-            arrived.sort();
-            let expected: Vec<_> = testing::flatten(&profile).into_iter().map(|flat| Flat { time: 0, ..flat }).collect();
-            prop_assert_eq!(arrived, expected);
-        }
-    }
+/// Returns the value's id, and whether the value is new. Ids start at 1, since 0 means "none".
+fn id_in<T: Hash + Eq>(table: &mut Interned<T>, value: T) -> (u32, bool) {
+    let (index, is_new) = table.insert_full(value);
+    (index as u32 + 1, is_new)
 }

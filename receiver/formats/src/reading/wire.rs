@@ -11,11 +11,11 @@ const MAX_ENTRY_BYTES: usize = 1 << 20;
 
 pub struct Field<'a> {
     pub number: u32,
-    /// Of a field that holds a varint.
+    /// The number, if the field holds a varint.
     pub value: u64,
-    /// Of any other.
+    /// The content, if it holds anything else.
     pub bytes: &'a [u8],
-    /// With its key and its length.
+    /// The whole field, with its key and its length.
     pub whole: &'a [u8],
 }
 

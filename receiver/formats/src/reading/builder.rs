@@ -1,16 +1,17 @@
-//! The profile that a decoder fills. A small file can refer to a large entry many times, so all that
+//! The profile that a reader fills. A small file can refer to a large entry many times, so all that
 //! is built is charged to one budget.
 
 use std::sync::Arc;
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashSet;
 use stacktap_model::*;
 
-use super::{Decoded, Problem};
+use super::{Decoded, Problem, kinds};
+use crate::Interned;
 
 pub const MAX_MEMORY: usize = 1 << 30;
 const MAX_EVENTS: usize = 256;
-/// About what an entry of a table takes beside its texts, with its place in an index.
+/// The approximate size of a table's entry and its slot in the index, without its strings.
 const ENTRY_BYTES: usize = 128;
 /// The first of these that a resource has names its process.
 const PROCESS_KEYS: [&str; 3] = ["process.executable.name", "comm", "service.name"];
@@ -19,15 +20,15 @@ const PROCESS_KEYS: [&str; 3] = ["process.executable.name", "comm", "service.nam
 pub struct Builder {
     profile: Profile,
     units: Vec<String>,
-    resources: HashMap<Resource, u32>,
-    threads: HashMap<Thread, u32>,
-    links: HashMap<Link, u32>,
+    resources: Interned<Resource>,
+    threads: Interned<Thread>,
+    links: Interned<Link>,
     owned_stacks: HashSet<(u32, u32)>,
     span: Option<(u64, u64)>,
     memory: usize,
 }
 
-/// Whose a sample is: the indices of its resource and its thread.
+/// The indices of a sample's resource and thread.
 pub type Owner = (u32, Option<u32>);
 
 /// An event's index, and what its values are multiplied by.
@@ -38,7 +39,7 @@ pub struct Column {
 }
 
 impl Builder {
-    /// Accounts for one entry that holds this much.
+    /// Charges the budget for one entry that holds `bytes` of data.
     pub fn charge(&mut self, bytes: usize) -> Decoded {
         self.spend(ENTRY_BYTES + bytes)
     }
@@ -88,7 +89,7 @@ impl Builder {
         let mut bytes = 0;
         for Attribute { key, value } in attributes {
             bytes += ENTRY_BYTES + key.len() + text_bytes(&value);
-            // The work counts too, though far less than what is kept.
+            // Charging a little for attributes that are not kept bounds the time as well as the memory.
             self.spend((key.len() + text_bytes(&value)) / 16 + 8)?;
             if bytes > MAX_MEMORY / 64 {
                 return Err(Problem::TooComplex);
@@ -108,15 +109,13 @@ impl Builder {
         };
         resource.name = name.or_else(|| PROCESS_KEYS.iter().find_map(text_of)).unwrap_or_default().into();
 
-        let known = (self.resources.len(), self.threads.len());
-        let thread_bytes = thread.as_ref().map_or(0, |thread| thread.name.len());
-        let owner = (
-            *self.resources.entry(resource).or_insert(known.0 as u32),
-            thread.map(|thread| *self.threads.entry(thread).or_insert(known.1 as u32)),
-        );
-        self.spend((self.resources.len() - known.0) * (ENTRY_BYTES + bytes))?;
-        self.spend((self.threads.len() - known.1) * (ENTRY_BYTES + thread_bytes))?;
-        Ok(owner)
+        let (resource, is_new) = self.resources.insert_full(resource);
+        self.spend(if is_new { ENTRY_BYTES + bytes } else { 0 })?;
+        let Some(thread) = thread else { return Ok((resource as u32, None)) };
+        let thread_bytes = ENTRY_BYTES + thread.name.len();
+        let (thread, is_new) = self.threads.insert_full(thread);
+        self.spend(if is_new { thread_bytes } else { 0 })?;
+        Ok((resource as u32, Some(thread as u32)))
     }
 
     pub fn function(
@@ -152,7 +151,7 @@ impl Builder {
         }
         let texts = lines.iter().map(|line| 16 + line.function.name.len() + line.function.file.len());
         self.charge(module.len() + texts.sum::<usize>())?;
-        let kind = kind.unwrap_or_else(|| kind_of(&lines[lines.len() - 1].function, module));
+        let kind = kind.unwrap_or_else(|| kinds::guess(&lines[lines.len() - 1].function, module));
         self.profile.frames.push(Frame { kind, mapping, address, lines });
         Ok(self.profile.frames.len() as u32 - 1)
     }
@@ -163,12 +162,12 @@ impl Builder {
         Ok(self.profile.stacks.push(frames.iter().copied()))
     }
 
-    /// What [`Self::sample`] takes for it.
+    /// Returns the number by which [`Self::sample`] refers to the link.
     pub fn link(&mut self, link: Option<Link>) -> Decoded<u32> {
         let Some(link) = link else { return Ok(0) };
-        let known = self.links.len();
-        let position = *self.links.entry(link).or_insert(known as u32 + 1);
-        self.spend((self.links.len() - known) * ENTRY_BYTES).map(|()| position)
+        let (index, is_new) = self.links.insert_full(link);
+        self.spend(if is_new { ENTRY_BYTES } else { 0 })?;
+        Ok(index as u32 + 1)
     }
 
     pub fn sample(
@@ -212,21 +211,15 @@ impl Builder {
 
     pub fn finish(self) -> (Profile, Vec<String>) {
         let mut profile = Profile {
-            resources: in_order(self.resources),
-            threads: in_order(self.threads),
-            links: in_order(self.links),
+            resources: self.resources.into_iter().collect(),
+            threads: self.threads.into_iter().collect(),
+            links: self.links.into_iter().collect(),
             ..self.profile
         };
         let (start, end) = self.span.unwrap_or_default();
         profile.set_span(start..end);
         (profile, self.units)
     }
-}
-
-fn in_order<T>(indices: HashMap<T, u32>) -> Vec<T> {
-    let by_index: std::collections::BTreeMap<_, _> =
-        indices.into_iter().map(|(value, index)| (index, value)).collect();
-    by_index.into_values().collect()
 }
 
 fn text_bytes(value: &Value) -> usize {
@@ -244,22 +237,5 @@ pub fn nanos_in(unit: &str) -> Option<u64> {
         "milliseconds" | "ms" => Some(1_000_000),
         "seconds" | "s" => Some(1_000_000_000),
         _ => None,
-    }
-}
-
-fn kind_of(function: &Function, module: &str) -> FrameKind {
-    match function.file.rsplit_once('.').map(|(_, ending)| ending) {
-        _ if ["[truncated: ", "[lost: "].iter().any(|start| function.name.starts_with(start)) => {
-            FrameKind::Truncated
-        }
-        _ if module.starts_with("[kernel") || module.ends_with("vmlinux") => FrameKind::Kernel,
-        _ if function.file.starts_with("<frozen ") => FrameKind::Python,
-        Some("py") => FrameKind::Python,
-        Some("rb" | "ru" | "erb") => FrameKind::Ruby,
-        Some("java" | "kt" | "scala") => FrameKind::Java,
-        Some("js" | "mjs" | "cjs" | "ts") => FrameKind::JavaScript,
-        Some("go") => FrameKind::Go,
-        Some("rs") => FrameKind::Rust,
-        _ => FrameKind::Native,
     }
 }

@@ -1,0 +1,25 @@
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use stacktap_model::Profile;
+
+use crate::writing::{differ_only_in_time_and_link, sorted_samples, total};
+
+pub fn write(profile: &Profile, mut out: impl Write) -> io::Result<()> {
+    let mut counts = BTreeMap::<String, u64>::new();
+    for equal in sorted_samples(profile).chunk_by(differ_only_in_time_and_link) {
+        let process = &*profile.resources[equal[0].resource as usize].name;
+        let functions = profile.lines(equal[0].stack).rev().map(|(_, line)| &*line.function.name);
+        let event =
+            (profile.events.len() > 1).then(|| format!("[{}]", profile.events[equal[0].event as usize].name));
+        // The format has no escapes, and Rust's `[u8; 4]` holds its separator.
+        let names: Vec<_> = [process]
+            .into_iter()
+            .chain(event.as_deref())
+            .chain(functions)
+            .map(|name| name.replace(';', ":"))
+            .collect();
+        *counts.entry(names.join(";")).or_default() += total(equal);
+    }
+    counts.iter().try_for_each(|(stack, count)| writeln!(out, "{stack} {count}"))
+}
