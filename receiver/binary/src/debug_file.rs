@@ -83,7 +83,7 @@ pub(crate) fn find(
 pub(crate) fn supplement(elf: &Elf, path: &Path, roots: &[&Root]) -> Option<DebugFile> {
     let link = elf.load_section(elf.section(".gnu_debugaltlink")?, 4096).ok()?;
     let (name, id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
-    let id = Some(identity::hex(&id[1..])).filter(|id| id.len() > 2)?;
+    let id = Some(hex::encode(&id[1..])).filter(|id| id.len() > 2)?;
     let candidates = [by_build_id(&id), path.with_file_name(OsStr::from_bytes(name))];
     open_each(&candidates, roots)
         .find_map(|(file, path)| Some(DebugFile { elf: with_build_id(file, &id)?, path: path.clone() }))

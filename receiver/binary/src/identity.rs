@@ -1,6 +1,5 @@
 //! Build ids and content hashes.
 
-use std::fmt::Write;
 use std::hash::{Hash, Hasher};
 use std::io::{self, BufWriter};
 
@@ -18,13 +17,6 @@ const MAX_NOTE_BYTES: u64 = 1 << 20;
 const ID_BYTES: std::ops::RangeInclusive<usize> = 4..=128;
 const NT_GO_BUILD_ID: u32 = 4;
 
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::with_capacity(bytes.len() * 2), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
-}
-
 /// Adds the ids in a block of notes to `ids`.
 pub(crate) fn parse_notes(notes: &[u8], align: u64, ids: &mut BuildIds) -> Result<()> {
     const BAD: Error = Error::Malformed("notes");
@@ -33,7 +25,7 @@ pub(crate) fn parse_notes(notes: &[u8], align: u64, ids: &mut BuildIds) -> Resul
         match (note.name(), note.n_type(LE)) {
             _ if !ID_BYTES.contains(&note.desc().len()) => {}
             (elf::ELF_NOTE_GNU, elf::NT_GNU_BUILD_ID) if note.desc().iter().any(|&byte| byte != 0) => {
-                ids.gnu = Some(hex(note.desc()));
+                ids.gnu = Some(hex::encode(note.desc()));
             }
             (elf::ELF_NOTE_GO, NT_GO_BUILD_ID) => ids.go = Some(clean_text(note.desc())),
             _ => {}
@@ -67,7 +59,7 @@ pub(crate) fn head_tail_hash(file: &Region) -> Result<String> {
         hash.update(&page);
     }
     hash.update(file.len().to_be_bytes());
-    Ok(hex(&hash.finalize()[..16]))
+    Ok(hex::encode(&hash.finalize()[..16]))
 }
 
 /// What tables are cached by. It covers the very bytes that a table is made from, so no file can choose it.

@@ -20,6 +20,7 @@ mod symbols;
 mod testing;
 mod thread_local;
 pub mod unwind;
+mod x86;
 
 pub use error::{Error, Faults};
 pub use executable::{Executable, FileId, Hold};

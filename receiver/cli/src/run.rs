@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::bail;
 use stacktap_discovery::Handover;
-use stacktap_export::Backend;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -130,20 +129,10 @@ fn announce(config: &Config) {
 }
 
 fn destination((id, exporter): &(String, ExporterConfig)) -> String {
-    let ExporterConfig::Queued(options) = exporter else { return id.clone() };
-    let endpoint = match &options.backend {
-        Backend::Otlp { client, .. } | Backend::Pyroscope(client) | Backend::Coroot(client) => {
-            &client.endpoint
-        }
-        Backend::File(file) => return format!("{id} ({})", file.path.display()),
-    };
-    // A URL's path may hold a token. A user or a query has been refused.
-    let origin = match endpoint.split_once("://") {
-        _ if endpoint.starts_with("unix:") => endpoint.clone(),
-        Some((scheme, rest)) => format!("{scheme}://{}", rest.split(['/', '#']).next().unwrap_or_default()),
-        None => endpoint.split(['/', '#']).next().unwrap_or_default().into(),
-    };
-    format!("{id} ({origin})")
+    match exporter {
+        ExporterConfig::Queued(options) => format!("{id} ({})", options.backend.location_for_log()),
+        _ => id.clone(),
+    }
 }
 
 impl Agent {

@@ -3,10 +3,15 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
 /// A source that fails again sooner than this is still in the same outage.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
-const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
 const LAST_RETRY_DELAY: Duration = Duration::from_secs(8);
+const RETRY_DELAYS: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(250))
+    .with_max_delay(LAST_RETRY_DELAY)
+    .without_max_times();
 
 /// Logs each outage once, and paces the retries in it.
 pub(crate) struct Health {
@@ -27,7 +32,7 @@ struct Outage {
     has_warned: bool,
     has_named_remedy: bool,
     has_told_of_end: bool,
-    retry_delay: Duration,
+    retry_delays: Option<ExponentialBackoff>,
 }
 
 impl Health {
@@ -84,15 +89,10 @@ impl Health {
         }
     }
 
-    /// Before the next try: with jitter, so that nodes do not return together.
+    /// How long to wait before the next try. The jitter keeps a cluster's nodes from retrying together.
     pub fn next_pause(&self) -> Duration {
-        let delay = {
-            let delay = &mut self.lock().outage.retry_delay;
-            *delay = (*delay * 2).clamp(FIRST_RETRY_DELAY, LAST_RETRY_DELAY);
-            *delay
-        };
-        let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
-        delay.mul_f64(0.5 + random as f64 / u64::MAX as f64)
+        let delay = self.lock().outage.retry_delays.get_or_insert_with(|| RETRY_DELAYS.build()).next();
+        delay.unwrap_or(LAST_RETRY_DELAY).mul_f64(0.5 + fastrand::f64())
     }
 
     pub fn up(&self) {
@@ -112,4 +112,18 @@ pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
         error.to_string(),
         |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") },
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_double_up_to_a_limit() {
+        let health = Health::new("a source");
+        for seconds in [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 8.0, 8.0] {
+            let pause = health.next_pause().as_secs_f64();
+            assert!((0.5 * seconds..=1.5 * seconds).contains(&pause), "{pause} for {seconds}");
+        }
+    }
 }

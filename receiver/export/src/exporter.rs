@@ -85,7 +85,7 @@ impl Prepared {
         let route = Route {
             destinations: vec![options.backend.destination()?; options.consumers],
             retry: options.retry,
-            endpoint: options.backend.endpoint().map(String::from),
+            endpoint: options.backend.client().map(|client| client.endpoint.clone()),
         };
         let queue = match running.filter(fits) {
             Some(running) => Arc::clone(&running.queue),

@@ -1,3 +1,5 @@
+use hex::FromHex;
+
 /// The span that a thread was in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Link {
@@ -19,26 +21,17 @@ impl Link {
 
     /// The same, of ids in hexadecimal.
     pub fn from_hex(trace_id: &[u8], span_id: &[u8]) -> Option<Self> {
-        let trace_id = if trace_id.is_empty() { [0; 16] } else { from_hex(trace_id)? };
-        Self::new(&trace_id, &from_hex::<8>(span_id)?)
+        let trace_id = if trace_id.is_empty() { [0; 16] } else { FromHex::from_hex(trace_id).ok()? };
+        Self::new(&trace_id, &<[u8; 8]>::from_hex(span_id).ok()?)
     }
 
     pub fn trace_hex(&self) -> Option<String> {
-        (self.trace_id != [0; 16]).then(|| format!("{:032x}", u128::from_be_bytes(self.trace_id)))
+        (self.trace_id != [0; 16]).then(|| hex::encode(self.trace_id))
     }
 
     pub fn span_hex(&self) -> String {
-        format!("{:016x}", u64::from_be_bytes(self.span_id))
+        hex::encode(self.span_id)
     }
-}
-
-fn from_hex<const N: usize>(text: &[u8]) -> Option<[u8; N]> {
-    let mut bytes = [0; N];
-    let digit = |letter: u8| char::from(letter).to_digit(16).map(|digit| digit as u8);
-    for (byte, pair) in bytes.iter_mut().zip(text.chunks_exact(2)) {
-        *byte = digit(pair[0])? << 4 | digit(pair[1])?;
-    }
-    (text.len() == 2 * N).then_some(bytes)
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ pub type Refusal = (StatusCode, &'static str);
 pub fn random_token() -> Result<String, getrandom::Error> {
     let mut bytes = [0; 16];
     getrandom::getrandom(&mut bytes)?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+    Ok(hex::encode(bytes))
 }
 
 pub fn parameter<B>(request: &Request<B>, name: &str) -> Option<String> {

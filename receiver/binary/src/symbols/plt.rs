@@ -12,12 +12,10 @@ use crate::elf::Elf;
 use crate::error::Result;
 use crate::io::Allowance;
 use crate::machine::{INDIRECT, IS_ARM64, RELATIVE};
+use crate::x86::{BOUND_PREFIX, END_BRANCH, JUMP_THROUGH_SLOT};
 
 const MAX_PLT_BYTES: u64 = 16 << 20;
 const MAX_RELOCATION_BYTES: u64 = 256 << 20;
-const END_BRANCH: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
-const BOUND_PREFIX: u8 = 0xf2;
-const JUMP_THROUGH_SLOT: [u8; 2] = [0xff, 0x25];
 
 #[derive(Default, Hash)]
 pub(super) struct Stubs {

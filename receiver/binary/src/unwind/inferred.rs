@@ -16,11 +16,8 @@ use crate::elf::Elf;
 use crate::error::Result;
 use crate::io::Reader;
 use crate::machine::IS_ARM64;
+use crate::x86::{BREAKPOINT, FRAME_SETUP, JUMP, POP_FRAME_POINTER, PUSH_SLOT, RETURN, SIGNAL_RETURN, TRAP};
 
-/// `mov $15, %rax; syscall`, that is `rt_sigreturn`.
-const SIGNAL_RETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05];
-/// `push %rbp; mov %rsp, %rbp`
-const FRAME_SETUP: [u8; 4] = [0x55, 0x48, 0x89, 0xe5];
 const MAX_ENTRY_BYTES: usize = 128;
 /// In a gap this long, such as all of Chromium, decoding every function would take too long.
 const LONG_GAP_BYTES: usize = 16 << 10;
@@ -94,7 +91,7 @@ impl Gap<'_> {
                 at + SIGNAL_RETURN.len()
             } else if let Some(plt) =
                 plt.as_ref().filter(|plt| plt.start == address && plt.end > address + 16)
-                && self.code[at..].starts_with(&[0xff, 0x35])
+                && self.code[at..].starts_with(&PUSH_SLOT)
             {
                 self.add_lazy_plt(plt);
                 at + (plt.end - plt.start) as usize
@@ -127,13 +124,12 @@ impl Gap<'_> {
 
     /// Goes by bytes, not instructions, up to the next place where a function may start. Returns that.
     fn add_framed_function(&mut self, start: usize) -> usize {
-        const POP_FRAME_POINTER: u8 = 0x5d;
         let (code, body) = (self.code, start + FRAME_SETUP.len());
         let aligned =
             ((self.address + body as u64).next_multiple_of(FUNCTION_ALIGNMENT) - self.address) as usize;
         let may_start = |&at: &usize| {
-            let follows_end =
-                matches!(code[..at], [.., 0xcc | 0xc3] | [.., 0xe9, _, _, _, _] | [.., 0x0f, 0x0b]);
+            let follows_end = matches!(code[..at], [.., BREAKPOINT | RETURN] | [.., JUMP, _, _, _, _])
+                || code[..at].ends_with(&TRAP);
             follows_end || code[at..].starts_with(&FRAME_SETUP)
         };
         let end =
@@ -144,7 +140,7 @@ impl Gap<'_> {
         let mut from = body;
         // A return or a tail call. Such a pair inside an instruction does no harm: no address is there.
         let pops = memchr::memchr_iter(POP_FRAME_POINTER, &code[body..end]).map(|at| body + at + 1);
-        for exit in pops.filter(|&at| at < end && matches!(code[at], 0xc3 | 0xe9)) {
+        for exit in pops.filter(|&at| at < end && matches!(code[at], RETURN | JUMP)) {
             self.add(from..exit, Rule::GuessFramePointer);
             self.add(exit..exit + 1, AT_ENTRY.rule());
             from = exit + 1;
@@ -288,7 +284,7 @@ impl Gap<'_> {
                 return (Effect::Padding, self.code[at..].iter().take_while(|&&byte| byte == 0).count());
             }
             Opcode::NOP => Effect::Padding,
-            Opcode::INT if self.code[at] == 0xcc => Effect::Padding,
+            Opcode::INT if self.code[at] == BREAKPOINT => Effect::Padding,
             Opcode::PUSH if is(0, RegSpec::rbp()) => Effect::PushFramePointer,
             Opcode::POP if is(0, RegSpec::rbp()) => Effect::PopFramePointer,
             Opcode::LEAVE => Effect::PopFramePointer,

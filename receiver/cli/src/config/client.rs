@@ -4,7 +4,6 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use stacktap_export::{ExporterOptions, Pem, RetryOptions, StorageOptions, TlsOptions, TlsVersion};
@@ -14,7 +13,7 @@ use super::extensions::Extensions;
 use super::mistake::{Location, Mistake, Notes};
 use super::quantity::{Bytes, Count, Fraction, Limit, Multiplier};
 use super::reader::Located;
-use super::value::{FromText, Mebibytes, Value, choice, or};
+use super::value::{FromText, Mebibytes, ShortForm, TextOr, Value, choice, or};
 
 const MAX_CONSUMERS: usize = 64;
 
@@ -133,13 +132,7 @@ pub struct SendingQueue {
     sizer: Option<Value<Sizer>>,
     /// Only `sizer` says what it counts.
     queue_size: Text,
-    storage: Option<Located<Storage>>,
-}
-
-enum Storage {
-    Keys(StorageKeys),
-    /// The id of a `file_storage` extension.
-    Extension(String),
+    storage: Option<Located<TextOr<StorageKeys>>>,
 }
 
 #[derive(Deserialize)]
@@ -149,28 +142,9 @@ struct StorageKeys {
     size_mib: Option<Value<Mebibytes>>,
 }
 
-impl<'de> Deserialize<'de> for Storage {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-
-        impl<'de> Visitor<'de> for Either {
-            type Value = Storage;
-
-            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str("a mapping with `directory`, or the id of a `file_storage` extension")
-            }
-
-            fn visit_str<E: de::Error>(self, id: &str) -> Result<Storage, E> {
-                Ok(Storage::Extension(id.into()))
-            }
-
-            fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<Storage, M::Error> {
-                StorageKeys::deserialize(MapAccessDeserializer::new(map)).map(Storage::Keys)
-            }
-        }
-
-        deserializer.deserialize_any(Either)
-    }
+impl ShortForm for StorageKeys {
+    type Text = String;
+    const EXPECTED: &str = "a mapping with `directory`, or the id of a `file_storage` extension";
 }
 
 impl SendingQueue {
@@ -208,12 +182,12 @@ impl SendingQueue {
 }
 
 fn storage_options(
-    storage: Located<Storage>,
+    storage: Located<TextOr<StorageKeys>>,
     extensions: &Extensions<'_>,
 ) -> Result<StorageOptions, Mistake> {
     let (directory, size) = match storage.value {
-        Storage::Keys(keys) => (keys.directory.0, keys.size_mib),
-        Storage::Extension(id) => {
+        TextOr::Mapping(keys) => (keys.directory.0, keys.size_mib),
+        TextOr::Text(id) => {
             let expected =
                 "expected `{ directory: PATH }`, or a `file_storage` that is in `service.extensions`";
             (extensions.storage_directory(&id).ok_or_else(|| Mistake::at(storage.location, expected))?, None)

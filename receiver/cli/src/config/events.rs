@@ -1,10 +1,6 @@
 //! The `events` list.
 
-use std::fmt;
-
 use serde::Deserialize;
-use serde::de::value::{MapAccessDeserializer, StrDeserializer};
-use serde::de::{self, Deserializer, MapAccess, Visitor};
 use stacktap_ebpf::shared::MAX_EVENTS;
 use stacktap_ebpf::{EventOptions, EventSource};
 use stacktap_sampler::Options;
@@ -12,9 +8,11 @@ use stacktap_sampler::Options;
 use super::discovery::EventTargets;
 use super::mistake::Mistake;
 use super::reader::Located;
-use super::value::{FromText, Value, or};
+use super::value::{FromText, ShortForm, TextOr, Value, or};
 
 /// An event alone, or a mapping with its settings.
+#[derive(Deserialize)]
+#[serde(from = "TextOr<Settings>")]
 pub struct EventEntry(Settings);
 
 #[derive(Deserialize)]
@@ -26,32 +24,19 @@ struct Settings {
     targets: Option<EventTargets>,
 }
 
-impl<'de> Deserialize<'de> for EventEntry {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
+impl ShortForm for Settings {
+    type Text = EventSource;
+    const EXPECTED: &str = "an event, or a mapping with `event`";
+}
 
-        impl<'de> Visitor<'de> for Either {
-            type Value = Settings;
-
-            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str("an event, or a mapping with `event`")
+impl From<TextOr<Settings>> for EventEntry {
+    fn from(entry: TextOr<Settings>) -> Self {
+        Self(match entry {
+            TextOr::Text(event) => {
+                Settings { event: Value(event), every: None, rate_limit: None, targets: None }
             }
-
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Settings, E> {
-                Ok(Settings {
-                    event: Value::deserialize(StrDeserializer::new(text))?,
-                    every: None,
-                    rate_limit: None,
-                    targets: None,
-                })
-            }
-
-            fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<Settings, M::Error> {
-                Settings::deserialize(MapAccessDeserializer::new(map))
-            }
-        }
-
-        deserializer.deserialize_any(Either).map(Self)
+            TextOr::Mapping(settings) => settings,
+        })
     }
 }
 

@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::de::{self, Deserialize, Deserializer, Visitor};
+use serde::de::value::{MapAccessDeserializer, StrDeserializer};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 use stacktap_binary::Demangle;
 use stacktap_export::Compression;
 use stacktap_sampler::GroupBy;
@@ -43,6 +44,43 @@ impl<'de, T: FromText> Deserialize<'de> for Value<T> {
         }
 
         deserializer.deserialize_string(Text(PhantomData))
+    }
+}
+
+/// A mapping that may also be written as one piece of text.
+pub trait ShortForm {
+    type Text: FromText;
+    /// Describes both forms.
+    const EXPECTED: &str;
+}
+
+/// Unlike an untagged enum of serde's, this keeps the message and the line of a mistake in either form.
+pub enum TextOr<M: ShortForm> {
+    Text(M::Text),
+    Mapping(M),
+}
+
+impl<'de, M: ShortForm + Deserialize<'de>> Deserialize<'de> for TextOr<M> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either<M>(PhantomData<M>);
+
+        impl<'de, M: ShortForm + Deserialize<'de>> Visitor<'de> for Either<M> {
+            type Value = TextOr<M>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str(M::EXPECTED)
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                Value::deserialize(StrDeserializer::new(text)).map(|Value(text)| TextOr::Text(text))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                M::deserialize(MapAccessDeserializer::new(map)).map(TextOr::Mapping)
+            }
+        }
+
+        deserializer.deserialize_any(Either(PhantomData))
     }
 }
 

@@ -1,4 +1,7 @@
 //! Takes a list of pods apart as it arrives, so that it is never in memory as a whole.
+//!
+//! This only finds where each pod ends, and serde_json parses the pod. serde_json's own streaming reader
+//! blocks its thread while it waits for bytes, and puts no limit on the size of one value.
 
 use kube::core::ListMeta;
 use serde::Deserialize;
@@ -7,7 +10,7 @@ use super::{Failure, wire};
 
 /// etcd stores at most 1.5 MiB, which JSON's escapes can make six times as long.
 const MAX_POD_BYTES: usize = 16 << 20;
-/// That of a list's items: they are in an array, which is in an object.
+/// The nesting depth of the pods: they are in an array, which is in an object.
 const ITEM_DEPTH: usize = 2;
 
 #[derive(Default)]

@@ -37,12 +37,19 @@ impl Backend {
         !matches!(self, Self::Coroot(_)) || matches!(event.measure, Measure::Ticks { .. })
     }
 
-    pub(crate) fn endpoint(&self) -> Option<&str> {
+    /// `None` for a file.
+    pub fn client(&self) -> Option<&ClientOptions> {
         match self {
-            Self::Otlp { client, .. } | Self::Pyroscope(client) | Self::Coroot(client) => {
-                Some(&client.endpoint)
-            }
+            Self::Otlp { client, .. } | Self::Pyroscope(client) | Self::Coroot(client) => Some(client),
             Self::File(_) => None,
+        }
+    }
+
+    /// Where profiles go, without any part of a URL that could hold a secret.
+    pub fn location_for_log(&self) -> String {
+        match self {
+            Self::File(file) => file.path.display().to_string(),
+            server => server.client().map(ClientOptions::origin).unwrap_or_default(),
         }
     }
 

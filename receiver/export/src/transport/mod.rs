@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub(crate) use self::http::{gunzip, gzip};
+use ::http::uri::Parts;
 use ::http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use base64::Engine;
 use bytes::Bytes;
@@ -98,6 +99,17 @@ impl ClientOptions {
         self.tls.check()?;
         self.proxy_url.as_deref().map(connector::named_proxy).transpose()?;
         self.uri().and(self.header_map()).map(drop)
+    }
+
+    /// The endpoint without a URL's path, which may hold a token. Empty if the endpoint is not valid.
+    pub(crate) fn origin(&self) -> String {
+        match self.uri().unwrap_or_default().into_parts() {
+            _ if self.socket_path().is_some() => self.endpoint.clone(),
+            Parts { scheme: Some(scheme), authority: Some(host), .. } if self.endpoint.contains("://") => {
+                format!("{scheme}://{host}")
+            }
+            parts => parts.authority.map(|host| host.to_string()).unwrap_or_default(),
+        }
     }
 
     fn socket_path(&self) -> Option<&str> {
@@ -253,4 +265,22 @@ struct Detail {
     type_url: String,
     #[prost(bytes = "vec", tag = "2")]
     value: Vec<u8>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_origin_has_no_part_that_could_hold_a_secret() {
+        for (protocol, endpoint, origin) in [
+            (Protocol::Grpc, "collector:4317", "collector:4317"),
+            (Protocol::Grpc, "unix:///run/otel.sock", "unix:///run/otel.sock"),
+            (Protocol::Http, "https://[::1]:4318/secret/v1#secret", "https://[::1]:4318"),
+            (Protocol::Http, "http://collector#secret", "http://collector"),
+            (Protocol::Http, "http://user:secret@collector", ""),
+        ] {
+            assert_eq!(ClientOptions::new(protocol, endpoint).origin(), origin);
+        }
+    }
 }

@@ -1,5 +1,9 @@
 //! Decodes arm64 instructions, as far as they touch the stack, pointers or the flow of control.
 
+mod encodings;
+
+use encodings::*;
+
 pub const FRAME_POINTER: u8 = 29;
 pub const LINK: u8 = 30;
 pub const STACK_POINTER: u8 = 31;
@@ -9,7 +13,7 @@ pub const STACK_POINTER: u8 = 31;
 pub enum Instruction {
     /// `nop`, or the zeros between sections.
     Padding,
-    /// `bti c`, or one that signs the return address: a function starts so.
+    /// `bti c`, or an instruction that signs the return address. Either marks the start of a function.
     Landing,
     /// `to = from + amount`, in 64 bits.
     Add {
@@ -30,7 +34,7 @@ pub enum Instruction {
     Transfer(Transfer),
     /// Any other way to write this register.
     Write(u8),
-    /// Without a distance, through a register.
+    /// `None` for a call through a register.
     Call(Option<i64>),
     Branch(i64),
     Jump(i64),
@@ -62,8 +66,8 @@ pub fn words(code: &[u8]) -> impl Iterator<Item = u32> {
 struct Word(u32);
 
 impl Word {
-    fn is(self, mask: u32, value: u32) -> bool {
-        self.0 & mask == value
+    fn is(self, pattern: Pattern) -> bool {
+        self.0 & pattern.mask == pattern.bits
     }
 
     fn field(self, lowest: u32, width: u32) -> u32 {
@@ -88,42 +92,41 @@ impl Instruction {
         let word = Word(word);
         match word.field(25, 4) {
             _ if word.0 == 0 => Self::Padding,
-            0b0000 | 0b0001 | 0b0011 => Self::Trap,
-            // Of the scalable vector instructions, `addvl` and `addpl`.
-            0b0010 if word.is(0xffa0_f800, 0x0420_5000) => Self::Write(word.register(0)),
-            0b1010 | 0b1011 => Self::control(word),
-            0b1000 | 0b1001 | 0b0101 | 0b1101 => Self::arithmetic(word),
-            0b0100 | 0b0110 | 0b1100 | 0b1110 => Self::memory(word),
+            bits if bits == group::RESERVED || group::UNALLOCATED.contains(&bits) => Self::Trap,
+            group::SCALABLE_VECTOR if word.is(ADD_VECTOR_LENGTH) => Self::Write(word.register(0)),
+            bits if group::CONTROL.contains(&bits) => Self::control(word),
+            bits if group::ARITHMETIC.contains(&bits) => Self::arithmetic(word),
+            bits if group::MEMORY.contains(&bits) => Self::memory(word),
             _ => Self::Other,
         }
     }
 
     fn control(word: Word) -> Self {
         match word.0 {
-            0xd503_201f => Self::Padding,
-            0xd503_245f | 0xd503_233f | 0xd503_237f => Self::Landing,
-            0xd65f_03c0 | 0xd65f_0bff | 0xd65f_0fff => Self::Return,
-            _ if word.is(0xfc00_0000, 0x1400_0000) => Self::Jump(word.distance(0, 26)),
-            _ if word.is(0xfc00_0000, 0x9400_0000) => Self::Call(Some(word.distance(0, 26))),
-            _ if word.is(0xff00_0000, 0x5400_0000) || word.is(0x7e00_0000, 0x3400_0000) => {
+            NOP => Self::Padding,
+            BTI_C | PACIASP | PACIBSP => Self::Landing,
+            RET | RETAA | RETAB => Self::Return,
+            _ if word.is(JUMP) => Self::Jump(word.distance(0, 26)),
+            _ if word.is(CALL) => Self::Call(Some(word.distance(0, 26))),
+            _ if word.is(BRANCH_ON_CONDITION) || word.is(BRANCH_ON_ZERO) => {
                 Self::Branch(word.distance(5, 19))
             }
-            _ if word.is(0x7e00_0000, 0x3600_0000) => Self::Branch(word.distance(5, 14)),
-            _ if word.is(0xfeff_0000, 0xd63f_0000) => Self::Call(None),
-            _ if word.is(0xfe00_0000, 0xd600_0000) => Self::JumpThrough(word.register(5)),
-            _ if word.is(0xffe0_001f, 0xd420_0000) => Self::Trap,
+            _ if word.is(BRANCH_ON_BIT) => Self::Branch(word.distance(5, 14)),
+            _ if word.is(CALL_THROUGH_REGISTER) => Self::Call(None),
+            _ if word.is(BRANCH_THROUGH_REGISTER) => Self::JumpThrough(word.register(5)),
+            _ if word.is(BREAKPOINT) => Self::Trap,
             _ => Self::Other,
         }
     }
 
     fn arithmetic(word: Word) -> Self {
         let to = word.register(0);
-        // In all others, number 31 is the register that reads as zero.
-        let may_write_stack_pointer = word.is(0x3f00_0000, 0x1100_0000)
-            || word.is(0x3fe0_0000, 0x0b20_0000)
-            || (word.is(0x1f80_0000, 0x1200_0000) && word.field(29, 2) != 3);
-        let is_conditional_compare = word.is(0x1fe0_0000, 0x1a40_0000);
-        if word.is(0xbf80_0000, 0x9100_0000) {
+        // In every other instruction, register 31 is the zero register and not the stack pointer.
+        let may_write_stack_pointer = word.is(ADD_IMMEDIATE)
+            || word.is(ADD_EXTENDED_REGISTER)
+            || (word.is(LOGIC_IMMEDIATE) && word.field(29, 2) != 3);
+        let is_conditional_compare = word.is(CONDITIONAL_COMPARE);
+        if word.is(ADD_IMMEDIATE_64) {
             let amount = (word.field(10, 12) << (12 * word.field(22, 1))) as i32;
             Self::Add {
                 to,
@@ -132,9 +135,9 @@ impl Instruction {
             }
         } else if (to == STACK_POINTER && !may_write_stack_pointer) || is_conditional_compare {
             Self::Other
-        } else if word.is(0x9f00_0000, 0x9000_0000) {
+        } else if word.is(PAGE_ADDRESS) {
             Self::Page { to, distance: (word.distance(5, 19) + i64::from(word.field(29, 2))) << 12 }
-        } else if word.is(0x7f80_0000, 0x5300_0000) && word.field(16, 6) == word.field(10, 6) {
+        } else if word.is(UNSIGNED_BITFIELD_MOVE) && word.field(16, 6) == word.field(10, 6) {
             Self::ExtractBit { to, bit: word.field(16, 6) }
         } else {
             Self::Write(to)
@@ -154,15 +157,15 @@ impl Instruction {
         let (size, operation) = (word.field(30, 2), word.field(22, 2));
         let bytes = if is_vector && operation >= 2 { 16 } else { 1 << size };
         let is_load = if is_vector { operation & 1 == 1 } else { operation != 0 };
-        if word.is(0x3a00_0000, 0x2800_0000) {
+        if word.is(TRANSFER_PAIR) {
             let bytes = 4 << if is_vector { size } else { size / 2 };
             transfer(operation & 1 == 1, general(10), bytes, word.signed(15, 7) * bytes, word.field(23, 2))
-        } else if word.is(0x3b00_0000, 0x3900_0000) {
+        } else if word.is(TRANSFER_SCALED) {
             transfer(is_load, None, bytes, word.field(10, 12) as i32 * bytes, 0)
-        } else if word.is(0x3b20_0000, 0x3800_0000) {
+        } else if word.is(TRANSFER_UNSCALED) {
             transfer(is_load, None, bytes, word.signed(12, 9), word.field(10, 2))
         } else {
-            let is_literal = word.is(0x3b00_0000, 0x1800_0000);
+            let is_literal = word.is(LOAD_LITERAL);
             general(0).filter(|_| is_load || is_literal).map_or(Self::Other, Self::Write)
         }
     }
