@@ -62,7 +62,7 @@ pub struct Targets {
 pub type Rule = Vec<Condition>;
 
 /// An attribute, and globs of which one must match it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Condition {
     key: String,
     globs: Vec<WildMatch>,

@@ -11,6 +11,8 @@ mod file;
 pub mod metrics;
 mod processor;
 mod queue;
+#[cfg(test)]
+mod released_tests;
 mod retry;
 mod sender;
 mod summary;

@@ -9,6 +9,8 @@ pub mod page;
 pub mod pprof;
 mod reading;
 mod recording;
+#[cfg(test)]
+mod released_tests;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]

@@ -18,6 +18,8 @@ mod processors;
 mod quantity;
 mod reader;
 mod receiver;
+#[cfg(test)]
+mod released_tests;
 mod service;
 mod substitution;
 mod telemetry;
