@@ -1,4 +1,4 @@
-//! Finds the file that holds an executable's symbols, where they were split off.
+//! Finds the separate debug file that holds an executable's symbols.
 
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -14,7 +14,8 @@ use crate::io::{OpenFile, Root};
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
 /// Without a build id, a debug file is matched by a checksum of all of it.
 const MAX_CHECKSUMMED_BYTES: u64 = 512 << 20;
-/// A file whose build id matches is still checked by its checksum, up to this size, if it may be stale.
+/// A debug file that may be stale has its checksum verified even though its build id matches, up to this
+/// size.
 const MAX_DOUBTED_BYTES: u64 = 64 << 20;
 
 /// A file that holds part of what an executable knows.
@@ -24,7 +25,7 @@ pub(crate) struct DebugFile {
 }
 
 impl DebugFile {
-    /// Returns whether one of the roots still has it.
+    /// Opens the file again. Returns whether one of the roots still has it.
     pub fn reopen(&self, roots: &[&Root]) -> bool {
         let Some(version) = self.elf.data.file() else { return true };
         open_each(std::slice::from_ref(&self.path), roots).any(|(file, _)| version.reopen(file))
@@ -65,7 +66,8 @@ pub(crate) fn find(
         let checksum = link.as_ref().map(|&(_, checksum)| checksum);
         let stamp = file.stamp();
         let debug = match gnu_id {
-            // A build id outlasts a rebuild that only renames, and any rebuild if it is pinned.
+            // A build id stays the same across a rebuild that only renames functions, and across any rebuild
+            // if the build fixes it.
             Some(id) => with_build_id(file, id).filter(|debug| {
                 let may_be_stale = stamp.modified_unix_nanos < modified && stamp.size <= MAX_DOUBTED_BYTES;
                 has_layout_of(debug, elf)

@@ -43,7 +43,7 @@ pub(crate) struct Segment {
     pub is_code: bool,
     pub is_writable: bool,
     pub offset: u64,
-    /// The part that the file holds.
+    /// The addresses of the part of the segment that is stored in the file.
     pub addresses: Range<u64>,
     pub align: u64,
 }
@@ -76,7 +76,7 @@ impl Elf {
         table.for_each(|segment: ProgramHeader64<LE>| {
             let (kind, start) = (segment.p_type.get(LE), segment.p_vaddr.get(LE));
             let (offset, size) = (segment.p_offset.get(LE), segment.p_filesz.get(LE));
-            // Leaves room for arithmetic on any address or offset of the file.
+            // The bound keeps later arithmetic on the file's addresses and offsets from overflowing.
             if [elf::PT_LOAD, elf::PT_NOTE, elf::PT_GNU_EH_FRAME].contains(&kind)
                 && (start | offset | size) >> 56 == 0
             {
@@ -238,7 +238,8 @@ impl Elf {
         ))
     }
 
-    /// Whether both put the same bytes at the same addresses, but for the file header, which stripping changes.
+    /// Whether both files load the same bytes at the same addresses. The ELF header is ignored, since
+    /// stripping changes it.
     pub fn loads_the_same_as(&self, other: &Self) -> Result<bool> {
         let loaded = |elf: &Self| {
             let segments = elf.segments.iter().filter(|segment| segment.kind == elf::PT_LOAD);
@@ -267,12 +268,12 @@ impl Elf {
 #[derive(Default, Hash)]
 pub(crate) struct StoredSection {
     bytes: Vec<u8>,
-    /// Its type, and the size of the result.
+    /// The type of compression, and the decompressed size.
     compression: Option<(u32, u64)>,
 }
 
 impl StoredSection {
-    /// No decoder gets to write more than the stated size.
+    /// Decompresses the section, and stops at the size that its header states.
     pub fn unpack(self) -> Result<Vec<u8>> {
         match self.compression {
             None => Ok(self.bytes),
@@ -281,7 +282,8 @@ impl StoredSection {
                 flate2::bufread::ZlibDecoder::new(&*self.bytes).take(size).read_to_end(&mut bytes)?;
                 Ok(bytes)
             }
-            // In one call, since a streaming decoder first fills a window as large as the file likes.
+            // This decompresses in one call, since a streaming decoder would first allocate whatever window
+            // size the file asks for.
             Some((elf::ELFCOMPRESS_ZSTD, size)) => Ok(zstd::bulk::decompress(&self.bytes, size as usize)?),
             Some(_) => Err(Error::Malformed("compression type")),
         }

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub enum Error {
     #[error("{0}")]
     Io(#[from] std::io::Error),
-    /// It may pass. Also for a file that is closed, or that has changed under its reader.
+    /// The file cannot be read now, but may be later. This includes a file that is closed, or that has
+    /// changed while it was read.
     #[error("its file system does not answer")]
     Stalled,
     #[error("not an ELF file for this machine")]
@@ -40,7 +41,7 @@ impl Faults {
 
     pub fn report(&self, path: &str, error: &Error) {
         if self.0.fetch_add(1, Ordering::Relaxed) < Self::MAX_WARNINGS {
-            tracing::warn!("cannot read all of {path}: {error}; its stacks may be cut or unnamed");
+            tracing::warn!("cannot read all of {path}: {error}; its stacks may be truncated or unnamed");
         } else {
             tracing::debug!("cannot read all of {path}: {error}");
         }

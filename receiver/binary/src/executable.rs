@@ -38,10 +38,10 @@ pub struct Executable {
     debug: Option<DebugFile>,
     /// The DWARF that `dwz` has moved out, to share it with other files.
     supplement: Option<DebugFile>,
-    /// The symbols of a copy that is not stripped.
+    /// The symbols of another copy of this file that is not stripped.
     pub(crate) borrowed: OnceLock<(Elf, Allowance)>,
     pub(crate) table_keys: Mutex<TableKeys>,
-    /// As it was opened. `None` for the vDSO.
+    /// The file's metadata when it was opened. `None` for the vDSO.
     stamp: Option<Stamp>,
     pub(crate) go: Option<GoTable>,
     pub(crate) path: String,
@@ -59,7 +59,7 @@ impl Executable {
     pub fn open(file: OpenFile, path: &Path, roots: &[&Root], faults: &Faults) -> Result<Self> {
         let stamp = file.stamp();
         let data = Region::from(file);
-        // What could not be read for now would look like damage.
+        // A stalled read is reported as a stall, since it would otherwise look like a damaged file.
         let stall = || data.file().is_some_and(FileVersion::has_stalled).then_some(Error::Stalled);
         let parsed = Self::parse(data.clone(), path, faults).map_err(|error| stall().unwrap_or(error))?;
         let mut executable = Self { stamp: Some(stamp), ..parsed };
@@ -168,7 +168,8 @@ impl Executable {
         [Some(&self.elf), self.debug(), self.supplement()].map(|elf| elf?.data.file())
     }
 
-    /// Looks at the files. Once one has been written to, no more is read of it. False also while it is closed.
+    /// Checks that none of its files has been written to. Once one has, nothing more is read from it. Also
+    /// returns false while the executable is closed.
     pub fn is_unchanged(&self) -> bool {
         let [own, others @ ..] = self.versions();
         others.into_iter().flatten().for_each(|other| _ = other.is_unchanged());
@@ -185,7 +186,8 @@ impl Executable {
             && !self.has_changed()
     }
 
-    /// Whether each of its files, or of its debug files alone, still has a name on the mount of one of these roots.
+    /// Whether each of its files is still linked on the mount of one of these roots. With `debug_files_only`,
+    /// the executable itself is not checked.
     pub fn lies_in(&self, roots: &[&Root], debug_files_only: bool) -> bool {
         let files =
             self.versions().into_iter().skip(debug_files_only.into()).flatten().filter_map(FileVersion::hold);
@@ -195,12 +197,12 @@ impl Executable {
         })
     }
 
-    /// Whether something may be missing from what has been learnt of it.
+    /// Whether a read has stalled, so that what is known about the file may be incomplete.
     pub fn has_stalled(&self) -> bool {
         self.elf.data.file().is_some_and(FileVersion::has_stalled)
     }
 
-    /// As far as anyone has looked.
+    /// Whether an earlier check found a change. This does not look at the files again.
     pub fn has_changed(&self) -> bool {
         self.versions().into_iter().flatten().any(FileVersion::has_changed)
     }
@@ -224,7 +226,8 @@ impl Executable {
         is_open
     }
 
-    /// What to add (wrapping) to a run-time address in this mapping for the file's own address.
+    /// Returns the number that turns a run-time address in this mapping into the file's own address, by
+    /// wrapping addition.
     pub fn bias(&self, mapped: Range<u64>, file_offset: u64) -> Option<u64> {
         let mapped_end = file_offset.checked_add(mapped.end - mapped.start)?;
         let overlap = |segment: &&crate::elf::Segment| {
@@ -247,7 +250,7 @@ impl Executable {
     }
 
     pub(crate) fn debug_frame(&self) -> Result<Option<&CallFrames>> {
-        // Go's linker writes a large one, which says nothing that the Go table does not.
+        // A Go program is skipped: its linker writes a large section that adds nothing to the Go table.
         let mut files = [&self.elf].into_iter().chain(self.debug()).filter(|_| self.go.is_none());
         let file = files.find(|file| file.section(".debug_frame").is_some());
         self.load_once(&self.debug_frame, || {
@@ -262,7 +265,7 @@ impl Executable {
     ) -> Result<Option<&'a T>> {
         if cell.get().is_none() {
             let (before, loaded) = (Share::FileContents.sheddings(), self.tolerate(load())?.flatten());
-            // What there is no memory for now is tried again.
+            // If it failed for lack of memory, the result is not stored, so that it is tried again.
             if loaded.is_none() && Share::FileContents.sheddings() != before {
                 return Ok(None);
             }
@@ -271,7 +274,8 @@ impl Executable {
         Ok(cell.get().and_then(Option::as_ref))
     }
 
-    /// Counts the file's first error and carries on. Only a stall is passed up: it may pass.
+    /// Counts the file's first error and carries on. Only a stall is returned as an error, since a later try
+    /// may succeed.
     pub(crate) fn tolerate<T>(&self, result: Result<T>) -> Result<Option<T>> {
         match result {
             Ok(value) => Ok(Some(value)),

@@ -1,4 +1,4 @@
-//! Hostile files, through everything that the agent asks of one.
+//! Runs hostile files through every operation that the agent performs on an executable.
 
 use std::path::Path;
 use std::process::Command;

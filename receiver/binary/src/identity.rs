@@ -62,7 +62,8 @@ pub(crate) fn head_tail_hash(file: &Region) -> Result<String> {
     Ok(hex::encode(&hash.finalize()[..16]))
 }
 
-/// What tables are cached by. It covers the very bytes that a table is made from, so no file can choose it.
+/// The key under which tables are cached. It hashes the bytes that a table is built from, so a file cannot
+/// choose its key.
 pub(crate) type Digest = [u8; 32];
 
 pub(crate) fn digest(value: &impl Hash) -> Digest {

@@ -1,7 +1,7 @@
-//! What an executable file knows: its identity, its unwind rows and its symbols.
+//! Reads an executable file's identity, unwind rows and symbols.
 //!
-//! Every file is untrusted. Nothing is mapped into memory, so a file that shrinks gives an error
-//! and not a signal, and only the bytes that an answer needs are read.
+//! Every file is untrusted. Nothing is mapped into memory, so a file that shrinks gives an error and not a
+//! signal. Only the bytes that an answer needs are read.
 
 pub mod arm64;
 mod debug_file;

@@ -1,4 +1,4 @@
-//! Questions about particular things in a file, which need no table to be built.
+//! Look-ups of single symbols and addresses in a file, which need no table to be built.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::io::{Reader, Region};
 /// Larger string tables are not searched.
 const MAX_STRING_BYTES: u64 = 64 << 20;
 const BLOCK_BYTES: u64 = 48 << 10;
-/// A name is also the end of longer ones, but not of this many.
+/// A name can also match the end of longer names. This bounds the number of matches.
 const MAX_PLACES: usize = 256;
 const MAX_PREFIXED: usize = 4096;
 const MAX_REST_BYTES: usize = 256;
@@ -101,7 +101,7 @@ impl Executable {
         data.read_at(0, &mut bytes).ok().map(|()| bytes)
     }
 
-    /// The addresses of the variables that have a first value.
+    /// The address ranges of the variables that have an initial value.
     pub fn initialised_data(&self) -> impl Iterator<Item = Range<u64>> {
         self.elf
             .segments
@@ -116,8 +116,8 @@ impl Executable {
         addresses.into_iter().map(|address| functions.as_mut()?.containing(address)).collect()
     }
 
-    /// For a program that has generated code of its own: finds the longest stretch without unwind
-    /// information, and from now on steps through it by frame pointers alone.
+    /// For a program that ships with generated code. Finds the longest range that has no unwind information,
+    /// and from then on unwinds through it by frame pointers alone.
     pub fn trust_frame_pointers_in_widest_gap(&self) -> Option<Range<u64>> {
         let gap = self.eh_frame().ok()??.functions().widest_gap()?;
         Some(self.framed_code.get_or_init(|| gap).clone())

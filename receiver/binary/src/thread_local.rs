@@ -9,7 +9,7 @@ use crate::executable::Executable;
 const MAX_RELOCATION_BYTES: u64 = 256 << 20;
 const MAX_RELOCATIONS: usize = 64;
 
-/// The pattern of a file's thread-local variables.
+/// The template from which each thread's copy of a file's thread-local variables is made.
 #[derive(Clone, Copy, Debug)]
 pub struct ThreadBlock {
     pub address: u64,
@@ -23,7 +23,7 @@ pub struct Relocation {
     pub kind: u32,
     pub address: u64,
     pub addend: i64,
-    /// Otherwise it is for a place in the file's own block.
+    /// If false, the relocation refers to an offset in the file's own block.
     pub has_symbol: bool,
 }
 

@@ -12,7 +12,8 @@ use crate::config::Config;
 use crate::process;
 use crate::run::{Source, run};
 
-/// More than a configuration may have, so that a block is refused for its size, not for a cut.
+/// This is more than a configuration may have, so that a large block is refused for its size and not as
+/// truncated JSON.
 const MAX_BLOCK_BYTES: u64 = 8 << 20;
 
 pub async fn serve(socket: Option<String>) -> anyhow::Result<ExitCode> {

@@ -24,7 +24,7 @@ impl DirectExporter {
         })
     }
 
-    /// For when nothing can keep it from starting any more.
+    /// Call this once the start or the reload can no longer fail.
     pub fn announce(&self, id: &str) {
         if let Self::Viewer(viewer) = self {
             tracing::info!("{id}: the flame graph is at {}", viewer.url());

@@ -44,7 +44,7 @@ pub async fn examine(verbose: bool, allow_unsafe_kernel: bool) -> ExitCode {
     if host::old_kernel().is_some() {
         print("note  kernels before 5.10 are untested, and work only if their vendor has backported enough");
     }
-    // Without securityfs it cannot be ruled out, so only its presence gets a line.
+    // Lockdown cannot be ruled out without securityfs, so a line is printed only when it is found.
     if let lockdown @ Err(_) = host::check_lockdown() {
         report.require("no lockdown", lockdown);
     }
@@ -62,17 +62,17 @@ pub async fn examine(verbose: bool, allow_unsafe_kernel: bool) -> ExitCode {
     report.prefer(
         "other processes' memory can be read",
         can(CapabilitySet::SYS_PTRACE),
-        "other processes will have no script frames, and may have cut stacks: grant CAP_SYS_PTRACE",
+        "other processes will have no script frames, and may have truncated stacks: grant CAP_SYS_PTRACE",
     );
     report.prefer(
         "other users' files can be read",
         can(CapabilitySet::DAC_READ_SEARCH | CapabilitySet::DAC_OVERRIDE),
-        "other users' private files, and deleted ones, will cut stacks: grant CAP_DAC_READ_SEARCH",
+        "other users' private files, and deleted ones, will truncate stacks: grant CAP_DAC_READ_SEARCH",
     );
     report.prefer(
         "deleted libraries can be read",
         can(CapabilitySet::CHECKPOINT_RESTORE | CapabilitySet::SYS_ADMIN),
-        "a library that is deleted while in use will cut stacks: grant CAP_CHECKPOINT_RESTORE",
+        "a library that is deleted while in use will truncate stacks: grant CAP_CHECKPOINT_RESTORE",
     );
     report.prefer(
         "kernel frames can be named",
@@ -110,10 +110,12 @@ async fn trial(verbose: bool, allow_unsafe_kernel: bool) -> Result<(), String> {
 
     let (mut samples, mut whole) = (0, 0);
     while let Some(profile) = sampler.next().await {
-        let cuts = profile.samples.iter().map(|sample| profile.truncation(sample.stack));
-        // That one only says that the machine is busy.
-        for cut in cuts.filter(|cut| cut.is_none_or(|marker| !marker.function.name.contains("copy budget"))) {
-            (samples, whole) = (samples + 1, whole + usize::from(cut.is_none()));
+        let markers = profile.samples.iter().map(|sample| profile.truncation(sample.stack));
+        // Stacks that the copy budget truncated are not counted: they only show that the machine is busy.
+        for marker in
+            markers.filter(|marker| marker.is_none_or(|marker| !marker.function.name.contains("copy budget")))
+        {
+            (samples, whole) = (samples + 1, whole + usize::from(marker.is_none()));
         }
     }
     match samples {

@@ -69,7 +69,7 @@ pub fn report_fatal(error: &anyhow::Error) {
 struct Logger;
 
 impl<S: Subscriber> Layer<S> for Logger {
-    /// Libraries log headers at their lower levels.
+    /// Of the events of libraries only errors are logged, since they log headers at their lower levels.
     fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
         let is_wanted = metadata.target().starts_with("stacktap") || *metadata.level() == Level::ERROR;
         if is_wanted && metadata.is_event() { Interest::sometimes() } else { Interest::never() }
@@ -110,7 +110,7 @@ fn format_line(level: Level, message: &str, held_back: u64) -> String {
         }
         line.to_string()
     } else {
-        // A name from a profiled process must not steer the terminal.
+        // A name from a profiled process must not be able to send control codes to the terminal.
         let message = message.replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}");
         let note =
             if held_back > 0 { format!(" ({held_back} like it were suppressed)") } else { String::new() };
@@ -123,7 +123,8 @@ fn format_line(level: Level, message: &str, held_back: u64) -> String {
 struct Repeats(HashMap<(&'static str, u64), (Instant, u64)>);
 
 impl Repeats {
-    /// `None` to hold the message back; otherwise how many like it were held back before.
+    /// Returns `None` if the message is to be suppressed. Otherwise returns how many similar ones were
+    /// suppressed before it.
     fn admit(&mut self, place: &'static str, message: &str, now: Instant) -> Option<u64> {
         // Messages that differ only in their figures are of one kind.
         let mut words = DefaultHasher::new();

@@ -126,7 +126,7 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Record(arguments) => record::record(*arguments).await,
         Command::Probes { target } => {
             let mut out = std::io::BufWriter::new(std::io::stdout().lock());
-            // A reader that has seen enough is no error.
+            // A closed pipe, as after `head`, is not an error.
             stacktap_sampler::list_probes(&target, |event| drop(writeln!(out, "{event}")))
                 .map_err(UsageError)?;
             Ok(ExitCode::SUCCESS)

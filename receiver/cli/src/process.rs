@@ -40,8 +40,8 @@ pub fn restore_descriptor_limit(command: &mut tokio::process::Command) {
     }
 }
 
-/// Memory passes from thread to thread here, so one arena wastes least. A fixed threshold keeps
-/// glibc from moving large buffers into the heap, where they would stay.
+/// Tunes glibc's allocator. Memory passes from thread to thread here, so a single arena wastes the least. A
+/// fixed mmap threshold keeps large buffers out of the heap, which would never give their pages back.
 pub fn tune_allocator() {
     #[cfg(target_env = "gnu")]
     // SAFETY: `mallopt` only sets numbers, and no other thread runs yet.
@@ -60,8 +60,8 @@ pub fn release_free_memory() {
     }
 }
 
-/// Lets go of the executable's pages, since much of its code only runs at the start. The rest comes
-/// back from the page cache as it is used.
+/// Drops the executable's pages from the resident set, since much of its code only runs at the start. The
+/// rest comes back from the page cache as it is used.
 pub fn release_code() {
     unsafe extern "C" {
         static __ehdr_start: u8;

@@ -17,9 +17,10 @@ use crate::process::{self, StopSignals};
 use crate::sampling::{Sampling, Started};
 use crate::{UsageError, logging};
 
-/// Naming may take long on a starved host, so only this much beyond three intervals counts as stuck.
+/// The agent counts as stuck when it has made no batch for three intervals plus this time. Naming can be slow
+/// on a starved host.
 const STALL_MARGIN: Duration = Duration::from_secs(120);
-/// What a sampler takes while it reads the kernel's types and has its programs verified.
+/// The memory that a sampler takes while it reads the kernel's types and has its programs verified.
 const LOADING_BYTES: usize = 26 << 20;
 
 /// Where the configuration comes from.
@@ -164,7 +165,8 @@ impl Agent {
         drop(profile);
         tracing::debug!("{}", self.sampling.statistics());
         process::release_free_memory();
-        // Much code runs only for the first connection, or the first sight of a program.
+        // Much code runs only for the first connection or the first sample of a program, so its pages are
+        // dropped again at growing intervals.
         self.profile_count += 1;
         if self.profile_count.is_power_of_two() {
             process::release_code();

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 /// Beyond this the oldest lines are dropped, since the last ones hold the totals.
 const MAX_WAITING_BYTES: usize = 256 << 10;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 static QUEUE: Mutex<Queue> =
     Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, is_writing: false, dropped: 0, untold: 0 });
@@ -20,7 +20,7 @@ struct Queue {
     bytes: usize,
     is_writing: bool,
     dropped: u64,
-    /// Dropped since the reader was last told.
+    /// The number of dropped lines that the log has not yet reported.
     untold: u64,
 }
 
@@ -34,7 +34,7 @@ fn queue() -> MutexGuard<'static, Queue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// `notice` words the line that stands for so many dropped ones.
+/// `notice` formats the line that reports a number of dropped lines.
 pub fn start(notice: fn(u64) -> String) -> std::io::Result<()> {
     std::thread::Builder::new().name("log".into()).spawn(move || write_for_ever(notice)).map(drop)
 }
@@ -53,7 +53,7 @@ pub fn write_line(line: String) {
 /// Waits until all has been written, unless the reader takes too long.
 pub fn flush() {
     let is_busy = |queue: &mut Queue| queue.is_writing || !queue.lines.is_empty();
-    drop(CHANGED.wait_timeout_while(queue(), FLUSH_PATIENCE, is_busy));
+    drop(CHANGED.wait_timeout_while(queue(), FLUSH_TIMEOUT, is_busy));
 }
 
 pub fn dropped_lines() -> u64 {

@@ -81,7 +81,7 @@ fn read(path: &Path) -> Result<Recording, UsageError> {
 impl Showing {
     fn prepare(&self) -> anyhow::Result<Option<Output>> {
         let Some(path) = &self.output else { return Ok(None) };
-        // Otherwise a slip would put a page in the place of a recording.
+        // Otherwise a mistyped command would overwrite a recording with a page.
         if Format::of(path).is_some_and(|format| format != Format::Html) {
             return Err(UsageError(format!("-o writes a page, so end {} in .html", path.display())).into());
         }
@@ -109,14 +109,14 @@ impl Showing {
 /// Every user can read a command's arguments, so the browser gets the token from a private file.
 /// Where there is no browser, the printed URL is enough.
 fn open_browser(url: &str) -> Option<NamedTempFile> {
-    // Under sudo the desktop is someone else's, and no browser should run as root.
+    // Under sudo the desktop belongs to another user, and no browser should run as root.
     let has_desktop =
         variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).is_some() && variable("SUDO_UID").is_none();
     let browser = variable("BROWSER").or(has_desktop.then(|| "xdg-open".into()))?;
     let mut file = tempfile::Builder::new().prefix("stacktap-").suffix(".html").tempfile().ok()?;
     writeln!(file, r#"<!doctype html><meta http-equiv="refresh" content="0; url={url}">"#).ok()?;
     let mut command = tokio::process::Command::new(browser);
-    // In a group of its own, it outlives our Ctrl-C.
+    // The browser gets a process group of its own, so that our Ctrl-C does not end it.
     command
         .arg(file.path())
         .process_group(0)

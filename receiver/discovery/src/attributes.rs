@@ -23,12 +23,13 @@ pub struct Subject {
     pub executable: Option<String>,
     pub environment: Option<Arc<Environment>>,
     pub command_line: Option<Arc<[u8]>>,
-    /// `environment` has only the variables that name a service: good for a name, not for a rule.
+    /// `environment` has only the variables that name a service. That is enough for a service name, but not
+    /// to evaluate a rule.
     pub is_environment_partial: bool,
-    /// What it has said of itself, which comes before all else.
+    /// The attributes that the process has published about itself. They override every other source.
     pub published: Option<Arc<Published>>,
     pub membership: Arc<Membership>,
-    /// The user named it, so no rule applies.
+    /// The user named the process, so no rule applies to it.
     pub is_target: bool,
 }
 
@@ -44,7 +45,7 @@ impl Subject {
     pub fn program(&self) -> &str {
         let name = match &self.executable {
             Some(path) => path.rsplit('/').next(),
-            // `kworker/u8:2` and its like would each be a service.
+            // Without the suffix, or each kernel thread such as `kworker/u8:2` would be a service of its own.
             None => self.name.split('/').next(),
         };
         name.unwrap_or_default()
@@ -52,10 +53,10 @@ impl Subject {
 }
 
 pub(crate) struct Attributes<'a> {
-    /// Each with whether it is exported. The others are there for the rules.
+    /// Each attribute with whether it is exported. Those that are not are only there for the rules.
     list: Vec<(Attribute, bool)>,
     answers: &'a Answers,
-    /// `None` when a whole cgroup is being judged.
+    /// `None` when the decision is about a whole cgroup.
     subject: Option<&'a Subject>,
 }
 
@@ -216,7 +217,7 @@ impl<'a> Attributes<'a> {
         }
     }
 
-    /// Whether what is not known could give this attribute a value, or another one.
+    /// Whether metadata that is still missing could give this attribute a value, or change its value.
     fn may_change(&self, key: &str, has_value: bool) -> bool {
         let Answers { awaits_docker, awaits_pod, awaits_pod_container, .. } = *self.answers;
         let awaits_docker = awaits_docker || self.answers.is_nameless;

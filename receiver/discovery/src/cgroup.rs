@@ -2,22 +2,22 @@
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Membership {
-    /// Of the innermost container.
+    /// The id of the innermost container.
     pub container_id: Option<String>,
-    /// Where the path gives it away.
+    /// The container runtime, if the path reveals it.
     pub runtime: Option<&'static str>,
     pub pod_uid: Option<String>,
-    /// Only outside containers.
+    /// The systemd unit. It is set only outside containers.
     pub unit: Option<String>,
-    /// The unit's, unless that is `system.slice`.
+    /// The unit's slice, unless that is `system.slice`.
     pub(crate) slice: Option<String>,
-    /// Whose service manager it runs under, as a rootless container does.
+    /// The user whose service manager the process runs under, as a rootless container does.
     pub(crate) user: Option<u32>,
     /// How many containers lie one inside the other.
     nesting: usize,
     /// The container that this one lies in.
     pub(crate) outer: Option<Box<Self>>,
-    /// How far down its path `unit` was decided.
+    /// The depth in the path at which `unit` was found.
     unit_depth: usize,
 }
 
@@ -41,7 +41,8 @@ impl Membership {
             path.split('/').flat_map(|name| name.splitn(if name.contains(".slice:") { 3 } else { 1 }, ':'));
         for (name, depth) in components.filter(|name| !name.is_empty()).zip(1..) {
             if let Some((id, runtime)) = container(name, parent) {
-                // systemd inside a container repeats no id, but a runtime's own subgroup may.
+                // The same id can appear twice, in a subgroup that the runtime makes. That is not a nested
+                // container.
                 if found.container_id.as_deref() != Some(&id) {
                     found = Self {
                         container_id: Some(id),
@@ -60,7 +61,8 @@ impl Membership {
             } else if found.container_id.is_none() {
                 let user =
                     name.strip_prefix("user@").and_then(|rest| rest.strip_suffix(".service")?.parse().ok());
-                // The first, since a user can name the cgroups below it.
+                // Only the first user in the path counts, since a user can choose the names of the cgroups
+                // below it.
                 found.user = found.user.or(user.filter(|&user| user != 0));
                 let is_talos_service =
                     ["system", "podruntime"].iter().any(|top| path == format!("/{top}/{name}"));
@@ -80,7 +82,8 @@ impl Membership {
         found
     }
 
-    /// Adds what another hierarchy says. Some may be at their root, or stop at an outer container.
+    /// Adds what another cgroup hierarchy says. In some hierarchies a process is at the root, or only in an
+    /// outer container.
     pub fn merge(&mut self, other: Self) {
         if other.nesting > self.nesting {
             *self = other;
@@ -117,7 +120,7 @@ fn is_uuid(text: &str) -> bool {
     text.split('-').map(|part| if is_hex(part, part.len()) { part.len() } else { 0 }).eq([8, 4, 4, 4, 12])
 }
 
-/// The container that a cgroup is, and its runtime.
+/// Returns the container's id and runtime, if the cgroup of this name is a container.
 fn container(name: &str, parent: &str) -> Option<(String, Option<&'static str>)> {
     let stem = name.strip_suffix(".scope").unwrap_or(name);
     let (prefix, last) = stem.rsplit_once('-').unwrap_or((parent, stem));
@@ -130,11 +133,11 @@ fn container(name: &str, parent: &str) -> Option<(String, Option<&'static str>)>
     {
         return Some((name.into(), Some("lxc")));
     }
-    // Fargate: a task and a number.
+    // Fargate names the cgroup after a task and a number.
     if stem.contains('-') && is_hex(prefix, 32) && last.bytes().all(|digit| digit.is_ascii_digit()) {
         return Some((stem.into(), Some("ecs")));
     }
-    // Nomad: an allocation and a task.
+    // Nomad names the cgroup after an allocation and a task.
     stem.split_once('.')
         .filter(|(allocation, task)| is_uuid(allocation) && *task != "slice")
         .map(|_| (stem.into(), Some("nomad")))

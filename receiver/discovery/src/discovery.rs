@@ -21,9 +21,10 @@ pub struct Options {
     /// Globs for the environment variables to export.
     pub environment_variables: Vec<String>,
     pub command_line: bool,
-    /// Whoever records from inside a pod has chosen that pod, and needs no word from Kubernetes for it.
+    /// Set by `record`. A user who records from inside a pod has chosen that pod, so Kubernetes need not
+    /// confirm that it has not opted out.
     pub chooses_own_pod: bool,
-    /// Added to every process's attributes, where their keys are free.
+    /// Added to every process's attributes, unless the process already has the key.
     pub host_attributes: Vec<Attribute>,
     pub handover: Handover,
 }
@@ -37,11 +38,12 @@ impl Options {
 pub struct Description {
     pub verdict: Verdict,
     pub attributes: Vec<Attribute>,
-    /// Docker or Kubernetes may still have names for it, or a verdict.
+    /// Docker or Kubernetes may still supply names for the process, or facts that decide whether it is
+    /// profiled.
     pub is_incomplete: bool,
-    /// And that source is not known to be down.
+    /// The source that has yet to answer is not known to be down.
     pub expects_answer: bool,
-    /// Set if it is undecided because it may have opted out.
+    /// Set if the process is undecided because it may have opted out.
     pub doubt: Option<Doubt>,
 }
 
@@ -64,7 +66,7 @@ impl Discovery {
         Self { options, sources, variables, registries }
     }
 
-    /// Changes whenever a verdict may have.
+    /// A number that changes whenever a decision may have changed.
     pub fn version(&self) -> u64 {
         self.registries.version.load(Ordering::Relaxed)
     }
@@ -92,12 +94,13 @@ impl Discovery {
         self.sources.sweep(backlog);
     }
 
-    /// The verdict on one process or, without a subject, on all that a cgroup could ever hold.
+    /// Decides whether a process is profiled. Without a subject, the decision covers every process that the
+    /// cgroup could ever hold.
     pub fn judge(&self, membership: &Membership, subject: Option<&Subject>) -> Verdict {
-        self.verdict(membership, subject, &self.sources.nest(membership))
+        self.decide(membership, subject, &self.sources.nest(membership))
     }
 
-    /// The same by an event's own rules, which hold for named processes too.
+    /// The same decision by an event's own rules, which also apply to processes that the user named.
     pub fn judge_for_event(
         &self,
         event: usize,
@@ -110,7 +113,7 @@ impl Discovery {
         }
         let answers = self.sources.answers(membership);
         let attributes = self.attributes(membership, subject, &answers);
-        targets.judge(|key| attributes.lookup(key))
+        targets.decide(|key| attributes.lookup(key))
     }
 
     pub fn has_rules_for(&self, event: usize) -> bool {
@@ -119,7 +122,7 @@ impl Discovery {
 
     pub fn describe(&self, subject: &Subject) -> Description {
         let nest = self.sources.nest(&subject.membership);
-        let (verdict, inner) = (self.verdict(&subject.membership, Some(subject), &nest), &nest.inner);
+        let (verdict, inner) = (self.decide(&subject.membership, Some(subject), &nest), &nest.inner);
         let is_undecided = verdict == Verdict::Undecided;
         let doubt = nest.doubt().filter(|_| is_undecided && self.options.targets.honours_opt_out);
         let lacks_names =
@@ -134,7 +137,7 @@ impl Discovery {
         }
     }
 
-    fn verdict(&self, membership: &Membership, subject: Option<&Subject>, nest: &Nest) -> Verdict {
+    fn decide(&self, membership: &Membership, subject: Option<&Subject>, nest: &Nest) -> Verdict {
         let targets = &self.options.targets;
         if subject.is_some_and(|subject| subject.is_target) {
             return Verdict::Included;
@@ -150,18 +153,18 @@ impl Discovery {
             return by_opt_out;
         }
         let attributes = self.attributes(membership, subject, &nest.inner);
-        let by_outer = nest.outer.iter().map(|(outer, answers)| self.verdict_inside(outer, answers));
-        by_outer.fold(by_opt_out.and(targets.judge(|key| attributes.lookup(key))), Verdict::and)
+        let by_outer = nest.outer.iter().map(|(outer, answers)| self.decide_inside(outer, answers));
+        by_outer.fold(by_opt_out.and(targets.decide(|key| attributes.lookup(key))), Verdict::and)
     }
 
-    /// What an enclosing container or pod has ruled out holds for all inside it.
-    fn verdict_inside(&self, outer: &Membership, answers: &Answers) -> Verdict {
+    /// If an enclosing container or pod is excluded, so is everything inside it.
+    fn decide_inside(&self, outer: &Membership, answers: &Answers) -> Verdict {
         let attributes = self.attributes(outer, None, answers);
-        // Of one that no source knows, no more is going to be learnt.
+        // If no source knows the container at all, nothing more will be learnt about it.
         let is_partly_known = answers.is_stale || (answers.pod.is_some() && answers.awaits_pod_container);
         let may_be_learnt =
             |key: &str| is_partly_known && (key.starts_with("k8s.") || key.starts_with("container."));
-        self.options.targets.spares(|key| match attributes.lookup(key) {
+        self.options.targets.decide_by_exclusions(|key| match attributes.lookup(key) {
             Lookup::Unknown if !may_be_learnt(key) => Lookup::Absent,
             found => found,
         })
@@ -188,7 +191,7 @@ impl Discovery {
             }
             if let Some(words) = &subject.command_line {
                 let line = String::from_utf8_lossy(words).replace('\0', " ");
-                // The rules see all of it.
+                // The rules match against the whole command line, not the truncated one that is exported.
                 attributes.push(Attribute::text("process.command_line", line.trim_end()), false);
                 attributes.push(
                     Attribute::text("process.command_line", bounded(line.trim_end())),

@@ -1,4 +1,4 @@
-//! The little that is kept of a process's environment.
+//! The few variables that are kept from a process's environment.
 
 use std::ffi::CStr;
 
@@ -18,7 +18,7 @@ pub struct Environment {
 impl Environment {
     /// `block` is `NAME=value` entries, each ending in NUL.
     pub(crate) fn parse(block: &[u8], selection: &Selection) -> Self {
-        // This runs for each new process, which mostly has none of them.
+        // This runs for each new process, and most have none of the wanted variables.
         let (mut rest, mut variables) = (block, Vec::new());
         while !rest.is_empty() {
             let entry = CStr::from_bytes_until_nul(rest).map_or(rest, CStr::to_bytes);
@@ -48,7 +48,7 @@ impl Environment {
     }
 }
 
-/// OpenTelemetry's `key=value,key=value`, percent-encoded. One bad pair spoils the list.
+/// Parses OpenTelemetry's percent-encoded `key=value,key=value`. One bad pair makes the whole list invalid.
 pub fn key_value_list(text: &str) -> Option<Vec<(String, String)>> {
     let decode = |text: &str| Some(percent_decode_str(text.trim()).decode_utf8().ok()?.into_owned());
     let pair = |pair: &str| {

@@ -1,4 +1,5 @@
-//! What outlives one profile or one sampler: the sources' knowledge, and the samples that wait for it.
+//! The state that outlives one profile or one sampler: what Docker and Kubernetes have reported, and the
+//! samples that wait for them.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,7 +15,7 @@ pub struct Held {
     pub profile: Profile,
     /// Each with the time when its cgroups were first sampled.
     pub owners: Vec<(Subject, u64)>,
-    /// An earlier sampler took them.
+    /// Whether the samples were taken by a sampler that a reload has replaced.
     pub is_inherited: bool,
 }
 
@@ -42,19 +43,19 @@ impl Handover {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// For the next sampler, which begins with all that this one's sources know.
+    /// Makes the handover for the next sampler, which starts with everything that this one's sources know.
     pub fn successor(&self) -> Self {
         Self(Arc::new(Mutex::new(State { sources: self.lock().sources.clone(), ..State::default() })))
     }
 
-    /// `start` gets the sources of the sampler before.
+    /// Replaces the sources. `start` is given those of the previous sampler.
     pub(crate) fn renew_sources(&self, start: impl FnOnce(&Sources) -> Sources) -> Sources {
         let sources = &mut self.lock().sources;
         *sources = start(sources);
         sources.clone()
     }
 
-    /// The sampler will leave what it holds at its end, and not drop it.
+    /// Tells the sampler to leave its held samples here when it ends, rather than drop them.
     pub fn mark_replaced(&self) {
         self.lock().is_replaced = true;
     }
@@ -67,7 +68,8 @@ impl Handover {
         self.lock().left = held;
     }
 
-    /// Once the sampler has ended: what it has left, and what it was given too late.
+    /// Call this once the sampler has ended. Returns the samples that it left, and those that reached it too
+    /// late.
     pub fn take_remains(&self) -> Vec<Held> {
         let State { inherited, left, .. } = &mut *self.lock();
         inherited.drain(..).chain(left.drain(..)).collect()
@@ -81,7 +83,8 @@ impl Handover {
         std::mem::take(&mut self.lock().inherited)
     }
 
-    /// Must come before the profile of the interval is handed on, which is the cue to look here.
+    /// Call this before the interval's profile is handed on, since the receiver looks here when that profile
+    /// arrives.
     pub fn release(&self, released: Released) {
         self.lock().released.push(released);
     }
@@ -92,7 +95,7 @@ impl Handover {
     }
 }
 
-/// The same for all, since it is no setting: options are compared by this text.
+/// Options are compared by their debug text. A handover is not a setting, so every one prints the same.
 impl fmt::Debug for Handover {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("Handover")

@@ -52,7 +52,7 @@ impl Health {
         self.lock().up_since.is_some()
     }
 
-    /// For a failure that only the user can mend.
+    /// Reports a failure that only the user can fix.
     pub fn refused(&self, cause: &str, remedy: &str) {
         self.down(cause, false);
         let mut state = self.lock();
@@ -66,13 +66,13 @@ impl Health {
         }
     }
 
-    /// A source that nobody has asked for or needed yet goes down without a word.
+    /// Reports a failure. It is logged only if the source was configured or has been needed.
     pub fn down(&self, cause: &str, is_needed: bool) {
         let mut state = self.lock();
         if !std::mem::replace(&mut state.is_down, true) {
             state.down_since = Some(Instant::now());
         }
-        // The last word in the log must not be that all is well.
+        // If the log last said that the source is back, it must warn again.
         if state.outage.has_told_of_end && state.down_since.is_some_and(|time| time.elapsed() >= STABLE_AFTER)
         {
             (state.outage.has_warned, state.outage.has_told_of_end) = (false, false);
@@ -105,7 +105,7 @@ impl Health {
     }
 }
 
-/// An error with its causes, each said once.
+/// Formats an error with its causes, leaving out any that the text already holds.
 pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string);
     causes.fold(

@@ -2,7 +2,8 @@
 
 use std::sync::LazyLock;
 
-/// A cgroup namespace hides them, but the files that the runtime has mounted give them away.
+/// A cgroup namespace hides their ids, but the paths of the files that the runtime has mounted still hold
+/// them.
 static TRACES: LazyLock<String> = LazyLock::new(|| {
     let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
     let mut traces = read("/proc/self/cgroup").replace('_', "-");

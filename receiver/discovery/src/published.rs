@@ -2,8 +2,8 @@
 
 use crate::selection::bounded;
 
-/// Those that say which service it is. The agent knows the host and the container better, and the
-/// others may hold secrets.
+/// Only the keys that identify the service are kept. The agent knows the host and the container better, and
+/// other keys may hold secrets.
 const KEYS: [&str; 5] = [
     "service.name",
     "service.namespace",
@@ -17,7 +17,8 @@ pub struct Published([Option<Box<str>>; KEYS.len()]);
 
 impl Published {
     pub fn new(attributes: &[(String, String)]) -> Self {
-        // An SDK that was given no name makes up such a one, which says less than a container's does.
+        // An SDK that was given no name makes up one like this, which says less than the container's name
+        // does.
         let says_nothing = |key: &str, value: &str| {
             value.is_empty() || (key == KEYS[0] && value.starts_with("unknown_service"))
         };

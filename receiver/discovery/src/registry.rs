@@ -1,4 +1,5 @@
-//! What a source has told us, kept a while after it is gone and was last looked up: its samples are named later.
+//! The containers or pods that a source has reported. An entry is kept for a while after it has ended and was
+//! last looked up, since its samples are named later.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -7,9 +8,9 @@ use std::time::{Duration, Instant};
 use hashbrown::{HashMap, HashSet};
 use stacktap_memory::Share;
 
-/// Beyond this, the entries that have been gone longest make room.
+/// Beyond this number, the entries that ended longest ago are evicted.
 const MAX_ENTRIES: usize = 16_384;
-/// A usual entry, once in each of the three registries.
+/// The typical size of an entry, counted once for each of the three registries.
 const ENTRY_BYTES: usize = 3 * 512;
 
 pub(crate) trait Value: PartialEq {
@@ -59,7 +60,8 @@ impl<T: Value> Registry<T> {
     pub fn get(&self, id: &str) -> Option<Arc<T>> {
         let mut entries = self.lock();
         let entry = entries.get_mut(id)?;
-        // Its processes may outlive it, and its samples may still be held.
+        // A look-up extends the retention, since its processes may outlive it and its samples may still be
+        // held.
         entry.gone_at = entry.gone_at.map(|_| Instant::now());
         Some(Arc::clone(&entry.value))
     }
@@ -78,7 +80,7 @@ impl<T: Value> Registry<T> {
     pub fn insert(&self, id: &str, value: impl Into<Arc<T>>, is_present: bool) {
         let (value, mut entries) = (value.into(), self.lock());
         let is_full = entries.len() >= self.max_entries;
-        // To save memory is no reason to forget an opt-out.
+        // An opt-out is never forgotten merely to save memory.
         let spare_since = |entry: &Entry<T>| entry.gone_at.filter(|_| is_full || !entry.value.opts_out());
         if !entries.contains_key(id) && (is_full || entries.len() * ENTRY_BYTES > Share::Metadata.bytes()) {
             match entries.values().filter_map(spare_since).min() {
@@ -106,7 +108,7 @@ impl<T: Value> Registry<T> {
         }
     }
 
-    /// After a full listing.
+    /// Marks every entry that a full listing lacks as ended.
     pub fn mark_gone_except(&self, listed: &HashSet<String>) {
         self.mark_gone_if(|id, _| !listed.contains(id));
     }

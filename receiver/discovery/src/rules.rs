@@ -54,7 +54,7 @@ pub struct Targets {
     pub honours_opt_out: bool,
     /// How long a container's samples wait for its names.
     pub metadata_wait: Duration,
-    /// How long a sample waits for what decides whether it may leave at all.
+    /// How long a sample waits for the metadata that decides whether it may be exported at all.
     pub verdict_wait: Duration,
 }
 
@@ -129,7 +129,7 @@ impl Condition {
 }
 
 impl Verdict {
-    /// The verdict of two sets of rules that must both allow.
+    /// Combines the decisions of two sets of rules that must both allow a process.
     pub fn and(self, other: Self) -> Self {
         if self == Self::Included || other == Self::Excluded { other } else { self }
     }
@@ -153,8 +153,8 @@ impl Targets {
         self.include.iter().chain(&self.exclude).flatten().map(|condition| &*condition.key).collect()
     }
 
-    /// By the `exclude` rules alone.
-    pub(crate) fn spares(&self, lookup: impl Fn(&str) -> Lookup) -> Verdict {
+    /// Decides by the `exclude` rules alone.
+    pub(crate) fn decide_by_exclusions(&self, lookup: impl Fn(&str) -> Lookup) -> Verdict {
         match any_matches(&self.exclude, &lookup) {
             Some(Match::Yes) => Verdict::Excluded,
             Some(Match::Maybe) => Verdict::Undecided,
@@ -162,7 +162,7 @@ impl Targets {
         }
     }
 
-    pub(crate) fn judge(&self, lookup: impl Fn(&str) -> Lookup) -> Verdict {
+    pub(crate) fn decide(&self, lookup: impl Fn(&str) -> Lookup) -> Verdict {
         let any = |rules| any_matches(rules, &lookup);
         match (any(&self.include).unwrap_or(Match::Yes), any(&self.exclude).unwrap_or(Match::No)) {
             (Match::No, _) | (_, Match::Yes) => Verdict::Excluded,
@@ -182,14 +182,14 @@ mod tests {
     use super::*;
 
     /// The process is `sshd`, its container's name is not known yet, and it is in no pod.
-    fn judge(include: &[&[(&str, &str)]], exclude: &[&[(&str, &str)]]) -> Verdict {
+    fn decide(include: &[&[(&str, &str)]], exclude: &[&[(&str, &str)]]) -> Verdict {
         let rules = |rules: &[&[(&str, &str)]]| {
             rules
                 .iter()
                 .map(|rule| rule.iter().map(|(key, glob)| Condition::new(key, &[glob]).unwrap()).collect())
                 .collect()
         };
-        Targets { include: rules(include), exclude: rules(exclude), ..Targets::default() }.judge(|key| {
+        Targets { include: rules(include), exclude: rules(exclude), ..Targets::default() }.decide(|key| {
             match key {
                 "process.executable.name" => Lookup::Is("sshd".into()),
                 "container.name" => Lookup::Unknown,
@@ -199,15 +199,15 @@ mod tests {
     }
 
     #[test]
-    fn a_verdict_waits_only_for_what_could_change_it() {
+    fn a_decision_waits_only_for_what_could_change_it() {
         let (yes, maybe, no) =
             (("process.executable.name", "ss?d*"), ("container.name", "web"), ("k8s.pod.name", "*"));
-        assert_eq!(judge(&[], &[]), Verdict::Included);
-        assert_eq!(judge(&[&[maybe], &[yes]], &[&[maybe, no]]), Verdict::Included);
-        assert_eq!(judge(&[&[yes]], &[&[yes]]), Verdict::Excluded);
-        assert_eq!(judge(&[&[maybe]], &[&[yes]]), Verdict::Excluded);
-        assert_eq!(judge(&[&[maybe, no]], &[]), Verdict::Excluded);
-        assert_eq!(judge(&[&[maybe, yes]], &[]), Verdict::Undecided);
-        assert_eq!(judge(&[], &[&[maybe]]), Verdict::Undecided);
+        assert_eq!(decide(&[], &[]), Verdict::Included);
+        assert_eq!(decide(&[&[maybe], &[yes]], &[&[maybe, no]]), Verdict::Included);
+        assert_eq!(decide(&[&[yes]], &[&[yes]]), Verdict::Excluded);
+        assert_eq!(decide(&[&[maybe]], &[&[yes]]), Verdict::Excluded);
+        assert_eq!(decide(&[&[maybe, no]], &[]), Verdict::Excluded);
+        assert_eq!(decide(&[&[maybe, yes]], &[]), Verdict::Undecided);
+        assert_eq!(decide(&[], &[&[maybe]]), Verdict::Undecided);
     }
 }

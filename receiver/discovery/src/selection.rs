@@ -20,11 +20,11 @@ pub(crate) struct Selection {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Pairs {
     list: Box<[(Box<str>, Box<str>)]>,
-    /// Of the selection that kept them.
+    /// The consulted keys of the selection that kept these pairs.
     consulted: Arc<[String]>,
 }
 
-/// Text from a process or an API, as it may be exported.
+/// Cleans and truncates text from a process or an API, so that it can be exported.
 pub(crate) fn bounded(text: impl AsRef<[u8]>) -> Box<str> {
     let bytes = text.as_ref();
     let mut text = clean_text(&bytes[..bytes.len().min(2 * MAX_VALUE_BYTES)]);
@@ -66,12 +66,13 @@ impl Selection {
             }
         }
         consulted.append(&mut exported);
-        // The order must not tell two equal resources apart.
+        // Sorted, so that the order of the input cannot make two equal resources differ.
         consulted.sort();
         Pairs { list: consulted.into(), consulted: Arc::clone(&self.consulted) }
     }
 
-    /// Whether a key that is consulted, and is not among the pairs, is really absent.
+    /// Whether `pairs` were selected with every key that this selection consults. If not, a missing key may
+    /// only have been discarded.
     pub fn has_kept(&self, pairs: &Pairs) -> bool {
         self.consulted.iter().all(|key| pairs.consulted.contains(key))
     }

@@ -1,4 +1,4 @@
-//! Puts a cgroup to Docker and Kubernetes, and works out which of them still owes an answer.
+//! Looks a cgroup up in Docker and Kubernetes, and works out which of them has yet to answer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -52,13 +52,13 @@ pub(crate) struct Answers {
     pub pod: Option<Arc<Pod>>,
     pub pod_container: Option<Arc<PodContainer>>,
     pub awaits_docker: bool,
-    /// It has, or may have, a name that no daemon will tell.
+    /// The container has, or may have, a name that no daemon will report.
     pub is_nameless: bool,
     pub awaits_pod: bool,
     pub awaits_pod_container: bool,
-    /// They date from a configuration that kept other labels or annotations.
+    /// The answers were stored under a configuration that kept other labels or annotations.
     pub is_stale: bool,
-    /// From a source that is not known to be down.
+    /// An answer is missing from a source that is not known to be down.
     pub expects_answer: bool,
     docker_doubt: Option<Doubt>,
     pod_doubt: Option<Doubt>,
@@ -82,7 +82,8 @@ impl Nest<'_> {
         [&self.inner].into_iter().chain(self.outer.iter().map(|(_, answers)| answers))
     }
 
-    /// A source that knows one of the nested containers runs beside that one, and will never know the others.
+    /// A source that knows one of the nested containers runs at that container's level, and will never know
+    /// the others.
     pub fn doubt(&self) -> Option<Doubt> {
         let has_container = self.all().any(|answers| answers.container.is_some());
         let has_pod = self.all().any(|answers| answers.pod.is_some());
@@ -95,7 +96,7 @@ impl Nest<'_> {
 }
 
 impl Sources {
-    /// They begin with all that `earlier` knows.
+    /// The sources start with everything that `earlier` knows.
     pub fn start(options: &Options, registries: &Registries, earlier: &Self) -> Self {
         let keys = options.rule_keys();
         let docker = options.docker.as_ref().map(|docker| {
@@ -126,7 +127,7 @@ impl Sources {
         }
     }
 
-    /// Also prods the source that owes an answer.
+    /// Also asks any source that has yet to answer.
     pub fn answers(&self, membership: &Membership) -> Answers {
         let mut answers = Answers::default();
         self.add_pod(membership, &mut answers);
@@ -161,7 +162,8 @@ impl Sources {
     fn add_container(&self, membership: &Membership, answers: &mut Answers) {
         let (Some(docker), Some(id)) = (&self.docker, &membership.container_id) else { return };
         let is_in_pod = membership.pod_uid.is_some() || answers.pod.is_some();
-        // Until the kubelet reports a container, the node's others tell whose it is.
+        // Until the kubelet reports a container, it is assumed to have the same runtime as the node's other
+        // containers.
         let of_node = self.kubernetes.as_ref().filter(|_| is_in_pod).and_then(|node| node.runtime.get());
         let of_status = answers.pod_container.as_ref().map(|container| &*container.runtime);
         let runtime = membership.runtime.or(of_status);
@@ -176,7 +178,8 @@ impl Sources {
             answers.container = Some(container);
             return;
         }
-        // It is gone, or is another daemon's. One inside a container is expected to be that.
+        // The container has ended, or belongs to another daemon. The latter is expected of a nested
+        // container.
         let should_be_known = engine.is_some() && membership.outer.is_none();
         answers.awaits_docker = finding.is_awaited;
         answers.expects_answer |= finding.expects_answer;
@@ -185,7 +188,7 @@ impl Sources {
         answers.docker_doubt = if finding.is_awaited {
             Some(Doubt::SilentDocker)
         } else {
-            // A daemon beside the agent cannot know the container that both are in.
+            // A daemon that runs in the agent's own container cannot know that container.
             (finding.is_disowned && should_be_known && !is_own(id)).then_some(Doubt::UnknownContainer)
         };
     }

@@ -10,15 +10,16 @@ use stacktap_model::Sample;
 
 #[derive(Clone, Copy)]
 pub struct Budget {
-    /// For each interval, before the transport's compression.
+    /// The bytes allowed in each interval, before the transport's compression.
     pub bytes: usize,
     pub interval: Duration,
-    /// The pipelines that each hand over a profile of the same time.
+    /// The number of pipelines that share the budget. Each submits a profile for the same interval.
     pub users: usize,
 }
 
 impl Budget {
-    /// What a profile may take. One that has left early earns only its part of an interval's bytes.
+    /// Returns how many bytes a profile may take. A profile that ended early earns only its fraction of an
+    /// interval's bytes.
     pub(crate) fn room(self, spent_bytes: &mut usize, duration_nanos: u64) -> usize {
         let own = self.bytes / self.users.max(1);
         let earned = own as u128 * u128::from(duration_nanos) / self.interval.as_nanos().max(1);
@@ -27,8 +28,8 @@ impl Budget {
     }
 }
 
-/// `encode` gives its result and the size of that. Returns the first that fits, and the number of
-/// samples that were left out.
+/// Thins the samples until their encoding fits. `encode` returns its result and that result's size. Returns
+/// the first result that fits, and the number of samples that were left out.
 pub fn fit<T>(
     samples: &[Sample],
     budget_bytes: usize,

@@ -16,7 +16,7 @@ use crate::queue::{Queue, QueueOptions, Request};
 use crate::retry::RetryOptions;
 use crate::sender::{Route, Sender};
 
-/// What the disk queue gets for its last writes and deletions, once sending has ended.
+/// The time that the disk queue gets for its last writes and deletions, once sending has ended.
 const KEEPER_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -29,14 +29,16 @@ pub struct ExporterOptions {
     /// Before compression.
     pub max_request_bytes: usize,
     pub budget: Option<Budget>,
-    /// Requests are held for a random part of this, drawn once, so that a fleet is not in step.
+    /// Requests are delayed by a random fraction of this time, chosen once, so that the agents of a fleet do
+    /// not all send together.
     pub spread: Duration,
 }
 
 impl ExporterOptions {
     pub fn new(backend: Backend) -> Self {
         Self {
-            // These take a request for each service, so one at a time would fall behind a distant server.
+            // These backends need a request for each service, so sending one at a time would be too slow for
+            // a distant server.
             consumers: if matches!(backend, Backend::Pyroscope(_) | Backend::Coroot(_)) { 8 } else { 1 },
             max_request_bytes: backend.default_request_bytes(),
             backend,
@@ -48,7 +50,8 @@ impl ExporterOptions {
     }
 }
 
-/// All of a start or a reload that can fail, done without touching what is running.
+/// The result of every step of a start or a reload that can fail. Making it does not affect a running
+/// exporter.
 pub struct Prepared {
     options: ExporterOptions,
     route: Route,
@@ -57,9 +60,9 @@ pub struct Prepared {
 
 pub struct Exporter {
     options: ExporterOptions,
-    /// From 0 to 1: where in the spread its requests leave.
+    /// The fraction of `spread`, from 0 to 1, by which this exporter delays its requests.
     phase: f64,
-    /// What its profiles have used of the budget, and time has not given back.
+    /// The part of the budget that is used up. It shrinks as time passes.
     spent_bytes: usize,
     /// The start of the last batch, and how many samples of it the pipelines have handed over.
     batch: (u64, u64),
@@ -71,7 +74,8 @@ pub struct Exporter {
 }
 
 impl Prepared {
-    /// Takes over the queue of `running`, the exporter of the same name, if its requests still fit.
+    /// Takes over the queue of `running`, the exporter of the same name, if its queued requests are valid for
+    /// the new backend.
     pub fn new(
         name: &str,
         options: &ExporterOptions,
@@ -118,7 +122,8 @@ impl Exporter {
         }
     }
 
-    /// For what [`Prepared::continues`] this exporter. Waiting requests go to the new destination.
+    /// Applies new options, for which [`Prepared::continues`] must be true. Waiting requests go to the new
+    /// destination.
     pub fn reconfigure(&mut self, Prepared { options, route, .. }: Prepared) {
         self.queue.lock().options = options.queue.clone();
         self.options = options;

@@ -101,7 +101,7 @@ impl RotatingFile {
                 && current.bytes + batch.len() as u64 <= max_bytes
                 && max_age.is_none_or(|age| current.created.elapsed() < age)
         };
-        // Another length means that someone has moved, deleted or cut it.
+        // If the length has changed, someone has moved, deleted or truncated the file.
         let kept = self.current.take().filter(|current| length == Some(current.bytes) && has_room(current));
         let current = match kept {
             Some(current) => current,
@@ -116,7 +116,8 @@ impl RotatingFile {
         Ok(())
     }
 
-    /// An earlier run's file is set aside too, since a kill may have torn its end.
+    /// A file from an earlier run is renamed too, since that run may have been killed in the middle of a
+    /// write.
     fn rotate(&self, length: Option<u64>) -> io::Result<Current> {
         let FileOptions { path, max_backups, max_backup_age, .. } = &self.options;
         let name = path.file_name().unwrap_or_default().to_string_lossy();

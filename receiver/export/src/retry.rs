@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// A server cannot silence the agent for longer than this at a time.
+/// The longest pause that a server can ask for.
 const MAX_SERVER_DELAY: Duration = Duration::from_secs(3600);
 
 /// How often a request is tried again after [`Retry::AFewTimes`].
@@ -42,9 +42,9 @@ pub(crate) struct Failure {
 pub(crate) enum Retry {
     Never,
     WithBackOff,
-    /// With back-off too, but the fault may be in the request itself.
+    /// Retry with back-off, but only a few times, since the request itself may be the cause.
     AFewTimes,
-    /// The server said when.
+    /// Retry after the time that the server asked for.
     After(Duration),
 }
 

@@ -16,7 +16,7 @@ pub struct Route {
     /// One for each request that may be in flight.
     pub destinations: Vec<Destination>,
     pub retry: RetryOptions,
-    /// The server's, if there is one.
+    /// The server's endpoint. `None` for a file.
     pub endpoint: Option<String>,
 }
 
@@ -33,7 +33,7 @@ pub struct Sender {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Outcome {
     Delivered,
-    /// Over, and no reason to slow down.
+    /// The request was dropped for a reason that calls for no pause.
     Dropped,
     BackOff(Instant),
     /// The server asked for a pause.
@@ -46,7 +46,7 @@ impl Sender {
             while let Ok(route) = self.new_routes.try_recv() {
                 self.route = route;
             }
-            // A server in trouble is asked one thing at a time.
+            // After a failure, only one request is sent at a time.
             let width = if self.failures == 0 { self.route.destinations.len() } else { 1 };
             let (attempts, is_closed) = {
                 let (mut state, now) = (self.queue.lock(), Instant::now());
@@ -88,12 +88,12 @@ impl Sender {
     /// it would outlast the shutdown.
     async fn pause(&mut self, until: Instant, is_asked: bool) -> bool {
         self.failures = self.failures.saturating_add(1);
-        let is_cut_short = |deadline: &Option<Instant>| deadline.is_some_and(|end| !is_asked || end < until);
+        let ends_early = |deadline: &Option<Instant>| deadline.is_some_and(|end| !is_asked || end < until);
         loop {
             let route = tokio::select! {
                 () = sleep_until(until) => return true,
                 Some(route) = self.new_routes.recv() => route,
-                _ = self.deadline.wait_for(is_cut_short) => return !is_asked,
+                _ = self.deadline.wait_for(ends_early) => return !is_asked,
             };
             if std::mem::replace(&mut self.route, route).endpoint != self.route.endpoint || !is_asked {
                 self.failures = 0;
@@ -155,7 +155,7 @@ impl Round<'_> {
                 if retry == Retry::Never { DropReason::Rejected } else { DropReason::RetriesExhausted };
             self.settle(attempt, Err(reason));
         } else {
-            // A server that names a time is there, and is worth waiting for even at shutdown.
+            // A server that asks for a pause is alive, so it is worth waiting for even at shutdown.
             let tries_again = !self.is_last || matches!(retry, Retry::After(_));
             let outlook = if tries_again { ", and will try again" } else { "" };
             tracing::warn!("{name}: cannot export{outlook}: {message}");

@@ -18,7 +18,7 @@ struct Part<'a> {
     total: u64,
     /// By function and process: the value of the samples in the function itself.
     hottest: Vec<((&'a str, &'a str), u64)>,
-    cuts: Vec<(&'a str, u64)>,
+    truncations: Vec<(&'a str, u64)>,
 }
 
 impl<'a> Summary<'a> {
@@ -29,7 +29,7 @@ impl<'a> Summary<'a> {
 
 impl<'a> Part<'a> {
     fn of(profile: &'a Profile, index: u32, event: &'a Event) -> Self {
-        let (mut leaves, mut cuts, mut samples, mut total) = (HashMap::new(), HashMap::new(), 0, 0u64);
+        let (mut leaves, mut truncations, mut samples, mut total) = (HashMap::new(), HashMap::new(), 0, 0u64);
         for sample in profile.samples.iter().filter(|sample| sample.event == index) {
             let lines =
                 || profile.lines(sample.stack).filter(|(frame, _)| frame.kind != FrameKind::Truncated);
@@ -48,13 +48,13 @@ impl<'a> Part<'a> {
             // One sample stands for all the ticks that a process has lost in a second.
             let count = if is_cpu { sample.value } else { 1 };
             if let Some(marker) = profile.truncation(sample.stack) {
-                *cuts.entry(&*marker.function.name).or_default() += count;
+                *truncations.entry(&*marker.function.name).or_default() += count;
             }
             (samples, total) = (samples + 1, total.saturating_add(sample.value));
         }
         let mut hottest = most_first(leaves);
         hottest.truncate(HOTTEST_COUNT);
-        Self { event, samples, total, hottest, cuts: most_first(cuts) }
+        Self { event, samples, total, hottest, truncations: most_first(truncations) }
     }
 }
 
@@ -85,10 +85,11 @@ impl fmt::Display for Part<'_> {
         let percent = |value: u64| 100.0 * value as f64 / self.total as f64;
         // Rounded down, so that 100% means all.
         let all = if matches!(self.event.measure, Measure::Ticks { .. }) { self.total } else { self.samples };
-        let whole =
-            ((all - self.cuts.iter().map(|(_, count)| count).sum::<u64>()) * 1000 / all.max(1)) as f64 / 10.0;
+        let whole = ((all - self.truncations.iter().map(|(_, count)| count).sum::<u64>()) * 1000 / all.max(1))
+            as f64
+            / 10.0;
         write!(out, "{} samples, {total}, {whole:.1}% whole stacks", self.samples)?;
-        for (marker, count) in &self.cuts {
+        for (marker, count) in &self.truncations {
             write!(out, "\n  {count} {marker}")?;
         }
         write!(out, "\n    self  {:<15}  function", "process")?;

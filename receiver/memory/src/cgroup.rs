@@ -7,14 +7,15 @@ use std::sync::LazyLock;
 use crate::MIB;
 
 const LIMIT_FILES: [&str; 3] = ["memory.max", "memory.high", "memory.limit_in_bytes"];
-/// Version 1 has no word for "none", only a huge number.
+/// cgroup v1 reports "no limit" as a huge number.
 const UNLIMITED: usize = 1 << 60;
-/// A shell, an init or a pod's pause process takes less, and needs no part of the limit.
+/// Other processes that use less than this, such as a shell, an init or a pod's pause process, do not make a
+/// cgroup count as shared.
 const NEGLIGIBLE_BYTES: usize = 8 * MIB;
-/// A tree of more cgroups is not one process's.
+/// A tree with more cgroups than this is assumed to be shared.
 const MAX_FOLDERS: usize = 64;
 
-/// From its own upwards, as far as they can be seen.
+/// The folders of this process's cgroup and of its ancestors, as far as they are visible.
 static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
     folders(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo"))

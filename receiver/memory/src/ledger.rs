@@ -1,4 +1,4 @@
-//! The limit, what is spent of it whatever the caches do, and the room that this leaves them.
+//! Tracks the memory limit, the fixed costs that count against it, and the room that is left for caches.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -21,7 +21,7 @@ static ROOM: AtomicUsize = AtomicUsize::new(usize::MAX);
 static LEDGER: Mutex<Ledger> = Mutex::new(Ledger { limits: Vec::new(), kernel_bytes: 0, halvings: 0 });
 
 struct Ledger {
-    /// Each with what it comes to at present. During a reload there are two.
+    /// Each limit with its present value in bytes. During a reload there are two.
     limits: Vec<(Allowance, Option<usize>)>,
     kernel_bytes: usize,
     halvings: u32,
@@ -42,7 +42,8 @@ fn with_ledger<T>(change: impl FnOnce(&mut Ledger) -> T) -> T {
     result
 }
 
-/// The rest is for what nobody counts: page tables, socket buffers, holes in the heap.
+/// The most that the agent plans to use. The rest is for what it cannot count: page tables, socket buffers
+/// and heap fragmentation.
 fn high_mark(limit: usize) -> usize {
     limit / 8 * 7
 }
@@ -63,12 +64,12 @@ pub fn used_bytes() -> usize {
     cgroup::anonymous_bytes(&text[..length]) + CODE_BYTES + with_ledger(|ledger| ledger.kernel_bytes)
 }
 
-/// What can be taken for a moment, at the cost of the executable's pages.
+/// The memory that can be taken for a moment, if the kernel drops the executable's pages for it.
 pub fn free_bytes() -> usize {
     limit().map_or(usize::MAX, |limit| (limit + CODE_BYTES / 2).saturating_sub(used_bytes()))
 }
 
-/// In force until it is dropped. Of several, the least holds.
+/// A limit that is in force until it is dropped. If there are several, the lowest applies.
 pub struct Limit(Allowance);
 
 impl Limit {
@@ -90,7 +91,8 @@ fn announce(bytes: usize) {
     }
 }
 
-/// A cgroup can be resized, and joined by other processes. Returns whether the limit has fallen.
+/// Reads the limits again, since a cgroup can be resized or joined by other processes. Returns whether the
+/// limit has fallen.
 fn review_limits() -> bool {
     let before = limit();
     for (allowance, _) in with_ledger(|ledger| ledger.limits.clone()) {

@@ -1,4 +1,4 @@
-//! Who gets how much, and what is lost when that is not enough.
+//! The part of the memory limit that each cache gets, and what is lost when that is not enough.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -60,12 +60,12 @@ impl Share {
         &ACCOUNTS[self as usize]
     }
 
-    /// What it may hold at the moment. Without a limit, more than any machine has.
+    /// The bytes that the share may hold at the moment. Without a limit, this is more than any machine has.
     pub fn bytes(self) -> usize {
         ledger::room() / 100 * self.percent()
     }
 
-    /// If so, the caller must shed something: that is counted and logged here.
+    /// If this returns true, the caller must free something. The event is counted and logged here.
     pub fn is_exceeded_by(self, bytes: usize) -> bool {
         let is_exceeded = bytes > self.bytes();
         if is_exceeded {
@@ -74,10 +74,10 @@ impl Share {
         is_exceeded
     }
 
-    /// For a cache that has gone by [`Self::bytes`], and has given something up for it.
+    /// Counts and logs that a cache has dropped something to stay within [`Self::bytes`].
     #[cold]
     pub fn note_shedding(self) {
-        // Ever more rarely, since a tight limit is met all the time.
+        // The log line comes at growing intervals, since a tight limit is reached all the time.
         let count = self.account().sheddings.fetch_add(1, Relaxed) + 1;
         if count == 16u64.pow(count.ilog(16)) {
             let (name, kibibytes) = (self.name(), self.bytes() >> 10);
@@ -89,7 +89,8 @@ impl Share {
         self.account().sheddings.load(Relaxed)
     }
 
-    /// For memory with many owners, which together may hold `max_bytes`, or the share if that is less.
+    /// Reserves bytes for one of many owners. Together they may hold `max_bytes`, or the share if that is
+    /// less.
     pub fn lease(self, bytes: usize, max_bytes: usize) -> Option<Lease> {
         let add = |leased: usize| {
             leased.checked_add(bytes).filter(|&total| total <= max_bytes && !self.is_exceeded_by(total))
@@ -98,14 +99,14 @@ impl Share {
         Some(Lease { share: self, bytes })
     }
 
-    /// For one of several caches, none of which may starve the others.
+    /// Gives one of several caches an equal part of the share, so that none can starve the others.
     pub fn portion(self) -> Portion {
         self.account().portions.fetch_add(1, Relaxed);
         Portion(self)
     }
 }
 
-/// Bytes of a share, which dropping gives back.
+/// Reserved bytes of a share. Dropping the lease releases them.
 pub struct Lease {
     share: Share,
     bytes: usize,

@@ -39,7 +39,7 @@ impl Profile {
         frames.flat_map(|frame| frame.lines.iter().map(move |line| (frame, line)))
     }
 
-    /// The marker at the root of a stack that was cut short.
+    /// The marker at the root of a stack that was truncated.
     pub fn truncation(&self, stack: u32) -> Option<&Line> {
         self.lines(stack)
             .next_back()

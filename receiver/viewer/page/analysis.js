@@ -7,7 +7,7 @@
  * @typedef {{query: Query, sum: number, count: number, unit: string}} Side
  */
 
-/** A tree, weighed for the samples that are shown and, in a comparison, for the baseline's. */
+/** A tree with the totals of the samples that are shown and, in a comparison, those of the baseline. */
 class Graph {
   /** @type {{search: string, covered: Float64Array} | undefined} */
   #search;

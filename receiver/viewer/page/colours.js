@@ -19,7 +19,7 @@ const KINDS = [
 ];
 const PROCESS = 0;
 const NATIVE = 1;
-/** Not in a pack. Another tool's frame may be of any language, and only its file of code shows that it is native. */
+/** Never stored. It is shown for a native frame without a binary, which in another tool's file may be of any language. */
 const OTHER = KINDS.length - 1;
 
 /**

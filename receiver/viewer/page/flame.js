@@ -88,7 +88,7 @@ class Flame {
   #colour({ graph, search }, node) {
     const index = graph.tree.func[node];
     if (node < 0 || (search && !search.matches[index])) return mutedColour();
-    // A floor under the scale keeps two like profiles from showing their noise in full colour.
+    // The scale has a minimum, so that the noise between two similar profiles is not drawn in full colour.
     if (graph.isComparison) return changeColour(graph.change(node) / Math.max(this.#largestChange, 0.05));
     const { kind, hash } = graph.tree.functions[index];
     return kindColour(kind, hash);
@@ -188,7 +188,7 @@ class Flame {
 }
 
 /**
- * Cuts a text to a width.
+ * Truncates a text to a width.
  * @param {CanvasRenderingContext2D} context
  * @param {string} text
  * @param {number} width
@@ -196,9 +196,9 @@ class Flame {
 function fitText(context, text, width) {
   // No letter is narrower than two pixels.
   for (let length = Math.min(text.length, Math.floor(width / 2)); length > 0;) {
-    const cut = length < text.length ? `${text.slice(0, length)}…` : text,
-      measured = context.measureText(cut).width;
-    if (measured <= width) return cut;
+    const shown = length < text.length ? `${text.slice(0, length)}…` : text,
+      measured = context.measureText(shown).width;
+    if (measured <= width) return shown;
     length = Math.min(length - 1, Math.floor((length * width) / measured));
   }
   return "";

@@ -24,7 +24,7 @@ class LiveSource {
   #failure = "";
   /** The number of the next profile to fetch. */
   #next = 0;
-  /** Packs that have left, but whose nodes are still in the tree. */
+  /** Packs that have left the window, but whose nodes are still in the tree. */
   #departed = 0;
   /** @type {WeakMap<Pack, number>} */
   #numbers = new WeakMap();

@@ -1,4 +1,4 @@
-// What a frame is, beside the pointer.
+// The tooltip that describes the frame under the pointer.
 
 const TOOLTIP_LINES = 3;
 const TOOLTIP_LETTERS = 600;
@@ -13,7 +13,7 @@ const tooltip = {
     const clipped = name.length > TOOLTIP_LETTERS ? `${name.slice(0, TOOLTIP_LETTERS)}…` : name;
     const origin = node ? [KINDS[kind].label, baseName(module)].filter(Boolean).join(" · ") : "";
     const { func, outermost } = whole.tree;
-    // A node of the callers or the callees stands for many of the whole graph's.
+    // A node in the graph of callers or callees stands for many nodes of the whole graph.
     const lines = whole
       .lines(
         graph === whole

@@ -119,7 +119,7 @@ class Tree {
     return 0;
   }
 
-  /** 1 for each node whose function is not also among its ancestors. Recursion counts once by this. */
+  /** 1 for each node whose function is not also among its ancestors. This makes recursion count once. */
   get outermost() {
     if (this.#outermost.length === this.size) return this.#outermost;
     const { parent, func, child, sibling } = this;

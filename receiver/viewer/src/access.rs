@@ -1,5 +1,5 @@
-//! Who may see the profiles: a client that has the token, and that asked for this server by one of
-//! its own names. A page of another site, whose name was rebound to this address, does not.
+//! Who may see the profiles: a client that has the token, and that asked for this server by one of its own
+//! names. The second check stops DNS rebinding attacks from other sites.
 
 use std::net::IpAddr;
 
@@ -9,7 +9,7 @@ use http::{Request, StatusCode};
 use sha2::{Digest, Sha256};
 
 pub struct Access {
-    /// Digests are compared, so the time that it takes says nothing of the token.
+    /// Digests are compared rather than tokens, so the time of a comparison reveals nothing about the token.
     token_digest: Vec<u8>,
     hosts: Vec<String>,
 }
@@ -55,7 +55,7 @@ impl Access {
         }
     }
 
-    /// Any port will do: a tunnel has its own.
+    /// Any port is accepted, since a tunnel has a port of its own.
     fn is_ours(&self, authority: &Authority, local: IpAddr) -> bool {
         let name = authority.host().trim_matches(['[', ']']);
         let is_own_address = |address: IpAddr| address.is_loopback() || address == local.to_canonical();

@@ -35,8 +35,8 @@ impl LiveViewer {
         Self::serve(options, Window::new(options.window_bytes, options.retention), None)
     }
 
-    /// One to replace this one. It has the same profiles, and the same port and random token unless
-    /// `options` say otherwise.
+    /// Makes the viewer that replaces this one on a reload. It has the same profiles, and the same port and
+    /// random token unless `options` say otherwise.
     pub fn successor(&self, options: &LiveOptions) -> Result<Self, StartError> {
         let window = self.window.lock().with_limits(options.window_bytes, options.retention);
         Self::serve(options, window, Some(&self.server))
@@ -52,7 +52,8 @@ impl LiveViewer {
         self.server.url()
     }
 
-    /// Packs the profile into the window, and waits for no client. False if it is larger than the window.
+    /// Packs the profile into the window, without waiting for any client. Returns false if it is larger than
+    /// the window.
     pub fn submit(&self, profile: &Profile) -> bool {
         let pack = pack(profile, "", &[]);
         let fits = self.window.lock().push(&pack, Instant::now());

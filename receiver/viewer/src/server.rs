@@ -132,10 +132,10 @@ fn listen(endpoint: Option<&str>) -> io::Result<TcpListener> {
 async fn accept(listener: Arc<TcpListener>, site: Arc<Site>) {
     let mut connections = VecDeque::<Task>::new();
     loop {
-        // An error is the client's, or a lack of descriptors that will pass.
+        // An error here is either the client's fault or a temporary lack of file descriptors.
         if let Ok((stream, _)) = listener.accept().await {
             connections.retain(|connection| !connection.0.is_finished());
-            // The oldest gives way, so that idle connections cannot shut others out.
+            // The oldest connection is closed, so that idle connections cannot shut others out.
             if connections.len() == MAX_CONNECTIONS {
                 connections.pop_front();
             }

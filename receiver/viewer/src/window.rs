@@ -1,4 +1,4 @@
-//! The most recent profiles, packed, within a number of bytes and an age.
+//! The most recent packed profiles, bounded by total size and by age.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -49,7 +49,7 @@ pub struct Answer {
 
 impl Window {
     pub fn new(max_bytes: usize, max_age: Duration) -> Self {
-        // Above every number of an earlier run, so that a page that stayed open carries on.
+        // The numbers start above those of any earlier run, so that a page that stayed open carries on.
         let oldest = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         Self {
             entries: VecDeque::new(),

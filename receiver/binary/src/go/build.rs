@@ -25,7 +25,7 @@ impl Executable {
         Some(self.go.as_ref()?.code.clone())
     }
 
-    /// Whether the linker has kept a function whose name ends so.
+    /// Whether the linker has kept a function whose name ends with `name`.
     pub fn has_go_function(&self, name: &str) -> bool {
         let Some(go) = &self.go else { return false };
         let needle = format!("{name}\0");

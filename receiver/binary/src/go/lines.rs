@@ -93,7 +93,7 @@ impl<'a> GoLines<'a> {
             let (name, call_site) =
                 (data.u32(call)?, function.code.start.wrapping_add(data.u32(call + 4)?.into()));
             let line = if layout == Layout::Go118 { 0 } else { data.u32(call + 8)? };
-            // A later Go may move the tree; what is found must look like one.
+            // A later Go may store the tree elsewhere, so the entry is checked for plausibility.
             if !function.code.contains(&call_site)
                 || (name > 0 && self.reader.names.bytes(u64::from(name) - 1, 1)? != [0])
             {

@@ -52,7 +52,7 @@ impl GoTable {
         let module = find_module(elf, address, address.wrapping_add(word(NAMES)?))?;
         let module_pointer =
             |index: u64| module.map(|module| pointer_at(elf, module + index * 8)).transpose();
-        // From Go 1.26 the header no longer has it.
+        // From Go 1.26 the header no longer holds the start of the code.
         let text = match module_pointer(MODULE_TEXT)? {
             Some(text) => text,
             None => pointer_at(elf, address + TEXT_START * 8)?,

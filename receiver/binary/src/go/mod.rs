@@ -143,7 +143,7 @@ impl<'a> GoReader<'a> {
         Ok(())
     }
 
-    /// `None` where the table is silent, or says -1.
+    /// `None` where the table has no entry for the address, or has -1.
     fn value_at(&mut self, function: &Function, table: u32, address: u64) -> Result<Option<u32>> {
         let mut found = None;
         self.walk(function, table, |code, value| {

@@ -33,7 +33,8 @@ impl GoTable {
             if steps > MAX_STEPS_PER_RANGE {
                 return Err(Error::TooLarge("Go line table"));
             }
-            // The padding after a function is no gap.
+            // The padding after a function takes its last rule, so that it does not count as undescribed
+            // code.
             if let Some((last, _)) = sizes.last_mut() {
                 last.end = function.code.end;
                 describe_function(&mut reader, &function, sizes, spans)?;

@@ -1,7 +1,7 @@
 //! Symbol tables and DWARF, under one byte budget.
 //!
-//! A build id is whatever a file says it is. So an entry is known by a digest of the bytes that it was
-//! made from: copies of a file share it, and no other file can stand in for them.
+//! A file can claim any build id. An entry's key is therefore a digest of the bytes that it was built from,
+//! so copies of a file share an entry and no other file can impersonate them.
 
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
@@ -17,9 +17,9 @@ use crate::executable::Executable;
 use crate::identity::{Digest, digest};
 
 const TIME_TO_IDLE: Duration = Duration::from_secs(90);
-/// What was built while memory was short is built again after this.
+/// An entry that was built while memory was short is built again after this time.
 pub(super) const RETRY_DELAY: Duration = Duration::from_secs(300);
-/// The least that an entry weighs.
+/// The smallest size that an entry counts as.
 const MIN_WEIGHT: usize = 1 << 10;
 
 #[derive(Clone, Copy, Hash)]
@@ -63,7 +63,7 @@ fn sheddings() -> u64 {
 }
 
 pub(super) struct Cache {
-    /// Each with the time at which it lapses.
+    /// Each entry with the time at which it expires.
     entries: moka::sync::Cache<Digest, (Entry, Option<Instant>)>,
     budget_bytes: u64,
     pub tables_built: u64,
@@ -100,7 +100,8 @@ impl Cache {
         }
         let (before, raw) = (sheddings(), read()?);
         let key = digest(&(part, &executable.build_ids().gnu, &raw));
-        // What was read while the file was being written is nobody's.
+        // If the file was written to during the read, the bytes belong to no version of it, so their key is
+        // not remembered.
         *known = executable.is_unchanged().then_some((origin, key));
         if let Some(entry) = self.get(&key) {
             return Ok((entry, false));
@@ -155,11 +156,12 @@ impl Cache {
         Ok(dwarf)
     }
 
-    /// moka has no thread of its own.
+    /// moka has no background thread, so eviction must be run from here.
     pub fn evict(&self) {
         self.entries.run_pending_tasks();
-        // Its capacity cannot follow the share. Each batch goes through all its files, and for that
-        // order any victim is better than the oldest.
+        // moka's capacity cannot change with the memory share, so the excess is evicted here. Each batch
+        // visits all its files in turn, and with that pattern evicting any entry is better than evicting the
+        // oldest.
         let mut bytes = self.size_bytes() as usize;
         if Share::Symbols.is_exceeded_by(bytes) {
             for (key, (entry, _)) in &self.entries {

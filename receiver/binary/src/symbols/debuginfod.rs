@@ -12,7 +12,7 @@ use crate::debug_file;
 use crate::elf::Elf;
 use crate::io::OpenFile;
 
-/// How long a build id is left alone after the servers were asked for it.
+/// The shortest time between two requests for one build id.
 const RETRY_AFTER: Duration = Duration::from_secs(600);
 const MAX_QUEUED: usize = 256;
 const MAX_REMEMBERED: u64 = 4096;
@@ -43,7 +43,7 @@ impl Debuginfod {
             )
         })?;
         let (requests, queue) = mpsc::sync_channel::<String>(MAX_QUEUED);
-        // It fails only if one is installed already.
+        // This fails only if a provider is installed already.
         #[allow(deprecated, reason = "ring is what tonic and kube use here, and two providers conflict")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();

@@ -25,7 +25,7 @@ impl Write for Bounded {
 }
 
 impl Demangle {
-    /// The function that a symbol stands for, and the language that its mangling gives away.
+    /// Returns the function that a symbol stands for, and the language that its mangling shows.
     pub(super) fn function(self, symbol: &[u8], suffix: &str) -> (Function, FrameKind) {
         let symbol = clean_text(symbol);
         let rust = as_rust(&symbol);

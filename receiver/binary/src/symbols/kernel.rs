@@ -11,7 +11,8 @@ use stacktap_model::{BuildIds, Frame, FrameKind, Line, Mapping, clean_text};
 use super::Demangle;
 use crate::identity;
 
-/// Names are stored as their difference from the one before, starting anew this often.
+/// Each name is stored as its difference from the one before. Every block of this many starts with a whole
+/// name.
 const NAMES_PER_BLOCK: usize = 32;
 
 pub struct KernelSymbols {
@@ -111,7 +112,7 @@ impl KernelSymbols {
                 Some((address, name, owner)) if modules.iter().any(|(module, _)| module == owner) => {
                     module_symbols.entry(owner.into()).or_default().push((address, name.into()));
                 }
-                // Generated code, whose size this file does not give.
+                // This is generated code, whose size `/proc/kallsyms` does not give.
                 Some(_) => {}
             }
             line.clear();
@@ -183,7 +184,7 @@ impl ImageBuilder {
         let is_system_call = name.starts_with(b"__x64_sys_") || name.starts_with(b"__arm64_sys_");
         match &mut self.pending {
             _ if self.end.is_some() => {}
-            // What follows is start-up code, freed long ago.
+            // The symbols after this one are of start-up code, which the kernel has freed.
             _ if name == b"_etext" => self.end = Some(address),
             Some((pending, _)) if address < *pending => {}
             Some((pending, alias)) if address == *pending => {

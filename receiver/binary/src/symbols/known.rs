@@ -1,4 +1,4 @@
-//! The names that have been found in one file. They need the file no more.
+//! The names that have been found in one file. They can be used after the file is closed.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,7 +21,7 @@ pub(super) struct Enclosing {
 pub(super) struct KnownNames {
     /// By their first address.
     functions: BTreeMap<u64, (Enclosing, bool)>,
-    /// For the addresses of which DWARF or Go's table says more.
+    /// The lines of each address for which DWARF or Go's table has more than the function's name.
     lines: HashMap<u64, (Lines, bool)>,
     pub size_bytes: usize,
 }
@@ -42,7 +42,8 @@ fn function_bytes(function: &Function) -> usize {
     size_of::<Function>() + function.name.len() + function.system_name.len() + function.file.len()
 }
 
-/// A function that many lines share is charged to the first few.
+/// Estimates the size of the lines. A function that many lines share is charged only to the first few of
+/// them.
 fn lines_bytes(lines: &Lines) -> usize {
     let own = |line: &Line| function_bytes(&line.function) / Arc::strong_count(&line.function).div_ceil(2);
     2 * size_of::<Lines>() + lines.iter().map(|line| size_of::<Line>() + own(line)).sum::<usize>()
@@ -54,7 +55,7 @@ impl KnownNames {
         function.code.contains(&address).then_some(function)
     }
 
-    /// An address in each function, and each that has lines, in order.
+    /// Returns, in order, one address in each known function and every address that has lines.
     pub fn addresses(&self) -> Vec<u64> {
         let mut addresses: Vec<_> = self.functions.keys().chain(self.lines.keys()).copied().collect();
         addresses.sort_unstable();
@@ -81,7 +82,7 @@ impl KnownNames {
         self.lines.extend(other.lines);
     }
 
-    /// The best that is known of an address.
+    /// Makes a frame with the most detailed names that are known for the address.
     pub fn frame(&mut self, address: u64, mapping: &Arc<Mapping>) -> Frame {
         let last = self.functions.range_mut(..=address).next_back().map(|(_, entry)| entry);
         let (kind, function) = match last.filter(|(function, _)| function.code.contains(&address)) {
@@ -103,7 +104,7 @@ impl KnownNames {
         }
     }
 
-    /// Keeps what frames have been made of since the last sweep. Returns whether that is anything.
+    /// Keeps only the entries that were used for a frame since the last sweep. Returns whether any are left.
     pub fn sweep(&mut self) -> bool {
         self.functions.retain(|_, (_, is_used)| std::mem::take(is_used));
         self.lines.retain(|_, (_, is_used)| std::mem::take(is_used));

@@ -60,7 +60,7 @@ impl Lookup<'_> {
     fn enclosing(&mut self, address: u64) -> Result<Enclosing> {
         let found = self.symbols.as_mut().map(|symbols| symbols.find(address));
         let found = self.tolerate(found)?.filter(|found| {
-            // The next function that the unwind tables know ends a symbol that has no size.
+            // A symbol that has no size ends where the unwind tables say that the next function starts.
             let last_start = |bounds: &mut Functions<'_>| bounds.last_start(address);
             !found.is_guessed
                 || (self.is_readable && self.bounds.as_mut().and_then(last_start) <= Some(found.code.start))
@@ -77,7 +77,7 @@ impl Lookup<'_> {
     fn source_lines(&mut self, dwarf: &Dwarf, address: u64, enclosing: &Enclosing) -> Result<Option<Lines>> {
         let mut found = Vec::new();
         dwarf.lines(address, |line| found.push(((line.symbol.to_vec(), line.file.to_vec()), line.number)))?;
-        // The symbol table has the public name, and the same one as without DWARF.
+        // The symbol table's name is preferred: it is the public one, and the same as when DWARF is off.
         if let Some(((outermost, _), _)) = found.last_mut().filter(|_| enclosing.has_symbol) {
             let Function { name, system_name, .. } = &*enclosing.function;
             *outermost = if system_name.is_empty() { name } else { system_name }.as_bytes().into();

@@ -1,4 +1,4 @@
-//! Symbols for the stubs through which a file calls other files. No table has them.
+//! Symbols for the PLT stubs through which a file calls other files. No symbol table lists them.
 
 use std::ops::Range;
 
@@ -21,7 +21,7 @@ const MAX_RELOCATION_BYTES: u64 = 256 << 20;
 pub(super) struct Stubs {
     sections: Vec<Symbol>,
     imported: Vec<Symbol>,
-    /// Each with the place of the code that chooses its function.
+    /// The stubs of indirect functions, each with the offset of its resolver.
     indirect: Vec<(Symbol, u32)>,
 }
 
@@ -31,7 +31,7 @@ pub(super) fn read(elf: &Elf, code: &Range<u64>) -> Result<Stubs> {
         if code.contains(&section.addresses.start) && section.addresses.end <= code.end {
             let start = (section.addresses.start - code.start) as u32;
             let bytes = elf.load_section(section, MAX_PLT_BYTES)?;
-            // A stub may be 6 bytes, and is tracked with ten times that.
+            // A stub may be as short as 6 bytes, and the entries that track it take ten times that.
             allowances.push(Allowance::of(bytes.len() as u64 * 10, "table of stubs")?);
             let find = if IS_ARM64 { find_arm64_jumps } else { find_jumps };
             find(&bytes, section.addresses.start, &mut |slot, stub| {

@@ -16,7 +16,7 @@ const STATIC_PROBE_NOTE: u32 = 3;
 pub struct FunctionEntry<'a> {
     pub symbol: &'a [u8],
     pub file_offset: u64,
-    /// The symbol is code that runs once, to choose the function.
+    /// The symbol is an indirect function's resolver, which runs once to choose the real function.
     pub is_indirect: bool,
 }
 

@@ -21,10 +21,11 @@ use crate::error::{Error, Result};
 use crate::executable::{Executable, FileId};
 use crate::go::{GoFunctions, GoLines};
 
-/// For all files. Each name may be 8 KiB, twice.
+/// The bound on the names of all files together. A function may take 8 KiB for its name, and as much for its
+/// mangled name.
 const MAX_NAME_BYTES: usize = 256 << 20;
-/// A file that was written this lately may be written again the moment that its process ends, before
-/// the last samples are read. So its string tables are copied to memory, up to this size.
+/// A file that was written this recently may be rewritten as soon as its process ends, before the last
+/// samples are read. Its string tables are therefore copied to memory, up to this size.
 const FRESH_TIME: Duration = Duration::from_secs(600);
 const MAX_COPIED_STRING_BYTES: u64 = 256 << 10;
 
@@ -54,7 +55,7 @@ struct FileNames {
     strings: Option<Strings>,
     go_functions: GoFunctions,
     source_functions: SourceFunctions,
-    /// What could not be named for lack of memory is tried again when the entry lapses.
+    /// Addresses that could not be named for lack of memory are tried again when this entry expires.
     since: Instant,
 }
 
@@ -123,7 +124,8 @@ impl Symbolizer {
         addresses.iter().map(|&address| known.frame(address, executable.mapping())).collect()
     }
 
-    /// Gives a stripped file the symbols of another that is the same but for them. Both must be open.
+    /// Gives a stripped file the symbols of a copy that is identical apart from its symbols. Both must be
+    /// open.
     pub fn lend(&mut self, lender: &Executable, stripped: &Executable) {
         let wants_dwarf = self.wants_dwarf && lender.supplement().is_none();
         let is_wanted =
@@ -176,8 +178,8 @@ impl Symbolizer {
             return Ok(());
         }
 
-        // What is in the file once it has changed says nothing of the code that was sampled. From then
-        // on reads fail, and only the tables in memory answer.
+        // Once the file has changed, its content says nothing about the code that was sampled. From then on
+        // reads fail, and only the tables in memory give names.
         let is_readable = executable.is_unchanged();
         // A Go program has no need of a symbol table, unless its C code was sampled.
         let is_all_go = new.iter().all(|&address| is_go(address));
@@ -232,7 +234,7 @@ impl Symbolizer {
             is_in_use
         });
         self.name_bytes = self.files.values().map(FileNames::size_bytes).sum();
-        // The next batch must find room for its own.
+        // The next batch needs room for its own names.
         if self.name_bytes > MAX_NAME_BYTES.min(Share::Names.bytes()) / 4 {
             (self.files, self.name_bytes) = Default::default();
         }

@@ -25,7 +25,7 @@ const MAX_UNSIZED_BYTES: u32 = 4096;
 const MAX_ALIASES: usize = 8;
 
 pub(super) struct SymbolTable {
-    /// What symbols count from.
+    /// The address that the symbols' offsets count from.
     base: u64,
     /// The first list that knows an address names it.
     lists: Vec<SymbolList>,
@@ -128,7 +128,7 @@ impl RawSymbols {
         })
     }
 
-    /// `executable` only takes the blame for damage.
+    /// `executable` is only used to report damage.
     pub fn into_table(self, executable: &Executable) -> SymbolTable {
         let mini = self.packed.map(|packed| mini_debug_info(packed, &self.code)).transpose();
         let sources = [
@@ -136,7 +136,7 @@ impl RawSymbols {
             self.own.map(|symbols| (symbols, Names::Own)),
             self.of_debug_file.map(|symbols| (symbols, Names::OfDebugFile)),
             executable.tolerate(mini).ok().flatten().flatten().flatten(),
-            // A `.symtab` may have been thinned, so the exported symbols back it up.
+            // A `.symtab` may have been partly stripped, so the exported symbols are the fallback.
             self.exported.map(|symbols| (symbols, Names::Exported)),
         ];
         let mut lists = Vec::new();
@@ -203,7 +203,7 @@ impl SymbolList {
         Self { symbols: symbols.into(), names, suffix: "" }
     }
 
-    /// Keeps the symbols that `other` has no word on.
+    /// Keeps only the symbols that `other` does not cover.
     fn without(mut self, other: Option<&Self>) -> Self {
         let is_new = |symbol: &Symbol| {
             other.is_none_or(|other| other.aliases(symbol.start).iter().all(Symbol::is_guessed))
@@ -250,7 +250,7 @@ fn settle_sizes(symbols: &mut Vec<Symbol>, may_guess: bool) {
 fn mini_debug_info(packed: Vec<u8>, code: &Range<u64>) -> Result<Option<(Vec<Symbol>, Names)>> {
     let packed = std::io::Cursor::new(packed);
     let decoder = XzDecoder::in_heap_with_alloc_dict_size(4096, MAX_MINI_DEBUG_BYTES as usize);
-    // The decoder's dictionary fills up beside the image.
+    // The limit allows for the decoder's dictionary, which grows along with the decompressed image.
     let (mut image, limit) = (Vec::new(), MAX_MINI_DEBUG_BYTES.min(Share::Symbols.bytes() as u64 / 2));
     XzReader::new_with_buffer_size_and_decoder(packed, NonZeroUsize::MIN.saturating_add(8191), decoder)
         .take(limit + 1)

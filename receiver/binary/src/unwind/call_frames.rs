@@ -36,7 +36,8 @@ struct FrameSection {
     address: Option<u64>,
 }
 
-/// Reads entries. gimli wants a whole section, so each FDE is put in one of its own, after its CIE.
+/// Reads single entries. gimli needs a whole section, so each FDE is copied into a small section of its own,
+/// after its CIE.
 pub(crate) struct EntryReader<'a> {
     section: &'a FrameSection,
     reader: Reader<'a>,

@@ -17,7 +17,8 @@ pub(super) type Slice<'a> = EndianSlice<'a, LittleEndian>;
 type Operations<'a> = SmallVec<[Operation<Slice<'a>>; 10]>;
 pub(super) type Context = UnwindContext<usize, Storage>;
 
-/// gimli copies whole rows for each entry, and its own have room for 192 registers.
+/// Smaller storage for gimli, which copies whole rows for each entry. Its default rows have room for 192
+/// registers.
 pub(super) struct Storage;
 
 impl UnwindContextStorage<usize> for Storage {
@@ -56,8 +57,8 @@ pub(super) fn describe_entry<'a, S: UnwindSection<Slice<'a>>>(
     Ok(())
 }
 
-/// On arm64, glibc's trampoline for lazy binding leaves the two words that the PLT has pushed out of
-/// its CFA. It is known by a return address that lies above its frame.
+/// On arm64, glibc's trampoline for lazy binding does not count the two words that the PLT has pushed in its
+/// CFA. It is recognised by a return address that lies above its frame.
 fn count_what_the_plt_pushed(rows: &mut [(Range<u64>, Rule)]) {
     const PUSHED: i16 = 16;
     let is_above = |(_, rule): &(_, Rule)| {
@@ -89,7 +90,7 @@ fn rule<'a>(
     if row.register(return_address) == Some(RegisterRule::Undefined) {
         return Some(Rule::Root);
     }
-    // `longjmp` and its kin say that the caller's stack pointer is not the CFA.
+    // `longjmp` and similar functions declare that the caller's stack pointer is not the CFA.
     if !matches!(row.register(Register(STACK_POINTER.into())), None | Some(RegisterRule::ValOffset(0))) {
         return None;
     }
@@ -100,7 +101,8 @@ fn rule<'a>(
         CfaRule::Expression(expression) => computed_cfa(&operations(expression)?)?,
     };
     let return_address = match saved(row.register(return_address), cfa, operations)? {
-        // A link register. On x86-64 the number is that of no general register.
+        // The return address is still in a link register. On x86-64 its number is not that of a general
+        // register, so this fails there.
         Saved::Unchanged => Saved::InRegister(general(return_address)?),
         place => place,
     };

@@ -1,8 +1,8 @@
 //! Rules for x86-64 code that no table describes, worked out from its instructions.
 //!
-//! Every process runs some: the dynamic linker's entry, `_init`, the C runtime's constructors, the
-//! system call in `clone`. A stretch of code is trusted only if all its paths agree on the stack's
-//! depth and one of them proves it. The rest is left to the frame pointer.
+//! Every process runs such code: the dynamic linker's entry, `_init`, the C runtime's constructors, and the
+//! system call in `clone`. A range of code is trusted only if all its paths agree on the stack's depth, and
+//! at least one path confirms that depth, for example by returning. The rest is unwound by the frame pointer.
 
 use std::ops::Range;
 
@@ -85,7 +85,7 @@ impl Gap<'_> {
             at = if effect == Effect::Padding || self.trusted.contains_key(&at) {
                 at + length
             } else if self.code[at..].starts_with(&SIGNAL_RETURN) {
-                // It is returned to, so a walk looks at the byte before it.
+                // This address is used as a return address, so the unwinder looks up the byte before it.
                 self.spans
                     .push((address.saturating_sub(1)..address + SIGNAL_RETURN.len() as u64, Rule::Signal));
                 at + SIGNAL_RETURN.len()
@@ -102,7 +102,8 @@ impl Gap<'_> {
                 keeps_frame_pointer = true;
                 self.add_framed_function(at)
             } else {
-                // The cases of a `switch` show no prologue: they go by the last one that was seen.
+                // The cases of a `switch` have no prologue, so they are assumed to belong to the last
+                // prologue that was seen.
                 let (end, sets_frame_pointer) = self.scan_run(at, entry);
                 keeps_frame_pointer = sets_frame_pointer.unwrap_or(keeps_frame_pointer);
                 if self.follow(at).is_some() {
@@ -122,7 +123,8 @@ impl Gap<'_> {
         self.spans.push((self.address + offsets.start as u64..self.address + offsets.end as u64, rule));
     }
 
-    /// Goes by bytes, not instructions, up to the next place where a function may start. Returns that.
+    /// Adds rules for a function with a frame pointer by scanning bytes, without decoding. Returns the next
+    /// offset at which a function may start.
     fn add_framed_function(&mut self, start: usize) -> usize {
         let (code, body) = (self.code, start + FRAME_SETUP.len());
         let aligned =
@@ -138,7 +140,8 @@ impl Gap<'_> {
         self.add(start..start + 1, AT_ENTRY.rule());
         self.add(start + 1..body, Rule::sized(16, Saved::AtCfa(-16)));
         let mut from = body;
-        // A return or a tail call. Such a pair inside an instruction does no harm: no address is there.
+        // This finds a return or a tail call. A false match inside an instruction does no harm, since no
+        // sample has that address.
         let pops = memchr::memchr_iter(POP_FRAME_POINTER, &code[body..end]).map(|at| body + at + 1);
         for exit in pops.filter(|&at| at < end && matches!(code[at], RETURN | JUMP)) {
             self.add(from..exit, Rule::GuessFramePointer);
@@ -212,7 +215,8 @@ impl Gap<'_> {
         }
     }
 
-    /// Takes `start` for the start of a function, follows every path, and adds the rules if that holds up.
+    /// Assumes that a function starts at `start`, follows every path, and adds the rules if the paths are
+    /// consistent.
     fn follow(&mut self, start: usize) -> Option<()> {
         let mut seen = HashMap::new();
         let mut is_proven = false;
@@ -251,8 +255,9 @@ impl Gap<'_> {
         for (at, (state, effect, length)) in seen {
             self.trusted.insert(at, state);
             self.add(at..at + length, state.rule());
-            // Depth was only checked along direct branches, which is too little to carry a walk
-            // through a caller. The last byte of a call is where such a walk looks.
+            // The depth was only checked along direct branches, which is not reliable enough to unwind
+            // through this function as a caller. The unwinder looks up the last byte of a call, so that byte
+            // gets no rule.
             if matches!(effect, Effect::Call(_)) && state != State::Framed {
                 self.add(at + length - 1..at + length, Rule::Unknown);
             }
@@ -310,7 +315,7 @@ impl Gap<'_> {
 }
 
 impl State {
-    /// `None` if no sound function could do this here.
+    /// The state after the instruction. `None` if no valid function could execute it in this state.
     fn after(self, effect: Effect) -> Option<Self> {
         let Self::Bare { size, frame_pointer } = self else {
             return match effect {

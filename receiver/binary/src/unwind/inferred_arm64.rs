@@ -60,14 +60,14 @@ impl Gap<'_> {
             at = if let Some(state) = self.states[at] {
                 self.add(at..at + 1, state.rule())
             } else if rest.starts_with(&SIGNAL_RETURN) {
-                // It is returned to, so a walk looks at the byte before it.
+                // This address is used as a return address, so the unwinder looks up the byte before it.
                 let address = self.address_of(at);
                 self.spans.push((address.saturating_sub(1)..address + 8, Rule::Signal));
                 at + SIGNAL_RETURN.len()
             } else if self.address_of(at) == entry && rest.iter().take(4).any(|&word| word == CLEAR_LINK) {
                 self.add(at..self.end_of_run(at, entry), Rule::Root)
             } else if self.instruction(at) == Instruction::Padding {
-                // Before a function, it may be room for a patch.
+                // Padding before a function may be room for a patch, which then runs as the function's entry.
                 self.add(at..at + 1, AT_ENTRY.rule())
             } else if self.follow(at) {
                 at
@@ -98,7 +98,8 @@ impl Gap<'_> {
         run.end
     }
 
-    /// The cases of a `switch` show no prologue: they go by the last one that was seen.
+    /// The cases of a `switch` have no prologue, so they are assumed to belong to the last prologue that was
+    /// seen.
     fn keeps_frame_pointer(&self, run: Range<usize>, before: bool) -> bool {
         run.fold(before, |keeps, at| match self.instruction(at) {
             Instruction::Add { to: FRAME_POINTER, from: STACK_POINTER, .. } => true,
@@ -133,7 +134,8 @@ impl Gap<'_> {
         (start + 1..self.words.len()).find(ends_before).unwrap_or(self.words.len())
     }
 
-    /// Takes `start` for the start of a function, and keeps the states of its paths if they hold up.
+    /// Assumes that a function starts at `start`, and keeps the states along its paths if they are
+    /// consistent.
     fn follow(&mut self, start: usize) -> bool {
         let mut visited = Vec::new();
         let is_proven = self.visit(start, &mut visited) == Some(true);
@@ -177,7 +179,7 @@ impl Gap<'_> {
 }
 
 impl State {
-    /// `None` if no sound function could do this here.
+    /// The state after the instruction. `None` if no valid function could execute it in this state.
     fn after(mut self, instruction: Instruction) -> Option<Self> {
         match instruction {
             Instruction::Add { to: STACK_POINTER, from, amount } => {

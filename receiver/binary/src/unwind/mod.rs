@@ -16,7 +16,7 @@ use crate::executable::Executable;
 
 /// Code without unwind information is read with this much context on each side.
 const CONTEXT_BYTES: u64 = 8 << 10;
-/// For a chunk of optimised code.
+/// The typical number of spans in a chunk of optimised code.
 const USUAL_SPANS: usize = 1024;
 
 /// A rule that holds from `address` to the next row.
@@ -29,7 +29,7 @@ pub struct Row {
 /// Rules for ranges of code, in any order.
 pub(crate) type Spans = Vec<(Range<u64>, Rule)>;
 
-/// Most are in order as they come, and a stable sort allocates even then.
+/// Most spans are already in order, and a stable sort would allocate even then.
 fn sort(spans: &mut Spans) {
     if !spans.is_sorted_by_key(|(span, _)| span.start) {
         spans.sort_by_key(|(span, _)| span.start);
@@ -62,7 +62,8 @@ impl Executable {
         Ok(rows)
     }
 
-    /// What the file's tables say of `range`, and the code in it of which they say nothing.
+    /// Returns the rules that the file's tables give for `range`, and the parts of it that they do not
+    /// describe.
     fn described(&self, range: Range<u64>) -> Result<(Spans, Vec<Range<u64>>)> {
         let mut spans = Spans::new();
         let framed = self.framed_code.get().filter(|code| code.start < range.end && range.start < code.end);

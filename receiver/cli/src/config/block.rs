@@ -14,7 +14,8 @@ impl Config {
     pub fn from_block(block: &str, socket: &str) -> Result<Self, UsageError> {
         let block: Value = serde_json::from_str(block)
             .map_err(|error| UsageError(format!("expected the `stacktap` block as JSON: {error}")))?;
-        // A slow pipeline is back-pressure. A request that timed out in it would arrive twice.
+        // A slow pipeline only applies back-pressure, so the timeout is long. A request that timed out and
+        // was sent again would arrive twice.
         let exporter = json!({
             "endpoint": format!("unix://{socket}"),
             "tls": { "insecure": true },
@@ -32,12 +33,12 @@ impl Config {
         let text = format!("{file:#}");
         let mut config =
             Self::from_bytes(text.as_bytes(), &|_| None).map_err(|mistake| by_key(&text, mistake))?;
-        // The Collector is in the same cgroup, and grows long after this has started.
+        // The Collector is in the same cgroup, and its memory keeps growing after the agent has started.
         if config.sampler.limits.memory == MemoryLimit::OfCgroup {
             config.sampler.limits.memory = MemoryLimit::PartOfCgroup;
         }
         for (_, exporter) in &mut config.exporters {
-            // What is held back here would be lost in a crash, and no other agent shares this server.
+            // Requests are not delayed: a crash would lose them, and no other agent shares this server.
             if let ExporterConfig::Queued(options) = exporter {
                 options.spread = Duration::ZERO;
             }
@@ -55,7 +56,8 @@ fn escape_dollars(value: &mut Value) {
     }
 }
 
-/// The user has never seen `text`, so its lines mean nothing: this names the keys around the mistake.
+/// Reports a mistake by the keys that lead to it. The user has never seen `text`, so its line numbers would
+/// mean nothing.
 fn by_key(text: &str, mistake: Mistake) -> UsageError {
     let (line, message) = (mistake.location().line, mistake.to_string());
     let mut around: Vec<(usize, Option<&str>)> = Vec::new();

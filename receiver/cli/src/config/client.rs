@@ -61,7 +61,8 @@ impl Tls {
             (Some(_), Some(_)) => {
                 Err(Mistake::at(location, format!("expected `{name}_file` or `{name}_pem`, not both")))
             }
-            // Plain, or in base64 as in a Kubernetes Secret. An error about the file would repeat it.
+            // The value is PEM text, plain or in base64 as in a Kubernetes Secret. An error about a missing
+            // file would print it.
             (Some(path), None)
                 if ["-----BEGIN", "LS0tLS1CRUdJT"].iter().any(|pem| path.value.0.contains(pem)) =>
             {
@@ -130,7 +131,7 @@ pub struct SendingQueue {
     enabled: Option<Located<Value<bool>>>,
     num_consumers: Option<Located<Value<Count>>>,
     sizer: Option<Value<Sizer>>,
-    /// Only `sizer` says what it counts.
+    /// This stays text, since its unit depends on `sizer`.
     queue_size: Text,
     storage: Option<Located<TextOr<StorageKeys>>>,
 }

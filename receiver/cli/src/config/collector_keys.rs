@@ -1,35 +1,36 @@
 //! The Collector's keys that stacktap has no setting for, in the blocks that both have.
 //! They are those of the Collector v0.165, with some that earlier releases had.
 
-use Verdict::{Ignored, Refused, RefusedUnless, Silent};
+use Treatment::{Ignored, Refused, RefusedUnless, Silent};
 
 use super::mistake::Mistake;
 use super::reader::Reader;
 use super::yaml::Entry;
 
 #[derive(Clone, Copy)]
-enum Verdict {
-    /// It changes nothing that a user would miss, or its whole block has a line in the log.
+enum Treatment {
+    /// The key is ignored without a message: it changes nothing that a user would miss, or its whole block is
+    /// already logged.
     Silent,
-    /// With this reason in the log.
+    /// The key is ignored, and this reason is logged.
     Ignored(&'static str),
-    /// With this reason and the way round it, unless it is empty or off.
+    /// The key is refused with this reason and alternative, unless its value is empty or off.
     Refused(&'static str),
-    /// The same, unless it is a list of only these words.
+    /// The same, unless its value is a list of only these words.
     RefusedUnless(&'static [&'static str], &'static str),
 }
 
-const TO_STANDARD_ERROR: Verdict = RefusedUnless(
+const TO_STANDARD_ERROR: Treatment = RefusedUnless(
     &["stderr", "stdout"],
     "stacktap logs to standard error: redirect that, or use the `file` exporter for profiles",
 );
-const OWN_LOG: Verdict =
+const OWN_LOG: Treatment =
     Ignored("stacktap's log has a fixed form, and holds back repeated warnings by itself");
 
-/// A block, by the name of its struct or the type of its component; keys in it, with dots to go deeper.
-/// `*` is any key.
+/// Each row has a block, named after its struct or its type of component, then keys in that block, then their
+/// treatment. Dots lead to nested keys, and `*` is any key.
 #[rustfmt::skip]
-const KEYS: &[(&str, &str, Verdict)] = &[
+const KEYS: &[(&str, &str, Treatment)] = &[
     ("document", "connectors", Refused("stacktap has no connectors: send the profiles to a Collector that has them")),
 
     ("Server", "auth.authenticator",
@@ -124,13 +125,14 @@ const KEYS: &[(&str, &str, Verdict)] = &[
 /// Accepts or refuses an entry of `block` that has none of stacktap's `own` keys.
 pub fn check(block: &str, own: &[&str], entry: &Entry, reader: Reader<'_>) -> Result<(), Mistake> {
     let rows = KEYS.iter().filter(|(name, ..)| *name == block);
-    let known = rows.flat_map(|&(_, keys, verdict)| keys.split_whitespace().map(move |key| (key, verdict)));
+    let known =
+        rows.flat_map(|&(_, keys, treatment)| keys.split_whitespace().map(move |key| (key, treatment)));
     check_among(&known.collect::<Vec<_>>(), own, &entry.key, entry, reader)
 }
 
-/// `top` is the key in the block itself that `entry` is, or is under.
+/// `top` is the block's own key that `entry` is, or is nested in.
 fn check_among(
-    known: &[(&'static str, Verdict)],
+    known: &[(&'static str, Treatment)],
     own: &[&str],
     top: &str,
     entry: &Entry,
@@ -140,8 +142,8 @@ fn check_among(
     let refuse = |reason| Err(Mistake::at(entry.location, format!("cannot honour `{top}`: {reason}")));
     let is_one_of =
         |words: &[&str], value: Reader<'_>| value.text().is_some_and(|text| words.contains(&text));
-    if let Some(&(_, verdict)) = known.iter().find(|(key, _)| *key == entry.key || *key == "*") {
-        return match verdict {
+    if let Some(&(_, treatment)) = known.iter().find(|(key, _)| *key == entry.key || *key == "*") {
+        return match treatment {
             Silent => Ok(()),
             Ignored(reason) => {
                 reader.notes.ignore(entry.location, top, reason);
@@ -158,8 +160,8 @@ fn check_among(
             Refused(reason) | RefusedUnless(_, reason) => refuse(reason),
         };
     }
-    let below = |&(path, verdict): &(&'static str, Verdict)| {
-        path.split_once('.').filter(|(first, _)| *first == entry.key).map(|(_, rest)| (rest, verdict))
+    let below = |&(path, treatment): &(&'static str, Treatment)| {
+        path.split_once('.').filter(|(first, _)| *first == entry.key).map(|(_, rest)| (rest, treatment))
     };
     let inner: Vec<_> = known.iter().filter_map(below).collect();
     if inner.is_empty() {

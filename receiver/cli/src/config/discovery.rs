@@ -86,7 +86,7 @@ impl Process {
 }
 
 impl Targets {
-    /// After the sources have been settled.
+    /// Call this after the `docker` and `kubernetes` blocks have been applied.
     pub fn apply(self, options: &mut Options) -> Result<(), Mistake> {
         let (include, exclude) = (rules(self.include, options)?, rules(self.exclude, options)?);
         let targets = &mut options.targets;
@@ -112,7 +112,7 @@ pub struct EventTargets {
 }
 
 impl EventTargets {
-    /// After the sources have been settled.
+    /// Call this after the `docker` and `kubernetes` blocks have been applied.
     pub fn into_targets(self, options: &Options) -> Result<stacktap_discovery::Targets, Mistake> {
         let (include, exclude) = (rules(self.include, options)?, rules(self.exclude, options)?);
         Ok(stacktap_discovery::Targets {

@@ -72,8 +72,8 @@ fn backend(client: ClientOptions, variable: Variables<'_>) -> Backend {
     Backend::Otlp { client, is_whole_url: variable(&format!("{PREFIX}PROFILES_ENDPOINT")).is_some() }
 }
 
-/// SDKs differ in their default, so settings that are shared with them often name no protocol.
-/// The usual ports tell, and so does a path, which gRPC has no use for.
+/// Guesses the protocol. SDKs differ in their default, so settings that are shared with them often name none.
+/// The usual ports show which is meant, and so does a path, which gRPC does not use.
 fn likely_protocol(endpoint: &str) -> Protocol {
     let url = ["http://", "https://"].iter().find_map(|scheme| endpoint.strip_prefix(scheme));
     let (host, path) = url.map(|rest| rest.split_once('/').unwrap_or((rest, ""))).unwrap_or_default();
@@ -149,7 +149,7 @@ fn parse<T>(
         .transpose()
 }
 
-/// Both sources are on, and stay silent where they do not exist.
+/// Docker and Kubernetes are both on by default, and log nothing on a host that lacks them.
 pub fn default_discovery() -> stacktap_discovery::Options {
     let endpoint = variable("DOCKER_HOST").filter(|host| host.starts_with("unix://"));
     let node_name = variable("NODE_NAME").or_else(|| variable("K8S_NODE_NAME"));
@@ -169,7 +169,8 @@ fn host_name() -> String {
     clean_text(rustix::system::uname().nodename().to_bytes())
 }
 
-/// In a container, its own root has no id or that of the image. Process 1 of the host has the host's root.
+/// In a container, the agent's own root has no machine id, or has the image's. The host's process 1 has the
+/// host's root.
 fn machine_id() -> Option<String> {
     let roots = crate::process::is_in_host_pid_namespace().then_some("/proc/1/root").into_iter().chain([""]);
     roots

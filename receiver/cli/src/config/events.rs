@@ -82,7 +82,7 @@ pub fn check_events(events: &[EventSource]) -> Result<(), String> {
     repeated.map_or(Ok(()), |(_, event)| Err(format!("expected each event once, found `{event}` twice")))
 }
 
-/// After the sources of metadata have been settled.
+/// Call this after the `docker` and `kubernetes` blocks have been applied.
 pub fn apply(entries: Located<Vec<EventEntry>>, options: &mut Options) -> Result<(), Mistake> {
     let sources: Vec<_> = entries.value.iter().map(|entry| entry.0.event.0.clone()).collect();
     check_events(&sources).map_err(|problem| Mistake::at(entries.location, problem))?;

@@ -27,7 +27,7 @@ pub enum ExporterConfig {
     Direct(Direct),
 }
 
-/// An exporter that takes a profile at once, with no queue. A reload keeps it if it is equal.
+/// An exporter that takes a profile at once, with no queue. A reload keeps it if its settings are unchanged.
 #[derive(Clone, PartialEq)]
 pub enum Direct {
     /// Logs a summary of each profile.
@@ -257,7 +257,8 @@ impl Server {
     }
 }
 
-/// gRPC's names for what stacktap does in any case: it looks the host up as the system does.
+/// Removes gRPC's `dns:///` or `passthrough:///`. stacktap always looks the host up as the system does, so
+/// they change nothing.
 pub fn without_resolver(endpoint: &str) -> Result<String, &'static str> {
     let resolvers = ["dns:///", "dns://", "passthrough:///"];
     match resolvers.iter().find_map(|resolver| endpoint.strip_prefix(resolver)) {

@@ -40,7 +40,7 @@ impl Config {
     fn from_text(text: &str, variables: Variables<'_>) -> Result<Self, Mistake> {
         let mut document = yaml::parse(text, None)?;
         match &mut document.content {
-            // As in a Compose file, they hold anchors.
+            // As in a Compose file, top-level keys that start with `x-` only hold anchors.
             Content::Mapping(entries) => entries.retain(|entry| !entry.key.starts_with("x-")),
             Content::Null => {
                 let message = "the file is empty; expected `receivers`, `exporters` and `service`";

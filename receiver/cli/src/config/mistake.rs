@@ -9,7 +9,7 @@ use serde::de::{self, Expected, Unexpected};
 pub struct Location {
     pub line: u32,
     pub column: u32,
-    /// For what a `${…}` at that place has brought in: its line in the variable or the other file.
+    /// If the text came from a `${…}` at this place, its line within the variable or the other file.
     pub inner_line: Option<u32>,
 }
 
@@ -29,7 +29,7 @@ impl Location {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mistake {
-    /// Serde makes errors without one. The reader adds it on the way out.
+    /// Serde creates errors without a location. The reader adds it as the error is returned.
     location: Option<Location>,
     message: String,
 }
@@ -76,7 +76,7 @@ impl de::Error for Mistake {
         Self { location: None, message: message.to_string() }
     }
 
-    /// The default would repeat text, which may be a secret in the wrong place.
+    /// Serde's default message would repeat the text, which may be a misplaced secret.
     fn invalid_type(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
         let found = match found {
             Unexpected::Seq => "a list",

@@ -43,7 +43,7 @@ pub use value::{Frequency, FromText, parse_duration};
 pub use viewer::ListenAddress;
 
 const MIB: u64 = 1 << 20;
-/// Kubernetes and systemd allow longer.
+/// This is shorter than the time that Kubernetes and systemd allow before they kill the agent.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Config {
@@ -95,7 +95,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
         runtimes: stacktap_runtimes::Options::default(),
         probes: stacktap_sampler::ProbeOptions::default(),
         interval: Duration::from_secs(10),
-        // Soon enough to pin the files of a container that lives a second.
+        // This is often enough to open the files of a container that lives for only a second.
         poll_period: Duration::from_millis(250),
         group_by: GroupBy::Service,
         limits: stacktap_sampler::Limits::default(),

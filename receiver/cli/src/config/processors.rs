@@ -19,7 +19,7 @@ pub enum Processor {
     Step(stacktap_export::Processor),
     /// The Collector's `memory_limiter`, in bytes.
     MemoryLimit(Located<usize>),
-    /// One of the Collector's, whose work stacktap does by itself.
+    /// A processor of the Collector's that is ignored, since stacktap does that work by itself.
     Idle,
 }
 
@@ -98,7 +98,7 @@ impl Processor {
     }
 }
 
-/// The least that one of these sets.
+/// The lowest memory limit that any of these processors sets.
 pub fn memory_limit(processors: &[&Processor]) -> Option<Located<MemoryLimit>> {
     let limits = processors.iter().filter_map(|processor| match processor {
         Processor::MemoryLimit(limit) => Some(limit),

@@ -47,7 +47,8 @@ impl FromText for Limit {
 }
 
 impl Limit {
-    /// For one attempt to send. A year stands for no limit, since gRPC sends the deadline along.
+    /// The timeout of one attempt to send. "No limit" becomes a year, since gRPC sends the deadline to the
+    /// server.
     pub fn timeout(self) -> Duration {
         self.0.unwrap_or(Duration::from_secs(365 * 86_400))
     }

@@ -1,4 +1,4 @@
-//! Reads the tree of a file into the structs of its blocks, and places each mistake.
+//! Deserializes a file's YAML tree into the structs of its blocks, and gives each mistake its location.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -186,7 +186,7 @@ impl<'a> IntoDeserializer<'a, Mistake> for Key<'a> {
     }
 }
 
-/// A value with its place, for a mistake that shows only beside other values.
+/// A value with its location, for reporting a mistake that only shows in combination with other values.
 pub struct Located<T> {
     pub value: T,
     pub location: Location,

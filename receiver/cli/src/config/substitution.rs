@@ -8,9 +8,9 @@ use super::yaml::{self, Content, Node};
 
 /// A variable or a file may refer to another.
 const MAX_DEPTH: usize = 8;
-/// For all that references bring in.
+/// The bound on all the text that references insert.
 const MAX_BYTES: usize = 16 << 20;
-/// What a reference counts for at least, so that empty ones cannot multiply without end.
+/// Each reference counts as at least this size, so that empty ones cannot multiply without end.
 const REFERENCE_BYTES: usize = 1024;
 
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -57,7 +57,8 @@ impl Substitution<'_> {
             return Ok(Node { location, content });
         };
         let found = self.look_up(reference, &mut location, depth)?;
-        // An empty list in the place of one that is missing could take away a rule that keeps profiles in.
+        // A missing value must not become an empty list, which could remove a rule that keeps profiles from
+        // being exported.
         let document = match &found {
             Found::Unset => Err(Mistake::at(location, "expected this variable to be set")),
             Found::File(source) if source.trim().is_empty() => {
@@ -82,7 +83,7 @@ impl Substitution<'_> {
         Ok(document)
     }
 
-    /// `location` comes to say whether a part of the result is from outside the file.
+    /// Also updates `location` to say whether any part of the result came from outside the file.
     fn expand(&mut self, mut text: &str, location: &mut Location, depth: usize) -> Result<String, Mistake> {
         let (mut expanded, start) = (String::new(), *location);
         while let Some((before, rest)) = text.split_once('$') {
@@ -167,7 +168,7 @@ impl Substitution<'_> {
         let mistake = |cause: String| {
             Mistake::at(location, format!("cannot read {}: {cause}", location.quote(written)))
         };
-        // A pipe would never answer, and a reload reads it again.
+        // Only a regular file is accepted. A pipe could block for ever, and cannot be read again on a reload.
         if !std::fs::metadata(&path).map_err(|error| mistake(error.to_string()))?.is_file() {
             return Err(mistake("expected a regular file".into()));
         }

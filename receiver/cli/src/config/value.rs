@@ -223,7 +223,7 @@ pub fn parse_size(text: &str) -> Option<u64> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit_bytes: u64 = match &*unit.to_ascii_lowercase() {
         "" | "b" => return parse_number(number.trim_end()),
-        // A mebibyte to Docker, and a thousandth to Kubernetes.
+        // A lower-case `m` is ambiguous: Docker means a mebibyte by it, and Kubernetes a thousandth.
         _ if unit == "m" => return None,
         "k" | "kb" => 1000,
         "m" | "mb" => 1_000_000,

@@ -63,13 +63,13 @@ struct Token(String);
 impl FromText for Token {
     const EXPECTED: &str = "a token of at least 16 letters, digits or `-._~`";
 
-    /// Only what needs no escape in a URL.
+    /// Accepts only characters that need no escaping in a URL.
     fn from_text(text: &str) -> Option<Self> {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte));
         (is_plain && text.len() >= SHORTEST_TOKEN).then(|| Self(text.into()))
     }
 
-    /// The default would repeat the secret.
+    /// The default message would repeat the secret.
     fn parse(text: &str) -> Result<Self, String> {
         Self::from_text(text).ok_or_else(|| format!("expected {}", Self::EXPECTED))
     }

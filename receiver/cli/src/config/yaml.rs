@@ -11,7 +11,7 @@ use super::mistake::{Location, Mistake};
 
 const MAX_FILE_BYTES: u64 = MIB;
 const MAX_DEPTH: usize = 32;
-/// For a tree with its aliases written out.
+/// The bound on the size of the tree once its aliases are expanded.
 const MAX_TREE_BYTES: usize = 8 << 20;
 
 #[derive(Clone)]
@@ -26,7 +26,8 @@ pub enum Content {
     Text(String),
     List(Vec<Node>),
     Mapping(Vec<Entry>),
-    /// What a whole `${…}` gives, as text and as YAML. The key that it is under decides.
+    /// The value of a `${…}` that stands alone, both as text and as YAML. The key above it decides which is
+    /// used.
     Either(String, Box<Result<Node, Mistake>>),
 }
 
@@ -44,7 +45,7 @@ pub fn read_file(path: &Path) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// UTF-8, or UTF-16 as Windows saves it, with or without a byte order mark before UTF-8.
+/// Decodes UTF-8, or UTF-16 with a byte order mark, as Windows saves it.
 pub fn decode(bytes: &[u8]) -> Result<String, Mistake> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(Mistake::at(Location::START, "expected a file of at most 1 MiB"));
@@ -77,7 +78,8 @@ pub fn parse(text: &str, reference: Option<Location>) -> Result<Node, Mistake> {
     }
 }
 
-/// Text that is copied from a web page has them. The parser may notice only on the next line.
+/// Mentions a no-break space near the mistake, as text copied from a web page often has. The parser may
+/// notice one only on the next line.
 pub fn blame_no_break_space(text: &str, mistake: Mistake) -> Mistake {
     let location = mistake.location();
     let mut near = (1..).zip(text.lines()).filter(|(line, _)| location.line.abs_diff(*line) <= 1);

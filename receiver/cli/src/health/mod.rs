@@ -23,7 +23,7 @@ use crate::config::{Config, HealthCheckOptions};
 use crate::pipelines::Pipelines;
 use crate::sampling::Sampling;
 
-/// For the agent's main loop, so that an answer also shows that the loop turns.
+/// A request to the agent's main loop. An answer therefore also shows that the loop is running.
 pub enum Question {
     IsAlive(oneshot::Sender<bool>),
     IsReady(oneshot::Sender<bool>),
@@ -109,7 +109,7 @@ impl Health {
                 anyhow::Ok((address, JoinSet::from_iter([task])))
             };
             self.server = match telemetry.endpoint.map(listen).transpose() {
-                // A second agent on one host is no mistake.
+                // A taken default port is only a warning, since a host may run a second agent.
                 Err(error) if !telemetry.is_endpoint_required => {
                     tracing::warn!("{error:#}");
                     None
@@ -139,7 +139,7 @@ impl Health {
         )
     }
 
-    /// Call it before a sampler stops, which takes the run time of its programs with it.
+    /// Call this before a sampler stops, since the run time of its programs is lost when they are unloaded.
     pub fn note_run_time(&mut self) {
         if self.run_time.is_some() {
             self.kernel_objects.usage();
@@ -171,7 +171,7 @@ impl Health {
 }
 
 async fn tick(period: Duration, ask: mpsc::Sender<Question>) {
-    // A random start, so that a fleet is not in step.
+    // The first push comes at a random time, so that the agents of a fleet do not all send together.
     let mut timer = tokio::time::interval_at(Instant::now() + period.mul_f64(fastrand::f64()), period);
     timer.set_missed_tick_behavior(MissedTickBehavior::Skip);
     loop {

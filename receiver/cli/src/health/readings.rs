@@ -61,7 +61,7 @@ fn of_sampler(sampling: &Sampling) -> Vec<Metric> {
         ("backlog", totals.dropped_backlog),
         ("overlap", sampling.overlapping),
     ];
-    let cut = totals.cut.iter().map(|(reason, &count)| {
+    let truncated = totals.cut.iter().map(|(reason, &count)| {
         let of_script = reason
             .split_once(' ')
             .filter(|(runtime, _)| ["python", "ruby", "java", "javascript"].contains(runtime));
@@ -103,7 +103,7 @@ fn of_sampler(sampling: &Sampling) -> Vec<Metric> {
             "Occurrences that became no sample.",
             by("reason", &skipped),
         ),
-        metric(Counter, "stacktap_stacks_cut", "Stacks that end before their root.", cut.collect()),
+        metric(Counter, "stacktap_stacks_cut", "Stacks that end before their root.", truncated.collect()),
         metric(Gauge, "stacktap_cache_size_bytes", "What each cache holds.", by("cache", &sizes)),
         metric(Counter, "stacktap_cache_hits", "Look-ups that a cache answered.", by("cache", &hits)),
         metric(

@@ -50,17 +50,18 @@ pub fn listen(
         let mut connections = Vec::<JoinHandle<()>>::new();
         loop {
             let Ok((stream, _)) = listener.accept().await else {
-                // Out of descriptors, most likely, which trying again at once would not mend.
+                // The likely cause is a lack of file descriptors, so trying again at once would not help.
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 continue;
             };
             connections.retain(|connection| !connection.is_finished());
-            // The oldest makes room, so that idle clients cannot keep a probe out.
+            // The oldest connection is closed, so that idle clients cannot keep a probe out.
             if connections.len() == MAX_CONNECTIONS {
                 connections.remove(0).abort();
             }
             connections.push(tokio::spawn(serve(stream, routes.clone(), ask.clone())));
-            // Anyone on the host may ask, and each answer takes the thread that exports.
+            // The pause limits the rate: anyone on the host may connect, and each answer runs on the thread
+            // that exports.
             tokio::time::sleep(ACCEPT_PAUSE).await;
         }
     })

@@ -74,7 +74,8 @@ impl Subjects {
         Ok(())
     }
 
-    /// Waits for the command; without one, for all the named processes; without those, for ever.
+    /// Waits for the command to end. Without a command it waits for all the named processes, and without
+    /// those it waits for ever.
     pub async fn ended(&mut self) {
         if let Some(child) = &mut self.child {
             self.status = wait(child, self.escort.as_ref()).await.ok();
@@ -108,7 +109,8 @@ impl Subjects {
     }
 
     fn signal(&self, signal: Signal) {
-        // There is no id once the child has been waited for, so it cannot be another process's.
+        // The child has no id once it has been reaped, so this cannot signal another process that reused the
+        // id.
         if let Some(pid) = self.child.as_ref().and_then(Child::id).and_then(|pid| Pid::from_raw(pid as i32)) {
             let _ = kill_process(pid, signal);
         }
@@ -127,7 +129,8 @@ impl Subjects {
     }
 }
 
-/// A wait for a child that is traced would take the stops that are meant for its tracer.
+/// Waits for the tracer first. Waiting for a traced child directly would consume the stops that are meant for
+/// the tracer.
 async fn wait(child: &mut Child, escort: Option<&Escort>) -> io::Result<ExitStatus> {
     if let Some(escort) = escort {
         escort.ended().await;

@@ -90,7 +90,7 @@ pub struct Arguments {
     /// Do not name generated code from /tmp/perf-PID.map
     #[arg(long)]
     no_perf_maps: bool,
-    /// Keep the C frames of an interpreter's eval loop and call machinery
+    /// Keep a runtime's internal native frames, such as those of its eval loop
     #[arg(long)]
     interpreter_frames: bool,
     /// Give a script's file by its base name, not its full path
@@ -123,13 +123,14 @@ impl Arguments {
         };
         kernel.events = self.events.iter().map(event).collect();
         options.probes.python_files = self.python_probes.clone();
-        // Only a container that starts later can bring a file that is nowhere now.
+        // A probed file must exist now, unless containers are selected: one that starts later may bring the
+        // file.
         options.probes.requires_files = self.selection.is_empty();
         let own_children = !self.command.is_empty();
         let (has_processes, among_others) = (own_children || !pids.is_empty(), !self.selection.is_empty());
         kernel.targets = has_processes.then(|| Targets { pids: pids.into(), own_children, among_others });
         options.discovery.targets.include = self.selection.rules();
-        // To name a target is to override its opt-out.
+        // Naming a target overrides its opt-out.
         options.discovery.targets.honours_opt_out = self.selection.is_empty();
         options.discovery.chooses_own_pod = true;
         // Someone is waiting for this one profile, so detail and promptness count for more than cost.
@@ -166,7 +167,7 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
         subjects.launch(&arguments.command, user.as_ref(), output.is_stdout(), sampler.prober())
     {
         process::say(format_args!("stacktap: cannot run {}: {failure}", arguments.command[0].display()));
-        // As a shell does.
+        // These are the exit statuses that a shell gives.
         return Ok(ExitCode::from(if failure.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }));
     }
 

@@ -54,7 +54,7 @@ impl Format {
     }
 }
 
-/// Writes the whole file. It is called again if the first place fails.
+/// Writes the whole file. It is called a second time, for a temporary file, if the first write fails.
 type Content<'a> = &'a dyn Fn(&mut dyn Write) -> io::Result<()>;
 
 pub struct Output {
@@ -113,7 +113,7 @@ impl Output {
     pub fn write_with(self, content: Content<'_>) -> anyhow::Result<()> {
         let written = match &self.destination {
             Destination::Stdout => {
-                // The two streams may be one.
+                // Standard output and standard error may be the same stream.
                 crate::standard_error::flush();
                 content(&mut io::stdout().lock())
             }
@@ -126,7 +126,7 @@ impl Output {
         if error.kind() == io::ErrorKind::BrokenPipe {
             return Ok(());
         }
-        // A recording may be hard to repeat.
+        // A recording may be hard to repeat, so it is saved in the temporary folder instead.
         let rescue =
             tempfile::Builder::new().prefix("stacktap-").suffix(self.format.ending()).tempfile().and_then(
                 |file| {
@@ -175,7 +175,7 @@ impl Destination {
             Err(error) if error.kind() == io::ErrorKind::NotFound => path.to_owned(),
             Err(error) => return Err(error),
         };
-        // A byte finds a disk that is already full.
+        // Writing one byte detects a disk that is already full.
         sibling_of(&path, owner)?.as_file().write_all(b"\n")?;
         Ok(Self::Regular(path))
     }

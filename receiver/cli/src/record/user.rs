@@ -12,7 +12,7 @@ use crate::name_service;
 pub struct User {
     pub uid: Uid,
     pub gid: Gid,
-    /// A numeric id need not have one.
+    /// `None` for a numeric id that has no account.
     account: Option<unistd::User>,
 }
 

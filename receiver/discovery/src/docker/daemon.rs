@@ -25,7 +25,7 @@ use crate::registry::{self, Registries, Registry};
 use crate::selection::{Selection, bounded};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Between two tries that new containers have called for.
+/// The shortest pause between two connection attempts that new containers have triggered.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const MAX_QUESTIONS: usize = 256;
 const MAX_ROOTLESS_CONTAINERS: usize = 256;
@@ -35,11 +35,11 @@ const ROOTLESS_MARGIN: Duration = Duration::from_secs(60);
 #[derive(Debug, PartialEq)]
 pub(super) enum Answer {
     Known(Arc<Container>),
-    /// The daemon says that it is not one of its own.
+    /// The daemon says that the container is not one of its own.
     Stranger,
-    /// The daemon cannot be asked, and may have started it.
+    /// The daemon cannot be reached, and may have started the container.
     Owed,
-    /// The daemon is not there, and has not started it.
+    /// The daemon is absent, and has not started the container.
     NoDaemon,
 }
 
@@ -63,9 +63,10 @@ pub(super) struct Daemon {
     pub containers: Registry<Answer>,
     labels: Arc<Selection>,
     health: Health,
-    /// Set once it has answered. Podman may stand in at Docker's path.
+    /// Set once the daemon has answered, since Podman may be listening at Docker's path.
     engine: OnceLock<Engine>,
-    /// Events are replayed from this second, which names a container that came and went in an outage.
+    /// Events are replayed from this Unix time, so that a container that started and ended during an outage
+    /// still gets its name.
     since: AtomicI64,
     questions: mpsc::Sender<Question>,
     rootless: Option<Transport>,
@@ -122,7 +123,7 @@ impl Daemon {
         !is_usual || self.engine.get().is_none_or(|&own| own == engine.unwrap_or(Engine::Docker))
     }
 
-    /// Has it asked about a container that no event has told of.
+    /// Queues a request about a container that no event has mentioned.
     pub fn ask(&self, id: &str, engine: Option<Engine>) {
         let _ = self.questions.try_send((id.into(), engine));
     }
@@ -130,7 +131,8 @@ impl Daemon {
     async fn follow(self: Arc<Self>, mut asked: mpsc::Receiver<Question>) {
         let (mut open, mut last_trouble, mut is_owing) = (Vec::new(), None, false);
         loop {
-            // That there is no daemon may only be said of a container that was seen before the try.
+            // The questions are taken first: a failed attempt proves that there is no daemon only for
+            // containers that were seen before it.
             open.extend(std::iter::from_fn(|| asked.try_recv().ok()).take(MAX_QUESTIONS));
             let Err(error) = self.session(&mut open, &mut asked).await;
             let (trouble, answered_as) = (Trouble::of(&error), self.engine.get().copied());
@@ -194,7 +196,8 @@ impl Daemon {
         if self.rootless.is_none() {
             self.list(&client).await?;
         }
-        // Before any question, or a container that was removed in the outage would pass for a stranger.
+        // The missed events come before any question. Otherwise a container that was removed during the
+        // outage would seem to belong to another daemon.
         let missed = self.events(&client, Some(unix_time())).try_for_each(async |event| {
             self.apply(event);
             Ok(())
@@ -241,7 +244,8 @@ impl Daemon {
         {
             // Links add names with more slashes.
             let name = summary.names.iter().flatten().min_by_key(|name| name.matches('/').count());
-            // Once its tag has moved on, the list shows an image's id; inspecting gives the reference.
+            // If an image's tag has moved to another image, the list shows only its id. Inspecting the
+            // container gives the original reference.
             if let (Some(id), Some(name), Some(image)) = (summary.id, name, summary.image) {
                 let known = self.containers.get(&id).and_then(|answer| answer.container());
                 let reference = Some(&*image).filter(|image| !image.starts_with("sha256:"));
@@ -298,12 +302,13 @@ impl Daemon {
             image: Image(bounded(image)),
             labels: self.labels.keep(labels),
         };
-        // With no list, a missed end would keep it for ever.
+        // A rootless daemon's containers are never listed, so if the event of a container's end were missed,
+        // it would be kept for ever.
         self.containers.insert(id, Answer::Known(container.into()), is_running && self.rootless.is_none());
     }
 }
 
-/// bollard's own limit ends with the reply's headers.
+/// Adds a timeout for the whole reply. bollard's own timeout covers only the headers.
 async fn in_time<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     timeout(TIMEOUT, call).await.unwrap_or(Err(Error::RequestTimeoutError))
 }

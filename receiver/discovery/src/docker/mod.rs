@@ -17,7 +17,7 @@ use crate::image::Image;
 use crate::registry::Registries;
 use crate::selection::{Pairs, Selection};
 
-/// The containers of further users wait until one of these is idle.
+/// The containers of further users wait until one of these daemons is idle.
 const MAX_ROOTLESS_DAEMONS: usize = 128;
 
 pub(crate) mod label {
@@ -42,17 +42,18 @@ pub(crate) struct Container {
     pub labels: Pairs,
 }
 
-/// What the daemons have said of a container that may be theirs. Only `container` counts if it is there.
+/// What the daemons have said about a container that may be theirs. If `container` is set, the other fields
+/// do not matter.
 #[derive(Default)]
 pub(crate) struct Finding {
     pub container: Option<Arc<Container>>,
     /// A daemon that may have started it has not answered.
     pub is_awaited: bool,
-    /// And that daemon is not known to be down.
+    /// The daemon that has not answered is not known to be down.
     pub expects_answer: bool,
-    /// A daemon has answered, and it is not that one's.
+    /// A daemon has answered that the container is not its own.
     pub is_foreign: bool,
-    /// So has a daemon that should have known it.
+    /// That answer came from a daemon that should have known the container.
     pub is_disowned: bool,
 }
 
@@ -67,7 +68,7 @@ pub(crate) struct Docker {
 }
 
 impl Docker {
-    /// It begins with all that `earlier` knows.
+    /// Starts with everything that `earlier` knows.
     pub fn start(
         endpoints: &[String],
         labels: Selection,
@@ -93,12 +94,12 @@ impl Docker {
         self.system.iter().chain(&*self.rootless()).find(|daemon| daemon.socket == *socket).cloned()
     }
 
-    /// Asks nobody.
+    /// Returns the container if it is known already, without asking any daemon.
     pub fn known(&self, id: &str) -> Option<Arc<Container>> {
         self.system.iter().find_map(|daemon| daemon.containers.get(id)?.container())
     }
 
-    /// Also prods the daemons that owe an answer. `engine` and `user` are what the cgroup gives away.
+    /// Also asks the daemons that have yet to answer. `engine` and `user` come from the cgroup's path.
     pub fn find(&self, id: &str, engine: Option<Engine>, user: Option<u32>) -> Finding {
         let mut finding = Finding { container: self.known(id), ..Finding::default() };
         if finding.container.is_some() {
@@ -106,7 +107,7 @@ impl Docker {
         }
         let own = user.zip(engine).map(|(user, engine)| self.rootless_daemon(Socket::of_user(user, engine)));
         finding.is_awaited = matches!(own, Some(None));
-        // A socket that is named may be a user's too.
+        // A socket from the configuration may belong to a rootless daemon too.
         let system =
             self.system.iter().filter(|daemon| own.is_none() || daemon.socket.origin == Origin::Named);
         for daemon in own.iter().flatten().chain(system) {

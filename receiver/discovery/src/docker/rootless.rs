@@ -14,14 +14,14 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
 const MAX_REPLY_BYTES: u64 = 256 << 10;
-/// The stream is then opened again where it left off.
+/// After this many bytes, the event stream is opened again where it left off.
 const MAX_EVENT_BYTES: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub(super) struct Transport {
     path: Arc<str>,
     user: u32,
-    /// The path may lead to a file system that hangs. That may cost one thread.
+    /// The path may be on a file system that hangs. This lock lets that block at most one thread.
     turn: Arc<Mutex<()>>,
 }
 

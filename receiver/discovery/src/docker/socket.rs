@@ -21,7 +21,7 @@ pub(super) struct Socket {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
-    /// In the configuration, so it is meant to be there.
+    /// The configuration names the socket, so it is expected to exist.
     Named,
     Usual(Engine),
     /// Of the user with this id.
@@ -34,7 +34,7 @@ pub(super) enum Trouble {
     /// Nothing listens on the socket.
     Dead,
     Forbidden,
-    /// It may be starting containers all the while.
+    /// The daemon does not answer, but may still be starting containers.
     Silent,
 }
 
@@ -89,13 +89,14 @@ impl Socket {
                 answered_as.unwrap_or(own) == engine
                     && (was_there || (own == Engine::Docker && state.exists()))
             }
-            // Only Docker makes cgroups that do not name it.
+            // Docker is the only engine whose cgroup paths may not name the engine.
             (Origin::Usual(Engine::Docker), _, None) if state.exists() => state.join(id).exists(),
             (Origin::Usual(own), _, None) => own == Engine::Docker && (has_answered || self.is_mounted()),
         }
     }
 
-    /// Then the agent is in a container that was given this socket, and cannot see the daemon's state.
+    /// If the socket is a mount, the agent is in a container that was given it, and cannot see the daemon's
+    /// state folder.
     fn is_mounted(&self) -> bool {
         let path = Path::new(self.endpoint.trim_start_matches("unix://"));
         let device = |path: &Path| path.metadata().ok().map(|status| status.dev());

@@ -13,7 +13,7 @@ use kube::{Api, Client, Config};
 use super::{Failure, KubernetesOptions, WATCH_SECONDS, wire};
 use crate::health::explain;
 
-/// The credentials give no client.
+/// No client can be built from the credentials.
 #[derive(Debug)]
 pub(super) struct Unusable(String);
 
@@ -52,7 +52,7 @@ fn proxy_for(server: &Uri, proxy: Uri) -> Option<Uri> {
 }
 
 impl KubernetesOptions {
-    /// `~/.kube/config` does not count: root's may be for any cluster.
+    /// `~/.kube/config` does not count, since root's may be for any cluster.
     pub(super) fn has_credentials(&self) -> bool {
         self.kubeconfig.is_some() || has_kubeconfig_variable() || is_in_cluster()
     }
@@ -94,7 +94,8 @@ impl KubernetesOptions {
         Ok(Client::try_from(config)?)
     }
 
-    /// In a pod the host name is the pod's, and the pod knows its node. Elsewhere it is the node's.
+    /// In a pod, the host name is the pod's name, so the API is asked for that pod's node. Elsewhere the host
+    /// name is the node's name.
     async fn own_node(&self, client: &Client) -> Result<String, Failure> {
         let host_name = self.host_name.to_lowercase();
         if is_in_cluster() {

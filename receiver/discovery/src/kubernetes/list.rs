@@ -62,7 +62,7 @@ impl ListReader {
         }
     }
 
-    /// Returns the list's version. A list that was cut short is an error.
+    /// Returns the list's version. A truncated list is an error.
     pub fn finish(self) -> Result<String, Failure> {
         #[derive(Deserialize)]
         struct Envelope {

@@ -27,10 +27,10 @@ use crate::rules::prefix;
 use crate::selection::{Pairs, Selection, bounded};
 
 const WATCH_SECONDS: u32 = 60;
-/// A server that has not begun to answer by then is reported.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// A server that has not begun to answer within this time is reported as down.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// A large cluster is slow to filter its pods.
-const LIST_PATIENCE: Duration = Duration::from_secs(30);
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 const PROBE_PAUSE: Duration = Duration::from_secs(15);
 const NO_REPLY: &str = "no reply in time";
@@ -42,7 +42,7 @@ const CREDENTIALS_REMEDY: &str =
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 async fn in_time<T>(call: impl Future<Output = Result<T, impl Into<Failure>>>) -> Result<T, Failure> {
-    timeout(PATIENCE, call).await.or(Err(NO_REPLY))?.map_err(Into::into)
+    timeout(REPLY_TIMEOUT, call).await.or(Err(NO_REPLY))?.map_err(Into::into)
 }
 
 pub(crate) mod key {
@@ -62,7 +62,7 @@ pub(crate) mod key {
 #[derive(Clone, Debug, Default)]
 pub struct KubernetesOptions {
     pub node_name: Option<String>,
-    /// Stands in for `node_name`.
+    /// Used to find the node if `node_name` is not set.
     pub host_name: String,
     pub kubeconfig: Option<PathBuf>,
     /// Globs for the labels and annotations to export.
@@ -111,16 +111,16 @@ pub(crate) struct Kubernetes {
     pub health: Health,
     /// The node's name, if the agent runs in a pod.
     pub host_name: OnceLock<String>,
-    /// That of the node's containers.
+    /// The container runtime of this node's pods.
     pub runtime: OnceLock<Box<str>>,
-    /// Without any, the host is taken to have no Kubernetes.
+    /// Without credentials, the host is assumed to have no Kubernetes.
     pub has_credentials: bool,
     is_needed: Notify,
     options: KubernetesOptions,
 }
 
 impl Kubernetes {
-    /// It begins with all that `earlier` knows. `keys` are the attributes in the target rules.
+    /// Starts with everything that `earlier` knows. `keys` are the attributes in the target rules.
     pub fn start(
         options: &KubernetesOptions,
         keys: &[&str],
@@ -191,7 +191,7 @@ impl Kubernetes {
             let from = match version.clone() {
                 Some(version) => version,
                 None => {
-                    let listed = timeout(LIST_PATIENCE, self.list(&pods, &selector, &node));
+                    let listed = timeout(LIST_TIMEOUT, self.list(&pods, &selector, &node));
                     version.insert(listed.await.or(Err(NO_REPLY))??).clone()
                 }
             };
@@ -264,8 +264,8 @@ impl Kubernetes {
         Ok(())
     }
 
-    /// A watch is silent both when nothing happens and when the server hangs. A pod that it has
-    /// not told of is the cue to find out which.
+    /// A watch is silent both when nothing happens and when the server hangs. When an unknown pod is sampled,
+    /// this makes a request to find out which.
     async fn probe_when_needed(&self, client: &Client) -> Result<Infallible, Failure> {
         loop {
             self.is_needed.notified().await;
@@ -296,7 +296,7 @@ impl Kubernetes {
             self.pods.insert(uid, Arc::clone(&pod), is_present);
         }
 
-        // Those of its containers that are not in this status have been restarted, or have ended.
+        // Containers of this pod that the new status lacks have been restarted, or have ended.
         self.containers.mark_gone_if(|_, container| container.pod_uid == pod.uid);
         let specs = [&spec.containers, &spec.init_containers, &spec.ephemeral_containers];
         let statuses =

@@ -7,7 +7,7 @@ const CRON_MINUTES: std::ops::Range<u32> = 25_000_000..60_000_000;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Workload {
-    /// That of the outermost owner.
+    /// The name of the outermost owner.
     pub name: Box<str>,
     /// An attribute for each owner that has one in the semantic conventions.
     pub owners: Vec<(&'static str, Box<str>)>,

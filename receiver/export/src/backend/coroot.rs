@@ -13,7 +13,8 @@ use crate::transport::gzip;
 use stacktap_formats::pprof::{self, Column};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
-/// Attributes that Coroot knows by itself, or has in `container.id`.
+/// Prefixes of the attributes that are not sent as labels, because Coroot knows them already or reads them
+/// from `container.id`.
 const IMPLIED: [&str; 8] =
     ["container.", "docker.", "host.arch", "k8s.", "os.", "process.", "service.", "systemd."];
 

@@ -53,7 +53,7 @@ impl Backend {
         }
     }
 
-    /// Whether the one's requests are good for the other.
+    /// Whether requests that were encoded for this backend can be sent to `other`.
     pub(crate) fn encodes_as(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::File(own), Self::File(other)) => own.format == other.format,
@@ -61,10 +61,11 @@ impl Backend {
         }
     }
 
-    /// Before compression.
+    /// The default limit on the size of a request, before compression.
     pub(crate) fn default_request_bytes(&self) -> usize {
         match self {
-            // Half its burst, so that an upload also passes while other senders use some of that.
+            // This is half of Pyroscope's burst size, so an upload passes even while other senders use part
+            // of the burst.
             Self::Pyroscope(_) => 1_000_000,
             // gRPC servers commonly refuse more than 4 MiB.
             _ => 4_000_000,
@@ -105,7 +106,7 @@ impl Backend {
                 };
                 return Ok(Destination::Otlp(Client::new(client)?, route));
             }
-            // It answers 500 while it restarts, or while its storage fails.
+            // Pyroscope answers 500 while it restarts, or while its storage fails.
             Self::Pyroscope(client) => (
                 Client::new(client)?.retrying_status_500(),
                 "/push.v1.PusherService/Push",
@@ -119,7 +120,7 @@ impl Backend {
 }
 
 fn request(route: String, mut body: Vec<u8>, samples: u32) -> Request {
-    // The queue counts its length, so it must hold no more.
+    // The queue accounts for the body's length, so the body must have no spare capacity.
     body.shrink_to_fit();
     Request { route, body: body.into(), samples }
 }
@@ -140,8 +141,9 @@ impl Part<'_> {
     }
 }
 
-/// Halves the samples until `encode` takes each part, and gives no more than the limit. Gives each body
-/// with its number of samples. They must be sorted, so that neighbours share the most table entries.
+/// Splits the samples in half, repeatedly, until `encode` accepts each part and its body is within the limit.
+/// Returns each body with its number of samples. The samples must be sorted, so that neighbours share as many
+/// table entries as possible.
 fn split(
     whole: Part<'_>,
     limit_bytes: usize,
@@ -163,7 +165,8 @@ fn split(
 
 type Labels = BTreeMap<String, String>;
 
-/// The sorted samples of each event and set of labels, without their threads, which no upload tells apart.
+/// Groups the samples by event and set of labels, and sorts each group. Threads are removed, since no upload
+/// format tells them apart.
 fn series(
     profile: &Profile,
     samples: &[Sample],

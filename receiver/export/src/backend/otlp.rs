@@ -1,5 +1,5 @@
-//! OTLP requests for a server. Nothing tells what stands behind a Collector, so each request has a
-//! form that Pyroscope keeps whole.
+//! OTLP requests for a server. stacktap cannot know which backend is behind a Collector, so each request has
+//! a form from which Pyroscope loses nothing.
 
 mod gauge;
 #[cfg(test)]
@@ -13,7 +13,7 @@ use super::{Part, request, split};
 use crate::queue::Request;
 use stacktap_formats::otlp::{self, ForServer, stands_alone};
 
-/// Starts of keys that are not worth their bytes in every sample, or that a sample has of its own.
+/// Prefixes of the keys that samples do not repeat: they are not worth the bytes, or a sample has its own.
 const DETAILS: [&str; 10] = [
     "container.image.",
     "container.runtime.",
@@ -26,7 +26,7 @@ const DETAILS: [&str; 10] = [
     "thread.id",
     "thread.name",
 ];
-/// Keys that add nothing to the name of a pod, where there is one.
+/// Keys that samples do not repeat if the pod's name is known, since the name already identifies the pod.
 const IMPLIED_BY_POD: [&str; 11] = [
     "container.id",
     "k8s.cronjob.name",
@@ -57,7 +57,8 @@ pub fn encode(profile: &Profile, batch: Part<'_>, limit_bytes: usize) -> Vec<Req
     requests
 }
 
-/// Sorted by Profile. The replicas of a program are neighbours, so that few requests need its names.
+/// Sorts the samples by the OTLP Profile that they go into. The replicas of a program become neighbours, so
+/// that few requests need its function names.
 fn by_program(profile: &Profile, samples: &[Sample]) -> Vec<Sample> {
     let mut groups: Vec<_> = profile.resources.iter().map(|resource| (&resource.name, Vec::new())).collect();
     samples.iter().for_each(|sample| groups[sample.resource as usize].1.push(*sample));

@@ -11,12 +11,13 @@ use crate::transport::gzip;
 use stacktap_formats::differ_only_in_time;
 use stacktap_formats::pprof::{self, Column};
 
-/// A series may have 30. `__name__`, the process or thread, and Pyroscope's own take the rest.
+/// Pyroscope allows 30 labels in a series. `__name__`, the process or thread, and its own labels take the
+/// rest.
 pub const MAX_LABELS: usize = 22;
 pub const MAX_NAME_BYTES: usize = 1024;
 pub const MAX_VALUE_BYTES: usize = 2048;
 pub const MAX_SAMPLES: usize = 16_000;
-/// Of a deeper stack it would drop the leaf, and give the time to a caller.
+/// Pyroscope drops the innermost frames of a deeper stack, which gives their time to a caller.
 const MAX_DEPTH: usize = 1000;
 const PROCESS_LABEL: &str = "process_name";
 
@@ -56,7 +57,8 @@ pub fn encode(profile: &Profile, batch: Part<'_>, limit_bytes: usize) -> Vec<Req
         labels.insert("__name__".into(), if is_cpu { "process_cpu".into() } else { name.clone() });
         let labels: Vec<_> = labels.into_iter().map(|(name, value)| Label { name, value }).collect();
         let parts = split(Part { samples: &samples, place }, limit_bytes, |part| {
-            // It keeps `span_id` apart from the labels that make a series. A trace id might make one each.
+            // Pyroscope keeps `span_id` out of the labels that identify a series. A trace id might create a
+            // series for each trace, so it is not sent.
             let column = Column {
                 name: &name,
                 time_nanos: profile.start_unix_nanos + part.place,
@@ -86,7 +88,8 @@ pub fn with_hint(mut failure: Failure) -> Failure {
     failure
 }
 
-/// Where there are too many attributes, those that a glob has copied are the first to go.
+/// Whether the attribute is a label, annotation or variable that a glob selected. These are dropped first
+/// when there are too many.
 pub fn is_copied(key: &str) -> bool {
     [".label.", ".annotation.", ".environment_variable."].iter().any(|part| key.contains(part))
 }

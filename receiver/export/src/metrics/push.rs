@@ -1,5 +1,5 @@
-//! Sends metrics through OpenTelemetry's SDK and opentelemetry-otlp. Those encode; our own transport
-//! carries, so that metrics have the protocols, TLS, proxies and sockets that profiles have.
+//! Sends metrics through OpenTelemetry's SDK and opentelemetry-otlp. They only encode. Our own transport
+//! sends the request, so that metrics support the same protocols, TLS, proxies and sockets as profiles.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
@@ -54,7 +54,8 @@ impl Pusher {
     pub fn start(server: Server, attributes: &[Attribute]) -> Result<Self, SetupError> {
         let ((bodies, parcels), (server, servers)) = (tokio::sync::mpsc::channel(1), watch::channel(server));
         tokio::spawn(carry(servers, parcels));
-        // Both are named, or the OTEL_* variables that are meant for profiles would choose them.
+        // Both settings are given explicitly. Otherwise the OTEL_* variables, which are meant for profiles,
+        // would choose them.
         let exporter = MetricExporter::builder()
             .with_http()
             .with_protocol(opentelemetry_otlp::Protocol::HttpBinary)
@@ -81,7 +82,8 @@ impl Pusher {
         Ok(Self { server, waiting, news, ended })
     }
 
-    /// Unlike a new pusher, it keeps the start time of its sums, so no backend counts them twice.
+    /// Changes the server. Unlike a new pusher, this keeps the start time of the sums, so no backend counts
+    /// them twice.
     pub fn redirect(&self, server: Server) {
         self.server.send_replace(server);
     }
@@ -92,7 +94,7 @@ impl Pusher {
         let _ = self.news.try_send(());
     }
 
-    /// Waits until all that was pushed has had its attempt.
+    /// Waits until there has been one attempt to send everything that was pushed.
     pub async fn finish(self) {
         drop(self.news);
         let _ = self.ended.await;
@@ -111,7 +113,7 @@ fn record(exporter: MetricExporter, resource: Resource, readings: impl Iterator<
             }
         }
         let _ = provider.force_flush();
-        // Or the provider's shutdown would send this reading again.
+        // Otherwise the provider would send this reading again when it shuts down.
         lock().values_mut().for_each(Vec::clear);
     }
 }
@@ -134,7 +136,7 @@ fn register(meter: &Meter, &Metric { name, help, kind, .. }: &Metric, latest: La
     }
 }
 
-/// An encoded request, and whom to tell once it has had its attempt.
+/// An encoded request, and a channel that is notified after the attempt to send it.
 type Parcel = (Bytes, oneshot::Sender<()>);
 
 async fn carry(mut servers: watch::Receiver<Server>, mut parcels: tokio::sync::mpsc::Receiver<Parcel>) {

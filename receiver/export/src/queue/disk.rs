@@ -1,8 +1,9 @@
-//! The queue's folder: one file for each request, deleted once that is settled.
+//! The queue's folder. It has one file for each request, which is deleted once the request is exported or
+//! dropped.
 //!
-//! A file is named `<id>-<samples>.request`, so that even a torn one can be counted. It holds
-//! `stacktap`, the version, a CRC-32 of the rest and the route's length (each 4 bytes, little
-//! endian), then the route and the body.
+//! A file is named `<id>-<samples>.request`, so that its samples can be counted even if it is incomplete. It
+//! holds `stacktap`, the version, a CRC-32 of the rest and the route's length (each 4 bytes, little endian),
+//! then the route and the body.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -17,9 +18,9 @@ use super::Request;
 const MAGIC: &[u8; 8] = b"stacktap";
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 20;
-/// What a file takes at least, and is rounded up to.
+/// A file's size on disk is rounded up to a multiple of this.
 const BLOCK_BYTES: u64 = 4096;
-/// Above any request that can be configured.
+/// This is larger than any request that the configuration allows.
 const MAX_FILE_BYTES: u64 = 65 << 20;
 
 pub struct Disk {
@@ -39,7 +40,7 @@ pub struct Name {
 pub struct Found {
     /// Each with its size on disk.
     pub records: Vec<(Name, u64)>,
-    /// Above those of newer versions too.
+    /// Greater than every id in the folder, including those of files that a newer version wrote.
     pub next_id: u64,
 }
 
@@ -55,7 +56,7 @@ impl Name {
     }
 }
 
-/// The agent is privileged: it follows no link, and waits for no pipe.
+/// The agent is privileged, so it must not follow a symbolic link or block on a pipe.
 fn careful() -> fs::OpenOptions {
     let mut options = File::options();
     options.mode(0o600).custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32);

@@ -52,7 +52,7 @@ pub(crate) struct Queue {
     disk: Option<Disk>,
     pub wakes_sender: Notify,
     pub wakes_keeper: Notify,
-    /// The keeper is to end once it has nothing to do.
+    /// Tells the task that runs [`Self::keep`] to end once it has nothing to do.
     is_ending: AtomicBool,
 }
 
@@ -108,7 +108,7 @@ impl Queue {
         }
     }
 
-    /// The keeper: writes new requests to disk, and deletes settled ones.
+    /// The background task that writes new requests to disk, and deletes the files of finished ones.
     pub async fn keep(self: Arc<Self>) {
         while self.disk.is_some() {
             let is_last_round = self.is_ending.load(Ordering::Relaxed);

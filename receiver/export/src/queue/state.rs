@@ -16,11 +16,11 @@ struct Entry {
     samples: u32,
     /// `None` once it is on disk.
     request: Option<Request>,
-    /// Where it is now.
+    /// Its size where it is now stored: in memory or on disk.
     bytes: u64,
     not_before: Instant,
     failures: u32,
-    /// The failures that may have been its own fault.
+    /// The number of failures that the request itself may have caused.
     doubts: u8,
     first_attempt: Option<Instant>,
 }
@@ -35,15 +35,17 @@ pub struct Attempt {
 pub struct State {
     pub delivery: Delivery,
     pub options: QueueOptions,
-    /// No more will come, so nothing waits for its time, and each request has one more attempt.
+    /// Set at shutdown. No more requests will come, so none is delayed, and each gets one more attempt.
     pub is_closed: bool,
-    /// Files whose requests are settled.
+    /// The files of requests that have been exported or dropped.
     pub garbage: Vec<Name>,
     entries: BTreeMap<u64, Entry>,
     in_memory: BTreeSet<u64>,
-    /// Failures and ids. The least tried go first, so that a request that keeps failing holds up no other.
+    /// Each request's count of failures, and its id. Those with the fewest failures go first, so that a
+    /// request that keeps failing holds up no other.
     turns: BTreeSet<(u32, u64)>,
-    /// Their fate is the server's to decide, so they are never dropped to make room.
+    /// Requests that are being sent. The server may still accept them, so they are never dropped to make
+    /// room.
     in_flight: BTreeSet<u64>,
     next_id: u64,
     memory: Portion,
@@ -107,7 +109,7 @@ impl State {
         {
             dropped += self.settle(oldest, Err(DropReason::QueueFull));
         }
-        // The newest stays, or a backend that is up could get nothing.
+        // The newest request is always kept. Otherwise even a healthy backend might receive nothing.
         while self.size_bytes() > self.memory.bytes()
             && let Some(&oldest) = self.entries.keys().find(|&&id| id != name.id && self.frees_memory(id))
         {
@@ -117,7 +119,8 @@ impl State {
         dropped
     }
 
-    /// Requests are held back to spread a fleet's load, which is not worth losing one for.
+    /// Ends the delay of waiting requests when the queue fills up. The delay only spreads a fleet's load,
+    /// which is not worth losing a request for.
     fn hurry_if_filling(&mut self) {
         let (now, bound) = (Instant::now(), self.options.memory_bytes.min(self.memory.bytes() as u64));
         if self.delivery.memory_bytes > bound / 4 {
@@ -126,12 +129,13 @@ impl State {
         }
     }
 
-    /// With the entries of the requests that are on disk.
+    /// The memory in use, including the index entries of the requests that are on disk.
     fn size_bytes(&self) -> usize {
         self.delivery.memory_bytes as usize + (self.entries.len() - self.in_memory.len()) * ENTRY_BYTES
     }
 
-    /// What is on disk only goes once its entries alone are a burden.
+    /// Whether dropping this request would help. One on disk is dropped only if the index entries alone take
+    /// too much memory.
     fn frees_memory(&self, id: u64) -> bool {
         let is_crowded = || self.entries.len() * ENTRY_BYTES > self.memory.bytes() / 2;
         !self.in_flight.contains(&id) && (self.in_memory.contains(&id) || is_crowded())

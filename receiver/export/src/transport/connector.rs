@@ -91,7 +91,7 @@ impl Connector {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        // Shared among a name's addresses, so that a dead one does not take all of the time.
+        // The timeout is divided among a host's addresses, so that a dead one does not use all of it.
         tcp.set_connect_timeout(Some(self.timeout));
         let stream: Box<dyn Stream> = match self.path {
             Path::Socket(path) => Box::new(UnixStream::connect(path).await?),

@@ -1,4 +1,4 @@
-//! Unary gRPC calls with messages that are already encoded, and OTLP's reading of their status.
+//! Unary gRPC calls with messages that are already encoded, and OTLP's rules for which statuses are retried.
 
 use std::time::Duration;
 
@@ -76,7 +76,7 @@ fn failure(status: &Status) -> Failure {
     let cause = transport.map_or_else(|| status.message().into(), root_cause);
     let asked = retry_delay(status.details());
     let may_retry = match status.code() {
-        // tonic's own code for a reply that is too large, which OTLP makes final.
+        // tonic uses this code for a reply that is too large, which OTLP says must not be retried.
         Code::OutOfRange => !cause.contains("decoded message length too large"),
         Code::Cancelled | Code::DeadlineExceeded | Code::Aborted | Code::Unavailable | Code::DataLoss => true,
         Code::ResourceExhausted => asked.is_some(),

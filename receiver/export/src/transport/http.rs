@@ -1,4 +1,4 @@
-//! HTTP/1.1 POST over a kept connection, and OTLP's reading of the status.
+//! HTTP/1.1 POST over a persistent connection, and OTLP's rules for which statuses are retried.
 
 use std::io::{self, Read, Write};
 use std::time::{Duration, SystemTime};
@@ -99,7 +99,7 @@ impl Client {
             Err(error) if error.is::<LengthLimitError>() => {
                 return Err(Failure::lasting("the reply exceeds 4 MiB"));
             }
-            // The status says what became of the request. To send it again could double its samples.
+            // The status already says what became of the request. Sending it again could double its samples.
             Err(_) => return outcome(&head, Bytes::new(), self.on_status_500),
         };
         self.connection = Some(connection);

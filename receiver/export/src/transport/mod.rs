@@ -21,7 +21,7 @@ use crate::retry::{Failure, Retry};
 
 const USER_AGENT: &str = concat!("stacktap/", env!("CARGO_PKG_VERSION"));
 const MAX_REPLY_BYTES: usize = 4 << 20;
-/// Of what a server says, as it goes into the log.
+/// The most of a server's message that goes into the log.
 const MAX_MESSAGE_BYTES: usize = 500;
 /// Shorter header values, such as `1` or `prod`, occur in any text by chance.
 const MIN_SECRET_BYTES: usize = 5;
@@ -151,7 +151,7 @@ impl ClientOptions {
         });
         let mut headers = HeaderMap::new();
         for (name, value) in self.headers.iter().chain(&authorization) {
-            // After a misplaced separator, the rest of a name is its secret value.
+            // If a separator is misplaced, the rest of the name is the secret value, so it is not shown.
             let shown = name.split([':', '=']).next().unwrap_or_default();
             let mistake = || SetupError::Header(shown.escape_debug().to_string());
             let parsed = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
@@ -199,7 +199,7 @@ impl Client {
         Ok(Self { wire, timeout: options.timeout, secrets })
     }
 
-    /// OTLP forbids this, so it is for other protocols only.
+    /// OTLP forbids retrying status 500, so this is for other protocols only.
     pub fn retrying_status_500(mut self) -> Self {
         if let Wire::Http(client) = &mut self.wire {
             client.on_status_500 = Retry::AFewTimes;
@@ -237,7 +237,8 @@ impl Client {
         })
     }
 
-    /// A server's words may be long, may steer a terminal, and may quote what it was sent.
+    /// Makes a server's message safe to log. It may be long, hold terminal escapes, or quote a secret that it
+    /// was sent.
     pub fn fit_for_log(&self, text: &str) -> String {
         let text = self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "***"));
         let mut text = text.trim().to_owned();

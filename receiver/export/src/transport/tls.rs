@@ -49,7 +49,8 @@ impl Pem {
         let mut bytes = Vec::new();
         let origin = match self {
             Self::File(path) => {
-                // A pipe in its place must not stop a running agent.
+                // The file is opened without blocking, so that a pipe at its path cannot hang a running
+                // agent.
                 std::fs::File::options()
                     .read(true)
                     .custom_flags(OFlags::NONBLOCK.bits() as i32)

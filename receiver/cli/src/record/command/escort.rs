@@ -1,6 +1,7 @@
-//! Holds each process of the command at its birth, and at each exec, until its probes are in place.
+//! Stops each process of the command when it is created, and at each exec, until its probes are in place.
 //!
-//! It is held with ptrace, which its parent does not see and which ends with stacktap, even by SIGKILL.
+//! This uses ptrace, which the process's parent does not notice, and which ends when stacktap does, even by
+//! SIGKILL.
 
 use std::collections::HashSet;
 use std::io::{self, Read, Write};
@@ -51,7 +52,8 @@ impl Escort {
     }
 }
 
-/// Leaves the command's status to its parent. The end of this thread sets the other processes free.
+/// Traces the command, but leaves its exit status for its parent to collect. When this thread ends, the other
+/// processes are detached.
 fn follow(command: pid_t, prober: &Prober) {
     let mut known = HashSet::from([command]);
     while let Some((task, code, _)) = wait(None, libc::WEXITED | libc::WSTOPPED | libc::WNOWAIT) {

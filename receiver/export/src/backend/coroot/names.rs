@@ -1,11 +1,11 @@
 //! The names that Coroot and its agent give to containers and services. They go by the name of a pod,
 //! whatever owns it.
 
-/// The letters that Kubernetes draws a pod's last five from.
+/// The alphabet of the five random letters that Kubernetes puts at the end of a pod's name.
 const RANDOM_LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
 const TOP_SLICES: [&str; 6] = ["system", "runtime", "reserved", "kube", "azure", "podruntime"];
 const MINUTE_NANOS: u64 = 60_000_000_000;
-/// A pod is a cron job's if its name has a minute within this many of now.
+/// A pod counts as a cron job's if its name holds a time that is within this many minutes of now.
 const CRON_WINDOW_MINUTES: u64 = 7 * 24 * 60;
 
 pub struct Names {
@@ -50,7 +50,8 @@ fn is_number(word: &str) -> bool {
     !word.is_empty() && word.bytes().all(|digit| digit.is_ascii_digit())
 }
 
-/// A pod's name without a hash and a random ending, or else without that ending, or else without a number.
+/// Strips a hash and a random suffix from a pod's name. Failing that, it strips only the suffix, and failing
+/// that, a number.
 fn stem(pod: &str) -> Option<&str> {
     let is_hash = |word: &str| {
         (1..=10).contains(&word.len()) && word.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
@@ -63,7 +64,8 @@ fn stem(pod: &str) -> Option<&str> {
     }
 }
 
-/// What stands before a minute since 1970 and a random ending, back to the last dot.
+/// Returns the cron job's name: the text before the scheduled minute and the random suffix, back to the last
+/// dot.
 fn cron_job(pod: &str, now_minute: u64) -> Option<&str> {
     let (job, minute) = pod.split('.').find_map(|piece| {
         piece.rmatch_indices('-').find_map(|(at, _)| {

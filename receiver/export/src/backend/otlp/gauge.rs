@@ -15,11 +15,11 @@ use stacktap_formats::otlp::{is_one_entry, stands_alone};
 
 const MAX_BYTES: usize = 2_000_000;
 
-// What each part of a pprof takes at most, beside its texts.
+// The largest encoded size of each part of a pprof, without its strings.
 const PROFILE_BYTES: usize = 256;
 const SAMPLE_BYTES: usize = 20;
 const LABEL_BYTES: usize = 10;
-/// Its texts are among the first of the pprof, so their indices are short.
+/// A repeated label's strings are among the first in the pprof, so their indices are short.
 const REPEATED_LABEL_BYTES: usize = 6;
 const MAPPING_BYTES: usize = 40;
 const LOCATION_BYTES: usize = 22;
@@ -28,7 +28,8 @@ const FUNCTION_BYTES: usize = 24;
 const TEXT_BYTES: usize = 4;
 /// Two labels, with ids in hexadecimal.
 const LINK_BYTES: usize = 2 * (LABEL_BYTES + TEXT_BYTES) + 48;
-/// Pyroscope takes no labels that come to more, and to count them would give each sample a request.
+/// Pyroscope refuses labels that are larger than this in total. Counting more would only put each sample into
+/// a request of its own.
 const MAX_RESOURCE_BYTES: usize = 96 << 10;
 
 /// Equal for the samples that share a Profile.
@@ -41,13 +42,13 @@ pub struct Gauge<'a> {
     repeated: &'a [Vec<&'a Attribute>],
     /// The number of the pprof that is being measured, from 1.
     pprof: u32,
-    /// How many that has so far.
+    /// The number of locations in that pprof so far.
     locations: u64,
-    /// The last pprof that had each frame.
+    /// For each frame, the number of the last pprof that held it.
     frames: Vec<u32>,
     /// The same for functions and mappings, by their address.
     shared: HashMap<usize, u32>,
-    /// Those of one stack. Kept for its buffer.
+    /// The mappings of one stack. It is a field so that its buffer is reused.
     mappings: Vec<Option<*const Mapping>>,
 }
 
@@ -66,7 +67,8 @@ impl<'a> Gauge<'a> {
         }
     }
 
-    /// How many of the first samples make a request; never none. Those of one Profile are neighbours.
+    /// Returns how many of the first samples fit into one request, which is at least one. The samples of each
+    /// Profile must be neighbours.
     pub fn count_that_fits(&mut self, samples: &[Sample]) -> usize {
         let (profile, mut last_key, mut bytes, mut count) = (self.profile, None, 0, 0);
         for equal in samples.chunk_by(|a, b| is_one_entry(profile, a, b)).take(MAX_SAMPLES) {
@@ -87,7 +89,7 @@ impl<'a> Gauge<'a> {
         (self.pprof, self.locations) = (self.pprof + 1, 0);
         let attributes = texts(&self.profile.resources[sample.resource as usize]);
         let bytes: usize = attributes.map(|(key, text)| key.len() + text.len() + 2 * TEXT_BYTES).sum();
-        // Once as the labels of the pprof, and once among its strings.
+        // The attributes count twice: as the labels of the pprof, and in its string table.
         PROFILE_BYTES + 2 * bytes.min(MAX_RESOURCE_BYTES)
     }
 
