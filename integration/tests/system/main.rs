@@ -33,6 +33,7 @@ mod names;
 mod off_cpu;
 mod opt_outs;
 mod packages;
+mod page_kinds;
 mod perf_maps;
 mod pipelines;
 mod privileges;
