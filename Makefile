@@ -62,7 +62,7 @@ other-lint: test-tools
 
 # Cargo's steps wait for each other in any case. Go's come after the Collector, to find its cache.
 test-build: test-dist
-	$(CARGO_FOR_TESTS) test $(TESTS) --no-run
+	$(CARGO_FOR_TESTS) test $(TESTS) --tests --test system --no-run
 	$(MAKE) --no-print-directory rust-lint
 
 test-go: $(COLLECTOR)
@@ -74,6 +74,7 @@ test: test-tools
 	$(MAKE) --jobs=3 --output-sync=target --no-print-directory test-build test-go rig quick-guest \
 		$(SOME_INTERPRETERS:%=$(RIG)/%/.done)
 	$(CARGO_FOR_TESTS) test $(TESTS) --no-fail-fast -- $(ARGS)
+	$(CARGO_FOR_TESTS) test $(TESTS) --test system -- $(ARGS)
 
 include integration/traces.mk
 
