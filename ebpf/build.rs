@@ -1,4 +1,6 @@
-//! Compiles the kernel side, the step functions for the host, and Rust types from `shared.h`.
+//! Compiles the kernel side, its walks for user space, and Rust types from `abi/abi.h`.
+
+mod runtime_list;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -18,16 +20,26 @@ fn main() {
 
     let clang = env::var("CLANG").unwrap_or_else(|_| "clang".into());
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    let list = runtime_list::header(Path::new("c/runtimes"));
+    std::fs::write(out.join("runtime_list.h"), list).expect("OUT_DIR is writable");
+    let flags = [architecture, "-Ic", &format!("-I{}", out.display())];
     for name in ["ticks", "events"] {
-        let (source, object) = (format!("c/{name}.bpf.c"), out.join(format!("{name}.bpf.o")));
-        compile_kernel_side(&clang, architecture, &source, &object);
+        let (source, object) = (format!("c/programs/{name}.bpf.c"), out.join(format!("{name}.bpf.o")));
+        compile_kernel_side(&clang, &flags, &source, &object);
     }
-    let mut host = cc::Build::new();
-    host.compiler(&clang).files(["c/replay.c", "c/replay_scripts.c"]).flag("-fno-strict-aliasing");
-    host.flag(architecture).warnings(true).extra_warnings(false).warnings_into_errors(true).compile("replay");
+    cc::Build::new()
+        .compiler(&clang)
+        .files(["c/user_space/step.c", "c/user_space/walks.c"])
+        .flags(flags)
+        .flag("-fno-strict-aliasing")
+        .warnings(true)
+        .extra_warnings(false)
+        .warnings_into_errors(true)
+        .compile("walks");
     bindgen::builder()
-        .header("c/shared.h")
-        .clang_arg(architecture)
+        .header(out.join("runtime_list.h").display().to_string())
+        .clang_args(flags)
+        .clang_arg("-DLAYOUT_ONLY")
         .prepend_enum_name(false)
         .derive_default(true)
         .derive_eq(true)
@@ -36,15 +48,16 @@ fn main() {
         .blocklist_type("u(8|16|32|64)")
         .parse_callbacks(Box::new(PlainData))
         .generate()
-        .expect("shared.h translates to Rust")
-        .write_to_file(out.join("shared.rs"))
+        .expect("the headers translate to Rust")
+        .write_to_file(out.join("abi.rs"))
         .expect("OUT_DIR is writable");
 }
 
-fn compile_kernel_side(clang: &str, architecture: &str, source: &str, object: &Path) {
+fn compile_kernel_side(clang: &str, flags: &[&str], source: &str, object: &Path) {
     let status = Command::new(clang)
         .args(["-target", "bpfel", "-mcpu=v2", "-O2", "-g", "-Wall", "-Werror", "-fno-strict-aliasing"])
-        .args([architecture, "-fdebug-compilation-dir=.", "-c", source, "-o"])
+        .args(flags)
+        .args(["-fdebug-compilation-dir=.", "-c", source, "-o"])
         .arg(object)
         .status()
         .unwrap_or_else(|error| panic!("cannot run `{clang}` ({error}): install clang 14 or later"));

@@ -1,9 +1,9 @@
-//! The packed form of unwind rows. `c/tables.h` reads the same layout.
+//! The packed form of unwind rows. `c/base/tables.h` reads the same layout.
 
 use hashbrown::HashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::shared::{
+use crate::abi::{
     CHUNK_SHIFT, CHUNK_SPANS, ChunkHeader, OUTCOME_UNSUPPORTED_RULE, RULE_END, Rule, SPAN_SHIFT,
 };
 

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use aya::maps::MapData;
 
 use crate::Error;
+use crate::abi::{Bucket, DIRECTORY_WAYS, KNOWN_KEY_BUCKETS};
 use crate::memory::SharedMemory;
-use crate::shared::{Bucket, DIRECTORY_WAYS};
 
 /// It may forget a key, so the answer must only save work. 0 is no key.
 pub struct KeySet {
@@ -19,6 +19,18 @@ impl KeySet {
     pub(crate) fn new(map: &MapData, buckets: u32) -> Result<Self, Error> {
         let memory = SharedMemory::map(map.fd(), buckets as usize * size_of::<Bucket>());
         Ok(Self { memory: memory.map_err(Error::io("map a set of keys"))?, buckets, insertions: 0 })
+    }
+
+    /// One that no kernel reads, for a replay.
+    pub fn in_memory(buckets: u32) -> std::io::Result<Self> {
+        let memory = SharedMemory::anonymous(buckets as usize * size_of::<Bucket>())?;
+        Ok(Self { memory, buckets, insertions: 0 })
+    }
+
+    /// For the kernel side's code to use in place of the map `known_keys`.
+    pub(crate) fn known_keys_address(&self) -> *const u8 {
+        assert_eq!(self.buckets, KNOWN_KEY_BUCKETS);
+        self.memory.address()
     }
 
     pub fn capacity(&self) -> usize {

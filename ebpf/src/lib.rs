@@ -1,7 +1,8 @@
 //! The kernel side of stacktap and its loader: typed tables in, raw events out.
 
 mod chunk;
-mod clock;
+mod configs;
+mod description;
 mod error;
 mod event;
 pub mod host;
@@ -14,22 +15,23 @@ mod losses;
 mod memory;
 mod perf;
 mod programs;
+mod records;
 mod refusal;
-mod replay;
-mod samples;
-mod scripts;
 mod sideband;
+mod stack_copy;
 mod store;
 mod user_probes;
+mod walks;
 
-/// The types and constants of `c/shared.h`.
-pub mod shared {
+/// The types and constants of `c/abi`, and the layouts of the runtimes' walkers.
+pub mod abi {
     #![allow(non_camel_case_types, clippy::undocumented_unsafe_blocks)]
-    include!(concat!(env!("OUT_DIR"), "/shared.rs"));
+    include!(concat!(env!("OUT_DIR"), "/abi.rs"));
 }
 
 pub use chunk::{CHUNK_BYTES, Chunk, pack_chunk};
-pub use clock::Clock;
+pub use configs::{ConfigKeys, executable_key};
+pub use description::Description;
 pub use error::Error;
 pub use event::{EventOptions, EventSource, Nearest};
 pub use key_set::KeySet;
@@ -37,9 +39,9 @@ pub use limits::Brake;
 pub use loader::{Control, Kernel, Options, Targets, load};
 pub use losses::{Losses, Lost};
 pub use perf::CpuClocks;
-pub use replay::{StackCopy, frame_address};
-pub use samples::{RawSample, Record, SampleRing};
-pub use scripts::{Description, ScriptWalk, executable_key, walk_hotspot, walk_script};
+pub use records::{RawSample, Record, RecordParser, SampleRing};
 pub use sideband::{Change, Event, InodeId, KernelSymbol, Mmap};
+pub use stack_copy::{StackCopy, frame_address};
 pub use store::TableStore;
 pub use user_probes::{Handler, Probe, ProcessWatch, UserProbes};
+pub use walks::{ScriptFrames, ScriptWalk, StoppedThread, Tick};

@@ -9,8 +9,8 @@ use aya::maps::{Map, MapData};
 use stacktap_memory::KernelMemory;
 
 use crate::Error;
+use crate::abi::Slowdowns;
 use crate::memory::SharedMemory;
-use crate::shared::Slowdowns;
 
 /// Has the kernel side take one sample in so many, with a value that makes up for the others.
 pub struct Brake(SharedMemory);

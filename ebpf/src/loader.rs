@@ -12,21 +12,20 @@ use perf_event_open_sys::bindings::PERF_TYPE_HARDWARE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::abi::{
+    self, Counters, EXCLUSION_BUCKETS, EventSettings, KNOWN_KEY_BUCKETS, MAX_PIDS, Settings, Switches,
+};
 use crate::kernel_code::KernelCode;
 use crate::limits::{self, Brake, CountedMaps};
 use crate::memory::SharedMemory;
 use crate::programs::{Attached, Programs};
-use crate::shared::{
-    self, Counters, EXCLUSION_BUCKETS, EventSettings, KNOWN_KEY_BUCKETS, MAX_PIDS, Settings, Switches,
-};
 use crate::store::SLAB_BYTES;
 use crate::{
-    Clock, CpuClocks, Error, EventOptions, EventSource, KeySet, Losses, SampleRing, TableStore, UserProbes,
-    host,
+    CpuClocks, Error, EventOptions, EventSource, KeySet, Losses, SampleRing, TableStore, UserProbes, host,
 };
 
 /// What a 32-bit position can address, less the position that means "none".
-const MAX_SLABS: usize = (1 << (32 - crate::shared::SLAB_SHIFT)) - 1;
+const MAX_SLABS: usize = (1 << (32 - crate::abi::SLAB_SHIFT)) - 1;
 
 const SECOND: u64 = 1_000_000_000;
 /// An event may run ahead of its rate limit by this much.
@@ -48,10 +47,10 @@ pub struct Options {
     pub events: Vec<EventOptions>,
     pub kernel_stacks: bool,
     pub user_stacks: bool,
-    /// Whether to walk the stacks of the interpreters that have a recipe.
+    /// Whether to walk the stacks of the interpreters that have a walk configuration.
     pub script_stacks: bool,
-    /// Whether to load the programs that keep Python stacks from probes.
-    pub python_probes: bool,
+    /// The walker of the runtime whose stacks are also to be kept from probes on its calls.
+    pub probed_walker: Option<u32>,
     /// Without targets, every process in the agent's PID namespace is sampled.
     pub targets: Option<Targets>,
     /// Younger processes are left out, unless they are targets.
@@ -80,26 +79,24 @@ impl Options {
 
     /// Whether a process may be sampled before it has run for long, and then in a burst.
     pub(crate) fn needs_early_notice(&self) -> bool {
-        self.python_probes || self.events.iter().any(|event| event.source != EventSource::Cpu)
+        self.probed_walker.is_some() || self.events.iter().any(|event| event.source != EventSource::Cpu)
     }
 
     fn event_settings(&self, event: &EventOptions) -> EventSettings {
         let every = event.every.unwrap_or(1);
         let (kind, unit) = match event.source {
-            EventSource::Cpu => (shared::EVENT_TICK, every),
+            EventSource::Cpu => (abi::EVENT_TICK, every),
             EventSource::OffCpu => {
-                (shared::EVENT_OFF_CPU, every * self.period_nanos().min(MAX_BLOCK_UNIT_NANOS))
+                (abi::EVENT_OFF_CPU, every * self.period_nanos().min(MAX_BLOCK_UNIT_NANOS))
             }
             // The hardware does the counting.
-            EventSource::Perf { kind: PERF_TYPE_HARDWARE, .. } => (shared::EVENT_COUNTER, 1),
-            EventSource::Perf { .. } => (shared::EVENT_COUNTER, every),
-            EventSource::Tracepoint { .. } | EventSource::Kprobe { .. } => {
-                (shared::EVENT_KERNEL_PROBE, every)
-            }
-            EventSource::Uprobe { .. } | EventSource::Usdt { .. } => (shared::EVENT_USER_PROBE, every),
+            EventSource::Perf { kind: PERF_TYPE_HARDWARE, .. } => (abi::EVENT_COUNTER, 1),
+            EventSource::Perf { .. } => (abi::EVENT_COUNTER, every),
+            EventSource::Tracepoint { .. } | EventSource::Kprobe { .. } => (abi::EVENT_KERNEL_PROBE, every),
+            EventSource::Uprobe { .. } | EventSource::Usdt { .. } => (abi::EVENT_USER_PROBE, every),
         };
         let cost_nanos =
-            if kind == shared::EVENT_TICK { 0 } else { SECOND / u64::from(event.rate_limit.max(1)) };
+            if kind == abi::EVENT_TICK { 0 } else { SECOND / u64::from(event.rate_limit.max(1)) };
         EventSettings { unit, cost_nanos, burst_nanos: BURST_NANOS, kind: kind.into() }
     }
 
@@ -200,7 +197,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         timed_period: options.timed_period(),
         copy_burst_bytes: u64::from(ring_bytes).max(4 << 20),
         has_cpu_limit: options.has_cpu_limit.into(),
-        python_probes: options.python_probes.into(),
+        probed_walker: options.probed_walker.unwrap_or(0) as u8,
         wake_on_exec: options.needs_early_notice().into(),
         off_cpu_event: off_cpu.unwrap_or(0) as u8,
         events: std::array::from_fn(|index| {
@@ -208,7 +205,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         }),
         wake_at_bytes: u64::from(ring_bytes) / 4,
         copy_limit_bytes: u64::from(ring_bytes) / 8 * 7,
-        code_address_mask: crate::replay::stacktap_code_address_mask(),
+        code_address_mask: crate::stack_copy::stacktap_code_address_mask(),
         page_bytes: rustix::param::page_size() as u64,
         pid_namespace: namespace.ino() as u32,
         launcher_pid: std::process::id(),
@@ -226,12 +223,12 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         .map_max_entries("ring", ring_bytes)
         .map_max_entries("slabs", (options.table_bytes / SLAB_BYTES).clamp(1, MAX_SLABS) as u32)
         .map_max_entries("targets", if options.targets.is_some() { MAX_PIDS / 64 } else { 1 })
-        .map_max_entries("blocks", off_cpu.map_or(1, |_| shared::MAX_BLOCKED_THREADS))
-        .map_max_entries("probed_stacks", if options.python_probes { shared::MAX_PROBED_THREADS } else { 1 })
+        .map_max_entries("blocks", off_cpu.map_or(1, |_| abi::MAX_BLOCKED_THREADS))
         .map_max_entries(
-            "probed_processes",
-            if options.has_user_probes() { shared::MAX_USER_PROBES } else { 1 },
+            "probed_stacks",
+            if options.probed_walker.is_some() { abi::MAX_PROBED_THREADS } else { 1 },
         )
+        .map_max_entries("probed_processes", if options.has_user_probes() { abi::MAX_USER_PROBES } else { 1 })
         .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
         .load(if has_only_ticks { FOR_TICKS } else { FOR_EVENTS })
         .map_err(Error::aya("create the eBPF maps"))?;
@@ -241,10 +238,11 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
     let switches = SharedMemory::map(array(&ebpf, "switch_board").fd(), size_of::<Switches>())
         .map_err(Error::io("map the switches"))?;
     let blocks_since = &switches.atomics()[offset_of!(Switches, blocks_since) / 8];
-    let Programs { attached, tick, counters, mut user_probes } =
-        Programs::load(&mut ebpf, options, || blocks_since.store(Clock::default().now(), Ordering::SeqCst))?;
-    user_probes.python_sites =
-        options.python_probes.then(|| typed_map(&mut ebpf, "probe_sites")).transpose()?;
+    let Programs { attached, tick, counters, mut user_probes } = Programs::load(&mut ebpf, options, || {
+        blocks_since.store(stacktap_host::live().now(), Ordering::SeqCst)
+    })?;
+    user_probes.call_sites =
+        options.probed_walker.is_some().then(|| typed_map(&mut ebpf, "probe_sites")).transpose()?;
     user_probes.watch = options.has_user_probes().then(|| crate::ProcessWatch::new(&mut ebpf)).transpose()?;
 
     let slabs = typed_map(&mut ebpf, "slabs")?;

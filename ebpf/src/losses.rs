@@ -6,8 +6,8 @@ use aya::maps::{self, MapData};
 use hashbrown::HashMap;
 
 use crate::Error;
+use crate::abi::{LOSS_REASONS, Loss, LossBoard, LossKey, LossReason, SampleHeader};
 use crate::memory::SharedMemory;
-use crate::shared::{LOSS_REASONS, Loss, LossBoard, LossKey, LossReason, SampleHeader};
 
 // SAFETY: the struct is integers with no padding.
 unsafe impl aya::Pod for LossKey {}

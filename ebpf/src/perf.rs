@@ -13,7 +13,7 @@ use stacktap_memory::KernelMemory;
 use zerocopy::FromBytes;
 
 use crate::memory::SharedMemory;
-use crate::{Change, Clock, Error, Event, sideband};
+use crate::{Change, Error, Event, sideband};
 
 /// An mmap record with the longest path.
 const MAX_RECORD_BYTES: u64 = 4096 + 128;
@@ -95,9 +95,9 @@ impl CpuClocks {
     }
 
     /// Hands over all pending events, in order for each CPU.
-    pub fn drain(&mut self, time: Clock, mut consume: impl FnMut(Event)) {
+    pub fn drain(&mut self, mut consume: impl FnMut(Event)) {
         for (&cpu, clock) in &mut self.clocks {
-            clock.drain(cpu, time, &mut consume);
+            clock.drain(cpu, &mut consume);
         }
     }
 
@@ -166,7 +166,7 @@ impl CpuClock {
         Ok(Self { fd, counters: Vec::new(), ring, data_bytes, incarnation, throttled_at: None, _memory })
     }
 
-    fn drain(&mut self, cpu: u32, clock: Clock, consume: &mut impl FnMut(Event)) {
+    fn drain(&mut self, cpu: u32, consume: &mut impl FnMut(Event)) {
         let control = |offset: usize| &self.ring.atomics()[offset / 8];
         let tail_word = control(std::mem::offset_of!(perf::perf_event_mmap_page, data_tail));
         let head =
@@ -196,7 +196,7 @@ impl CpuClock {
             has_overflowed.then(|| u64::read_from_bytes(data(last_record, last_record + 8)).unwrap_or(0));
         tail_word.store(head, Ordering::Release);
         if let Some(time) = last_time {
-            consume(Event { time, pid: 0, change: Change::Lost { until: clock.now() } });
+            consume(Event { time, pid: 0, change: Change::Lost { until: stacktap_host::live().now() } });
         }
     }
 }

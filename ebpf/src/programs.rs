@@ -47,7 +47,7 @@ macro_rules! load {
 impl Options {
     pub(crate) fn has_user_probes(&self) -> bool {
         let is_in_file = |source: &_| matches!(source, EventSource::Uprobe { .. } | EventSource::Usdt { .. });
-        self.python_probes || self.events.iter().any(|event| is_in_file(&event.source))
+        self.probed_walker.is_some() || self.events.iter().any(|event| is_in_file(&event.source))
     }
 }
 
@@ -59,11 +59,11 @@ impl Programs {
             programs.attached.hook(ebpf, "on_fork", "sched_process_fork")?;
         }
         programs.attached.hook(ebpf, "on_exec", "sched_process_exec")?;
-        if options.python_probes {
+        if options.probed_walker.is_some() {
             programs.attached.hook(ebpf, "on_thread_exit", "sched_process_exit")?;
             let handlers = [
-                (Handler::PythonEntry, "on_python_entry"),
-                (Handler::PythonReturn, "on_python_return"),
+                (Handler::CallEntry, "on_call_entry"),
+                (Handler::CallReturn, "on_call_return"),
                 (Handler::Nothing, "on_nothing"),
             ];
             for (handler, name) in handlers {

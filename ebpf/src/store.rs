@@ -1,7 +1,7 @@
-//! The table store: a cache of unwind chunks, mapping lists and recipes that the kernel reads in place.
+//! The table store: a cache of unwind chunks, mapping lists and walk configurations that the kernel reads in place.
 //!
 //! Records are appended to a slab and never changed, so the kernel needs no lock. Any record may be
-//! evicted: the next sample that needs it takes the miss path and brings it back.
+//! evicted: the next sample that needs it misses, and user space brings it back.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -10,20 +10,20 @@ use aya::maps::{Array, ArrayOfMaps, IterableMap, MapData};
 use stacktap_memory::{KernelMemory, Share};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::memory::SharedMemory;
-use crate::shared::{
-    Bucket, DIRECTORY_BUCKETS, DIRECTORY_WAYS, Generation, KEY_PROCESS, KEY_RECIPE, KEY_TRACES, MAX_MAPPINGS,
-    Mapping, MappingList, Recipe, SLAB_SHIFT, SLAB_SLACK_WORDS, SLAB_WORDS, SampleHeader, TraceRecipe,
+use crate::abi::{
+    Bucket, ConfigSet, DIRECTORY_BUCKETS, DIRECTORY_WAYS, Generation, KEY_CONFIGS, KEY_PROCESS, KEY_TRACES,
+    MAX_MAPPINGS, Mapping, MappingList, SLAB_SHIFT, SLAB_SLACK_WORDS, SLAB_WORDS, TraceConfig,
 };
+use crate::configs::Uses;
+use crate::memory::SharedMemory;
 use crate::{Chunk, Error};
 
 const BPF_F_MMAPABLE: u32 = 1 << 10;
 const SLAB_VALUE_WORDS: usize = (SLAB_WORDS + SLAB_SLACK_WORDS) as usize;
 pub(crate) const SLAB_BYTES: usize = SLAB_WORDS as usize * 4;
 
-/// Through the reuse of one slab, of which they take a twelfth.
-const MAX_KEPT_RECIPES: usize = 128;
-
+/// Of walk configurations, through the reuse of one slab.
+const MAX_KEPT_WORDS: u32 = SLAB_WORDS / 4;
 /// Nothing tells which rows are in use, and a program that runs for long keeps hitting code that it will
 /// not hit again. So the store only grows if it has filled up within this time.
 const WORKING_SET_TIME: Duration = Duration::from_secs(300);
@@ -31,7 +31,8 @@ const WORKING_SET_TIME: Duration = Duration::from_secs(300);
 type SlabMap = Array<MapData, [u32; SLAB_VALUE_WORDS]>;
 
 struct Slab {
-    map: SlabMap,
+    /// `None` in a store that no kernel reads.
+    map: Option<SlabMap>,
     memory: SharedMemory,
     used_words: u32,
     emptied_at: Instant,
@@ -42,7 +43,9 @@ struct Slab {
 
 pub struct TableStore {
     directory: SharedMemory,
-    slab_maps: ArrayOfMaps<MapData, SlabMap>,
+    slab_maps: Option<ArrayOfMaps<MapData, SlabMap>>,
+    max_slabs: usize,
+    pub(crate) config_uses: Uses,
     slabs: Vec<Slab>,
     current: usize,
     evictions: usize,
@@ -52,9 +55,30 @@ impl TableStore {
     pub(crate) fn new(directory: &MapData, slab_maps: ArrayOfMaps<MapData, SlabMap>) -> Result<Self, Error> {
         let directory = SharedMemory::map(directory.fd(), DIRECTORY_BUCKETS as usize * size_of::<Bucket>())
             .map_err(Error::io("map the unwind tables"))?;
-        let mut store = Self { directory, slab_maps, slabs: Vec::new(), current: 0, evictions: 0 };
+        Self::with(directory, slab_maps.len() as usize, Some(slab_maps))
+    }
+
+    /// One that no kernel reads, for a replay.
+    pub fn in_memory(max_slabs: usize) -> Result<Self, Error> {
+        let directory = SharedMemory::anonymous(DIRECTORY_BUCKETS as usize * size_of::<Bucket>());
+        Self::with(directory.map_err(Error::io("allocate the unwind tables"))?, max_slabs, None)
+    }
+
+    fn with(
+        directory: SharedMemory,
+        max_slabs: usize,
+        slab_maps: Option<ArrayOfMaps<MapData, SlabMap>>,
+    ) -> Result<Self, Error> {
+        let (slabs, config_uses) = Default::default();
+        let mut store =
+            Self { directory, slab_maps, max_slabs, config_uses, slabs, current: 0, evictions: 0 };
         store.add_slab()?;
         Ok(store)
+    }
+
+    /// Of the directory, and of each slab.
+    pub(crate) fn addresses(&self) -> (*const u8, Vec<*const u8>) {
+        (self.directory.address(), self.slabs.iter().map(|slab| slab.memory.address()).collect())
     }
 
     pub fn allocated_bytes(&self) -> usize {
@@ -79,7 +103,7 @@ impl TableStore {
         }
     }
 
-    /// `mappings` must be sorted by address. Those beyond the limit stay on the miss path.
+    /// `mappings` must be sorted by address. Those beyond the limit are unwound in user space.
     pub fn insert_mappings(&mut self, pid: u32, generation: Generation, as_of: u64, mappings: &[Mapping]) {
         let mappings = &mappings[..mappings.len().min(MAX_MAPPINGS as usize)];
         let list = MappingList { generation, as_of, count: mappings.len() as u64 };
@@ -97,42 +121,19 @@ impl TableStore {
         self.remove(KEY_PROCESS | pid);
     }
 
-    pub fn insert_trace_recipe(&mut self, pid: u32, recipe: &TraceRecipe) {
-        if self.record(KEY_TRACES | pid).is_none_or(|present| !present.starts_with(recipe.as_bytes())) {
-            self.insert(KEY_TRACES | pid, &[recipe.as_bytes()]);
+    pub fn insert_trace_config(&mut self, pid: u32, config: &TraceConfig) {
+        if self.record(KEY_TRACES | pid).is_none_or(|present| !present.starts_with(config.as_bytes())) {
+            self.insert(KEY_TRACES | pid, &[config.as_bytes()]);
         }
     }
 
-    pub fn remove_trace_recipe(&mut self, pid: u32) {
+    pub fn remove_trace_config(&mut self, pid: u32) {
         self.remove(KEY_TRACES | pid);
     }
 
-    fn remove(&mut self, key: u32) {
+    pub(crate) fn remove(&mut self, key: u32) {
         if let Some(entry) = self.entry(key) {
             entry.store(0, Ordering::Relaxed);
-        }
-    }
-
-    pub fn recipe(&self, key: u64) -> Option<Recipe> {
-        let (recipe, _) = Recipe::read_from_prefix(self.record(KEY_RECIPE | (key >> 1) as u32)?).ok()?;
-        (recipe.key == key).then_some(recipe)
-    }
-
-    /// The one that the kernel side chooses for this sample's process.
-    pub fn recipe_for(&self, header: &SampleHeader) -> Option<Recipe> {
-        let general = self.recipe(header.executable_key)?;
-        self.recipe(header.lineage_key).or_else(|| self.recipe(header.service_key())).or(Some(general))
-    }
-
-    pub fn remove_recipe(&mut self, key: u64) {
-        if self.recipe(key).is_some() {
-            self.remove(KEY_RECIPE | (key >> 1) as u32);
-        }
-    }
-
-    pub fn insert_recipe(&mut self, recipe: &Recipe) {
-        if self.recipe(recipe.key).as_ref() != Some(recipe) {
-            self.insert(KEY_RECIPE | (recipe.key >> 1) as u32, &[recipe.as_bytes()]);
         }
     }
 
@@ -146,14 +147,14 @@ impl TableStore {
     }
 
     /// The record with this key, and all that follows it in its slab.
-    fn record(&self, key: u32) -> Option<&[u8]> {
+    pub(crate) fn record(&self, key: u32) -> Option<&[u8]> {
         let position = self.entry(key)?.load(Ordering::Relaxed) as u32;
         let slab = &self.slabs[(position >> SLAB_SHIFT) as usize];
         // SAFETY: the kernel side never writes to a slab.
         Some(unsafe { slab.memory.bytes((position % SLAB_WORDS) as usize * 4..slab.used_words as usize * 4) })
     }
 
-    fn insert(&mut self, key: u32, parts: &[&[u8]]) {
+    pub(crate) fn insert(&mut self, key: u32, parts: &[&[u8]]) {
         let words = (parts.iter().map(|part| part.len()).sum::<usize>().next_multiple_of(8) / 4) as u32;
         if self.slabs[self.current].used_words + words > SLAB_WORDS && self.make_room().is_err() {
             return;
@@ -201,15 +202,20 @@ impl TableStore {
     }
 
     fn may_grow(&self) -> bool {
-        self.slabs.len() < self.slab_maps.len() as usize
+        self.slabs.len() < self.max_slabs
             && !Share::UnwindTables.is_exceeded_by(self.allocated_bytes() + SLAB_BYTES)
     }
 
     fn add_slab(&mut self) -> Result<(), Error> {
-        let map = SlabMap::create(1, BPF_F_MMAPABLE).map_err(Error::aya("create an unwind table"))?;
-        let memory =
-            SharedMemory::map(map.map().fd(), SLAB_BYTES).map_err(Error::io("map an unwind table"))?;
-        self.slab_maps.set(self.slabs.len() as u32, &map, 0).map_err(Error::aya("add an unwind table"))?;
+        let (memory, map) = match &mut self.slab_maps {
+            None => (SharedMemory::anonymous(size_of::<[u32; SLAB_VALUE_WORDS]>()), None),
+            Some(maps) => {
+                let map = SlabMap::create(1, BPF_F_MMAPABLE).map_err(Error::aya("create an unwind table"))?;
+                maps.set(self.slabs.len() as u32, &map, 0).map_err(Error::aya("add an unwind table"))?;
+                (SharedMemory::map(map.map().fd(), SLAB_BYTES), Some(map))
+            }
+        };
+        let memory = memory.map_err(Error::io("map an unwind table"))?;
         self.current = self.slabs.len();
         self.slabs.push(Slab {
             map,
@@ -222,24 +228,39 @@ impl TableStore {
         Ok(())
     }
 
+    /// The keys and records of the sets of configurations in a slab, as many of the last used as may be kept.
+    fn configs_to_keep(&self, slab: &Slab) -> Vec<(u32, Vec<u8>)> {
+        let set = |(entry, words): (&AtomicU64, u32)| {
+            let key = Some(key_of(entry)).filter(|&key| key >= KEY_CONFIGS)?;
+            let record = self.record(key)?.get(..words as usize * 4)?;
+            let used_at = self.config_uses.get(&ConfigSet::ref_from_prefix(record).ok()?.0.key)?.at;
+            Some((used_at, key, record))
+        };
+        let mut sets: Vec<_> = self.live_records(slab).filter_map(set).collect();
+        sets.sort_unstable_by_key(|&(used_at, ..)| std::cmp::Reverse(used_at));
+        let mut bytes = 0;
+        let fits = |&(_, _, record): &(u64, u32, &[u8])| {
+            bytes += record.len();
+            bytes <= MAX_KEPT_WORDS as usize * 4
+        };
+        sets.into_iter().take_while(fits).map(|(_, key, record)| (key, record.into())).collect()
+    }
+
     fn recycle(&mut self, index: usize) -> Result<(), Error> {
-        // A sample without its recipe cannot be made good afterwards.
-        let recipe_keys = self
-            .live_records(&self.slabs[index])
-            .map(|(entry, _)| key_of(entry))
-            .filter(|&key| key >= KEY_RECIPE);
-        let read = |key| Some(Recipe::read_from_prefix(self.record(key)?).ok()?.0);
-        let recipes: Vec<_> = recipe_keys.filter_map(read).take(MAX_KEPT_RECIPES).collect();
+        // A sample without its walk configuration cannot be made good afterwards.
+        let kept = self.configs_to_keep(&self.slabs[index]);
         for (entry, _) in self.live_records(&self.slabs[index]) {
             entry.store(0, Ordering::Relaxed);
         }
         let slab = &mut self.slabs[index];
-        // Updating a map of maps waits for every running program, so none still reads the old records.
-        self.slab_maps.set(index as u32, &slab.map, 0).map_err(Error::aya("reuse an unwind table"))?;
+        if let Some((maps, map)) = self.slab_maps.as_mut().zip(slab.map.as_ref()) {
+            // Updating a map of maps waits for every running program, so none still reads the old records.
+            maps.set(index as u32, map, 0).map_err(Error::aya("reuse an unwind table"))?;
+        }
         (slab.used_words, slab.emptied_at) = (0, Instant::now());
         slab.records.clear();
         self.current = index;
-        recipes.iter().for_each(|recipe| self.insert_recipe(recipe));
+        kept.iter().for_each(|(key, record)| self.insert(*key, &[record]));
         Ok(())
     }
 }

@@ -12,9 +12,9 @@ use aya::programs::ProgramFd;
 use perf_event_open_sys::bindings as perf;
 
 pub use self::watch::ProcessWatch;
+use crate::abi::{ProbeArgument, ProbeSite};
 use crate::kernel_probes::{explain, probe_type};
 use crate::perf::{Scope, open_with_program};
-use crate::shared::{ProbeArgument, ProbeSite};
 
 /// The kernel's `struct pt_regs` on x86-64, in order.
 const REGISTERS: [&str; 20] = [
@@ -30,8 +30,8 @@ unsafe impl aya::Pod for ProbeSite {}
 pub enum Handler {
     /// Takes a sample of the event with this index.
     Sample(usize),
-    PythonEntry,
-    PythonReturn,
+    CallEntry,
+    CallReturn,
     /// For a probe that is only there for its semaphore.
     Nothing,
 }
@@ -40,7 +40,7 @@ pub enum Handler {
 #[derive(Default)]
 pub struct UserProbes {
     pub(crate) programs: Vec<(Handler, Arc<ProgramFd>)>,
-    pub(crate) python_sites: Option<HashMap<MapData, u64, ProbeSite>>,
+    pub(crate) call_sites: Option<HashMap<MapData, u64, ProbeSite>>,
     /// `None` if there are no programs.
     pub watch: Option<ProcessWatch>,
 }
@@ -78,15 +78,15 @@ impl UserProbes {
         Ok(Probe { program: Arc::clone(program), attributes })
     }
 
-    /// Tells the Python handlers where a site has its arguments; until then they ignore it. `code`
+    /// Tells the handlers of calls where a site has its arguments; until then they ignore it. `code`
     /// is the word at `SITE_CODE_OFFSET` from it.
-    pub fn describe_python_site(&mut self, offset: u64, code: u64, arguments: &str) -> Result<(), String> {
+    pub fn describe_call_site(&mut self, offset: u64, code: u64, arguments: &str) -> Result<(), String> {
         let joined = arguments.replace(", ", ",");
         let mut parsed = joined.split(' ').map(parse_argument);
         let (Some(Some(file)), Some(Some(name))) = (parsed.next(), parsed.next()) else {
             return Err(format!("a probe has its arguments in a form that is not supported: {arguments}"));
         };
-        let sites = self.python_sites.as_mut().expect("the programs were loaded");
+        let sites = self.call_sites.as_mut().expect("the programs were loaded");
         sites
             .insert(code << 12 ^ (offset & 0xfff), ProbeSite { file, name }, 0)
             .map_err(|error| error.to_string())

@@ -20,6 +20,20 @@ impl<'a> Reads<'a> {
         (0..256).map(|_| std::iter::repeat_with(|| random.u8(..)).take(256).collect()).collect()
     }
 
+    /// The input that has [`Self::read`] give these bytes.
+    pub fn answer(bytes: &[u8]) -> Vec<u8> {
+        let word = |part: &[u8]| [&[0xff], part, &[0; 8][part.len()..]].concat();
+        match Self::is_text(bytes.len()) {
+            true => [&word(&bytes.len().to_le_bytes()), bytes].concat(),
+            false => bytes.chunks(8).flat_map(word).collect(),
+        }
+    }
+
+    /// Structs come in whole words. The rest is taken for text or a table.
+    fn is_text(length: usize) -> bool {
+        length > 1024 || !length.is_multiple_of(4)
+    }
+
     fn take(&self, length: usize) -> &'a [u8] {
         let (taken, rest) = self.0.get().split_at(length.min(self.0.get().len()));
         self.0.set(rest);
@@ -41,8 +55,7 @@ impl<'a> Reads<'a> {
         if out.len() > 4096 {
             return 0;
         }
-        // Structs come in whole words. The rest is taken for text or a table.
-        if out.len() > 1024 || !out.len().is_multiple_of(4) {
+        if Self::is_text(out.len()) {
             let pattern = self.word().map_or(&[][..], |length| self.take(length as usize));
             pattern.iter().cycle().zip(&mut *out).for_each(|(byte, out)| *out = *byte);
             return if pattern.is_empty() { 0 } else { out.len() };

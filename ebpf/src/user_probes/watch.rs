@@ -7,8 +7,8 @@ use aya::maps::{Array, HashMap, MapData, RingBuf};
 use zerocopy::FromBytes;
 
 use crate::Error;
+use crate::abi::{PROBE_NEWS_BYTES, ProbeNews, ProbedProcess};
 use crate::loader::typed_map;
-use crate::shared::{PROBE_NEWS_BYTES, ProbeNews, ProbedProcess};
 
 /// With the ring's own header.
 const RECORD_BYTES: usize = 8 + size_of::<ProbeNews>();
@@ -38,8 +38,8 @@ impl ProcessWatch {
     }
 
     /// `thread` is the one that the probes hang on. False if there is no room.
-    pub fn add(&mut self, pid: u32, thread: u32, python_since: u64) -> bool {
-        let process = ProbedProcess { python_since, pid, padding: 0 };
+    pub fn add(&mut self, pid: u32, thread: u32, calls_since: u64) -> bool {
+        let process = ProbedProcess { calls_since, pid, padding: 0 };
         [pid, thread].iter().all(|id| self.processes.insert(id, process, 0).is_ok())
     }
 

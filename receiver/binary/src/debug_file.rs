@@ -5,11 +5,11 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use stacktap_host::{OpenFile, Root};
 use stacktap_model::BuildIds;
 
 use crate::elf::Elf;
 use crate::identity;
-use crate::io::{OpenFile, Root};
 
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
 /// Without a build id, a debug file is matched by a checksum of all of it.

@@ -21,9 +21,12 @@ pub enum Error {
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
-impl From<rustix::io::Errno> for Error {
-    fn from(errno: rustix::io::Errno) -> Self {
-        Self::Io(errno.into())
+impl From<stacktap_host::Error> for Error {
+    fn from(error: stacktap_host::Error) -> Self {
+        match error {
+            stacktap_host::Error::Io(error) => Self::Io(error),
+            stacktap_host::Error::Stalled => Self::Stalled,
+        }
     }
 }
 

@@ -1,10 +1,10 @@
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use stacktap_host::{Host, OpenFile, Root, Stamp};
 use stacktap_memory::Share;
 use stacktap_model::{BuildIds, Mapping, clean_text};
 
@@ -13,7 +13,7 @@ use crate::elf::Elf;
 use crate::error::{Error, Faults, Result};
 use crate::go::GoTable;
 use crate::identity;
-use crate::io::{Allowance, FileVersion, OpenFile, Region, Root, Stamp};
+use crate::io::{Allowance, FileVersion, Region};
 use crate::symbols::TableKeys;
 use crate::unwind::CallFrames;
 
@@ -73,18 +73,8 @@ impl Executable {
         Ok(executable)
     }
 
-    /// The vDSO, which is the same in every 64-bit process, from the agent's own memory.
-    pub fn vdso(faults: &Faults) -> Result<Self> {
-        let maps = std::fs::read("/proc/self/maps")?;
-        let maps = String::from_utf8_lossy(&maps);
-        let range = maps.lines().find(|line| line.ends_with("[vdso]")).and_then(|line| {
-            let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-            Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
-        });
-        let range = range.ok_or(Error::Malformed("vDSO: the kernel maps none"))?;
-        let mut image = vec![0; (range.end - range.start) as usize];
-        std::fs::File::open("/proc/self/mem")?.read_exact_at(&mut image, range.start)?;
-        Self::parse(image.into(), Path::new("[vdso]"), faults)
+    pub fn vdso(host: Host, faults: &Faults) -> Result<Self> {
+        Self::parse(host.vdso()?.into(), Path::new("[vdso]"), faults)
     }
 
     pub(crate) fn parse(data: Region, path: &Path, faults: &Faults) -> Result<Self> {

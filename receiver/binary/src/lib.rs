@@ -24,7 +24,6 @@ mod x86;
 
 pub use error::{Error, Faults};
 pub use executable::{Executable, FileId, Hold};
-pub use io::{OpenFile, Root, Stamp, WeakRoot, drop_within_deadline, is_abandoned, within_deadline};
 pub use lookup::Symbol;
 pub use machine::IS_ARM64;
 pub use symbols::{

@@ -76,7 +76,7 @@ pub async fn examine(verbose: bool, allow_unsafe_kernel: bool) -> ExitCode {
     );
     report.prefer(
         "kernel frames can be named",
-        KernelSymbols::are_visible(),
+        KernelSymbols::are_visible(stacktap_host::live()),
         "kernel frames will have no names: grant CAP_SYSLOG, with kernel.kptr_restrict below 2",
     );
     print(match can(CapabilitySet::SYS_ADMIN) {

@@ -159,5 +159,5 @@ fn add_totals(sum: &mut Statistics, other: &Statistics) {
     add!(missed rescans unreadable_files symbol_tables_built symbol_table_hits);
     add!(skipped_by_every skipped_by_rate_limit lost_to_collisions untracked_blocks);
     add!(skipped_by_cpu_limit ebpf_nanos);
-    other.cut.iter().for_each(|(reason, count)| *sum.cut.entry(reason).or_default() += count);
+    other.truncated.iter().for_each(|(&cause, count)| *sum.truncated.entry(cause).or_default() += count);
 }

@@ -21,13 +21,18 @@ pub enum FrameKind {
     Kernel,
     Go,
     Rust,
-    Python,
-    Ruby,
-    Java,
-    JavaScript,
+    /// Of a language whose runtime, and not a file of code, has named the frame.
+    Script(ScriptKind),
     /// What stands for the frames that a stack has lost, as a rule at its root.
     Truncated,
 }
+
+/// An index into `SCRIPT_KINDS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ScriptKind(u8);
+
+/// Every value of OpenTelemetry's `profile.frame.type` that stands for a runtime, whether stacktap walks it or not.
+const SCRIPT_KINDS: [&str; 9] = ["cpython", "ruby", "jvm", "v8js", "php", "dotnet", "perl", "beam", "luajit"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Line {
@@ -66,32 +71,37 @@ pub struct BuildIds {
 }
 
 impl FrameKind {
-    const NAMES: [(Self, &'static str); 9] = [
-        (Self::Native, "native"),
-        (Self::Kernel, "kernel"),
-        (Self::Go, "go"),
-        (Self::Rust, "rust"),
-        (Self::Python, "cpython"),
-        (Self::Ruby, "ruby"),
-        (Self::Java, "jvm"),
-        (Self::JavaScript, "v8js"),
-        // No standard value fits. This is the one that OpenTelemetry's own profiler uses.
-        (Self::Truncated, "abort-marker"),
-    ];
-
     /// The kind's name, which is its value of OpenTelemetry's `profile.frame.type`.
     pub fn as_str(self) -> &'static str {
-        Self::NAMES[self as usize].1
+        match self {
+            Self::Native => "native",
+            Self::Kernel => "kernel",
+            Self::Go => "go",
+            Self::Rust => "rust",
+            Self::Script(ScriptKind(index)) => SCRIPT_KINDS[usize::from(index)],
+            // No standard value fits. This is the one that OpenTelemetry's own profiler uses.
+            Self::Truncated => "abort-marker",
+        }
     }
 
     /// The kind that has this name.
     pub fn named(name: &str) -> Option<Self> {
-        Self::NAMES.iter().find(|(_, known)| *known == name).map(|(kind, _)| *kind)
+        let scripts = (0..SCRIPT_KINDS.len() as u8).map(|index| Self::Script(ScriptKind(index)));
+        let others = [Self::Native, Self::Kernel, Self::Go, Self::Rust, Self::Truncated];
+        others.into_iter().chain(scripts).find(|kind| kind.as_str() == name)
     }
 
-    /// Whether a runtime, and not a file of code, has named the frame.
+    /// For a constant. A name that no runtime has does not compile.
+    pub const fn script(name: &str) -> Self {
+        let mut index = 0;
+        while !SCRIPT_KINDS[index].as_bytes().eq_ignore_ascii_case(name.as_bytes()) {
+            index += 1;
+        }
+        Self::Script(ScriptKind(index as u8))
+    }
+
     pub fn is_script(self) -> bool {
-        matches!(self, Self::Python | Self::Ruby | Self::Java | Self::JavaScript)
+        matches!(self, Self::Script(_))
     }
 }
 
@@ -125,8 +135,12 @@ mod tests {
 
     #[test]
     fn each_kind_is_found_by_its_name() {
-        for (kind, name) in FrameKind::NAMES {
-            assert_eq!((kind.as_str(), FrameKind::named(name)), (name, Some(kind)));
+        for name in super::SCRIPT_KINDS {
+            assert_eq!(
+                (FrameKind::script(name).as_str(), FrameKind::named(name)),
+                (name, Some(FrameKind::script(name)))
+            );
         }
+        assert_eq!([FrameKind::named("kernel"), FrameKind::named("cobol")], [Some(FrameKind::Kernel), None]);
     }
 }

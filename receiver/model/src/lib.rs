@@ -8,7 +8,7 @@ mod resource;
 mod stacks;
 
 pub use event::{Event, Measure};
-pub use frame::{BuildIds, Frame, FrameKind, Function, Line, Lines, Mapping};
+pub use frame::{BuildIds, Frame, FrameKind, Function, Line, Lines, Mapping, ScriptKind};
 pub use link::Link;
 pub use profile::{Profile, Sample};
 pub use resource::{Attribute, Resource, Thread, Value, clean_text};

@@ -1,33 +1,35 @@
-//! One module per language: recognise its interpreter, find the layout, name the frames.
+//! The runtimes of script languages: how to recognise each, walk its stacks, and name and place its frames.
+//!
+//! A language is one folder here, one file in `ebpf/c/runtimes` and one line in [`LANGUAGES`]. It implements
+//! the three traits [`Runtime`], [`Image`] and [`Instance`], and the sampler knows it only through those.
 //!
 //! All that is read from a process is untrusted. It may change or vanish at any moment, so every
 //! length is bounded and every failure is `None`.
 
-mod code;
-mod compiled;
-mod eval_loop;
-#[cfg(test)]
-mod fuzz;
+mod api;
+mod common;
 mod hotspot;
-mod interleave;
-mod interpreter;
-mod language;
-mod memory;
+mod options;
 mod perf_map;
+mod placement;
 mod python;
+mod registry;
 mod ruby;
-mod threads;
 pub mod traces;
 mod v8;
 
-pub use code::{Lines, Named, ScriptCode};
-pub use compiled::Compiled;
-pub use interleave::{Evidence, Role, Slot, Step, interleave};
-pub use interpreter::Interpreter;
-pub use language::{Language, Options, Unsupported};
-pub use memory::LiveMemory;
+pub use api::{CallProbes, GeneratedCode, Image, Instance, Language, Runtime, Unsupported, Unwinder};
+pub use common::code::{Lines, Named, ScriptCode};
+pub use common::compiled::Compiled;
+pub use common::memory::with_cached_reads;
+pub use common::naming::name_code;
+pub use options::Options;
 pub use perf_map::{PerfMapIndex, PerfMapLine, parse_perf_map_line};
-pub use v8::{CodeKind, MachineCode};
+pub use placement::{
+    Activity, Context, Finding, Known, Label, NativeEnd, NativeFrame, Origin, Placement, ProcessRead,
+    ScriptLine, ScriptStack, ScriptTruncation, Shown, Stacks,
+};
+pub use registry::{LANGUAGES, RuntimeFile, Runtimes, may_hold_runtime};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -1,37 +1,23 @@
 //! Gives samples their resources, and holds back those that Docker or Kubernetes has yet to speak for.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hashbrown::HashMap;
 use stacktap_discovery::{Description, Discovery, Doubt, Held, Released, Subject, Verdict};
-use stacktap_ebpf::Clock;
+use stacktap_host::Host;
 use stacktap_memory::Share;
 use stacktap_model::{Attribute, Event, Profile, Resource};
 
-use crate::identity::Owner;
+use crate::GroupBy;
+use crate::naming::Unattributed;
 
 /// Beyond this, the oldest samples are treated as if their wait were over.
 const MAX_HELD_BYTES: usize = 32 << 20;
 /// A frame, a thread or a link, with its text.
 const HELD_RECORD_BYTES: usize = 192;
 /// How long the last profile waits for a source that is up.
-const LAST_WAIT: Duration = Duration::from_secs(2);
-
-/// How finely samples are told apart, and so how many series a backend must keep.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum GroupBy {
-    #[default]
-    Service,
-    Process,
-    Thread,
-}
-
-/// A profile whose samples' `resource` is an index into `owners`.
-pub struct Unattributed {
-    pub profile: Profile,
-    pub owners: Vec<Owner>,
-}
+const LAST_WAIT: u64 = 2 * crate::SECOND;
 
 /// What became of the samples in one call.
 #[derive(Default)]
@@ -43,7 +29,7 @@ pub struct Counts {
 pub struct Attributor {
     discovery: Arc<Discovery>,
     group_by: GroupBy,
-    clock: Clock,
+    host: Host,
     /// The newest first.
     held: Vec<Held>,
     /// This sampler's. Inherited samples may have others.
@@ -61,15 +47,8 @@ struct Judgement {
 }
 
 impl Attributor {
-    pub fn new(discovery: Arc<Discovery>, group_by: GroupBy) -> Self {
-        Self {
-            discovery,
-            group_by,
-            clock: Clock::default(),
-            held: Vec::new(),
-            events: Vec::new(),
-            told: Vec::new(),
-        }
+    pub fn new(host: Host, discovery: Arc<Discovery>, group_by: GroupBy) -> Self {
+        Self { discovery, group_by, host, held: Vec::new(), events: Vec::new(), told: Vec::new() }
     }
 
     /// Returns what may be exported now of this interval. What is set free of earlier ones goes to the handover.
@@ -123,7 +102,7 @@ impl Attributor {
             handover.leave(std::mem::take(&mut self.held));
         }
 
-        let unix_now = self.clock.now().wrapping_add(self.clock.unix_offset());
+        let unix_now = self.host.unix_now();
         self.discovery.sweep(Duration::from_nanos(unix_now.saturating_sub(span.end)));
         profile.set_span(span);
         profile
@@ -147,10 +126,10 @@ impl Attributor {
         let own_index = |event: &Event| self.events.iter().position(|own| own.name == event.name);
         let events: Vec<_> = profile.events.iter().map(own_index).collect();
 
-        let (now, targets) = (self.clock.now(), self.discovery.targets());
+        let (now, targets) = (self.host.now(), self.discovery.targets());
         let [names_wait, verdict_wait] =
             [targets.metadata_wait, targets.verdict_wait].map(|wait| wait.as_nanos() as u64);
-        let unix_now = now.wrapping_add(self.clock.unix_offset());
+        let unix_now = now.wrapping_add(self.host.unix_offset());
         let (total, mut held, mut event_verdicts) = (profile.samples.len(), Vec::new(), HashMap::new());
         profile.samples.retain(|sample| {
             let (judgement, (subject, first_seen)) =
@@ -207,16 +186,16 @@ impl Attributor {
     }
 
     fn await_answers<'a>(&self, all: impl Iterator<Item = &'a Held>) {
-        let deadline = Instant::now() + LAST_WAIT;
+        let deadline = self.host.now() + LAST_WAIT;
         let names_wait = self.discovery.targets().metadata_wait.as_nanos() as u64;
         for (subject, first_seen) in all.flat_map(|held| &held.owners) {
             let is_worth_waiting = |Description { verdict, expects_answer, .. }| match verdict {
-                Verdict::Included => expects_answer && first_seen + names_wait > self.clock.now(),
+                Verdict::Included => expects_answer && first_seen + names_wait > self.host.now(),
                 Verdict::Undecided => expects_answer,
                 Verdict::Excluded => false,
             };
-            while Instant::now() < deadline && is_worth_waiting(self.discovery.describe(subject)) {
-                std::thread::sleep(Duration::from_millis(20));
+            while self.host.now() < deadline && is_worth_waiting(self.discovery.describe(subject)) {
+                self.host.sleep(Duration::from_millis(20));
             }
         }
     }

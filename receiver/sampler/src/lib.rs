@@ -1,53 +1,54 @@
-//! Turns raw kernel events into named, attributed profiles on a timer.
+//! Turns the kernel's raw records into named, attributed profiles on a timer.
 //!
-//! One thread drains the kernel's rings, follows processes and finishes the walks that missed.
-//! Another names each interval's stacks, so that a large symbol table never holds up the rings.
+//! A sample passes through these stages, and each may use only those before it:
+//!
+//! | Stage | Job |
+//! |---|---|
+//! | `ingest` | Puts the kernel's records in the order in which they happened |
+//! | `files` | Opens the files that code comes from, and builds their unwind rows |
+//! | `processes` | Keeps each process's mappings, identity and runtimes as they were at the sample |
+//! | `filter` | Decides whether the process is a target |
+//! | `attach` | Tells the kernel side how to walk the process's runtimes |
+//! | `script_code` | Reads the names and lines of script code that is new |
+//! | `unwind` | Finds the native frames that the kernel side could not, and the file of each |
+//! | `merge` | Puts script frames among the native ones |
+//! | `traces` | Finds the span that the thread was in |
+//! | `aggregate` | Stores each distinct stack of an interval once |
+//! | `naming` | Turns addresses into functions |
+//! | `attribution` | Adds services, containers and pods |
+//!
+//! `engine` leads a sample through all but the last two, on the thread that drains the kernel's rings.
+//! Those two run on a thread of their own, so that a large symbol table never holds up the rings.
 
-mod address_space;
-mod attachment;
+mod aggregate;
+mod attach;
 mod attribution;
-mod backlog;
-mod blocked;
-mod cgroups;
-mod chunks;
-mod code;
-mod cut;
-mod early;
+mod common;
 mod engine;
 mod files;
-mod gate;
-mod identity;
-mod interval;
-mod jit_frames;
-mod jvm;
-mod kernel_code;
-mod limits;
-mod losses;
-mod mapping_lists;
-mod moved_environment;
+mod filter;
+mod finisher;
+mod ingest;
+mod limiter;
+mod merge;
 mod naming;
-mod opening;
-mod patience;
-mod perf_maps;
+mod options;
 mod priority;
 mod probes;
 mod processes;
-mod procfs;
+mod replay;
 mod sampler;
-mod script_names;
-mod scripts;
-mod start_up;
+mod script_code;
 mod statistics;
-mod timeline;
 mod traces;
-mod unwinder;
-mod v8_code;
+mod unwind;
 
-pub use attribution::GroupBy;
-pub use limits::{Limits, MemoryLimit};
+pub use ingest::Feed;
+pub use options::{GroupBy, Limits, MemoryLimit, Options, ProbeOptions, StartError};
 pub use priority::{Urgency, raise_priority};
-pub use probes::{ProbeOptions, Prober, list_probes};
-pub use sampler::{Options, Sampler, StartError};
+pub use probes::{Prober, list_probes};
+pub use replay::Replay;
+pub use sampler::Sampler;
 pub use statistics::Statistics;
 
 const SECOND: u64 = 1_000_000_000;

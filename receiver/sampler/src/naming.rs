@@ -6,10 +6,15 @@ use stacktap_binary::{KernelSymbols, Symbolizer};
 use stacktap_model::{Event, Frame, FrameKind, Function, Line, Measure, Profile, Stacks};
 use stacktap_runtimes::ScriptCode;
 
-use crate::attribution::Unattributed;
-use crate::code::{ScriptAddress, Source};
-use crate::interval::Batch;
-use crate::scripts::JIT_FRAME;
+use crate::aggregate::Batch;
+use crate::files::{ScriptAddress, Source};
+use crate::processes::Owner;
+
+/// A profile whose samples' `resource` is an index into `owners`.
+pub struct Unattributed {
+    pub profile: Profile,
+    pub owners: Vec<Owner>,
+}
 
 pub struct Namer {
     pub symbolizer: Symbolizer,
@@ -24,7 +29,7 @@ impl Namer {
         self.symbolizer.evict();
         if self.hides_interpreter_frames && !batch.scripts.is_empty() {
             batch.stacks =
-                without_machinery(&batch, |location| &frames[frame_of_location[location] as usize]);
+                without_internal_frames(&batch, |location| &frames[frame_of_location[location] as usize]);
         }
         if self.events.iter().any(|event| !matches!(event.measure, Measure::Ticks { .. })) {
             batch.stacks = without_tracing(&batch, &self.events, |location| {
@@ -64,7 +69,6 @@ impl Namer {
             let addresses: Vec<_> = group.iter().map(|&index| locations[index as usize].1).collect();
             match source_of(group[0]) {
                 Source::Kernel => frames.extend(self.kernel.frames(&addresses)),
-                Source::Generated(name) => frames.push(Frame::named(FrameKind::Kernel, &**name)),
                 Source::Executable(executable) => {
                     frames.extend(self.symbolizer.frames(executable, &addresses))
                 }
@@ -73,8 +77,8 @@ impl Namer {
                     ..Frame::named(FrameKind::Native, format!("{name}+{address:#x}"))
                 })),
                 Source::Script(kind) => frames.extend(script_frames(*kind, scripts, &addresses)),
-                Source::Label(kind, name) => frames.push(Frame::named(*kind, *name)),
-                Source::Cut(cut) => frames.push(Frame::truncated(cut.reason())),
+                Source::Label(kind, name) => frames.push(Frame::named(*kind, &**name)),
+                Source::Internal(name) => frames.push(Frame::named(FrameKind::Native, *name)),
             }
         }
         (frames, frame_of_location)
@@ -103,8 +107,8 @@ fn script_frames(kind: FrameKind, scripts: &[Arc<ScriptCode>], addresses: &[u64]
 
 /// Takes the frames that only run script code out of the stacks that show that code. In a stripped
 /// interpreter those are all that have no name.
-fn without_machinery<'a>(batch: &Batch, frame_at: impl Fn(usize) -> &'a Frame) -> Stacks {
-    let is_machinery = |(location, &(source, _)): (usize, &(u32, u64))| {
+fn without_internal_frames<'a>(batch: &Batch, frame_at: impl Fn(usize) -> &'a Frame) -> Stacks {
+    let is_internal = |(location, &(source, _)): (usize, &(u32, u64))| {
         let frame = frame_at(location);
         let name = frame.lines.last().map_or("", |line| &line.function.name);
         let is_nameless = || {
@@ -114,19 +118,17 @@ fn without_machinery<'a>(batch: &Batch, frame_at: impl Fn(usize) -> &'a Frame) -
                 .and_then(|file| name.strip_prefix(&file.file_name))
                 .is_some_and(|rest| rest.starts_with("+0x"))
         };
-        match batch.interpreters[source as usize] {
-            Some(language) => language.is_machinery(name) || is_nameless(),
-            None => matches!(batch.sources[source as usize], Source::Label(_, JIT_FRAME)),
-        }
+        let languages = &batch.languages[source as usize];
+        languages.iter().any(|language| (language.is_internal)(name) || is_nameless())
+            || matches!(batch.sources[source as usize], Source::Internal(_))
     };
-    let is_machinery: Vec<_> = batch.locations.iter().enumerate().map(is_machinery).collect();
+    let is_internal: Vec<_> = batch.locations.iter().enumerate().map(is_internal).collect();
     let is_script = |&location: &u32| matches!(batch.sources[batch.locations[location as usize].0 as usize], Source::Script(kind) if kind.is_script());
     let mut stacks = Stacks::default();
     for stack in batch.stacks.iter() {
         let has_scripts = stack.iter().any(is_script);
-        stacks.push(
-            stack.iter().copied().filter(|&location| !(has_scripts && is_machinery[location as usize])),
-        );
+        stacks
+            .push(stack.iter().copied().filter(|&location| !(has_scripts && is_internal[location as usize])));
     }
     stacks
 }

@@ -2,57 +2,26 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::mpsc;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use stacktap_binary::{Faults, KernelSymbols, Symbolizer, SymbolizerOptions};
+use stacktap_binary::Faults;
 use stacktap_discovery::Discovery;
-use stacktap_ebpf::EventSource;
-use stacktap_model::{Event, Measure, Profile};
+use stacktap_ebpf::Kernel;
+use stacktap_model::Profile;
 
-use crate::attribution::{Attributor, Counts};
-use crate::backlog::{Backlog, Loan, Work};
-use crate::engine::Engine;
-use crate::interval::Batch;
-use crate::limits::{Governor, Limits};
-use crate::naming::Namer;
+use crate::aggregate::{Backlog, Batch, Work, WorkQueue};
+use crate::engine::{Engine, Parts};
+use crate::finisher::Finisher;
+use crate::ingest::KernelFeed;
+use crate::limiter::Limiter;
 use crate::probes::{Follower, FollowerHandle, Prober};
-use crate::{GroupBy, ProbeOptions, SECOND, Statistics, Urgency, raise_priority};
+use crate::{Options, SECOND, StartError, Statistics, Urgency, raise_priority};
 
 /// Reading the kernel's counters costs as much as a quiet drain does.
 const REPORT_PERIOD: u64 = SECOND;
-
-#[derive(Clone, Debug)]
-pub struct Options {
-    pub kernel: stacktap_ebpf::Options,
-    pub symbols: SymbolizerOptions,
-    pub runtimes: stacktap_runtimes::Options,
-    pub probes: ProbeOptions,
-    /// One profile is made in each.
-    pub interval: Duration,
-    /// How often the rings are drained when they are not filling.
-    pub poll_period: Duration,
-    pub group_by: GroupBy,
-    pub limits: Limits,
-    pub discovery: stacktap_discovery::Options,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error(transparent)]
-    Kernel(#[from] stacktap_ebpf::Error),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
-
-impl StartError {
-    /// Whether it is about an event that the user has named.
-    pub fn is_about_event(&self) -> bool {
-        matches!(self, Self::Kernel(stacktap_ebpf::Error::Event { .. }))
-    }
-}
 
 /// Samples until it is stopped or dropped.
 pub struct Sampler {
@@ -82,28 +51,15 @@ impl Sampler {
     pub fn start(mut options: Options) -> Result<Self, StartError> {
         let _memory_limit = options.limits.memory.impose();
         options.kernel.has_cpu_limit = options.limits.cpu.is_some();
-        let runtimes = &mut options.runtimes;
-        runtimes.python_probes = !options.probes.python_files.is_empty();
-        options.kernel.python_probes = runtimes.python_probes;
+        let (host, runtimes) = (stacktap_host::live(), &options.runtimes);
+        options.kernel.probed_walker =
+            runtimes.probed.and_then(|language| Some(language.call_probes.as_ref()?.walker));
         options.kernel.script_stacks &= options.kernel.user_stacks && runtimes.has_any_language();
-        let events = options.kernel.events.iter().map(|event| Event {
-            name: event.source.to_string(),
-            measure: match event.source {
-                EventSource::Cpu => Measure::Ticks { period_nanos: options.kernel.period_nanos() },
-                EventSource::OffCpu => Measure::Blocked,
-                _ => Measure::Count,
-            },
-        });
-        let namer = Namer {
-            kernel: KernelSymbols::new(options.symbols.demangle),
-            symbolizer: Symbolizer::new(options.symbols.clone())?,
-            events: events.collect(),
-            hides_interpreter_frames: options.runtimes.hide_interpreter_frames,
-        };
-        let mut kernel = stacktap_ebpf::load(&options.kernel)?;
+        let Kernel { samples, clocks, tables, exclusions, described, losses, user_probes, control } =
+            stacktap_ebpf::load(&options.kernel)?;
         let discovery = Arc::new(Discovery::start(options.discovery.clone(), options.interval));
-        let follower = Follower::start(&options, std::mem::take(&mut kernel.user_probes), &discovery)?;
-        let attributor = Attributor::new(Arc::clone(&discovery), options.group_by);
+        let finisher = Finisher::new(host, &options, Arc::clone(&discovery))?;
+        let follower = Follower::start(&options, user_probes, &discovery)?;
         let (stopped, stop) = io::pipe()?;
         let (backlog, work) = Backlog::new();
         let (profile_sender, profiles) = tokio::sync::mpsc::channel(1);
@@ -122,14 +78,28 @@ impl Sampler {
         let (is_ready, ready) = mpsc::channel::<()>();
         thread::Builder::new().name("stacktap-sample".into()).spawn(move || {
             raise_priority(Urgency::Draining);
-            let engine = Engine::new(kernel, discovery, follower, &options, faults, backlog.clone());
+            let (samples, clocks, losses, control) =
+                (samples.into(), clocks.into(), losses.into(), control.into());
+            let feed = Rc::new(KernelFeed { samples, clocks, losses, control });
+            let parts = Parts {
+                host,
+                feed: Rc::clone(&feed) as _,
+                tables,
+                exclusions,
+                described,
+                discovery,
+                follower,
+                faults,
+                backlog: backlog.clone(),
+            };
+            let engine = Engine::new(parts, &options);
             drop(is_ready);
-            sample(engine, &options, &stopped, &backlog, &statistics, is_sampling);
+            sample(engine, &feed, &options, &stopped, &backlog, &statistics, is_sampling);
         })?;
         let statistics = sampler.statistics.clone();
         // Demanglers recurse as deep as a symbol nests.
         let naming = thread::Builder::new().name("stacktap-name".into()).stack_size(8 << 20);
-        naming.spawn(move || name(namer, attributor, work, &profile_sender, &statistics))?;
+        naming.spawn(move || finish(finisher, work, &profile_sender, &statistics))?;
         let _ = ready.recv();
         Ok(sampler)
     }
@@ -161,18 +131,19 @@ impl Sampler {
 
 fn sample(
     mut engine: Engine,
+    feed: &KernelFeed,
     options: &Options,
     stopped: &io::PipeReader,
     backlog: &Backlog,
     statistics: &SharedStatistics,
     mut is_sampling: tokio::sync::mpsc::Receiver<()>,
 ) {
-    let (clock, interval) = (engine.clock(), options.interval.as_nanos() as u64);
-    let mut governor = Governor::new(options, &engine);
-    let (mut deadline, mut next_report) = (clock.now() + interval, 0);
+    let (host, interval) = (stacktap_host::live(), options.interval.as_nanos() as u64);
+    let mut limiter = Limiter::new(options, &feed.control.borrow());
+    let (mut deadline, mut next_report) = (host.now() + interval, 0);
     loop {
-        let timeout = options.poll_period.min(Duration::from_nanos(deadline.saturating_sub(clock.now())));
-        match engine.wait(timeout, stopped.as_fd()) {
+        let timeout = options.poll_period.min(Duration::from_nanos(deadline.saturating_sub(host.now())));
+        match feed.wait(timeout.min(engine.timeout()), stopped.as_fd()) {
             Ok(false) => engine.drain(),
             Ok(true) => break,
             Err(error) => {
@@ -180,13 +151,16 @@ fn sample(
                 break;
             }
         }
-        let overdue = clock.now().checked_sub(deadline);
+        let overdue = host.now().checked_sub(deadline);
         let is_over = overdue.is_some() || engine.is_full();
-        governor.act(&mut engine);
-        if is_over || clock.now() >= next_report {
-            next_report = clock.now() + REPORT_PERIOD;
-            governor.report(&mut statistics.lock());
-            engine.report(&mut statistics.lock());
+        limiter.adjust_rate(&feed.control.borrow());
+        if limiter.is_short_of_memory() {
+            engine.sweep_soon();
+        }
+        if is_over || host.now() >= next_report {
+            next_report = host.now() + REPORT_PERIOD;
+            limiter.report(&mut statistics.lock());
+            report(&mut engine, feed, &mut statistics.lock());
         }
         if is_over {
             deadline += overdue.map_or(0, |overdue| (overdue / interval + 1) * interval);
@@ -200,10 +174,11 @@ fn sample(
         }
     }
 
-    engine.stop_sampling();
+    feed.stop();
+    engine.note_stop();
     loop {
         engine.drain();
-        engine.report(&mut statistics.lock());
+        report(&mut engine, feed, &mut statistics.lock());
         let is_last = !engine.is_full();
         // Also if there is more, since whoever waits for this is not taking profiles.
         is_sampling.close();
@@ -213,40 +188,32 @@ fn sample(
     }
 }
 
-fn name(
-    mut namer: Namer,
-    mut attributor: Attributor,
-    work: impl Iterator<Item = Work>,
+fn report(engine: &mut Engine, feed: &KernelFeed, statistics: &mut Statistics) {
+    let counters = feed.control.borrow().counters();
+    engine.report(counters.taken, statistics);
+    statistics.excluded_in_kernel = counters.excluded;
+    statistics.dropped_ring_full = counters.ring_full;
+    statistics.skipped_by_every = counters.skipped_by_every;
+    statistics.skipped_by_rate_limit = counters.skipped_by_rate_limit;
+    statistics.skipped_by_cpu_limit = counters.skipped_by_cpu_limit;
+    statistics.lost_to_collisions = counters.collisions;
+    statistics.untracked_blocks = counters.untracked_blocks;
+    statistics.ebpf_nanos = counters.run_nanos;
+}
+
+fn finish(
+    mut finisher: Finisher,
+    queue: WorkQueue,
     profiles: &tokio::sync::mpsc::Sender<Profile>,
     statistics: &SharedStatistics,
 ) {
     raise_priority(Urgency::Delivering);
-    for work in work {
-        let batch = match work {
-            Work::Name(batch) => *batch,
-            Work::Learn(files) => {
-                for (file, addresses) in files {
-                    namer.symbolizer.learn(&file.executable, &addresses);
-                }
-                continue;
+    for work in queue {
+        if let Some(profile) = finisher.handle(work) {
+            finisher.report(&mut statistics.lock());
+            if profiles.blocking_send(profile).is_err() {
+                return;
             }
-            Work::Lend(Loan { lender, stripped }) => {
-                namer.symbolizer.lend(&lender.executable, &stripped.executable);
-                continue;
-            }
-        };
-        let (is_last, mut counts) = (batch.is_last, Counts::default());
-        let profile = attributor.attribute(namer.profile(batch), is_last, &mut counts);
-        let mut totals = statistics.lock();
-        totals.excluded += counts.excluded;
-        totals.dropped_undecided += counts.dropped_undecided;
-        totals.reported += profile.samples.len() as u64;
-        totals.symbol_tables_built = namer.symbolizer.tables_built();
-        totals.symbol_table_hits = namer.symbolizer.table_hits();
-        totals.symbol_table_bytes = namer.symbolizer.cached_bytes();
-        drop(totals);
-        if profiles.blocking_send(profile).is_err() {
-            return;
         }
     }
 }

@@ -1,3 +1,5 @@
+//! What a sampler counts.
+
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -28,7 +30,7 @@ pub struct Statistics {
     /// Occurrences that found all scratch space in use, and switches of threads beyond the limit.
     pub lost_to_collisions: u64,
     pub untracked_blocks: u64,
-    /// Finished in user space, on the miss path.
+    /// Unwound in user space, wholly or in part.
     pub missed: u64,
     /// Times that a process was read from /proc.
     pub rescans: u64,
@@ -40,8 +42,8 @@ pub struct Statistics {
     pub unwind_table_bytes: u64,
     pub script_name_bytes: u64,
     pub process_table_bytes: u64,
-    /// The stacks that were cut, by reason.
-    pub cut: BTreeMap<&'static str, u64>,
+    /// The stacks that were truncated: by the key of the language whose frames they lack, if any, and by reason.
+    pub truncated: BTreeMap<(Option<&'static str>, &'static str), u64>,
 }
 
 impl Statistics {
@@ -75,8 +77,10 @@ impl fmt::Display for Statistics {
             ("script_name_bytes", self.script_name_bytes),
         ];
         formatter.write_str(&fields.map(|(name, value)| format!("{name}={value}")).join(" "))?;
-        self.cut.iter().try_for_each(|(reason, count)| {
-            write!(formatter, " cut_{}={count}", reason.replace([' ', '-'], "_"))
+        self.truncated.iter().try_for_each(|((language, reason), count)| {
+            let words: Vec<_> =
+                language.iter().chain([reason]).map(|word| word.replace([' ', '-'], "_")).collect();
+            write!(formatter, " cut_{}={count}", words.join("_"))
         })
     }
 }

@@ -2,7 +2,9 @@ use std::sync::Arc;
 
 use object::Pod;
 
-use super::{FileVersion, OpenFile};
+use stacktap_host::OpenFile;
+
+use super::FileVersion;
 use crate::error::{Error, Result};
 
 const OUT_OF_BOUNDS: Error = Error::Malformed("offset or length");

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::OpenFile;
-use super::status::Status;
+use stacktap_host::{OpenFile, Status};
+
 use crate::error::{Error, Result};
 
 /// Reads fail while the file is closed, and for good once it is seen to have changed.
@@ -80,7 +80,7 @@ impl FileVersion {
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let file = self.hold().filter(|_| !self.has_changed()).ok_or(Error::Stalled)?;
-        file.read_at(offset, out).inspect_err(|error| {
+        file.read_at(offset, out).map_err(Error::from).inspect_err(|error| {
             self.has_stalled.fetch_or(matches!(error, Error::Stalled), Ordering::Relaxed);
         })
     }
@@ -101,7 +101,7 @@ mod tests {
     fn written() -> (tempfile::NamedTempFile, FileVersion) {
         let temporary = tempfile::NamedTempFile::new().unwrap();
         fs::write(&temporary, [7; 9000]).unwrap();
-        let version = FileVersion::new(OpenFile::open(temporary.path(), 0).unwrap());
+        let version = FileVersion::new(OpenFile::open(stacktap_host::live(), temporary.path(), 0).unwrap());
         (temporary, version)
     }
 
@@ -116,8 +116,11 @@ mod tests {
         version.release();
         assert!(is_readable(&version));
         drop(hold);
-        assert!(!is_readable(&version) && !version.reopen(OpenFile::open(other.path(), 0).unwrap()));
-        assert!(version.reopen(OpenFile::open(temporary.path(), 0).unwrap()));
+        assert!(
+            !is_readable(&version)
+                && !version.reopen(OpenFile::open(stacktap_host::live(), other.path(), 0).unwrap())
+        );
+        assert!(version.reopen(OpenFile::open(stacktap_host::live(), temporary.path(), 0).unwrap()));
         drop(temporary);
         assert!(version.is_unchanged() && is_readable(&version));
     }

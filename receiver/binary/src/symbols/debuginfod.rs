@@ -8,9 +8,10 @@ use std::time::{Duration, SystemTime};
 
 use ureq::tls::{RootCerts, TlsConfig};
 
+use stacktap_host::OpenFile;
+
 use crate::debug_file;
 use crate::elf::Elf;
-use crate::io::OpenFile;
 
 /// The shortest time between two requests for one build id.
 const RETRY_AFTER: Duration = Duration::from_secs(600);
@@ -62,7 +63,7 @@ impl Debuginfod {
 
     /// The debug file if it has arrived. Otherwise asks for it, and never waits.
     pub fn debug_file(&self, gnu_id: &str) -> Option<Elf> {
-        let file = OpenFile::open(path_of(&self.folder, gnu_id), 0)
+        let file = OpenFile::open(stacktap_host::live(), path_of(&self.folder, gnu_id), 0)
             .ok()
             .and_then(|file| debug_file::with_build_id(file, gnu_id));
         if file.is_none() && !self.asked.contains_key(gnu_id) && self.requests.try_send(gnu_id.into()).is_ok()
@@ -106,7 +107,7 @@ impl Downloader {
         if size > *cache_bytes {
             return Err(io::Error::other("it is larger than the cache").into());
         }
-        if OpenFile::open(partial.path(), 0)
+        if OpenFile::open(stacktap_host::live(), partial.path(), 0)
             .ok()
             .and_then(|file| debug_file::with_build_id(file, gnu_id))
             .is_none()

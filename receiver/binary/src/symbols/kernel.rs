@@ -1,11 +1,11 @@
 //! Names for the kernel and its modules.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::sync::Arc;
 
+use stacktap_host::Host;
 use stacktap_model::{BuildIds, Frame, FrameKind, Line, Mapping, clean_text};
 
 use super::Demangle;
@@ -16,6 +16,7 @@ use crate::identity;
 const NAMES_PER_BLOCK: usize = 32;
 
 pub struct KernelSymbols {
+    host: Host,
     demangle: Demangle,
     /// `/proc/modules`, when the symbols were read. `None` until they first are.
     modules: Option<Vec<(String, Range<u64>)>>,
@@ -35,13 +36,13 @@ struct Image {
 }
 
 impl KernelSymbols {
-    pub fn new(demangle: Demangle) -> Self {
-        Self { demangle, modules: None, images: Vec::new() }
+    pub fn new(host: Host, demangle: Demangle) -> Self {
+        Self { host, demangle, modules: None, images: Vec::new() }
     }
 
     /// Whether `/proc/kallsyms` shows real addresses to this process.
-    pub fn are_visible() -> bool {
-        let Ok(file) = File::open("/proc/kallsyms") else { return false };
+    pub fn are_visible(host: Host) -> bool {
+        let Ok(file) = host.open_text("/proc/kallsyms") else { return false };
         let mut lines = BufReader::new(file).split(b'\n').map_while(Result::ok);
         lines.find_map(|line| parse_line(&line).map(|(address, ..)| address != 0)).unwrap_or(false)
     }
@@ -52,7 +53,7 @@ impl KernelSymbols {
             self.images.first().is_some_and(|core| core.owner.is_empty() && core.addresses.contains(address))
         };
         if !addresses.iter().all(in_core) {
-            let modules = loaded_modules();
+            let modules = loaded_modules(self.host);
             if self.modules.as_ref() != Some(&modules) {
                 self.load(modules);
             }
@@ -87,7 +88,8 @@ impl KernelSymbols {
 
     fn load(&mut self, modules: Vec<(String, Range<u64>)>) {
         let is_first_load = self.modules.is_none();
-        let lines = File::open("/proc/kallsyms").map(|file| BufReader::with_capacity(64 << 10, file));
+        let lines =
+            self.host.open_text("/proc/kallsyms").map(|file| BufReader::with_capacity(64 << 10, file));
         self.images.clear();
         if let Ok(lines) = lines {
             self.read_symbols(lines, &modules);
@@ -117,7 +119,8 @@ impl KernelSymbols {
             }
             line.clear();
         }
-        self.images.extend(core.finish("", None, "/sys/kernel/notes"));
+        let notes = |path: &str| self.host.read_text(path).unwrap_or_default();
+        self.images.extend(core.finish("", None, &notes("/sys/kernel/notes")));
         for (module, addresses) in modules {
             let mut symbols = module_symbols.remove(module).unwrap_or_default();
             symbols.sort();
@@ -132,7 +135,7 @@ impl KernelSymbols {
             self.images.extend(builder.finish(
                 module,
                 limit,
-                &format!("/sys/module/{module}/notes/.note.gnu.build-id"),
+                &notes(&format!("/sys/module/{module}/notes/.note.gnu.build-id")),
             ));
         }
     }
@@ -154,13 +157,16 @@ fn parse_line(line: &[u8]) -> Option<(u64, &[u8], &str)> {
     Some((u64::from_str_radix(str::from_utf8(address).ok()?, 16).ok()?, name, owner))
 }
 
-fn loaded_modules() -> Vec<(String, Range<u64>)> {
+fn loaded_modules(host: Host) -> Vec<(String, Range<u64>)> {
     let module = |line: &str| {
         let fields: Vec<_> = line.split(' ').collect();
         let start = u64::from_str_radix(fields.get(5)?.strip_prefix("0x")?, 16).ok()?;
         Some((fields[0].to_owned(), start..start.checked_add(fields[1].parse().ok()?)?))
     };
-    fs::read_to_string("/proc/modules").unwrap_or_default().lines().filter_map(module).collect()
+    String::from_utf8_lossy(&host.read_text("/proc/modules").unwrap_or_default())
+        .lines()
+        .filter_map(module)
+        .collect()
 }
 
 #[derive(Default)]
@@ -217,12 +223,12 @@ impl ImageBuilder {
         self.previous = name;
     }
 
-    fn finish(mut self, owner: &str, limit: Option<u64>, notes: &str) -> Option<Image> {
+    fn finish(mut self, owner: &str, limit: Option<u64>, notes: &[u8]) -> Option<Image> {
         self.flush();
         let last = self.base + u64::from(*self.starts.last()?);
         let addresses = self.base..self.end.or(limit).unwrap_or(last).max(last + 1);
         let mut build_ids = BuildIds::default();
-        let _ = identity::parse_notes(&fs::read(notes).unwrap_or_default(), 4, &mut build_ids);
+        let _ = identity::parse_notes(notes, 4, &mut build_ids);
         let file_name = if owner.is_empty() { "vmlinux".into() } else { clean_text(owner.as_bytes()) };
         let mapping = Mapping {
             file_name,
@@ -270,7 +276,7 @@ mod tests {
     use super::*;
 
     fn symbols(kallsyms: &str, modules: &[(String, Range<u64>)]) -> KernelSymbols {
-        let mut symbols = KernelSymbols::new(Demangle::Full);
+        let mut symbols = KernelSymbols::new(stacktap_host::live(), Demangle::Full);
         symbols.read_symbols(kallsyms.as_bytes(), modules);
         symbols
     }

@@ -1,7 +1,7 @@
 //! The `events` list.
 
 use serde::Deserialize;
-use stacktap_ebpf::shared::MAX_EVENTS;
+use stacktap_ebpf::abi::MAX_EVENTS;
 use stacktap_ebpf::{EventOptions, EventSource};
 use stacktap_sampler::Options;
 

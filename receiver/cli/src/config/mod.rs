@@ -20,6 +20,7 @@ mod reader;
 mod receiver;
 #[cfg(test)]
 mod released_tests;
+mod runtimes;
 mod service;
 mod substitution;
 mod telemetry;
@@ -76,7 +77,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
         kernel: stacktap_ebpf::Options {
             frequency: 19,
             events: vec![stacktap_ebpf::EventOptions::of(stacktap_ebpf::EventSource::Cpu)],
-            python_probes: false,
+            probed_walker: None,
             kernel_stacks: true,
             user_stacks: true,
             script_stacks: true,

@@ -13,6 +13,7 @@ use super::events::{self, EventEntry};
 use super::limits::CpuLimit;
 use super::mistake::{Location, Mistake};
 use super::reader::{Located, Reader};
+use super::runtimes::Runtimes;
 use super::value::{Frequency, HttpUrl, Interval, Mebibytes, Value, or};
 use super::{MIB, default_sampler};
 
@@ -55,31 +56,6 @@ struct Debuginfod {
     cache_directory: Option<Value<PathBuf>>,
     cache_size_mib: Option<Value<Mebibytes>>,
     timeout: Option<Value<Duration>>,
-}
-
-#[derive(Default, Deserialize)]
-struct Runtimes {
-    python: Option<Value<bool>>,
-    ruby: Option<Value<bool>>,
-    java: Option<Value<bool>>,
-    javascript: Option<Value<bool>>,
-    perf_maps: Option<Value<bool>>,
-    python_probes: Option<Vec<Value<PathBuf>>>,
-    full_paths: Option<Value<bool>>,
-    hide_interpreter_frames: Option<Value<bool>>,
-}
-
-impl Runtimes {
-    fn apply(self, options: &mut Options) {
-        options.probes.python_files = self.python_probes.into_iter().flatten().map(|file| file.0).collect();
-        let options = &mut options.runtimes;
-        (options.python, options.ruby) = (or(self.python, options.python), or(self.ruby, options.ruby));
-        options.java = or(self.java, options.java);
-        options.javascript = or(self.javascript, options.javascript);
-        options.perf_maps = or(self.perf_maps, options.perf_maps);
-        options.full_paths = or(self.full_paths, options.full_paths);
-        options.hide_interpreter_frames = or(self.hide_interpreter_frames, options.hide_interpreter_frames);
-    }
 }
 
 impl Component for Receiver {

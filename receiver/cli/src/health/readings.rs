@@ -61,11 +61,8 @@ fn of_sampler(sampling: &Sampling) -> Vec<Metric> {
         ("backlog", totals.dropped_backlog),
         ("overlap", sampling.overlapping),
     ];
-    let truncated = totals.cut.iter().map(|(reason, &count)| {
-        let of_script = reason
-            .split_once(' ')
-            .filter(|(runtime, _)| ["python", "ruby", "java", "javascript"].contains(runtime));
-        let (runtime, reason) = of_script.unwrap_or(("native", reason));
+    let truncated = totals.truncated.iter().map(|((language, reason), &count)| {
+        let runtime = language.unwrap_or("native");
         point(&[("runtime", runtime), ("reason", &reason.replace([' ', '-'], "_"))], count)
     });
     let sizes = [

@@ -1,6 +1,7 @@
 //! `stacktap record`: one profile, into a file.
 
 mod command;
+mod languages;
 pub mod output;
 mod selection;
 mod user;
@@ -19,6 +20,7 @@ use stacktap_sampler::{GroupBy, Sampler};
 use tokio::time::{Instant, interval, sleep_until};
 
 use self::command::Subjects;
+use self::languages::LanguageFlags;
 use self::output::{Format, Output};
 use self::selection::Selection;
 use self::user::User;
@@ -72,21 +74,8 @@ pub struct Arguments {
     /// Leave out user frames
     #[arg(long)]
     no_user_stacks: bool,
-    /// Leave out Python frames
-    #[arg(long)]
-    no_python: bool,
-    /// Keep Python stacks from the function probes in this interpreter or library, whatever its version
-    #[arg(long, value_name = "FILE")]
-    python_probes: Vec<PathBuf>,
-    /// Leave out Ruby frames
-    #[arg(long)]
-    no_ruby: bool,
-    /// Leave out Java frames
-    #[arg(long)]
-    no_java: bool,
-    /// Leave out JavaScript frames
-    #[arg(long)]
-    no_javascript: bool,
+    #[command(flatten)]
+    languages: LanguageFlags,
     /// Do not name generated code from /tmp/perf-PID.map
     #[arg(long)]
     no_perf_maps: bool,
@@ -122,9 +111,7 @@ impl Arguments {
             rate_limit: self.rate_limit.0,
         };
         kernel.events = self.events.iter().map(event).collect();
-        options.probes.python_files = self.python_probes.clone();
-        // A probed file must exist now, unless containers are selected: one that starts later may bring the
-        // file.
+        // A probed file must exist now, unless containers are selected: one that starts later may bring the file.
         options.probes.requires_files = self.selection.is_empty();
         let own_children = !self.command.is_empty();
         let (has_processes, among_others) = (own_children || !pids.is_empty(), !self.selection.is_empty());
@@ -136,16 +123,10 @@ impl Arguments {
         // Someone is waiting for this one profile, so detail and promptness count for more than cost.
         (options.symbols.demangle, options.symbols.dwarf, options.symbols.cache_bytes) =
             (self.demangle, !self.no_dwarf, 4 << 30);
-        options.runtimes = stacktap_runtimes::Options {
-            python: !self.no_python,
-            ruby: !self.no_ruby,
-            java: !self.no_java,
-            javascript: !self.no_javascript,
-            perf_maps: !self.no_perf_maps,
-            python_probes: false,
-            full_paths: !self.base_names,
-            hide_interpreter_frames: !self.interpreter_frames,
-        };
+        self.languages.apply(&mut options);
+        options.runtimes.perf_maps = !self.no_perf_maps;
+        options.runtimes.full_paths = !self.base_names;
+        options.runtimes.hide_interpreter_frames = !self.interpreter_frames;
         options.poll_period = Duration::from_millis(10);
         options.group_by = GroupBy::Thread;
         options.limits.memory = stacktap_sampler::MemoryLimit::None;

@@ -67,8 +67,8 @@ fn other_tools_annotations_give_kinds_and_lines() {
     let expected = [
         (FrameKind::Kernel, "vfs_read", 0),
         (FrameKind::Native, "f(int (*)(a::b))", 0),
-        (FrameKind::Ruby, "total", 7),
-        (FrameKind::Python, "rank", 12),
+        (FrameKind::script("ruby"), "total", 7),
+        (FrameKind::script("cpython"), "rank", 12),
     ];
     assert_eq!(found, expected);
 }

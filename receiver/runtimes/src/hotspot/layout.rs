@@ -1,8 +1,8 @@
 //! What is needed of HotSpot's structs, and where one JVM has its code.
 
-use stacktap_ebpf::shared::{CODE_HEAPS, CodeHeap, HotspotOffsets};
+use stacktap_ebpf::abi::{CODE_HEAPS, CodeHeap, HotspotOffsets};
 
-use crate::memory::Memory;
+use crate::common::memory::Memory;
 
 /// How much of a blob, and of a method's constant part, the kernel side copies.
 const BLOB_HEAD_BYTES: u16 = 192;

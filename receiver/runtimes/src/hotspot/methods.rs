@@ -3,7 +3,7 @@
 use stacktap_model::clean_text;
 
 use super::layout::Layout;
-use crate::memory::{MAX_TEXT_BYTES, Memory};
+use crate::common::memory::{MAX_TEXT_BYTES, Memory};
 use crate::{Lines, ScriptCode};
 
 const HAS_LINES: u32 = 1;

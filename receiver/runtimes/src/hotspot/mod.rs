@@ -1,5 +1,6 @@
 //! The HotSpot JVM. Its layout comes from the tables that libjvm exports.
 
+mod instance;
 mod layout;
 mod methods;
 mod nmethod;
@@ -9,15 +10,27 @@ use std::ops::RangeInclusive;
 use std::sync::OnceLock;
 
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::{HotspotOffsets, JAVA_METHOD, JAVA_NMETHOD, JAVA_STUB};
-use stacktap_model::clean_text;
+use stacktap_ebpf::abi::{HotspotOffsets, JAVA_METHOD, JAVA_NMETHOD, JAVA_STUB};
+use stacktap_model::{FrameKind, clean_text};
 
 use self::layout::Layout;
 use self::tables::Tables;
-use crate::memory::{Cached, Described, Memory};
+use crate::common::memory::{Cached, Described, Memory};
 use crate::{Language, Named, ScriptCode, Unsupported};
 
-pub const STRUCT_TABLE: &str = "gHotSpotVMStructs";
+pub static LANGUAGE: Language = Language {
+    key: "java",
+    name: "Java",
+    frame_kind: FrameKind::script("jvm"),
+    marker: STRUCT_TABLE,
+    is_likely_name: |name| name.starts_with(b"jvm.so"),
+    is_internal,
+    reads_perf_maps: false,
+    call_probes: None,
+    start: |_| Box::new(instance::HotSpotRuntime),
+};
+
+const STRUCT_TABLE: &str = "gHotSpotVMStructs";
 /// The tables say where fields are, but not how frames and debug information are encoded.
 const RELEASES: RangeInclusive<u32> = 11..=25;
 const MAX_STUB_NAME_BYTES: usize = 64;
@@ -79,7 +92,7 @@ fn read_layout(
     // Up to JDK 8, HotSpot had version numbers of its own, and one code heap.
     let is_old = tables.get("CodeCache::_heaps").is_none();
     let version = if is_old { "8 or older".into() } else { major.to_string() };
-    let unsupported = |problem| Unsupported { language: Language::Java, version: version.clone(), problem };
+    let unsupported = |problem| Unsupported { runtime: LANGUAGE.name, version: version.clone(), problem };
     Some(match RELEASES.contains(&major) && !is_old {
         true => Layout::new(|name| tables.get(name), bias, major)
             .ok_or_else(|| unsupported(Unsupported::OTHER_LAYOUT)),
@@ -88,7 +101,7 @@ fn read_layout(
 }
 
 /// The C++ functions through which native code calls Java.
-pub fn is_machinery(function: &str) -> bool {
+fn is_internal(function: &str) -> bool {
     ["JavaCalls::", "jni_invoke_", "os::os_exception_wrapper", "Reflection::invoke", "invoke("]
         .iter()
         .any(|prefix| function.starts_with(prefix))
@@ -99,7 +112,7 @@ mod tests {
     use stacktap_fuzz::Reads;
 
     use super::*;
-    use crate::fuzz;
+    use crate::common::fuzz;
 
     #[test]
     fn fuzz_hotspot_memory() {

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::layout::{DebugParts, Layout};
 use super::methods::{self, Numbers};
-use crate::compiled::{Builder, CallId};
-use crate::memory::{Cached, Memory, Snapshot};
+use crate::common::compiled::{Builder, CallId};
+use crate::common::memory::{Cached, Memory, Snapshot};
 use crate::{Named, ScriptCode};
 
 const MAX_NESTING: usize = 64;

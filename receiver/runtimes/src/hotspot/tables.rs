@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use stacktap_binary::Executable;
 
-use crate::memory::Memory;
+use crate::common::memory::Memory;
 
 pub const PREFIX: &str = "gHotSpotVM";
 /// OpenJDK has about a thousand in each.

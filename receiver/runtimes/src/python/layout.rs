@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::PythonLayout;
+use stacktap_ebpf::abi::PythonLayout;
 use zerocopy::FromBytes;
 
-use crate::{Language, Unsupported};
+use super::LANGUAGE;
+use crate::Unsupported;
 
 const LAYOUTS: &str = include_str!("../../layouts/python.json");
 /// `_Py_DebugOffsets` starts with this, the version, and whether the build is free-threaded.
@@ -56,7 +57,7 @@ pub(super) fn of(executable: &Executable) -> Result<(Release, PythonLayout), Uns
     let is_free_threaded = published.as_ref().and_then(|bytes| word(bytes, 16)) == Some(1);
     let release = Release { major, minor, is_free_threaded };
     let version = if minor == 7 { "3.7 or older".into() } else { release.to_string() };
-    let unsupported = |problem| Unsupported { language: Language::Python, version: version.clone(), problem };
+    let unsupported = |problem| Unsupported { runtime: LANGUAGE.name, version: version.clone(), problem };
 
     let fields = generated().remove(&*release.to_string()).ok_or(unsupported(Unsupported::UNKNOWN))?;
     let layout = complete(fields, published.as_deref()).ok_or(unsupported(Unsupported::OTHER_LAYOUT))?;

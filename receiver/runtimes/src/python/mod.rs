@@ -1,20 +1,40 @@
 //! CPython.
 
+mod instance;
 mod layout;
 mod lines;
 
 use std::ops::Range;
 
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::PythonLayout;
-use stacktap_model::clean_text;
+use stacktap_ebpf::abi::{PythonLayout, WALKER_PYTHON};
+use stacktap_model::{FrameKind, clean_text};
 
 use self::lines::LineFormat;
-use crate::memory::{Described, MAX_TEXT_BYTES, Memory, is_pointer};
-use crate::threads::is_thread_at;
-use crate::{Named, Role, ScriptCode, Unsupported};
+use crate::common::interleave::Role;
+use crate::common::memory::{Described, MAX_TEXT_BYTES, Memory, is_pointer};
+use crate::common::threads::is_thread_at;
+use crate::{CallProbes, Language, Named, ScriptCode, Unsupported};
 
-pub(crate) const EVAL_FUNCTION: &str = "_PyEval_EvalFrameDefault";
+pub static LANGUAGE: Language = Language {
+    key: "python",
+    name: "Python",
+    frame_kind: FrameKind::script("cpython"),
+    marker: "_PyEval_EvalFrameDefault",
+    is_likely_name: |name| name.starts_with(b"python"),
+    is_internal,
+    reads_perf_maps: true,
+    call_probes: Some(CallProbes {
+        walker: WALKER_PYTHON,
+        provider: "python",
+        entry: "function__entry",
+        exit: "function__return",
+        // 3.11, the first with this symbol, looks at the semaphore of its line probe first.
+        guard: |file| file.symbols(["Py_Version"])[0].map(|_| ("line", "Py_GetCopyright")),
+    }),
+    start: instance::PythonRuntime::start,
+};
+
 /// Through which an extension or an embedding program runs a source text.
 const LAUNCHERS: [&str; 3] = ["PyEval_EvalCode", "PyRun_StringFlags", "PyRun_SimpleStringFlags"];
 const MAX_CLASS_NAME_BYTES: usize = 128;
@@ -136,17 +156,7 @@ impl Python {
     }
 }
 
-/// The probes give a function's own name, without its class, and not the line that it has come to.
-pub(crate) fn name_from_probes(memory: &Described<'_>) -> Option<Named> {
-    let header = &memory.description.header;
-    let text = |address| Some(clean_text(&memory.c_string(address, MAX_TEXT_BYTES as usize)?).into());
-    Some(Named {
-        code: ScriptCode { name: text(header.code)?, file: text(header.owner)?, ..ScriptCode::default() },
-        ..Named::default()
-    })
-}
-
-pub(crate) fn is_machinery(function: &str) -> bool {
+fn is_internal(function: &str) -> bool {
     const PREFIXES: [&str; 22] = [
         "PyEval_",
         "PyFunction_",
@@ -180,13 +190,15 @@ pub(crate) fn is_machinery(function: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use stacktap_ebpf::shared::LANGUAGE_PYTHON;
+    use stacktap_binary::IS_ARM64;
+    use stacktap_ebpf::abi::{WALK_OWN_STACK, WalkConfig};
     use stacktap_fuzz::Reads;
-    use zerocopy::IntoBytes;
 
     use super::*;
-    use crate::fuzz;
-    use crate::threads::find_paths;
+    use crate::common::config::new_config;
+    use crate::common::fuzz;
+    use crate::common::naming::name_from_probes;
+    use crate::common::threads::find_paths;
 
     proptest! {
         #![proptest_config(crate::seeded())]
@@ -203,9 +215,39 @@ mod tests {
         }
     }
 
+    fn config(layout: &PythonLayout) -> WalkConfig {
+        new_config(WALKER_PYTHON, WALK_OWN_STACK, layout)
+    }
+
+    /// A thread that runs one function.
+    fn seed_of_walk(layout: &PythonLayout) -> Vec<u8> {
+        let [pointer, thread, record, frame, code, code_type, text, lines] =
+            std::array::from_fn(|n| fuzz::object(n as u64));
+        let holder = if layout.thread_cframe == 0 { thread } else { record };
+        let instruction = if layout.instruction_unit == 0 { code + u64::from(layout.code_bytes) } else { 0 };
+        let text_state = layout.string_is_compact | layout.string_is_ascii | layout.string_width_unit;
+        let words = [
+            (pointer, 0, thread),
+            (thread, layout.thread_id, pointer - if IS_ARM64 { 8 } else { 0 }),
+            (thread, layout.thread_cframe, record),
+            (holder, layout.thread_frame, frame),
+            (frame, layout.frame_code, code),
+            (frame, layout.frame_instruction, instruction),
+            (code, layout.object_type, code_type),
+            (code_type, layout.type_basic_size, layout.code_bytes.into()),
+            (code, layout.code_name, text),
+            (code, layout.code_file, text),
+            (code, layout.code_lines, lines),
+            (text, layout.string_state, text_state.into()),
+            (text, layout.string_length, 1),
+            (text, layout.string_ascii_data, b'f'.into()),
+        ];
+        fuzz::seed_of_walk(config(layout), &words)
+    }
+
     #[test]
     fn fuzz_python_memory() {
-        stacktap_fuzz::run("python_memory", &Reads::seeds(), |input| {
+        let parse = |input: &[u8]| {
             let [version, part, input @ ..] = input else { return false };
             let (minor, layout) = layout::all()[usize::from(*version) % layout::all().len()];
             let python = Python {
@@ -216,19 +258,26 @@ mod tests {
             };
             let (memory, at) = (Reads::new(input), Reads::POINTER);
             match part % 8 {
-                0 => _ = find_paths(&memory, at, |state| python.is_thread_state(&memory, state, at)),
+                0 => find_paths(&memory, at, |state| python.is_thread_state(&memory, state, at)).is_some(),
                 1 | 2 => {
-                    for description in &fuzz::walk(LANGUAGE_PYTHON, layout.as_bytes(), &memory) {
+                    let is_named = |description| {
                         let memory = Described { description, live: None };
-                        fuzz::is_code(
-                            python.name(&memory).or(name_from_probes(&memory)).map(|named| named.code),
-                        );
-                    }
+                        fuzz::is_code(name_from_probes(&memory).map(|named| named.code));
+                        fuzz::is_code(python.name(&memory).map(|named| named.code))
+                    };
+                    let descriptions = fuzz::walk(config(&layout), &|_, out| memory.read(out));
+                    descriptions.iter().map(is_named).fold(false, |any, is_named| any | is_named)
                 }
-                3 => return python.string(&memory, at).is_some(),
-                _ => return fuzz::is_code(python.code(&memory, at, u64::from(part & 8))),
+                3 => python.string(&memory, at).is_some(),
+                _ => fuzz::is_code(python.code(&memory, at, u64::from(part & 8))),
             }
-            false
-        });
+        };
+        let walks = layout::all()
+            .iter()
+            .zip(0..)
+            .map(|((_, layout), version)| [vec![version, 1], seed_of_walk(layout)].concat());
+        let walks: Vec<_> = walks.collect();
+        assert!(walks.iter().all(|seed| parse(seed)), "a walk describes no code");
+        stacktap_fuzz::run("python_memory", &[walks, Reads::seeds()].concat(), parse);
     }
 }

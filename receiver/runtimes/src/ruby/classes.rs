@@ -4,11 +4,11 @@
 //! The way is the one by which `String` turns out to have that name.
 
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::{RUBY_CLASS, RUBY_MODULE, RubyLayout};
+use stacktap_ebpf::abi::{RUBY_CLASS, RUBY_MODULE, RubyLayout};
 
 use super::objects::Objects;
 use super::symbols::Symbols;
-use crate::memory::{Memory, is_pointer};
+use crate::common::memory::{Memory, is_pointer};
 
 /// Hash, key and value.
 const TABLE_ENTRY_WORDS: usize = 3;

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use stacktap_binary::arm64::{self, Instruction, Transfer};
 use stacktap_binary::{Executable, IS_ARM64};
-use stacktap_ebpf::shared::RubyLayout;
+use stacktap_ebpf::abi::RubyLayout;
 use stacktap_model::clean_text;
 use yaxpeax_arch::LengthedInstruction;
 use yaxpeax_x86::long_mode::{InstDecoder, Opcode, Operand, RegSpec};
 
-use crate::{Language, Unsupported};
+use super::LANGUAGE;
+use crate::Unsupported;
 
 /// By the first release that has each.
 const LAYOUTS: &str = include_str!("../../layouts/ruby.json");
@@ -25,7 +26,7 @@ pub(super) fn of(
     let Some((release, mut layout)) =
         parse(&version).and_then(|release| Some((release, generated(release)?)))
     else {
-        return Err(Unsupported { language: Language::Ruby, version, problem: Unsupported::UNKNOWN });
+        return Err(Unsupported { runtime: LANGUAGE.name, version, problem: Unsupported::UNKNOWN });
     };
     let find = if IS_ARM64 { arm64_gc_flag } else { gc_flag };
     if let Some(flag) = find(|address| executable.bytes_at(address, 15), gc_function) {

@@ -1,10 +1,10 @@
 //! Ruby's table of lines: a list of entries, and an index that counts those up to each instruction.
 
-use stacktap_ebpf::shared::RubyLayout;
+use stacktap_ebpf::abi::RubyLayout;
 use zerocopy::FromBytes;
 
 use crate::Lines;
-use crate::memory::Memory;
+use crate::common::memory::Memory;
 
 /// The first positions have their counts written out, nine of seven bits to a word.
 const DIRECT_POSITIONS: usize = 54;

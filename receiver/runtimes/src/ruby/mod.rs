@@ -1,6 +1,7 @@
 //! CRuby.
 
 mod classes;
+mod instance;
 mod layout;
 mod lines;
 mod objects;
@@ -9,14 +10,27 @@ mod tables;
 
 use stacktap_binary::Executable;
 use stacktap_ebpf::Description;
-use stacktap_ebpf::shared::{DESCRIPTION_IS_SINGLETON, RUBY_DEFINITION_KIND_MASK, RubyLayout};
+use stacktap_ebpf::abi::{RUBY_DEFINITION_KIND_MASK, RUBY_HAS_NAMES, RUBY_IS_SINGLETON, RubyLayout};
+use stacktap_host::ProcessMemory;
+use stacktap_model::FrameKind;
 
 use self::objects::Objects;
 use self::tables::TableFinder;
-use crate::memory::{Cached, Described, LiveMemory, Memory, is_pointer};
-use crate::{Named, ScriptCode, Unsupported};
+use crate::common::memory::{Cached, Described, Memory, is_pointer};
+use crate::{Language, Named, ScriptCode, Unsupported};
 
-pub(crate) const GC_FUNCTION: &str = "rb_during_gc";
+pub static LANGUAGE: Language = Language {
+    key: "ruby",
+    name: "Ruby",
+    frame_kind: FrameKind::script("ruby"),
+    marker: "rb_during_gc",
+    is_likely_name: |name| name.starts_with(b"ruby"),
+    is_internal,
+    reads_perf_maps: false,
+    call_probes: None,
+    start: |_| Box::new(instance::RubyRuntime),
+};
+
 /// A kind of definition.
 const DEFINED_IN_RUBY: u32 = 0;
 /// An attribute of the built-in methods that backtraces show as if they were written in C.
@@ -34,8 +48,8 @@ pub(crate) struct Ruby {
 }
 
 impl Ruby {
-    pub fn new(executable: &Executable, gc_function: u64) -> Result<Self, Unsupported> {
-        let (version, release, layout) = layout::of(executable, gc_function)?;
+    pub fn new(executable: &Executable, gnative_function: u64) -> Result<Self, Unsupported> {
+        let (version, release, layout) = layout::of(executable, gnative_function)?;
         Ok(Self::with_layout(version, release, layout))
     }
 
@@ -51,6 +65,12 @@ impl Ruby {
         self.tables.proven()?.added_to(self.layout, bias)
     }
 
+    /// From 3.4 a `rescue` or `ensure` clause counts as a line of its method, not as a call.
+    pub fn folds_rescue_frames(&self) -> bool {
+        self.release >= [3, 4, 0]
+    }
+
+    /// From 4.0 a built-in method counts as one frame, however it is written.
     pub fn hides_built_in_files(&self) -> bool {
         self.release >= [4, 0, 0]
     }
@@ -72,13 +92,14 @@ impl Ruby {
         check() == Some(true)
     }
 
-    pub fn prepare(&self, live: LiveMemory, executable: &Executable, bias: u64) -> bool {
+    pub fn prepare(&self, live: ProcessMemory, executable: &Executable, bias: u64) -> bool {
         self.tables.find(&live, &self.layout, executable, bias).is_some()
     }
 
-    pub fn has_method(&self, description: &Description, live: LiveMemory) -> bool {
-        let (excerpts, layout) = (Described { description, live: None }, &self.layout);
-        let Some(definition) = excerpts.word(description.header.owner, layout.method_definition) else {
+    /// Whether this process has the method that was described: as its own, or as what a child inherited.
+    pub fn has_method(&self, description: &Description, live: ProcessMemory) -> bool {
+        let (copied, layout) = (Described { description, live: None }, &self.layout);
+        let Some(definition) = copied.word(description.header.owner, layout.method_definition) else {
             return true;
         };
         let fields = [layout.definition_function, layout.definition_id, layout.definition_serial];
@@ -86,28 +107,29 @@ impl Ruby {
         fields
             .into_iter()
             .filter(|&field| field != 0)
-            .all(|field| live.word(definition, field) == excerpts.word(definition, field))
+            .all(|field| live.word(definition, field) == copied.word(definition, field))
     }
 
     pub fn first_instruction(&self, memory: &Described<'_>) -> Option<u64> {
-        let excerpts = Described { live: None, ..*memory };
-        let body = excerpts.word(memory.description.header.code, self.layout.iseq_body)?;
-        excerpts.word(excerpts.word(body, self.layout.body_instructions)?, 0)
+        let copied = Described { live: None, ..*memory };
+        let body = copied.word(memory.description.header.code, self.layout.iseq_body)?;
+        copied.word(copied.word(body, self.layout.body_instructions)?, 0)
     }
 
     pub fn name(&self, memory: &Described<'_>, executable: &Executable, bias: u64) -> Option<Named> {
         let (layout, header) = (&self.layout, &memory.description.header);
+        let [class_name, method_name] = header.names;
         let definition = memory.word(header.owner, layout.method_definition).filter(|_| header.owner != 0);
         let cached = memory.live.as_ref().map(Cached::new);
         let live = cached.as_ref().map(|memory| Objects { memory, layout });
-        let tables = (definition.and(memory.live).filter(|_| !memory.description.has_names()))
+        let tables = (definition.and(memory.live).filter(|_| !has_names(memory.description)))
             .and_then(|live| self.tables.find(&live, layout, executable, bias));
         let sent = Objects { memory, layout };
-        let class = match memory.description.has_names() {
-            true if header.class_name == 0 => None,
-            true => Some(sent.string(header.class_name)?)
+        let class = match has_names(memory.description) {
+            true if class_name == 0 => None,
+            true => Some(sent.string(class_name)?)
                 .filter(|name| classes::is_given_name(name))
-                .map(|name| (name, u32::from(header.flags) & DESCRIPTION_IS_SINGLETON != 0)),
+                .map(|name| (name, u32::from(header.flags) & RUBY_IS_SINGLETON != 0)),
             false => live.as_ref().zip(tables).and_then(|(live, tables)| {
                 tables.classes?.name(
                     live,
@@ -123,8 +145,8 @@ impl Ruby {
         };
 
         if header.code == 0 {
-            let name = match memory.description.has_names() {
-                true => sent.string(header.method_name)?,
+            let name = match has_names(memory.description) {
+                true => sent.string(method_name)?,
                 false => tables?.symbols.name(
                     live.as_ref()?,
                     bias,
@@ -132,8 +154,8 @@ impl Ruby {
                 )?,
             };
             let code = ScriptCode { name: qualify(&name).unwrap_or(name).into(), ..ScriptCode::default() };
-            let c_function = memory.word(definition?, layout.definition_function);
-            return Some(Named { code, c_function, ..Named::default() });
+            let native_function = memory.word(definition?, layout.definition_function);
+            return Some(Named { code, native_function, ..Named::default() });
         }
 
         let body = memory.word(header.code, layout.iseq_body)?;
@@ -195,7 +217,12 @@ impl Ruby {
     }
 }
 
-pub(crate) fn is_machinery(function: &str) -> bool {
+/// Whether a description has the names of a method and its class.
+fn has_names(description: &Description) -> bool {
+    u32::from(description.header.flags) & RUBY_HAS_NAMES != 0
+}
+
+fn is_internal(function: &str) -> bool {
     const PREFIXES: [&str; 24] = [
         "call_cfunc",
         "invoke_b",
@@ -227,15 +254,49 @@ pub(crate) fn is_machinery(function: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use stacktap_ebpf::shared::LANGUAGE_RUBY;
+    use stacktap_ebpf::abi::{self, WalkConfig};
     use stacktap_fuzz::Reads;
-    use zerocopy::IntoBytes;
 
     use super::classes::Classes;
     use super::symbols::Symbols;
     use super::*;
-    use crate::fuzz;
-    use crate::threads::find_paths;
+    use crate::common::config::new_config;
+    use crate::common::fuzz;
+    use crate::common::threads::find_paths;
+
+    fn config(layout: &RubyLayout) -> WalkConfig {
+        new_config(abi::WALKER_RUBY, abi::WALK_OWN_STACK, layout)
+    }
+
+    /// A thread that runs the top level of one file.
+    fn seed_of_walk(layout: &RubyLayout) -> Vec<u8> {
+        const TOP_LEVEL_SCOPE: u64 = 0x4444_0003;
+        let [pointer, thread, context, frame, scope, iseq, body, text, letters] =
+            std::array::from_fn(|n| fuzz::object(n as u64));
+        let words = [
+            (pointer, 0, thread),
+            (thread, layout.thread_context, context),
+            (context, layout.context_thread, thread),
+            (context, layout.context_native_top, thread),
+            (context, layout.context_native_bytes, thread - pointer),
+            (context, layout.context_frame, frame),
+            (context, layout.context_stack, frame),
+            (context, layout.context_stack_words, (layout.frame_bytes / 8).into()),
+            (frame, layout.frame_iseq, iseq),
+            (frame, layout.frame_environment, scope),
+            (scope, 0, TOP_LEVEL_SCOPE),
+            (iseq, 0, (abi::RUBY_MEMO | layout.memo_iseq << abi::RUBY_USER_SHIFT).into()),
+            (iseq, layout.iseq_body, body),
+            (body, layout.body_path, text),
+            (body, layout.body_label, text),
+            (body, layout.body_base_label, text),
+            (text, 0, (abi::RUBY_STRING | abi::RUBY_STORAGE_FLAG).into()),
+            (text, layout.string_length, 1),
+            (text, layout.string_pointer, letters),
+            (letters, 0, b'f'.into()),
+        ];
+        fuzz::seed_of_walk(config(layout), &words)
+    }
 
     #[test]
     fn fuzz_ruby_memory() {
@@ -243,19 +304,21 @@ mod tests {
             [[2, 6, 0], [2, 7, 0], [3, 0, 0], [3, 1, 0], [3, 2, 0], [3, 3, 0], [3, 4, 0], [4, 0, 0]];
         let rubies = releases
             .map(|release| Ruby::with_layout(String::new(), release, layout::generated(release).unwrap()));
-        let executable = Executable::vdso(&Default::default()).unwrap();
-        stacktap_fuzz::run("ruby_memory", &Reads::seeds(), |input| {
+        let executable = Executable::vdso(stacktap_host::live(), &Default::default()).unwrap();
+        let parse = |input: &[u8]| {
             let [version, part, input @ ..] = input else { return false };
             let (ruby, memory, at) = (&rubies[usize::from(*version) % 8], Reads::new(input), Reads::POINTER);
             let (objects, symbols) = (Objects { memory: &memory, layout: &ruby.layout }, Symbols::any(*part));
             match part % 8 {
                 0 => _ = find_paths(&memory, at, |thread| ruby.is_thread(&memory, thread)),
                 1 => {
-                    for description in &fuzz::walk(LANGUAGE_RUBY, ruby.layout.as_bytes(), &memory) {
+                    let is_named = |description| {
                         let memory = Described { description, live: None };
                         ruby.first_instruction(&memory);
-                        fuzz::is_code(ruby.name(&memory, &executable, 0).map(|named| named.code));
-                    }
+                        fuzz::is_code(ruby.name(&memory, &executable, 0).map(|named| named.code))
+                    };
+                    let descriptions = fuzz::walk(config(&ruby.layout), &|_, out| memory.read(out));
+                    return descriptions.iter().map(is_named).fold(false, |any, is_named| any | is_named);
                 }
                 2 => _ = Classes::any(&ruby.layout).name(&objects, &symbols, 0, at),
                 3 => _ = memory.word().and_then(|id| symbols.name(&objects, 0, id)),
@@ -264,6 +327,13 @@ mod tests {
                 _ => return fuzz::is_code(ruby.code(&memory, at).map(|(_, code)| code)),
             }
             false
-        });
+        };
+        let walks = rubies
+            .iter()
+            .zip(0..)
+            .map(|(ruby, version)| [vec![version, 1], seed_of_walk(&ruby.layout)].concat());
+        let walks: Vec<_> = walks.collect();
+        assert!(walks.iter().all(|seed| parse(seed)), "a walk describes no code");
+        stacktap_fuzz::run("ruby_memory", &[walks, Reads::seeds()].concat(), parse);
     }
 }

@@ -1,12 +1,12 @@
 //! Ruby's strings and arrays.
 
-use stacktap_ebpf::shared::{
+use stacktap_ebpf::abi::{
     RUBY_ARRAY, RUBY_STORAGE_FLAG, RUBY_STRING, RUBY_STRING_LENGTH_MASK, RUBY_STRING_LENGTH_SHIFT,
     RUBY_TYPE_MASK, RUBY_USER_SHIFT, RubyLayout, RubyType,
 };
 use stacktap_model::clean_text;
 
-use crate::memory::{MAX_TEXT_BYTES, Memory, is_pointer};
+use crate::common::memory::{MAX_TEXT_BYTES, Memory, is_pointer};
 
 const ARRAY_LENGTH_SHIFT: u32 = RUBY_USER_SHIFT + 3;
 

@@ -4,10 +4,10 @@
 //! the id of `+` has the name "+".
 
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::{RUBY_BLOCK_IDS, RUBY_ID_KIND_BITS, RUBY_SYMBOL_ENTRY_BYTES, RubyLayout};
+use stacktap_ebpf::abi::{RUBY_BLOCK_IDS, RUBY_ID_KIND_BITS, RUBY_SYMBOL_ENTRY_BYTES, RubyLayout};
 
 use super::objects::Objects;
-use crate::memory::{Memory, is_pointer};
+use crate::common::memory::{Memory, is_pointer};
 
 const MAX_DATA_BYTES: u64 = 4 << 20;
 const MAX_CANDIDATES: usize = 4096;

@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::RubyLayout;
+use stacktap_ebpf::abi::RubyLayout;
 
 use super::classes::Classes;
 use super::objects::Objects;
 use super::symbols::Symbols;
-use crate::memory::{Cached, Memory};
+use crate::common::memory::{Cached, Memory};
 
 /// A search for the names of classes can fail because the process moves a table meanwhile.
 const CLASS_SEARCH_RETRIES: u32 = 3;

@@ -49,6 +49,12 @@ pub enum GoroutinePlace {
 pub fn goroutine_place(executable: &Executable) -> Option<GoroutinePlace> {
     const BLOCK_BYTES: usize = 32 << 10;
     const MAX_BLOCKS: usize = 64;
+    /// The instructions up to their operands: `xorps xmm15, xmm15`, and the ways to load `r14`.
+    const CLEAR_XMM15: &[u8] = b"\x45\x0f\x57\xff";
+    const LOAD_FROM_FS: &[u8] = b"\x64\x4c\x8b\x34\x25";
+    const LOAD_CONSTANT: &[u8] = b"\x49\xc7\xc6";
+    const LOAD_FROM_RIP: &[u8] = b"\x4c\x8b\x35";
+    const LOAD_FROM_FS_AT_R14: &[u8] = b"\x64\x4d\x8b\x36";
     if !IS_X86_64 {
         return Some(GoroutinePlace::Register);
     }
@@ -56,20 +62,16 @@ pub fn goroutine_place(executable: &Executable) -> Option<GoroutinePlace> {
     code.step_by(BLOCK_BYTES).take(MAX_BLOCKS).find_map(|start| {
         let block = executable.bytes_at(start, BLOCK_BYTES + 16)?;
         block.windows(15).zip(start..).find_map(|(bytes, address)| {
-            // xorps xmm15, xmm15
-            let load = bytes.strip_prefix(b"\x45\x0f\x57\xff")?;
-            match *load {
-                // mov r14, fs:[offset]; or mov r14, offset and then mov r14, fs:[r14]
-                [0x64, 0x4c, 0x8b, 0x34, 0x25, a, b, c, d, ..]
-                | [0x49, 0xc7, 0xc6, a, b, c, d, 0x64, 0x4d, 0x8b, 0x36] => {
-                    Some(GoroutinePlace::ThreadOffset(i32::from_le_bytes([a, b, c, d]).into()))
-                }
-                // mov r14, [rip + distance] and then mov r14, fs:[r14]
-                [0x4c, 0x8b, 0x35, a, b, c, d, 0x64, 0x4d, 0x8b, 0x36] => Some(GoroutinePlace::OffsetAt(
-                    (address + 11).wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into()),
-                )),
-                _ => None,
-            }
+            let load = bytes.strip_prefix(CLEAR_XMM15)?;
+            let operand = |first: &[u8], second: &[u8]| {
+                let (operand, rest) = load.strip_prefix(first)?.split_first_chunk()?;
+                rest.starts_with(second).then(|| i64::from(i32::from_le_bytes(*operand)))
+            };
+            let offset = operand(LOAD_FROM_FS, &[]).or(operand(LOAD_CONSTANT, LOAD_FROM_FS_AT_R14));
+            let next = address + (CLEAR_XMM15.len() + LOAD_FROM_RIP.len() + size_of::<i32>()) as u64;
+            let place = operand(LOAD_FROM_RIP, LOAD_FROM_FS_AT_R14)
+                .map(|distance| next.wrapping_add_signed(distance));
+            offset.map(GoroutinePlace::ThreadOffset).or(place.map(GoroutinePlace::OffsetAt))
         })
     })
 }

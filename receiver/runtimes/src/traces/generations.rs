@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{CLibrary, Loaded};
-use crate::memory::{Memory, is_pointer};
+use crate::common::memory::{Memory, is_pointer};
 
 const MAX_STATE_BYTES: u64 = 16 << 10;
 /// The list grows by 62 modules at a time.

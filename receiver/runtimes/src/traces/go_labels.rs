@@ -1,17 +1,17 @@
 //! The labels of `runtime/pprof`, which Go keeps for each goroutine.
 
-use stacktap_ebpf::shared::{
-    LabelText, SpanRecord, TRACES_GO_MAP, TRACES_GO_SLICE, ThreadVariable, TraceRecipe,
+use stacktap_ebpf::abi::{
+    LabelText, SpanRecord, TRACES_GO_MAP, TRACES_GO_SLICE, ThreadVariable, TraceConfig,
 };
 use stacktap_model::Link;
 
 use super::architecture::{GoroutinePlace, goroutine_place, is_thread_offset};
 use super::{Loaded, Problem};
-use crate::LiveMemory;
-use crate::memory::Memory;
+use crate::common::memory::Memory;
+use stacktap_host::ProcessMemory;
 
 /// `None` for a program that cannot set a label, so that its samples cost no more than before.
-pub fn go_recipe(file: &Loaded, memory: LiveMemory) -> Result<Option<TraceRecipe>, Problem> {
+pub fn go_config(file: &Loaded, memory: ProcessMemory) -> Result<Option<TraceConfig>, Problem> {
     let executable = &file.executable;
     if !executable.has_go_function("runtime_setProfLabel") {
         return Ok(None);
@@ -25,7 +25,7 @@ pub fn go_recipe(file: &Loaded, memory: LiveMemory) -> Result<Option<TraceRecipe
         None => None,
     };
     match (layout_of(&version), offset) {
-        (Some(layout), Some(offset)) => Ok(Some(TraceRecipe {
+        (Some(layout), Some(offset)) => Ok(Some(TraceConfig {
             variable: ThreadVariable { offset: offset as i64, ..layout.variable },
             ..layout
         })),
@@ -34,7 +34,7 @@ pub fn go_recipe(file: &Loaded, memory: LiveMemory) -> Result<Option<TraceRecipe
 }
 
 /// A release that is not listed is not guessed at.
-fn layout_of(version: &str) -> Option<TraceRecipe> {
+fn layout_of(version: &str) -> Option<TraceConfig> {
     let minor = version.strip_prefix("go1.")?.split(|letter: char| !letter.is_ascii_digit()).next()?;
     let (source, go_current_at, go_labels_at) = match minor.parse().ok()? {
         18..=20 => (TRACES_GO_MAP, 192, 360),
@@ -45,7 +45,7 @@ fn layout_of(version: &str) -> Option<TraceRecipe> {
         26..=27 => (TRACES_GO_SLICE, 184, 352),
         _ => return None,
     };
-    Some(TraceRecipe { source, go_current_at, go_labels_at, ..TraceRecipe::default() })
+    Some(TraceConfig { source, go_current_at, go_labels_at, ..TraceConfig::default() })
 }
 
 pub(super) fn link_in(record: &SpanRecord) -> Result<Option<Link>, Problem> {

@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 pub use process_context::{ProcessContext, Reading, Schema, find_context};
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::{SpanRecord, TRACES_THREAD_CONTEXT, TraceRecipe};
+use stacktap_ebpf::abi::{SpanRecord, TRACES_THREAD_CONTEXT, TraceConfig};
 use stacktap_model::Link;
 pub use thread_variable::{CLibrary, Places, is_still_loaded};
 
-pub use self::go_labels::go_recipe;
+pub use self::go_labels::go_config;
 
 /// A file in a process.
 #[derive(Clone)]
@@ -47,9 +47,9 @@ pub enum Problem {
     BadLabel,
 }
 
-/// What the kernel side has found by this recipe. `None` outside any span.
-pub fn link_in(record: &SpanRecord, recipe: &TraceRecipe) -> Result<Option<Link>, Problem> {
-    if recipe.source != TRACES_THREAD_CONTEXT {
+/// What the kernel side has found by this configuration. `None` outside any span.
+pub fn link_in(record: &SpanRecord, config: &TraceConfig) -> Result<Option<Link>, Problem> {
+    if config.source != TRACES_THREAD_CONTEXT {
         return go_labels::link_in(record);
     }
     let context = &record.context;
@@ -63,7 +63,7 @@ pub fn link_in(record: &SpanRecord, recipe: &TraceRecipe) -> Result<Option<Link>
 
 #[cfg(test)]
 mod tests {
-    use stacktap_ebpf::shared::ThreadContext;
+    use stacktap_ebpf::abi::ThreadContext;
 
     use super::*;
 
@@ -72,8 +72,8 @@ mod tests {
         let read = |valid, trace, span| {
             let context =
                 ThreadContext { valid, trace_id: [trace; 16], span_id: [span; 8], ..Default::default() };
-            let recipe = TraceRecipe { source: TRACES_THREAD_CONTEXT, ..Default::default() };
-            link_in(&SpanRecord { context, ..Default::default() }, &recipe)
+            let config = TraceConfig { source: TRACES_THREAD_CONTEXT, ..Default::default() };
+            link_in(&SpanRecord { context, ..Default::default() }, &config)
         };
         assert_eq!(read(1, 2, 3), Ok(Some(Link { trace_id: [2; 16], span_id: [3; 8] })));
         assert_eq!([read(0, 2, 3), read(1, 0, 0)], [Ok(None), Ok(None)]);

@@ -9,8 +9,8 @@ use stacktap_model::clean_text;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Problem;
-use crate::LiveMemory;
-use crate::memory::Memory;
+use crate::common::memory::Memory;
+use stacktap_host::ProcessMemory;
 
 const MAPPING_NAMES: [&str; 3] = ["/memfd:OTEL_CTX", "[anon_shmem:OTEL_CTX]", "[anon:OTEL_CTX]"];
 const SIGNATURE: [u8; 8] = *b"OTEL_CTX";
@@ -84,7 +84,7 @@ pub fn find_context(mut maps: impl BufRead) -> (Option<u64>, u64) {
 
 impl ProcessContext {
     /// `known` is the `published_at` of the last reading, or 0.
-    pub fn read(memory: LiveMemory, address: u64, known: u64) -> Reading {
+    pub fn read(memory: ProcessMemory, address: u64, known: u64) -> Reading {
         read(&memory, address, known)
     }
 }

@@ -1,13 +1,13 @@
 //! Finds `otel_thread_ctx_v1` in every thread, from what the dynamic linker has told the code that uses it.
 
 use stacktap_binary::Relocation;
-use stacktap_ebpf::shared::{TRACES_THREAD_CONTEXT, ThreadVariable, TraceRecipe};
+use stacktap_ebpf::abi::{TRACES_THREAD_CONTEXT, ThreadVariable, TraceConfig};
 
 use super::architecture::{self, DESCRIPTOR, MODULE_NUMBER, THREAD_OFFSET, is_thread_offset};
 use super::generations::Linker;
 use super::{Loaded, Problem};
-use crate::LiveMemory;
-use crate::memory::Memory;
+use crate::common::memory::Memory;
+use stacktap_host::ProcessMemory;
 
 const NAME: &str = "otel_thread_ctx_v1";
 const MAX_MODULE: u64 = 4095;
@@ -75,14 +75,14 @@ impl Places {
         self.in_program.is_some()
     }
 
-    pub fn recipe(&self, memory: LiveMemory, library: Option<CLibrary>) -> Result<TraceRecipe, Problem> {
+    pub fn config(&self, memory: ProcessMemory, library: Option<CLibrary>) -> Result<TraceConfig, Problem> {
         let variable =
             self.variable(&memory, library).ok_or(Problem::NoVariable(if self.slots.is_empty() {
                 "no file of it exports and uses the thread-local variable `otel_thread_ctx_v1`"
             } else {
                 "its dynamic linker has not placed `otel_thread_ctx_v1` in a known way"
             }))?;
-        Ok(TraceRecipe { source: TRACES_THREAD_CONTEXT, variable, ..TraceRecipe::default() })
+        Ok(TraceConfig { source: TRACES_THREAD_CONTEXT, variable, ..TraceConfig::default() })
     }
 
     fn variable(&self, memory: &impl Memory, library: Option<CLibrary>) -> Option<ThreadVariable> {
@@ -99,8 +99,8 @@ impl Places {
     }
 }
 
-/// False once the library that the recipe was read from has been unloaded.
-pub fn is_still_loaded(TraceRecipe { variable, .. }: &TraceRecipe, memory: LiveMemory) -> bool {
+/// False once the library that the configuration was read from has been unloaded.
+pub fn is_still_loaded(TraceConfig { variable, .. }: &TraceConfig, memory: ProcessMemory) -> bool {
     variable.witness_at == 0 || memory.word(variable.witness_at, 0) == Some(variable.witness)
 }
 

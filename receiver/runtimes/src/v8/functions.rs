@@ -7,8 +7,8 @@ use super::heap::{Heap, Object};
 use super::layout::WORD;
 use super::positions::{Position, positions};
 use super::sources::Source;
-use crate::code::base_name;
-use crate::memory::Memory;
+use crate::common::code::base_name;
+use crate::common::memory::Memory;
 use crate::{Lines, Named, ScriptCode};
 
 const ANONYMOUS: &str = "(anonymous)";
@@ -150,7 +150,7 @@ impl<'a, M: Memory> Reader<'a, M> {
         let (lines, length) = self.lines(&function);
         Some(Named {
             code: ScriptCode { lines, ..function.code },
-            identity: identity(owner, length),
+            extra: identity(owner, length),
             ..Named::default()
         })
     }

@@ -1,7 +1,7 @@
 //! Reads the objects of V8's heap. They may move meanwhile, so every type is checked.
 
 use super::layout::{Layout, WORD};
-use crate::memory::{MAX_TEXT_BYTES, Memory};
+use crate::common::memory::{MAX_TEXT_BYTES, Memory};
 
 /// The parts of a string's type.
 const FORM_MASK: u32 = 7;

@@ -1,7 +1,7 @@
 //! V8's structs, from the constants that it exports for debuggers.
 
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::V8Offsets;
+use stacktap_ebpf::abi::V8Offsets;
 
 pub const WORD: u32 = 8;
 /// How much of a function's shared part, and of a script, the kernel side copies.

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::ops::Range;
 
 use stacktap_binary::Executable;
-use stacktap_ebpf::shared::CODE_CHECK_BYTES;
+use stacktap_ebpf::abi::CODE_CHECK_BYTES;
 
 use super::V8;
 use super::functions::{Reader, identity};
@@ -12,7 +12,7 @@ use super::heap::Object;
 use super::layout::WORD;
 use super::optimised::{Inliner, outermost};
 use super::positions::bytecode_offsets;
-use crate::memory::{Cached, Memory, PAGE_BYTES, Snapshot};
+use crate::common::memory::{Cached, Memory, PAGE_BYTES, Snapshot};
 use crate::{Compiled, Lines};
 
 const ALIGNMENT: u64 = 32;
@@ -47,7 +47,7 @@ fn code_check(block: &[u8; CHECK_BYTES]) -> u8 {
 }
 
 impl MachineCode {
-    fn without_source(addresses: Range<u64>, kind: CodeKind) -> Self {
+    pub fn without_source(addresses: Range<u64>, kind: CodeKind) -> Self {
         Self { addresses, kind, identity: 0, checks: Box::default() }
     }
 
@@ -58,7 +58,7 @@ impl MachineCode {
             .is_none_or(|&own| own == check)
     }
 
-    /// Whether it was compiled from the function with this [`Named::identity`](crate::Named).
+    /// Whether it was compiled from the function with this identity.
     pub fn belongs_to(&self, function: u64) -> bool {
         match self.kind {
             CodeKind::Optimised(_) => function >> 32 == self.identity >> 32,

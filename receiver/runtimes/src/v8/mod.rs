@@ -1,7 +1,10 @@
 //! V8, as Node.js has it. Its layout comes from the constants that it exports.
 
+mod code_cache;
+mod frames;
 mod functions;
 mod heap;
+mod instance;
 mod layout;
 mod machine_code;
 mod optimised;
@@ -12,16 +15,29 @@ mod sources;
 use std::ops::Range;
 
 use stacktap_binary::Executable;
+use stacktap_model::FrameKind;
 
 use self::functions::Reader;
 use self::heap::Object;
 use self::layout::Layout;
-pub use self::machine_code::{CodeKind, MachineCode};
 use self::sources::LineIndexes;
-use crate::memory::{Cached, Described};
+use crate::common::memory::{Cached, Described};
 use crate::{Language, Named, Unsupported};
 
-pub const FIRST_CONSTANT: &str = "v8dbg_SmiTag";
+pub static LANGUAGE: Language = Language {
+    key: "javascript",
+    name: "JavaScript",
+    frame_kind: FrameKind::script("v8js"),
+    marker: "v8dbg_SmiTag",
+    is_likely_name: |name| name.starts_with(b"node.so") || matches!(name, b"node" | b"nodejs"),
+    is_internal,
+    reads_perf_maps: false,
+    call_probes: None,
+    start: instance::V8Runtime::start,
+};
+
+/// A warning gives V8's version, not the language's.
+const NAME: &str = "V8";
 /// Those of Node.js 20, 22, 24 and 26. The constants do not say how tables are encoded.
 const RELEASES: [[u32; 2]; 4] = [[11, 3], [12, 4], [13, 6], [14, 6]];
 const VERSION: [&str; 2] = ["_ZN2v88internal7Version6major_E", "_ZN2v88internal7Version6minor_E"];
@@ -48,8 +64,7 @@ impl V8 {
             bytes.map_or(0, u32::from_le_bytes)
         });
         let version = format!("{}.{}", release[0], release[1]);
-        let unsupported =
-            |problem| Unsupported { language: Language::JavaScript, version: version.clone(), problem };
+        let unsupported = |problem| Unsupported { runtime: NAME, version: version.clone(), problem };
         if !RELEASES.contains(&release) {
             return Err(unsupported(Unsupported::UNKNOWN));
         }
@@ -89,7 +104,7 @@ impl V8 {
 }
 
 /// The builtins and C++ functions that only pass a call on.
-pub fn is_machinery(function: &str) -> bool {
+fn is_internal(function: &str) -> bool {
     let entries = ["v8::internal::Execution::", "v8::internal::(anonymous namespace)::Invoke"];
     match function.strip_prefix("Builtins_") {
         Some(builtin) => {
@@ -108,11 +123,11 @@ mod tests {
 
     use super::optimised::Inliner;
     use super::*;
-    use crate::fuzz;
+    use crate::common::fuzz;
 
     #[test]
     fn fuzz_v8_memory() {
-        let executable = Executable::vdso(&Default::default()).unwrap();
+        let executable = Executable::vdso(stacktap_host::live(), &Default::default()).unwrap();
         stacktap_fuzz::run("v8_memory", &Reads::seeds(), |input| {
             let [release, part, input @ ..] = input else { return false };
             let constant = |name: &str| match name {

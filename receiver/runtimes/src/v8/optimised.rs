@@ -11,8 +11,8 @@ use super::layout::WORD;
 use super::positions::{Position, positions};
 use super::safepoints;
 use crate::Lines;
-use crate::compiled::{Builder, CallId, Compiled};
-use crate::memory::Memory;
+use crate::common::compiled::{Builder, CallId, Compiled};
+use crate::common::memory::Memory;
 
 /// A position, and the number of a function.
 const INLINING_BYTES: usize = 16;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::heap::Characters;
-use crate::memory::Memory;
+use crate::common::memory::Memory;
 
 const BLOCK: u32 = 2048;
 const BLOCKS_PER_READ: u32 = 32;

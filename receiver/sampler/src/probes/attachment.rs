@@ -4,13 +4,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
-use stacktap_binary::within_deadline;
-use stacktap_ebpf::shared::MAX_USER_PROBES;
+use stacktap_ebpf::abi::MAX_USER_PROBES;
 
 use super::Problem;
 use super::census::Census;
 use super::files::ProbedFile;
-use crate::procfs;
 
 /// Dropping it closes the probes in the background. The file stays leased until that is done.
 pub struct Attachment {
@@ -40,8 +38,9 @@ impl Attachment {
         let mut attachment = Self { file: Arc::clone(file), probes: Vec::new(), census: Arc::clone(census) };
         for index in 0..file.probes.len() {
             // The kernel takes the lock on the process's mappings, and may read the file.
-            let add = move || Ok(attachment.add(index, thread).map(|()| attachment));
-            attachment = within_deadline(procfs::lane_of(pid), add)
+            let add = move || attachment.add(index, thread).map(|()| attachment);
+            attachment = stacktap_host::live()
+                .within_deadline(pid, add)
                 .map_err(|error| Problem::Passing(error.to_string()))??;
         }
         Ok(attachment)

@@ -10,8 +10,9 @@ use std::time::SystemTime;
 
 use hashbrown::HashMap;
 use rustix::fs::{AtFlags, StatxFlags};
-use stacktap_binary::{Executable, Faults, OpenFile, Root};
+use stacktap_binary::{Executable, Faults};
 use stacktap_ebpf::{Handler, Mmap, Probe, UserProbes};
+use stacktap_host::{OpenFile, Root, live};
 
 use super::Problem;
 use super::lease::{Lease, Writers};
@@ -120,7 +121,7 @@ impl Files {
     }
 
     pub fn hold(&mut self, index: usize, found: &Found, pid: u32) -> Result<Arc<ProbedFile>, Problem> {
-        let file = found.root.open_file(&found.path, crate::procfs::lane_of(pid));
+        let file = found.root.open_file(&found.path, stacktap_host::process_lane(pid));
         let file = file.map_err(|error| Problem::Passing(error.to_string()))?;
         if file.content_identity() != found.likeness.content {
             return Err(Problem::being_written());
@@ -173,14 +174,14 @@ impl Files {
 
     fn read(&mut self, index: usize, file: OpenFile, path: &Path, faults: &Faults) -> Probes {
         // A container's own debug file could put a trap anywhere in code that others share.
-        let root = &Root::open("/").map_err(|error| error.to_string())?;
+        let root = &Root::open(live(), "/").map_err(|error| error.to_string())?;
         let executable = Executable::open(file, path, &[root], faults)
             .map_err(|error| format!("{}: {error}", path.display()))?;
         let sites = self.wanted[index].sites(&executable)?;
         for site in
-            sites.iter().filter(|site| matches!(site.handler, Handler::PythonEntry | Handler::PythonReturn))
+            sites.iter().filter(|site| matches!(site.handler, Handler::CallEntry | Handler::CallReturn))
         {
-            self.programs.describe_python_site(site.file_offset, site.code_after, &site.arguments)?;
+            self.programs.describe_call_site(site.file_offset, site.code_after, &site.arguments)?;
         }
         sites.iter().map(|site| self.programs.probe(site.handler, site.file_offset, site.semaphore)).collect()
     }

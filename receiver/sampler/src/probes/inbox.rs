@@ -9,18 +9,18 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, eventfd};
 use stacktap_discovery::Discovery;
 
-use crate::timeline::Notice;
+use crate::ingest::ProcessEvent;
 
-const MAX_NOTICES: usize = 8192;
+const MAX_EVENTS: usize = 8192;
 /// Only a follower that is stuck in the kernel takes this long.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Mail {
-    pub notices: Vec<(u32, Notice)>,
+    pub events: Vec<(u32, ProcessEvent)>,
     /// Processes that stand at their first instruction until the sender is dropped.
     pub held: Vec<(u32, Sender<()>)>,
-    pub has_lost_notices: bool,
+    pub has_lost_events: bool,
     pub has_new_verdicts: bool,
     pub is_over: bool,
 }
@@ -77,16 +77,16 @@ impl AsFd for Inbox {
 }
 
 impl FollowerHandle {
-    pub fn notify(&mut self, notices: &mut Vec<(u32, Notice)>) {
+    pub fn notify(&mut self, events: &mut Vec<(u32, ProcessEvent)>) {
         let version = self.discovery.version();
         let has_new_verdicts = std::mem::replace(&mut self.told_version, version) != version;
-        if has_new_verdicts || !notices.is_empty() {
+        if has_new_verdicts || !events.is_empty() {
             self.inbox.post(|mail| {
                 mail.has_new_verdicts |= has_new_verdicts;
-                if mail.notices.len() + notices.len() > MAX_NOTICES {
-                    mail.has_lost_notices = true;
+                if mail.events.len() + events.len() > MAX_EVENTS {
+                    mail.has_lost_events = true;
                 } else {
-                    mail.notices.append(notices);
+                    mail.events.append(events);
                 }
             });
         }
@@ -105,7 +105,7 @@ impl Drop for FollowerHandle {
     fn drop(&mut self) {
         self.inbox.post(|mail| mail.is_over = true);
         // At the agent's exit the kernel would close them one by one, with a wait for each.
-        let _ = self.ended.recv_timeout(PATIENCE);
+        let _ = self.ended.recv_timeout(TIMEOUT);
     }
 }
 
@@ -114,6 +114,6 @@ impl Prober {
     pub fn probe(&self, pid: u32) {
         let (release, released) = mpsc::channel();
         self.0.post(|mail| mail.held.push((pid, release)));
-        let _ = released.recv_timeout(PATIENCE);
+        let _ = released.recv_timeout(TIMEOUT);
     }
 }

@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use libc::c_int;
-use stacktap_binary::{OpenFile, drop_within_deadline};
+use stacktap_host::{OpenFile, drop_within_deadline};
 
 /// Unlike the usual SIGIO, it does nothing to a thread that does not expect it.
 const SIGNAL: c_int = libc::SIGURG;

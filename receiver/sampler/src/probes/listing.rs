@@ -5,20 +5,21 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use stacktap_binary::{Demangle, Executable, Faults, Root};
+use stacktap_binary::{Demangle, Executable, Faults};
+use stacktap_host::{Root, live};
 
 use super::sites;
 use super::task::root_of;
-use crate::procfs;
+use crate::common::procfs;
 
 /// Gives each event as `-e` takes it, a file's static probes first. `target` is a PID if it is a number.
 pub fn list_probes(target: &Path, mut emit: impl FnMut(&str)) -> Result<(), String> {
     let Some(pid) = target.to_str().and_then(|text| text.parse().ok()) else {
-        let root = Root::open("/").map_err(|error| error.to_string())?;
+        let root = Root::open(live(), "/").map_err(|error| error.to_string())?;
         return list_file(target, &root, std::process::id(), &mut emit);
     };
     let unreadable = || format!("there is no process {pid}, or it cannot be read without root");
-    let (root, snapshot) = root_of(pid).zip(procfs::snapshot(pid, pid, 0)).ok_or_else(unreadable)?;
+    let (root, snapshot) = root_of(pid).zip(procfs::snapshot(live(), pid, pid, 0)).ok_or_else(unreadable)?;
     let files = snapshot.mappings.iter().filter(|mapping| mapping.file.inode != 0);
     for path in files.map(|mapping| PathBuf::from(OsStr::from_bytes(&mapping.path))).collect::<BTreeSet<_>>()
     {

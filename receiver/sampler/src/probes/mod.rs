@@ -15,15 +15,15 @@ mod standing;
 mod task;
 
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
 use rustix::event::{PollFd, PollFlags, poll};
 use stacktap_discovery::{Discovery, Verdict};
-use stacktap_ebpf::shared::{NEWS_BORN, NEWS_THREAD_ENDED};
+use stacktap_ebpf::abi::{NEWS_BORN, NEWS_THREAD_ENDED};
 use stacktap_ebpf::{Error, Mmap, Targets, UserProbes};
+use stacktap_host::live;
 
 use self::files::Files;
 pub use self::inbox::{FollowerHandle, Prober};
@@ -32,22 +32,13 @@ use self::lease::Writers;
 pub use self::listing::list_probes;
 use self::processes::{Occasion, Processes};
 use self::sites::Wanted;
-pub use self::task::Task;
 use self::task::{membership_of, root_of};
-use crate::timeline::Notice;
-use crate::{Options, StartError, procfs};
+use crate::ingest::ProcessEvent;
+use crate::{Options, StartError};
 
-/// After notices are lost, every process is looked at. That gets one part in this many of the time.
+/// After events are lost, every process is looked at. That gets one part in this many of the time.
 const SCANNING_SHARE: u32 = 50;
 const SHORTEST_SCAN_PERIOD: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug, Default)]
-pub struct ProbeOptions {
-    /// The interpreters or libraries whose function probes are to give Python stacks.
-    pub python_files: Vec<PathBuf>,
-    /// Else a file that no root has yet is waited for.
-    pub requires_files: bool,
-}
 
 /// Why a process does not get a probe.
 enum Problem {
@@ -127,7 +118,7 @@ impl Follower {
             Some(named) => {
                 named.pids.iter().copied().chain(named.own_children.then(std::process::id)).collect()
             }
-            None => procfs::all_pids().filter(may_be_target).collect(),
+            None => live().numbers_in("/proc").filter(may_be_target).collect(),
         };
         let (mut seen, mut refusal) = (HashSet::new(), None);
         for pid in pids {
@@ -188,15 +179,15 @@ impl Follower {
             self.processes.look(pid, Occasion::Held);
         }
 
-        let mut others = self.read_notices(mail.notices);
+        let mut others = self.read_events(mail.events);
         others.extend(self.processes.take_due(start));
         if mail.has_new_verdicts {
             others.extend(self.processes.with_new_verdicts());
         }
-        self.wants_scan |= mail.has_lost_notices || has_lost_news;
+        self.wants_scan |= mail.has_lost_events || has_lost_news;
         let is_scan = self.wants_scan && start >= self.next_scan;
         if is_scan {
-            others.extend(self.processes.known().chain(procfs::all_pids()));
+            others.extend(self.processes.known().chain(live().numbers_in("/proc")));
         }
         for pid in others {
             looks.entry(pid).or_insert(Occasion::Other);
@@ -224,20 +215,20 @@ impl Follower {
     }
 
     /// Returns the processes that are worth a look.
-    fn read_notices(&mut self, notices: Vec<(u32, Notice)>) -> Vec<u32> {
+    fn read_events(&mut self, events: Vec<(u32, ProcessEvent)>) -> Vec<u32> {
         let (mut changed, mut mapped) = (Vec::new(), HashMap::<_, Vec<Mmap>>::new());
         let (mut forked, mut replaced) = (Vec::new(), HashSet::new());
-        for (pid, notice) in notices {
-            match notice {
-                Notice::Lost => self.wants_scan = true,
-                Notice::Mapped(mmap) => mapped.entry(pid).or_default().push(mmap),
-                Notice::Fork => forked.push(pid),
-                Notice::Exec | Notice::Exit => {
+        for (pid, event) in events {
+            match event {
+                ProcessEvent::Lost => self.wants_scan = true,
+                ProcessEvent::Mapped(mmap) => mapped.entry(pid).or_default().push(mmap),
+                ProcessEvent::Fork => forked.push(pid),
+                ProcessEvent::Exec | ProcessEvent::Exit => {
                     self.processes.forget_program(pid);
                     replaced.insert(pid);
                     changed.push(pid);
                 }
-                Notice::Published(published) => {
+                ProcessEvent::Published(published) => {
                     self.processes.note_published(pid, published);
                     changed.push(pid);
                 }

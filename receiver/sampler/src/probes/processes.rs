@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
 use stacktap_discovery::{Discovery, Published, Verdict};
-use stacktap_ebpf::{Clock, ProcessWatch};
+use stacktap_ebpf::ProcessWatch;
+use stacktap_host::live;
 
 use super::Problem;
 use super::attachment::Attachment;
@@ -16,13 +17,14 @@ use super::census::Census;
 use super::files::{Files, ProbedFile};
 use super::standing::Standing;
 use super::task::Task;
-use crate::procfs;
+use crate::SECOND;
+use crate::common::{Backoff, procfs};
 
 const MAX_PROCESSES: usize = 32_768;
 const MAX_WARNINGS: usize = 20;
-/// Between two looks at a process that could not be settled. It doubles.
-const FIRST_DELAY: Duration = Duration::from_millis(20);
-/// Also between two looks at any other: nothing tells of a library that is unloaded.
+/// Between two looks at a process that could not be settled.
+const UNSETTLED_LOOKS: Backoff = Backoff(SECOND / 50, 15 * SECOND);
+/// Between two looks at any other: nothing tells of a library that is unloaded.
 const LAST_DELAY: Duration = Duration::from_secs(30);
 const DELAY_TO_WARN: Duration = Duration::from_secs(5);
 
@@ -42,9 +44,11 @@ struct Process {
     attachments: Vec<Attachment>,
     /// The one that its probes hang on, if it is being watched.
     thread: Option<u32>,
-    python_since: u64,
+    calls_since: u64,
     next_look: Instant,
     delay: Duration,
+    /// In a row.
+    unsettled_looks: u32,
 }
 
 pub struct Processes {
@@ -69,10 +73,21 @@ impl Process {
             standing,
             attachments: Vec::new(),
             thread: None,
-            python_since: 0,
+            calls_since: 0,
             next_look: Instant::now(),
             delay: Duration::ZERO,
+            unsettled_looks: 0,
         }
+    }
+
+    fn schedule_look(&mut self, is_unsettled: bool) {
+        self.delay = if is_unsettled {
+            Duration::from_nanos(UNSETTLED_LOOKS.delay(self.unsettled_looks))
+        } else {
+            LAST_DELAY
+        };
+        self.unsettled_looks = if is_unsettled { self.unsettled_looks.saturating_add(1) } else { 0 };
+        self.next_look = Instant::now() + self.delay;
     }
 
     fn has(&self, index: usize, content: (u64, i128)) -> bool {
@@ -115,8 +130,8 @@ impl Processes {
         let Some(mut process) = self.table.remove(&pid) else { return };
         if process.attachments.extract_if(.., |attachment| is_affected(&attachment.file)).count() > 0 {
             self.update_watch(&mut process);
-            process.delay = FIRST_DELAY;
-            process.next_look = Instant::now() + FIRST_DELAY;
+            process.unsettled_looks = 0;
+            process.schedule_look(true);
         }
         self.insert(process);
     }
@@ -160,10 +175,7 @@ impl Processes {
         }
         self.update_watch(&mut process);
         if let Some(is_unsettled) = outcome {
-            let previous = if process.delay == LAST_DELAY { Duration::ZERO } else { process.delay };
-            process.delay =
-                if is_unsettled { (previous * 2).clamp(FIRST_DELAY, LAST_DELAY / 2) } else { LAST_DELAY };
-            process.next_look = Instant::now() + process.delay;
+            process.schedule_look(is_unsettled);
             self.insert(process);
         }
     }
@@ -209,7 +221,7 @@ impl Processes {
             }
         }
         let mut is_unsettled = verdicts.contains(&Verdict::Undecided);
-        let Some(snapshot) = procfs::snapshot(task.pid, task.thread, 0) else { return Some(true) };
+        let Some(snapshot) = procfs::snapshot(live(), task.pid, task.thread, 0) else { return Some(true) };
         if !verdicts.contains(&Verdict::Included) {
             // A later mapping is noticed, so one that has none of the files needs no watching.
             let maps_one = found.iter().flatten().any(|found| found.likeness.is_in(&snapshot.mappings));
@@ -248,7 +260,7 @@ impl Processes {
             }
         }
         if occasion == Occasion::Held {
-            process.python_since = 1;
+            process.calls_since = 1;
         }
 
         let is_concerned = !process.attachments.is_empty()
@@ -267,13 +279,13 @@ impl Processes {
     }
 
     fn attach(&mut self, process: &mut Process, task: &Task, file: &Arc<ProbedFile>) -> Result<(), Problem> {
-        // Calls may have been missed, until all of Python's probes are there.
+        // Calls may have been missed, until all the call probes are there.
         if self.files.wanted[file.index].event().is_none() {
-            process.python_since = 0;
+            process.calls_since = 0;
         }
         // First, so that no fork and no exit goes unheard.
         process.thread = Some(task.thread);
-        if !self.watch.add(task.pid, task.thread, process.python_since) {
+        if !self.watch.add(task.pid, task.thread, process.calls_since) {
             return Err(Problem::Lasting("too many processes are probed already".into()));
         }
         process.attachments.push(Attachment::open(file, task.pid, task.thread, &self.census)?);
@@ -287,16 +299,17 @@ impl Processes {
     }
 
     fn update_watch(&mut self, process: &mut Process) {
-        let is_python = |attachment: &Attachment| self.files.wanted[attachment.file.index].event().is_none();
-        process.python_since = match process.python_since {
-            _ if !process.attachments.iter().any(is_python) => 0,
-            0 => Clock::default().now(),
+        let is_of_calls =
+            |attachment: &Attachment| self.files.wanted[attachment.file.index].event().is_none();
+        process.calls_since = match process.calls_since {
+            _ if !process.attachments.iter().any(is_of_calls) => 0,
+            0 => live().now(),
             since => since,
         };
         if let Some(thread) = process.thread.take_if(|_| process.attachments.is_empty()) {
             self.watch.remove(process.standing.subject.pid, thread);
         } else if let Some(thread) = process.thread {
-            self.watch.add(process.standing.subject.pid, thread, process.python_since);
+            self.watch.add(process.standing.subject.pid, thread, process.calls_since);
         }
     }
 

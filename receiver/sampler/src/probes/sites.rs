@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use stacktap_binary::{Demangle, Executable, FunctionEntry, IS_ARM64, OpenFile, Root, StaticProbe};
-use stacktap_ebpf::shared::SITE_CODE_OFFSET;
+use stacktap_binary::{Demangle, Executable, FunctionEntry, IS_ARM64, StaticProbe};
+use stacktap_ebpf::abi::SITE_CODE_OFFSET;
 use stacktap_ebpf::{EventSource, Handler, Nearest};
+use stacktap_host::{OpenFile, Root, process_lane};
+use stacktap_runtimes::CallProbes;
 
-use crate::{Options, procfs};
+use crate::Options;
 
 /// Where a FILE without a slash is sought, after the current folder.
 const FOLDERS: [&str; 10] = [
@@ -32,7 +34,7 @@ pub struct Wanted {
 enum What {
     Function { event: usize, symbol: String },
     Static { event: usize, provider: String, name: String },
-    PythonCalls,
+    Calls(&'static CallProbes),
 }
 
 pub struct Site {
@@ -53,18 +55,18 @@ impl Wanted {
             };
             Some(Self { name: options.source.to_string(), file, what })
         });
-        let python = |file: &PathBuf| Self {
-            name: format!("Python's calls in {}", file.display()),
-            file: file.clone(),
-            what: What::PythonCalls,
+        let of_calls = |file: &PathBuf| {
+            let language = options.runtimes.probed?;
+            let name = format!("{}'s calls in {}", language.name, file.display());
+            Some(Self { name, file: file.clone(), what: What::Calls(language.call_probes.as_ref()?) })
         };
-        options.probes.python_files.iter().map(python).chain(events).collect()
+        options.probes.call_files.iter().filter_map(of_calls).chain(events).collect()
     }
 
     pub fn event(&self) -> Option<usize> {
         match self.what {
             What::Function { event, .. } | What::Static { event, .. } => Some(event),
-            What::PythonCalls => None,
+            What::Calls(_) => None,
         }
     }
 
@@ -95,29 +97,28 @@ impl Wanted {
             What::Static { event, provider, name } => {
                 static_sites(executable, provider, name, Handler::Sample(*event))
             }
-            What::PythonCalls => {
-                let mut sites = static_sites(executable, "python", "function__entry", Handler::PythonEntry)?;
-                sites.extend(static_sites(executable, "python", "function__return", Handler::PythonReturn)?);
-                sites.extend(line_semaphore(executable));
+            What::Calls(probes) => {
+                let mut sites = static_sites(executable, probes.provider, probes.entry, Handler::CallEntry)?;
+                sites.extend(static_sites(executable, probes.provider, probes.exit, Handler::CallReturn)?);
+                sites.extend(guard_site(probes, executable));
                 Ok(sites)
             }
         }
     }
 }
 
-/// Python 3.11 reaches its entry probe only while the semaphore of its line probe is raised. A probe
-/// in a function that is hardly ever called raises it without a trap on every line.
-fn line_semaphore(executable: &Executable) -> Option<Site> {
-    executable.symbols(["Py_Version"])[0]?;
-    let line = static_sites(executable, "python", "line", Handler::Nothing).ok()?.pop()?;
-    Some(Site { file_offset: *function_offsets(executable, "Py_GetCopyright").ok()?.first()?, ..line })
+/// Raises the semaphore of the probe that guards the others, without a trap at that probe's own place.
+fn guard_site(probes: &CallProbes, executable: &Executable) -> Option<Site> {
+    let (guard, idle_function) = (probes.guard)(executable)?;
+    let site = static_sites(executable, probes.provider, guard, Handler::Nothing).ok()?.pop()?;
+    Some(Site { file_offset: *function_offsets(executable, idle_function).ok()?.first()?, ..site })
 }
 
 pub fn open_in(file: &Path, root: &Root, pid: u32) -> Option<(PathBuf, OpenFile)> {
     let is_bare = !file.as_os_str().as_encoded_bytes().contains(&b'/');
     let usual = FOLDERS.iter().filter(|_| is_bare).map(|folder| Path::new(folder).join(file));
     let mut paths = std::path::absolute(file).into_iter().chain(usual);
-    paths.find_map(|path| root.open_file(&path, procfs::lane_of(pid)).ok().map(|file| (path, file)))
+    paths.find_map(|path| root.open_file(&path, process_lane(pid)).ok().map(|file| (path, file)))
 }
 
 /// A name without its parameters stands for every overload and instance.

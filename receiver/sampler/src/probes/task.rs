@@ -1,18 +1,16 @@
 //! What /proc says of a process now, as far as its probes depend on it.
 
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use stacktap_binary::{Root, within_deadline};
 use stacktap_discovery::{Discovery, Membership, Subject};
+use stacktap_host::{Root, live};
 use stacktap_model::clean_text;
 
-use crate::procfs::{self, Stat};
-use crate::{moved_environment, start_up};
+use crate::common::procfs::{self, PF_FORKNOEXEC, Stat};
+use crate::processes::{moved_environment, start_up};
 
 const PF_EXITING: u64 = 0x4;
-const PF_FORKNOEXEC: u64 = 0x40;
 const PF_KTHREAD: u64 = 0x20_0000;
 const KCMP_VM: libc::c_long = 1;
 
@@ -30,21 +28,19 @@ pub struct Task {
 
 impl Task {
     /// `None` for a process that has ended, and for the kernel's own. `thread` is tried first.
-    pub fn of(pid: u32, thread: u32) -> Result<Option<Self>, stacktap_binary::Error> {
-        if !fs::exists(format!("/proc/{pid}"))? {
+    pub fn of(pid: u32, thread: u32) -> stacktap_host::Result<Option<Self>> {
+        if !std::fs::exists(format!("/proc/{pid}"))? {
             return Ok(None);
         }
-        within_deadline(procfs::lane_of(pid), move || {
-            let others =
-                std::iter::once_with(|| fs::read_dir(format!("/proc/{pid}/task"))).flatten().flatten();
-            let others = others.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        live().within_deadline(pid, move || {
+            let others = std::iter::once_with(|| live().numbers_in(&format!("/proc/{pid}/task"))).flatten();
             let mut tasks = [thread].into_iter().chain(others).filter_map(|thread| Self::read(pid, thread));
-            Ok(tasks.find(|task| task.flags & PF_EXITING == 0).filter(|task| task.flags & PF_KTHREAD == 0))
+            tasks.find(|task| task.flags & PF_EXITING == 0).filter(|task| task.flags & PF_KTHREAD == 0)
         })
     }
 
     fn read(pid: u32, thread: u32) -> Option<Self> {
-        let Stat { parent, flags, code_start, stack_start, .. } = Stat::of(pid, thread)?;
+        let Stat { parent, flags, code_start, stack_start, .. } = Stat::of(live(), pid, thread)?;
         Some(Self { pid, thread, parent, stack_start, has_program: code_start != 0, flags })
     }
 
@@ -66,13 +62,13 @@ impl Task {
 
     /// Adds what the program was started with.
     pub fn describe(&self, subject: &mut Subject, discovery: &Discovery) {
-        let read = |name| procfs::start_up_file(self.pid, self.thread, name);
-        let path = fs::read_link(format!("/proc/{}/exe", self.thread)).ok();
+        let read = |name| procfs::start_up_file(live(), self.pid, self.thread, name);
+        let path = live().read_link(&format!("/proc/{}/exe", self.thread)).ok();
         subject.executable =
             path.map(|path| clean_text(procfs::without_deleted(path.as_os_str().as_bytes())));
         let block = read("environ").and_then(|block| match moved_environment::is_intact(&block) {
             true => Some(block),
-            false => Some([moved_environment::read(self.pid, None)?, block].concat()),
+            false => Some([moved_environment::read(live(), self.pid, None)?, block].concat()),
         });
         subject.environment = block.map(|block| Arc::new(discovery.environment(&block)));
         let words = discovery.wants_command_line().then(|| read("cmdline")).flatten();
@@ -81,11 +77,12 @@ impl Task {
 }
 
 pub fn root_of(task: u32) -> Option<Root> {
-    Root::open(&format!("/proc/{task}/root")).ok()
+    Root::open(live(), &format!("/proc/{task}/root")).ok()
 }
 
 pub fn membership_of(task: u32) -> Option<Membership> {
-    let (lines, mut membership) = (fs::read(format!("/proc/{task}/cgroup")).ok()?, Membership::default());
+    let (lines, mut membership) =
+        (live().read_text(&format!("/proc/{task}/cgroup")).ok()?, Membership::default());
     String::from_utf8_lossy(&lines)
         .lines()
         .filter_map(|line| line.splitn(3, ':').nth(2))

@@ -1,0 +1,87 @@
+// The part of abi.h that is about the events beside the CPU clock.
+#pragma once
+
+#define MAX_EVENTS 16
+// An interrupt may sample while a probe does, and an NMI while both do.
+#define MAX_NESTING 3
+
+enum event_kind {
+	EVENT_TICK,
+	EVENT_OFF_CPU,
+	// A perf counter, which says how many occurrences each of its samples stands for.
+	EVENT_COUNTER,
+	EVENT_KERNEL_PROBE,
+	// The only kind whose program can be preempted.
+	EVENT_USER_PROBE,
+};
+
+struct event_settings {
+	// One sample stands for at least this many occurrences, or nanoseconds off a CPU.
+	u64 unit;
+	// The rate limit: what each sample costs a CPU in time, and how much it may owe. 0 is no limit.
+	u64 cost_nanos;
+	u64 burst_nanos;
+	u64 kind;
+};
+
+// Why a thread was off its CPU.
+enum block_state { BLOCK_NONE, BLOCK_SLEEPING, BLOCK_WAITING, BLOCK_THROTTLED };
+
+#define MAX_BLOCKED_THREADS 32768
+
+// Written by user space while the programs run.
+struct switches {
+	// Every thread that has left a CPU since then is on record. 0 if that is not so.
+	u64 blocks_since;
+	u64 is_stopped;
+};
+
+// One sample stands for this many, to stay within the CPU limit. Also written by user space.
+struct slowdowns {
+	u64 of_ticks;
+	u64 of_others;
+};
+
+// ---- Probes in files ----
+
+// Over all files and processes. Each takes a descriptor, and memory in the kernel.
+#define MAX_USER_PROBES 4096
+#define PROBE_NEWS_BYTES 65536
+
+struct probed_process {
+	// Every call of a script function since then has been seen. 0 if that is not so.
+	u64 calls_since;
+	u32 pid;
+	u32 padding;
+};
+
+enum news_kind { NEWS_BORN, NEWS_MOVED, NEWS_THREAD_ENDED };
+
+struct probe_news {
+	u32 pid;
+	u32 kind;
+};
+
+// ---- Script stacks from probes ----
+
+#define MAX_PROBED_FRAMES 256
+#define MAX_PROBED_THREADS 1024
+#define MAX_PROBE_SITES 1024
+// Stands in for the id of a layout, which is odd.
+#define PROBED_LAYOUT_ID 2
+// A site is known by its offset in a page and by the code that lies this far after it.
+#ifdef TARGET_ARM64
+#define SITE_CODE_OFFSET 4
+#else
+#define SITE_CODE_OFFSET 5
+#endif
+
+struct probe_argument {
+	u16 register_offset; // in the kernel's struct pt_regs
+	u16 is_in_memory;
+	s32 displacement;
+};
+
+struct probe_site {
+	struct probe_argument file, name;
+};

@@ -1,0 +1,372 @@
+//! One interval's samples, with equal stacks and frames stored once, before any name is looked up.
+
+use std::hash::{BuildHasher, Hash};
+use std::ops::Deref;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use stacktap_ebpf::abi::SampleHeader;
+use stacktap_memory::Share;
+use stacktap_model::{FrameKind, Link, Sample, Stacks, Thread, clean_text};
+use stacktap_runtimes::{Language, ScriptCode};
+
+use crate::SECOND;
+use crate::files::{Code, Held, ScriptAddress, Source};
+use crate::processes::{Identity, Owner};
+use crate::unwind::Stack;
+
+/// An interval ends early at this size, or with this many files.
+const MAX_BYTES: usize = 16 << 20;
+const MAX_SOURCES: usize = 2048;
+/// One is being filled, four may wait, and the others are being named, handed on and encoded.
+const BATCHES_AT_ONCE: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum LossReason {
+    RingFull,
+    Collision,
+    Throttled,
+    Backlog,
+}
+
+impl LossReason {
+    /// The only frame of the samples that stand for such a loss.
+    fn frame_name(self) -> &'static str {
+        match self {
+            Self::RingFull => "[lost: ring full]",
+            Self::Collision => "[lost: collision]",
+            Self::Throttled => "[lost: throttled]",
+            Self::Backlog => "[lost: backlog]",
+        }
+    }
+}
+
+/// A finished interval, on its way to be named.
+#[derive(Default)]
+pub struct Batch {
+    pub unix_nanos: std::ops::Range<u64>,
+    /// No more will follow.
+    pub is_last: bool,
+    pub sources: Vec<Source>,
+    /// For each source, the languages whose runtimes it holds.
+    pub languages: Vec<Vec<&'static Language>>,
+    /// What the addresses of script frames index.
+    pub scripts: Vec<Arc<ScriptCode>>,
+    /// An index into `sources`, and an address there.
+    pub locations: Vec<(u32, u64)>,
+    /// Of indices into `locations`.
+    pub stacks: Stacks,
+    /// What a sample's `resource` indexes.
+    pub owners: Vec<Owner>,
+    pub threads: Vec<Thread>,
+    pub links: Vec<Link>,
+    pub samples: Vec<Sample>,
+}
+
+#[derive(Default)]
+pub struct Interval {
+    pub batch: Batch,
+    hasher: DefaultHashBuilder,
+    /// By the address of its code, which the weak reference keeps unique. A strong one would keep a file open.
+    source_index: HashMap<usize, (u32, Weak<Code>)>,
+    /// How many of the locations the naming thread has been told of.
+    told_locations: usize,
+    /// By when it is to be told of the others.
+    naming_deadline: Option<u64>,
+    /// The stack for each reason.
+    loss_stacks: HashMap<LossReason, u32>,
+    /// By resource, event and stack: the latest sample that stands for a loss.
+    loss_samples: HashMap<(u32, u32, u32), usize>,
+    /// The samples that have been made for losses since this was last taken.
+    pub loss_count: u64,
+    identities: Shared<Rc<Identity>>,
+    scripts: Shared<Arc<ScriptCode>>,
+    /// Of script code and command lines, which the interval keeps alive.
+    pinned_bytes: usize,
+    location_index: HashTable<u32>,
+    stack_index: HashTable<u32>,
+    link_index: HashTable<u32>,
+    thread_index: HashMap<(u32, [u8; 16]), u32>,
+    /// For the sample at hand: its locations, and the index of each piece of its script code.
+    stack: Vec<u32>,
+    script_indices: Vec<u32>,
+}
+
+/// Numbers shared values by their address, which holding them keeps unique.
+struct Shared<T> {
+    values: Vec<T>,
+    index: HashMap<usize, u32>,
+}
+
+impl<T> Default for Shared<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), index: HashMap::new() }
+    }
+}
+
+impl<T: Clone + Deref<Target: Sized>> Shared<T> {
+    fn index_of(&mut self, value: &T) -> u32 {
+        *self.index.entry(std::ptr::from_ref(&**value).addr()).or_insert_with(|| {
+            self.values.push(value.clone());
+            self.values.len() as u32 - 1
+        })
+    }
+}
+
+fn max_bytes() -> usize {
+    MAX_BYTES.min(Share::Batches.bytes() / BATCHES_AT_ONCE)
+}
+
+/// Finds `wanted` among the values that `get` gives. If it is new, it gets the index `next`.
+fn intern<'a, T: Hash + Eq + ?Sized + 'a>(
+    index: &mut HashTable<u32>,
+    hasher: &DefaultHashBuilder,
+    wanted: &T,
+    next: u32,
+    get: impl Fn(u32) -> &'a T,
+) -> u32 {
+    *index
+        .entry(hasher.hash_one(wanted), |&known| get(known) == wanted, |&known| hasher.hash_one(get(known)))
+        .or_insert(next)
+        .get()
+}
+
+impl Interval {
+    fn script_index(&mut self, code: &Arc<ScriptCode>) -> u32 {
+        let (next, index) = (self.scripts.values.len(), self.scripts.index_of(code));
+        self.pinned_bytes += if index as usize == next { code.size_bytes() } else { 0 };
+        index
+    }
+
+    pub fn add(
+        &mut self,
+        header: &SampleHeader,
+        unix_nanos: u64,
+        identity: &Rc<Identity>,
+        with_thread: bool,
+        Stack { frames, script_code, .. }: &Stack,
+    ) {
+        self.script_indices.clear();
+        for code in script_code {
+            let index = self.script_index(code);
+            self.script_indices.push(index);
+        }
+        let resource = self.resource_of(identity);
+        let Batch { sources, languages, locations, stacks, threads, samples, .. } = &mut self.batch;
+        self.stack.clear();
+        for run in frames.chunk_by(|a, b| Rc::ptr_eq(&a.0, &b.0)) {
+            let code = &run[0].0;
+            let &mut (source, _) = self.source_index.entry(Rc::as_ptr(code).addr()).or_insert_with(|| {
+                sources.push(code.source.clone());
+                languages.push(code.runtimes.iter().map(|runtime| runtime.language).collect());
+                (sources.len() as u32 - 1, Rc::downgrade(code))
+            });
+            let known_locations = locations.len();
+            for &(_, address) in run {
+                let address = match code.source {
+                    Source::Script(_) => {
+                        let ScriptAddress { name_of, file_of, line } = ScriptAddress::unpack(address);
+                        let [name_of, file_of] =
+                            [name_of, file_of].map(|index| self.script_indices[index as usize]);
+                        ScriptAddress { name_of, file_of, line }.pack()
+                    }
+                    _ => address,
+                };
+                let next = locations.len() as u32;
+                let index =
+                    intern(&mut self.location_index, &self.hasher, &(source, address), next, |index| {
+                        &locations[index as usize]
+                    });
+                locations.extend((index == next).then_some((source, address)));
+                self.stack.push(index);
+            }
+            if locations.len() > known_locations {
+                let deadline = code.naming_deadline(header.time);
+                self.naming_deadline = Some(deadline.min(self.naming_deadline.unwrap_or(deadline)));
+            }
+        }
+        let next = stacks.len() as u32;
+        let stack =
+            intern(&mut self.stack_index, &self.hasher, &*self.stack, next, |index| stacks.get(index));
+        if stack == next {
+            stacks.push(self.stack.iter().copied());
+        }
+        let thread = with_thread.then(|| {
+            *self.thread_index.entry((header.tid, header.thread_name)).or_insert_with(|| {
+                threads.push(Thread { id: header.tid, name: clean_text(header.name()) });
+                threads.len() as u32 - 1
+            })
+        });
+        samples.push(Sample {
+            event: header.event,
+            value: header.value,
+            resource,
+            thread,
+            stack,
+            link: 0,
+            unix_nanos,
+        });
+    }
+
+    fn resource_of(&mut self, identity: &Rc<Identity>) -> u32 {
+        let (next, resource) = (self.identities.values.len(), self.identities.index_of(identity));
+        if resource as usize == next {
+            self.pinned_bytes += identity.command_line().map_or(0, |words| words.len());
+        }
+        resource
+    }
+
+    /// The losses of one kind within a second share a sample.
+    pub fn add_loss(
+        &mut self,
+        identity: &Rc<Identity>,
+        event: u32,
+        reason: LossReason,
+        value: u64,
+        unix_nanos: u64,
+    ) {
+        if value == 0 {
+            return;
+        }
+        let resource = self.resource_of(identity);
+        let Batch { sources, languages, locations, stacks, samples, .. } = &mut self.batch;
+        let stack = *self.loss_stacks.entry(reason).or_insert_with(|| {
+            locations.push((sources.len() as u32, 0));
+            sources.push(Source::Label(FrameKind::Truncated, reason.frame_name().into()));
+            languages.push(Vec::new());
+            stacks.push([locations.len() as u32 - 1])
+        });
+        let latest = self.loss_samples.entry((resource, event, stack)).or_insert(usize::MAX);
+        match samples.get_mut(*latest).filter(|sample| sample.unix_nanos.abs_diff(unix_nanos) < SECOND) {
+            Some(sample) => sample.value += value,
+            None => {
+                *latest = samples.len();
+                samples.push(Sample { event, value, resource, thread: None, stack, link: 0, unix_nanos });
+                self.loss_count += 1;
+            }
+        }
+    }
+
+    /// Gives up all but the totals of each process. Returns how many samples that replaces.
+    pub fn reduce_to_totals(&mut self, unix_nanos: u64) -> usize {
+        let full = std::mem::take(self);
+        self.loss_count = full.loss_count;
+        let nobody = Identity::nobody();
+        for sample in &full.batch.samples {
+            let has_room = self.size_bytes() < max_bytes() / 2;
+            let identity = &full.identities.values[sample.resource as usize];
+            let is_kept = has_room || self.identities.index.contains_key(&Rc::as_ptr(identity).addr());
+            let identity = if is_kept { identity } else { &nobody };
+            self.add_loss(identity, sample.event, LossReason::Backlog, sample.value, unix_nanos);
+        }
+        full.batch.samples.len()
+    }
+
+    pub fn hasten_naming(&mut self) {
+        self.naming_deadline = Some(0);
+    }
+
+    pub fn is_naming_due(&self, time: u64) -> bool {
+        self.naming_deadline.is_some_and(|deadline| deadline <= time)
+    }
+
+    /// The addresses in executables that are new since the last call.
+    pub fn take_new_addresses(&mut self) -> Vec<(Held, Vec<u64>)> {
+        self.naming_deadline = None;
+        let Batch { sources, locations, .. } = &self.batch;
+        let mut new = locations[std::mem::replace(&mut self.told_locations, locations.len())..].to_vec();
+        new.sort_unstable();
+        let of_file = |run: &[(u32, u64)]| match &sources[run[0].0 as usize] {
+            Source::Executable(executable) => {
+                Some((Held::new(executable), run.iter().map(|&(_, address)| address).collect()))
+            }
+            _ => None,
+        };
+        new.chunk_by(|a, b| a.0 == b.0).filter_map(of_file).collect()
+    }
+
+    /// Says which span the latest sample was taken in.
+    pub fn link_last(&mut self, link: Link) {
+        let Batch { links, samples, .. } = &mut self.batch;
+        let Some(sample) = samples.last_mut() else { return };
+        let next = links.len() as u32;
+        let index = intern(&mut self.link_index, &self.hasher, &link, next, |index| &links[index as usize]);
+        links.extend((index == next).then_some(link));
+        sample.link = index + 1;
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.size_bytes() > max_bytes() || self.batch.sources.len() > MAX_SOURCES
+    }
+
+    fn size_bytes(&self) -> usize {
+        let Batch { locations, stacks, samples, threads, links, .. } = &self.batch;
+        // Naming and encoding multiply what each of these takes.
+        let records = locations.len() + links.len() + threads.len() + self.identities.values.len();
+        stacks.size_bytes() + size_of_val(&**samples) + records * 128 + self.pinned_bytes
+    }
+
+    pub fn finish(self, unix_nanos: std::ops::Range<u64>) -> Batch {
+        if self.size_bytes() > Share::Batches.bytes() / BATCHES_AT_ONCE {
+            Share::Batches.note_shedding();
+        }
+        Batch {
+            unix_nanos,
+            scripts: self.scripts.values,
+            owners: self.identities.values.iter().map(|identity| identity.owner()).collect(),
+            ..self.batch
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_interval_keeps_the_totals_of_its_processes() {
+        let identities = [1, 2].map(|pid| Identity::new(pid, Box::default(), None));
+        let (mut interval, kernel, mut count) = (Interval::default(), Code::new(Source::Kernel), 0);
+        for _ in 0..2 {
+            while !interval.is_full() {
+                for (identity, value) in identities.iter().zip([1, 3]) {
+                    let header = SampleHeader { value, ..SampleHeader::default() };
+                    interval.add(
+                        &header,
+                        0,
+                        identity,
+                        false,
+                        &Stack { frames: vec![(Rc::clone(&kernel), count)], ..Stack::default() },
+                    );
+                }
+                count += 1;
+            }
+            interval.reduce_to_totals(5);
+        }
+        let Batch { samples, owners, sources, .. } = interval.finish(0..9);
+        let totals =
+            samples.iter().map(|sample| (owners[sample.resource as usize].subject.pid, sample.value));
+        assert_eq!(totals.collect::<Vec<_>>(), [(1, count), (2, 3 * count)]);
+        assert!(matches!(&sources[..], [Source::Label(_, name)] if &**name == "[lost: backlog]"));
+    }
+
+    #[test]
+    fn new_spans_fill_an_interval_and_share_their_stack() {
+        let (identity, frames) = (
+            Identity::new(1, Box::default(), None),
+            Stack { frames: vec![(Code::new(Source::Kernel), 7)], ..Stack::default() },
+        );
+        let mut interval = Interval::default();
+        for span in (2..).map(|count: u64| count / 2) {
+            interval.add(&SampleHeader::default(), 0, &identity, false, &frames);
+            interval.link_last(Link { span_id: span.to_be_bytes(), ..Link::default() });
+            if interval.is_full() {
+                break;
+            }
+        }
+        let Batch { links, samples, stacks, locations, .. } = interval.finish(0..1);
+        assert_eq!((stacks.len(), locations.len(), links.len()), (1, 1, samples.len().div_ceil(2)));
+        assert!(size_of_val(&*links) * 2 + size_of_val(&*samples) < MAX_BYTES);
+    }
+}

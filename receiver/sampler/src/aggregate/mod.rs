@@ -1,0 +1,9 @@
+//! Gathers the samples of an interval, and hands them to the naming thread.
+
+mod backlog;
+mod interval;
+mod throttling;
+
+pub use backlog::{Backlog, Work, WorkQueue};
+pub use interval::{Batch, Interval, LossReason};
+pub use throttling::{LostTicks, Throttling};

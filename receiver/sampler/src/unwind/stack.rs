@@ -1,0 +1,47 @@
+//! One sample's frames, on their way through the stages.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use stacktap_ebpf::ScriptWalk;
+use stacktap_runtimes::ScriptCode;
+
+use super::truncation::Truncation;
+use crate::files::{Opened, RawFrame};
+
+#[derive(Default)]
+pub struct Stack {
+    /// Leaf first.
+    pub frames: Vec<RawFrame>,
+    /// For each native user frame. Until script frames are merged in, those are the last of `frames`.
+    pub user: Vec<UserFrame>,
+    /// The script frames that user space has found while it was unwinding.
+    pub resumed: ScriptWalk,
+    /// What the script frames among `frames` index.
+    pub script_code: Vec<Arc<ScriptCode>>,
+    pub truncation: Option<Truncation>,
+}
+
+#[derive(Clone, Copy)]
+pub struct UserFrame {
+    /// At run time.
+    pub address: u64,
+    /// Its low half, if it is known.
+    pub stack_pointer: Option<u32>,
+}
+
+impl Stack {
+    /// Also lets go of the files that the frames keep open.
+    pub fn clear(&mut self) {
+        self.frames.clear();
+        self.user.clear();
+        self.resumed = ScriptWalk::default();
+        self.script_code.clear();
+        self.truncation = None;
+    }
+
+    pub(super) fn push_user(&mut self, opened: &Opened, address: u64, stack_pointer: Option<u32>) {
+        self.frames.push((Rc::clone(&opened.code), address.wrapping_add(opened.bias)));
+        self.user.push(UserFrame { address, stack_pointer });
+    }
+}
