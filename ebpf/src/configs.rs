@@ -72,6 +72,10 @@ impl TableStore {
         }
     }
 
+    pub fn config_set_count(&self) -> usize {
+        self.config_uses.keys().filter(|&&key| self.configs(key).is_some()).count()
+    }
+
     pub fn note_configs_in_use(&mut self, key: u64, now: u64) {
         if let Some(known) = self.config_uses.get_mut(&key) {
             known.at = now;

@@ -36,6 +36,7 @@ pub use kubernetes::Kubernetes;
 pub use node::Node;
 pub use oracle::{
     assert_agrees_with_oracle, assert_no_old_names, assert_stacks_agree, assert_whole_and_named,
+    without_class,
 };
 pub use process::{Running, command, run, shell, wait_until};
 pub use profile::{Frame, Sample, Samples, decode_request, stack_count};

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use crate::{Frame, Recording, Sample, Samples};
 
 /// Before Ruby 3.4, Ruby's own names have no class.
-fn without_class(name: &str) -> String {
+pub fn without_class(name: &str) -> String {
     let (prefix, method) = name
         .rsplit_once(' ')
         .map_or((String::new(), name), |(prefix, method)| (format!("{prefix} "), method));

@@ -171,7 +171,6 @@ GLOBAL int walk_own_stack(u32 index)
 
 INLINE void walk_own_stacks(void)
 {
-#pragma unroll
 	for (u32 index = 0; index < MAX_RUNTIMES; index++) {
 		if (!walk_own_stack(index))
 			break;

@@ -64,7 +64,7 @@ fn containers_only_drops_whole_cgroups_in_the_kernel() {
         let cgroups = Cgroups::new();
         let recording = Agent::profile("frequency: 997, targets: { containers_only: true }", || {
             run(&mut cgroups.command(&format!("crio-{}.scope", container_id(1)), &["./contained", "200"]));
-            // Each is gone before a verdict on it alone could arrive.
+            // Each is gone before a decision on it alone could arrive.
             shell("for run in $(seq 200); do ./bare 10; done");
         });
         assert!(recording.samples.of("bare").is_empty() && recording.samples.of("contained").len() > 150);

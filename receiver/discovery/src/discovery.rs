@@ -5,7 +5,7 @@ use stacktap_model::Attribute;
 
 use crate::attributes::{Attributes, Subject};
 use crate::registry::Registries;
-use crate::rules::{Lookup, Targets, Verdict, prefix};
+use crate::rules::{Decision, Lookup, Targets, prefix};
 use crate::selection::{Selection, bounded};
 use crate::sources::{Answers, Doubt, Nest, Sources};
 use crate::{DockerOptions, Environment, Handover, KubernetesOptions, Membership};
@@ -36,7 +36,7 @@ impl Options {
 }
 
 pub struct Description {
-    pub verdict: Verdict,
+    pub decision: Decision,
     pub attributes: Vec<Attribute>,
     /// Docker or Kubernetes may still supply names for the process, or facts that decide whether it is
     /// profiled.
@@ -96,20 +96,20 @@ impl Discovery {
 
     /// Decides whether a process is profiled. Without a subject, the decision covers every process that the
     /// cgroup could ever hold.
-    pub fn judge(&self, membership: &Membership, subject: Option<&Subject>) -> Verdict {
-        self.decide(membership, subject, &self.sources.nest(membership))
+    pub fn decide(&self, membership: &Membership, subject: Option<&Subject>) -> Decision {
+        self.decide_within(membership, subject, &self.sources.nest(membership))
     }
 
     /// The same decision by an event's own rules, which also apply to processes that the user named.
-    pub fn judge_for_event(
+    pub fn decide_for_event(
         &self,
         event: usize,
         membership: &Membership,
         subject: Option<&Subject>,
-    ) -> Verdict {
-        let Some(Some(targets)) = self.options.event_targets.get(event) else { return Verdict::Included };
+    ) -> Decision {
+        let Some(Some(targets)) = self.options.event_targets.get(event) else { return Decision::Included };
         if targets.containers_only && membership.container_id.is_none() {
-            return Verdict::Excluded;
+            return Decision::Excluded;
         }
         let answers = self.sources.answers(membership);
         let attributes = self.attributes(membership, subject, &answers);
@@ -122,13 +122,13 @@ impl Discovery {
 
     pub fn describe(&self, subject: &Subject) -> Description {
         let nest = self.sources.nest(&subject.membership);
-        let (verdict, inner) = (self.decide(&subject.membership, Some(subject), &nest), &nest.inner);
-        let is_undecided = verdict == Verdict::Undecided;
+        let (decision, inner) = (self.decide_within(&subject.membership, Some(subject), &nest), &nest.inner);
+        let is_undecided = decision == Decision::Undecided;
         let doubt = nest.doubt().filter(|_| is_undecided && self.options.targets.honours_opt_out);
         let lacks_names =
             inner.awaits_docker || inner.awaits_pod || inner.awaits_pod_container || inner.is_stale;
         Description {
-            verdict,
+            decision,
             attributes: self.attributes(&subject.membership, Some(subject), inner).exported(),
             is_incomplete: lacks_names || doubt.is_some() || (is_undecided && !nest.outer.is_empty()),
             expects_answer: inner.expects_answer
@@ -137,28 +137,28 @@ impl Discovery {
         }
     }
 
-    fn decide(&self, membership: &Membership, subject: Option<&Subject>, nest: &Nest) -> Verdict {
+    fn decide_within(&self, membership: &Membership, subject: Option<&Subject>, nest: &Nest) -> Decision {
         let targets = &self.options.targets;
         if subject.is_some_and(|subject| subject.is_target) {
-            return Verdict::Included;
+            return Decision::Included;
         }
         if (targets.containers_only && membership.container_id.is_none())
             || (targets.honours_opt_out && nest.all().any(Answers::opts_out))
         {
-            return Verdict::Excluded;
+            return Decision::Excluded;
         }
         let may_opt_out = targets.honours_opt_out && nest.doubt().is_some();
-        let by_opt_out = if may_opt_out { Verdict::Undecided } else { Verdict::Included };
+        let by_opt_out = if may_opt_out { Decision::Undecided } else { Decision::Included };
         if targets.include.is_empty() && targets.exclude.is_empty() {
             return by_opt_out;
         }
         let attributes = self.attributes(membership, subject, &nest.inner);
         let by_outer = nest.outer.iter().map(|(outer, answers)| self.decide_inside(outer, answers));
-        by_outer.fold(by_opt_out.and(targets.decide(|key| attributes.lookup(key))), Verdict::and)
+        by_outer.fold(by_opt_out.and(targets.decide(|key| attributes.lookup(key))), Decision::and)
     }
 
     /// If an enclosing container or pod is excluded, so is everything inside it.
-    fn decide_inside(&self, outer: &Membership, answers: &Answers) -> Verdict {
+    fn decide_inside(&self, outer: &Membership, answers: &Answers) -> Decision {
         let attributes = self.attributes(outer, None, answers);
         // If no source knows the container at all, nothing more will be learnt about it.
         let is_partly_known = answers.is_stale || (answers.pod.is_some() && answers.awaits_pod_container);

@@ -27,7 +27,7 @@ pub use environment::{Environment, key_value_list};
 pub use handover::{Handover, Held, Released};
 pub use kubernetes::KubernetesOptions;
 pub use published::Published;
-pub use rules::{Condition, Rule, Targets, Verdict};
+pub use rules::{Condition, Decision, Rule, Targets};
 pub use sources::Doubt;
 
 /// A container label or pod annotation with this key and the value `false` opts out of profiling.

@@ -55,7 +55,7 @@ pub struct Targets {
     /// How long a container's samples wait for its names.
     pub metadata_wait: Duration,
     /// How long a sample waits for the metadata that decides whether it may be exported at all.
-    pub verdict_wait: Duration,
+    pub decision_wait: Duration,
 }
 
 /// All must match.
@@ -69,7 +69,7 @@ pub struct Condition {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Decision {
     Included,
     Excluded,
     /// A rule needs an attribute that is not known, or a source has yet to say whether it has opted out.
@@ -128,7 +128,7 @@ impl Condition {
     }
 }
 
-impl Verdict {
+impl Decision {
     /// Combines the decisions of two sets of rules that must both allow a process.
     pub fn and(self, other: Self) -> Self {
         if self == Self::Included || other == Self::Excluded { other } else { self }
@@ -143,7 +143,7 @@ impl Default for Targets {
             containers_only: false,
             honours_opt_out: true,
             metadata_wait: Duration::from_secs(10),
-            verdict_wait: Duration::from_secs(60),
+            decision_wait: Duration::from_secs(60),
         }
     }
 }
@@ -154,20 +154,20 @@ impl Targets {
     }
 
     /// Decides by the `exclude` rules alone.
-    pub(crate) fn decide_by_exclusions(&self, lookup: impl Fn(&str) -> Lookup) -> Verdict {
+    pub(crate) fn decide_by_exclusions(&self, lookup: impl Fn(&str) -> Lookup) -> Decision {
         match any_matches(&self.exclude, &lookup) {
-            Some(Match::Yes) => Verdict::Excluded,
-            Some(Match::Maybe) => Verdict::Undecided,
-            Some(Match::No) | None => Verdict::Included,
+            Some(Match::Yes) => Decision::Excluded,
+            Some(Match::Maybe) => Decision::Undecided,
+            Some(Match::No) | None => Decision::Included,
         }
     }
 
-    pub(crate) fn decide(&self, lookup: impl Fn(&str) -> Lookup) -> Verdict {
+    pub(crate) fn decide(&self, lookup: impl Fn(&str) -> Lookup) -> Decision {
         let any = |rules| any_matches(rules, &lookup);
         match (any(&self.include).unwrap_or(Match::Yes), any(&self.exclude).unwrap_or(Match::No)) {
-            (Match::No, _) | (_, Match::Yes) => Verdict::Excluded,
-            (Match::Yes, Match::No) => Verdict::Included,
-            _ => Verdict::Undecided,
+            (Match::No, _) | (_, Match::Yes) => Decision::Excluded,
+            (Match::Yes, Match::No) => Decision::Included,
+            _ => Decision::Undecided,
         }
     }
 }
@@ -182,7 +182,7 @@ mod tests {
     use super::*;
 
     /// The process is `sshd`, its container's name is not known yet, and it is in no pod.
-    fn decide(include: &[&[(&str, &str)]], exclude: &[&[(&str, &str)]]) -> Verdict {
+    fn decide(include: &[&[(&str, &str)]], exclude: &[&[(&str, &str)]]) -> Decision {
         let rules = |rules: &[&[(&str, &str)]]| {
             rules
                 .iter()
@@ -202,12 +202,12 @@ mod tests {
     fn a_decision_waits_only_for_what_could_change_it() {
         let (yes, maybe, no) =
             (("process.executable.name", "ss?d*"), ("container.name", "web"), ("k8s.pod.name", "*"));
-        assert_eq!(decide(&[], &[]), Verdict::Included);
-        assert_eq!(decide(&[&[maybe], &[yes]], &[&[maybe, no]]), Verdict::Included);
-        assert_eq!(decide(&[&[yes]], &[&[yes]]), Verdict::Excluded);
-        assert_eq!(decide(&[&[maybe]], &[&[yes]]), Verdict::Excluded);
-        assert_eq!(decide(&[&[maybe, no]], &[]), Verdict::Excluded);
-        assert_eq!(decide(&[&[maybe, yes]], &[]), Verdict::Undecided);
-        assert_eq!(decide(&[], &[&[maybe]]), Verdict::Undecided);
+        assert_eq!(decide(&[], &[]), Decision::Included);
+        assert_eq!(decide(&[&[maybe], &[yes]], &[&[maybe, no]]), Decision::Included);
+        assert_eq!(decide(&[&[yes]], &[&[yes]]), Decision::Excluded);
+        assert_eq!(decide(&[&[maybe]], &[&[yes]]), Decision::Excluded);
+        assert_eq!(decide(&[&[maybe, no]], &[]), Decision::Excluded);
+        assert_eq!(decide(&[&[maybe, yes]], &[]), Decision::Undecided);
+        assert_eq!(decide(&[], &[&[maybe]]), Decision::Undecided);
     }
 }

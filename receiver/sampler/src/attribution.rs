@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use stacktap_discovery::{Description, Discovery, Doubt, Held, Released, Subject, Verdict};
+use stacktap_discovery::{Decision, Description, Discovery, Doubt, Held, Released, Subject};
 use stacktap_host::Host;
 use stacktap_memory::Share;
 use stacktap_model::{Attribute, Event, Profile, Resource};
@@ -40,7 +40,7 @@ pub struct Attributor {
 
 /// What is known of one owner.
 struct Judgement {
-    verdict: Verdict,
+    decision: Decision,
     is_incomplete: bool,
     doubt: Option<Doubt>,
     resource: u32,
@@ -114,9 +114,9 @@ impl Attributor {
         let mut resources = Resources::default();
         let mut judge = |(subject, _): &(Subject, u64)| {
             let description = self.discovery.describe(subject);
-            let Description { verdict, is_incomplete, doubt, .. } = description;
+            let Description { decision, is_incomplete, doubt, .. } = description;
             Judgement {
-                verdict,
+                decision,
                 is_incomplete,
                 doubt,
                 resource: resources.intern(self.resource(subject, description)),
@@ -127,29 +127,29 @@ impl Attributor {
         let events: Vec<_> = profile.events.iter().map(own_index).collect();
 
         let (now, targets) = (self.host.now(), self.discovery.targets());
-        let [names_wait, verdict_wait] =
-            [targets.metadata_wait, targets.verdict_wait].map(|wait| wait.as_nanos() as u64);
+        let [names_wait, decision_wait] =
+            [targets.metadata_wait, targets.decision_wait].map(|wait| wait.as_nanos() as u64);
         let unix_now = now.wrapping_add(self.host.unix_offset());
-        let (total, mut held, mut event_verdicts) = (profile.samples.len(), Vec::new(), HashMap::new());
+        let (total, mut held, mut event_decisions) = (profile.samples.len(), Vec::new(), HashMap::new());
         profile.samples.retain(|sample| {
             let (judgement, (subject, first_seen)) =
                 (&judged[sample.resource as usize], &owners[sample.resource as usize]);
             let by_event = match events[sample.event as usize] {
                 Some(event) if self.discovery.has_rules_for(event) => {
-                    *event_verdicts.entry((event, sample.resource)).or_insert_with(|| {
-                        self.discovery.judge_for_event(event, &subject.membership, Some(subject))
+                    *event_decisions.entry((event, sample.resource)).or_insert_with(|| {
+                        self.discovery.decide_for_event(event, &subject.membership, Some(subject))
                     })
                 }
-                Some(_) => Verdict::Included,
+                Some(_) => Decision::Included,
                 // A reload has removed the event, and with it the rules that could let these go.
-                None => Verdict::Excluded,
+                None => Decision::Excluded,
             };
             let may_wait = may_wait && judgement.is_incomplete;
-            match judgement.verdict.and(by_event) {
-                Verdict::Excluded => counts.excluded += 1,
-                // Names are waited for once for each container; a verdict, for each sample.
-                Verdict::Included if !may_wait || first_seen + names_wait <= now => return true,
-                Verdict::Undecided if !may_wait || unix_now.abs_diff(sample.unix_nanos) >= verdict_wait => {
+            match judgement.decision.and(by_event) {
+                Decision::Excluded => counts.excluded += 1,
+                // Names are waited for once for each container; a decision, for each sample.
+                Decision::Included if !may_wait || first_seen + names_wait <= now => return true,
+                Decision::Undecided if !may_wait || unix_now.abs_diff(sample.unix_nanos) >= decision_wait => {
                     counts.dropped_undecided += 1;
                     if !self.told.contains(&judgement.doubt) {
                         self.told.push(judgement.doubt);
@@ -189,10 +189,10 @@ impl Attributor {
         let deadline = self.host.now() + LAST_WAIT;
         let names_wait = self.discovery.targets().metadata_wait.as_nanos() as u64;
         for (subject, first_seen) in all.flat_map(|held| &held.owners) {
-            let is_worth_waiting = |Description { verdict, expects_answer, .. }| match verdict {
-                Verdict::Included => expects_answer && first_seen + names_wait > self.host.now(),
-                Verdict::Undecided => expects_answer,
-                Verdict::Excluded => false,
+            let is_worth_waiting = |Description { decision, expects_answer, .. }| match decision {
+                Decision::Included => expects_answer && first_seen + names_wait > self.host.now(),
+                Decision::Undecided => expects_answer,
+                Decision::Excluded => false,
             };
             while self.host.now() < deadline && is_worth_waiting(self.discovery.describe(subject)) {
                 self.host.sleep(Duration::from_millis(20));

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use stacktap_discovery::{Discovery, Membership, Subject, Verdict};
+use stacktap_discovery::{Decision, Discovery, Membership, Subject};
 use stacktap_ebpf::KeySet;
 use stacktap_ebpf::abi::{EVENT_KEY_STEP, FLAG_HAS_PROGRAM, SampleHeader};
 use stacktap_memory::{Lease, Share};
@@ -58,21 +58,21 @@ impl TargetFilter {
 
         let version = self.discovery.version();
         if identity
-            .verdict
+            .decision
             .get()
-            .is_none_or(|(as_of, verdict)| as_of != version || verdict == Verdict::Excluded)
+            .is_none_or(|(as_of, decision)| as_of != version || decision == Decision::Excluded)
         {
-            let verdict = self.decide(header, identity, None);
-            identity.verdict.set(Some((version, verdict)));
+            let decision = self.decide(header, identity, None);
+            identity.decision.set(Some((version, decision)));
             identity.admitted_events.set(0);
-            if verdict == Verdict::Excluded {
+            if decision == Decision::Excluded {
                 return Admission::NoEvent;
             }
         }
         let (event, bit) = (header.event as usize, 1 << header.event);
         if identity.admitted_events.get() & bit == 0 {
             if self.discovery.has_rules_for(event)
-                && self.decide(header, identity, Some(event)) == Verdict::Excluded
+                && self.decide(header, identity, Some(event)) == Decision::Excluded
             {
                 return Admission::OtherEvents;
             }
@@ -82,15 +82,15 @@ impl TargetFilter {
     }
 
     /// By the rules for all events, or by those of one.
-    fn decide(&mut self, header: &SampleHeader, identity: &Identity, event: Option<usize>) -> Verdict {
+    fn decide(&mut self, header: &SampleHeader, identity: &Identity, event: Option<usize>) -> Decision {
         let subject = identity.subject();
         let membership = Arc::clone(&subject.membership);
-        let verdict = judge(&self.discovery, event, &membership, Some(&subject));
-        if verdict == Verdict::Excluded {
+        let decision = decide_by_rules(&self.discovery, event, &membership, Some(&subject));
+        if decision == Decision::Excluded {
             let offset = event.map_or(0, |event| (event as u64 + 1) * EVENT_KEY_STEP);
             let mut exclusion =
                 Exclusion { membership, subject: None, event, since: header.time, command_line_memory: None };
-            if judge(&self.discovery, event, &exclusion.membership, None) == Verdict::Excluded {
+            if decide_by_rules(&self.discovery, event, &exclusion.membership, None) == Decision::Excluded {
                 self.exclude(header.cgroup_key.wrapping_add(offset), exclusion);
             } else if header.has(FLAG_HAS_PROGRAM) || subject.is_kernel_thread {
                 let bytes = subject.command_line.as_ref().map_or(0, |words| words.len());
@@ -101,7 +101,7 @@ impl TargetFilter {
                 }
             }
         }
-        verdict
+        decision
     }
 
     fn exclude(&mut self, key: u64, exclusion: Exclusion) {
@@ -133,7 +133,8 @@ impl TargetFilter {
         self.excluded.retain(|&key, Exclusion { membership, subject, event, since, .. }| {
             let holds = *since + life > now
                 && (!has_news
-                    || judge(&self.discovery, *event, membership, subject.as_ref()) == Verdict::Excluded);
+                    || decide_by_rules(&self.discovery, *event, membership, subject.as_ref())
+                        == Decision::Excluded);
             if !holds {
                 self.kernel.remove(key);
             }
@@ -143,14 +144,14 @@ impl TargetFilter {
     }
 }
 
-fn judge(
+fn decide_by_rules(
     discovery: &Discovery,
     event: Option<usize>,
     membership: &Membership,
     subject: Option<&Subject>,
-) -> Verdict {
+) -> Decision {
     match event {
-        Some(event) => discovery.judge_for_event(event, membership, subject),
-        None => discovery.judge(membership, subject),
+        Some(event) => discovery.decide_for_event(event, membership, subject),
+        None => discovery.decide(membership, subject),
     }
 }

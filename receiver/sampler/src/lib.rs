@@ -52,3 +52,6 @@ pub use sampler::Sampler;
 pub use statistics::Statistics;
 
 const SECOND: u64 = 1_000_000_000;
+
+#[cfg(test)]
+mod structure_tests;

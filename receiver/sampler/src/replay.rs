@@ -59,6 +59,11 @@ impl Replay {
         self.engine.timeout()
     }
 
+    /// As when sampling ends: the threads that are still blocked may be read.
+    pub fn stop(&mut self) {
+        self.engine.note_stop();
+    }
+
     /// One turn of the naming thread.
     pub fn name(&mut self) {
         while let Some(work) = self.queue.try_next() {

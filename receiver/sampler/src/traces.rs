@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hashbrown::HashSet;
-use stacktap_discovery::{Published, Verdict};
+use stacktap_discovery::{Decision, Published};
 use stacktap_ebpf::abi::{FLAG_HAS_PROGRAM, SampleHeader, TraceConfig};
 use stacktap_ebpf::{Mmap, RawSample, TableStore};
 use stacktap_host::ProcessMemory;
@@ -76,8 +76,12 @@ impl Traces {
     /// Returns whether the process has a new name.
     pub fn look(&mut self, context: &mut SampleContext<'_>) -> bool {
         let memory = context.memory();
-        let wants_spans =
-            context.process.identity.verdict.get().is_none_or(|(_, verdict)| verdict != Verdict::Excluded);
+        let wants_spans = context
+            .process
+            .identity
+            .decision
+            .get()
+            .is_none_or(|(_, decision)| decision != Decision::Excluded);
         let publisher = &mut context.process.publisher;
         let mut found = publisher.found.take().unwrap_or_default();
         let (address, known) = (found.address, found.published_at);

@@ -93,7 +93,7 @@ impl Targets {
         (targets.include, targets.exclude) = (include, exclude);
         targets.containers_only = or(self.containers_only, false);
         if let Some(Value(Wait(wait))) = self.metadata_wait {
-            (targets.metadata_wait, targets.verdict_wait) = (wait, wait);
+            (targets.metadata_wait, targets.decision_wait) = (wait, wait);
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ pub struct Mail {
     /// Processes that stand at their first instruction until the sender is dropped.
     pub held: Vec<(u32, Sender<()>)>,
     pub has_lost_events: bool,
-    pub has_new_verdicts: bool,
+    pub has_new_decisions: bool,
     pub is_over: bool,
 }
 
@@ -79,10 +79,10 @@ impl AsFd for Inbox {
 impl FollowerHandle {
     pub fn notify(&mut self, events: &mut Vec<(u32, ProcessEvent)>) {
         let version = self.discovery.version();
-        let has_new_verdicts = std::mem::replace(&mut self.told_version, version) != version;
-        if has_new_verdicts || !events.is_empty() {
+        let has_new_decisions = std::mem::replace(&mut self.told_version, version) != version;
+        if has_new_decisions || !events.is_empty() {
             self.inbox.post(|mail| {
-                mail.has_new_verdicts |= has_new_verdicts;
+                mail.has_new_decisions |= has_new_decisions;
                 if mail.events.len() + events.len() > MAX_EVENTS {
                     mail.has_lost_events = true;
                 } else {

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
 use rustix::event::{PollFd, PollFlags, poll};
-use stacktap_discovery::{Discovery, Verdict};
+use stacktap_discovery::{Decision, Discovery};
 use stacktap_ebpf::abi::{NEWS_BORN, NEWS_THREAD_ENDED};
 use stacktap_ebpf::{Error, Mmap, Targets, UserProbes};
 use stacktap_host::live;
@@ -110,8 +110,8 @@ impl Follower {
         let may_be_target = |&pid: &u32| {
             membership_of(pid).is_some_and(|membership| {
                 let own = event
-                    .map_or(Verdict::Included, |event| discovery.judge_for_event(event, &membership, None));
-                discovery.judge(&membership, None).and(own) != Verdict::Excluded
+                    .map_or(Decision::Included, |event| discovery.decide_for_event(event, &membership, None));
+                discovery.decide(&membership, None).and(own) != Decision::Excluded
             })
         };
         let pids: Vec<_> = match named {
@@ -181,8 +181,8 @@ impl Follower {
 
         let mut others = self.read_events(mail.events);
         others.extend(self.processes.take_due(start));
-        if mail.has_new_verdicts {
-            others.extend(self.processes.with_new_verdicts());
+        if mail.has_new_decisions {
+            others.extend(self.processes.with_new_decisions());
         }
         self.wants_scan |= mail.has_lost_events || has_lost_news;
         let is_scan = self.wants_scan && start >= self.next_scan;

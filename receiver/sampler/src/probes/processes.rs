@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
-use stacktap_discovery::{Discovery, Published, Verdict};
+use stacktap_discovery::{Decision, Discovery, Published};
 use stacktap_ebpf::ProcessWatch;
 use stacktap_host::live;
 
@@ -151,9 +151,9 @@ impl Processes {
         self.table.values().filter(is_due).map(|process| process.standing.subject.pid).collect()
     }
 
-    pub fn with_new_verdicts(&self) -> impl Iterator<Item = u32> {
+    pub fn with_new_decisions(&self) -> impl Iterator<Item = u32> {
         let has_changed = |process: &&Process| {
-            process.standing.judge(&self.discovery, &self.files.wanted) != process.standing.verdicts
+            process.standing.decide(&self.discovery, &self.files.wanted) != process.standing.decisions
         };
         self.table.values().filter(has_changed).map(|process| process.standing.subject.pid)
     }
@@ -212,17 +212,17 @@ impl Processes {
             &self.discovery,
             &self.files.wanted,
         )?;
-        let verdicts = process.standing.verdicts.clone();
-        let is_included = |index: usize| verdicts[index] == Verdict::Included;
+        let decisions = process.standing.decisions.clone();
+        let is_included = |index: usize| decisions[index] == Decision::Included;
         process.attachments.retain(|attachment| is_included(attachment.file.index));
         if occasion == Occasion::Forked {
             for file in inherited.iter().filter(|file| !is_included(file.index)) {
                 let _ = self.touch(file);
             }
         }
-        let mut is_unsettled = verdicts.contains(&Verdict::Undecided);
+        let mut is_unsettled = decisions.contains(&Decision::Undecided);
         let Some(snapshot) = procfs::snapshot(live(), task.pid, task.thread, 0) else { return Some(true) };
-        if !verdicts.contains(&Verdict::Included) {
+        if !decisions.contains(&Decision::Included) {
             // A later mapping is noticed, so one that has none of the files needs no watching.
             let maps_one = found.iter().flatten().any(|found| found.likeness.is_in(&snapshot.mappings));
             return (maps_one || !inherited.is_empty() || process.standing.subject.is_target)
@@ -265,7 +265,7 @@ impl Processes {
 
         let is_concerned = !process.attachments.is_empty()
             || !problems.is_empty()
-            || verdicts.iter().any(|&verdict| verdict != Verdict::Included);
+            || decisions.iter().any(|&decision| decision != Decision::Included);
         for (index, problem) in problems {
             is_unsettled |= matches!(problem, Problem::Passing(_));
             match problem {

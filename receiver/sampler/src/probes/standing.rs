@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use stacktap_discovery::{Discovery, Subject, Verdict};
+use stacktap_discovery::{Decision, Discovery, Subject};
 
 use super::sites::Wanted;
 use super::task::{Task, membership_of};
@@ -11,7 +11,7 @@ use super::task::{Task, membership_of};
 pub struct Standing {
     pub subject: Subject,
     /// By the index of what is wanted.
-    pub verdicts: Vec<Verdict>,
+    pub decisions: Vec<Decision>,
     /// Of the program that `subject` describes; 0 if it does not.
     described_stack: u64,
 }
@@ -21,7 +21,7 @@ impl Standing {
         self.described_stack = 0;
     }
 
-    /// Reads of the program only what a verdict waits for. `None` if the process has ended.
+    /// Reads of the program only what a decision waits for. `None` if the process has ended.
     pub fn renew(
         &mut self,
         task: &Task,
@@ -33,8 +33,8 @@ impl Standing {
         if self.described_stack != task.stack_start {
             self.forget_program();
         }
-        self.verdicts = self.judge(discovery, wanted);
-        if self.described_stack == 0 && self.verdicts.contains(&Verdict::Undecided) {
+        self.decisions = self.decide(discovery, wanted);
+        if self.described_stack == 0 && self.decisions.contains(&Decision::Undecided) {
             let subject = &mut self.subject;
             // A server may since have overwritten what it was started with.
             match parent.filter(|parent| parent.described_stack == task.stack_start) {
@@ -46,18 +46,18 @@ impl Standing {
                 None => task.describe(subject, discovery),
             }
             self.described_stack = subject.environment.as_ref().map_or(0, |_| task.stack_start);
-            self.verdicts = self.judge(discovery, wanted);
+            self.decisions = self.decide(discovery, wanted);
         }
         Some(())
     }
 
     /// By what is known of it already.
-    pub fn judge(&self, discovery: &Discovery, wanted: &[Wanted]) -> Vec<Verdict> {
+    pub fn decide(&self, discovery: &Discovery, wanted: &[Wanted]) -> Vec<Decision> {
         let (subject, membership) = (&self.subject, &*self.subject.membership);
         let described = Some(subject).filter(|_| self.described_stack != 0);
         let common =
-            if subject.is_target { Verdict::Included } else { discovery.judge(membership, described) };
-        let own = |event| discovery.judge_for_event(event, membership, described);
+            if subject.is_target { Decision::Included } else { discovery.decide(membership, described) };
+        let own = |event| discovery.decide_for_event(event, membership, described);
         wanted.iter().map(|wanted| wanted.event().map_or(common, |event| common.and(own(event)))).collect()
     }
 }

@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use stacktap_discovery::{Environment, Published, Subject, Verdict};
+use stacktap_discovery::{Decision, Environment, Published, Subject};
 use stacktap_ebpf::abi::{FLAG_KERNEL_THREAD, FLAG_TARGET, SampleHeader};
 use stacktap_model::clean_text;
 
@@ -27,7 +27,7 @@ pub struct Identity {
     /// From the first sample.
     placement: OnceCell<Placement>,
     /// With the version of discovery that it holds for.
-    pub verdict: Cell<Option<(u64, Verdict)>>,
+    pub decision: Cell<Option<(u64, Decision)>>,
     /// A bit for each event whose own rules did not exclude it, as of that version.
     pub admitted_events: Cell<u32>,
 }
@@ -105,7 +105,7 @@ impl Identity {
         if let Err(published) = identity.published.set(Arc::new(published)) {
             *identity = Rc::new(Self { published: published.into(), ..Self::clone(identity) });
         }
-        identity.verdict.set(None);
+        identity.decision.set(None);
         true
     }
 

@@ -24,7 +24,7 @@ pub fn learn(sample: &RawSample<'_>, identity: &Identity, timeline: &mut Timelin
         return;
     }
     identity.next_start_up_read.set(header.time + RETRY_DELAY);
-    identity.verdict.set(None);
+    identity.decision.set(None);
     if let Some(start_up) = read(sample, &identity.program, timeline, discovery) {
         let _ = identity.start_up.set(start_up);
     }
