@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use stacktap_model::FrameKind;
+
 use crate::{Fixture, Stack, World, default_options};
 
 const PID: u32 = 1000;
@@ -36,23 +38,21 @@ fn sample(world: &mut World, pid: u32) -> (Vec<Stack>, usize) {
     (world.export(), (world.statistics().missed - before) as usize)
 }
 
-/// Only the first runtime of a process is attached to before a sample has hit it.
-fn lacks_a_runtime(stacks: &[Stack]) -> bool {
-    let mut runtimes = stacks.iter().flat_map(|stack| &stack.frames).filter(|frame| frame.kind.is_script());
-    runtimes.next().is_some() && stacks.iter().any(|stack| stack.frames[0].name.ends_with(" not attached]"))
-}
-
 /// Samples a process that is new to the agent until the kernel side walks it alone. User space must have found
 /// the same stacks for the first samples.
 fn settle(world: &mut World, pid: u32, has_two_runtimes: bool) -> Outcome {
     let (first, misses) = sample(world, pid);
     ensure(misses == first.len(), || "the kernel side has walked a process that it cannot know".into())?;
-    ensure(lacks_a_runtime(&first) == has_two_runtimes, || {
-        format!("the first samples are\n\n{}", text_of(&first))
-    })?;
     let (later, misses) = sample(world, pid);
     ensure(misses == 0, || format!("the kernel side goes on missing in\n\n{}", text_of(&later)))?;
-    if !has_two_runtimes {
+    if has_two_runtimes {
+        // Only one runtime of a process is attached to before a sample has hit it.
+        let differing = Vec::from_iter(first.iter().filter(|stack| later.iter().all(|other| other.frames != stack.frames)));
+        let is_marked = |stack: &&Stack| stack.frames[0].kind == FrameKind::Truncated;
+        ensure(!differing.is_empty() && differing.iter().all(is_marked), || {
+            format!("the first samples are\n\n{}", text_of(&first))
+        })?;
+    } else {
         ensure_same(&later, &first, "the walk in user space")?;
     }
     Ok(later)

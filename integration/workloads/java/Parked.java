@@ -1,7 +1,7 @@
 import java.util.List;
 import java.util.function.IntSupplier;
 
-/** Keeps each of its threads under a stack of its own for ever. */
+/** Stays under one stack for ever. */
 public final class Parked {
     private static final long FOR_EVER = 1_000_000_000;
     private static int total;
@@ -13,15 +13,12 @@ public final class Parked {
     }
 
     private static int größe() {
-        return Oracle.probe() + 1;
+        return descend(2) + 1;
     }
 
-    public static void main(String[] arguments) throws InterruptedException {
-        System.out.println("stacks\t2");
+    public static void main(String[] arguments) {
+        System.out.println("stacks\t1");
         List<IntSupplier> suppliers = List.of(() -> größe());
-        new Thread(() -> Oracle.play(FOR_EVER, () -> total += descend(2))).start();
-        // The oracle reports for one thread at a time.
-        Thread.sleep(1000);
         Oracle.play(FOR_EVER, () -> suppliers.forEach(supplier -> total += supplier.getAsInt()));
     }
 }

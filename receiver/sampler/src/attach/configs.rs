@@ -22,7 +22,9 @@ pub fn suggest_for_executable(key: u64, config: &WalkConfig, now: u64, tables: &
 fn configured<'a>(runtimes: &'a Runtimes, tables: &TableStore) -> Vec<(&'a RuntimeInstance, WalkConfig)> {
     let present = tables.configs_for(runtimes.keys);
     let of = |known: &'a RuntimeInstance| {
-        let suggested = || present.iter().find(|config| config.layout_id == known.layout_id());
+        let is_its = |config: &&WalkConfig| config.layout_id == known.layout_id();
+        let may_be_its = known.is_proven || !runtimes.has_copies_of(known.language);
+        let suggested = || present.iter().find(is_its).filter(|_| may_be_its);
         Some((known, known.config_with_paths(known.config.as_deref().or_else(suggested)?)?))
     };
     runtimes.instances.iter().filter_map(of).collect()

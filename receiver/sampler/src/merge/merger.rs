@@ -158,8 +158,7 @@ impl Merger {
     /// Nothing reports that a library was unloaded, and the configuration of an unloaded copy may lead to the
     /// threads of its successor. So of several copies, only those count that are on the native stack.
     fn may_be_unloaded(&self, index: usize, runtimes: &Runtimes) -> bool {
-        let language = runtimes.instances[index].language;
-        runtimes.instances.iter().filter(|known| known.language == language).count() > 1
+        runtimes.has_copies_of(runtimes.instances[index].language)
             && !self.view.iter().any(|frame| matches!(frame.origin, Origin::Runtime(_)))
     }
 

@@ -119,6 +119,11 @@ impl Runtimes {
         Self { instances, parent: Some(parent), has_searched: !self.instances.is_empty(), ..*self }
     }
 
+    /// If so, a suggested configuration may be that of any of them.
+    pub fn has_copies_of(&self, language: &Language) -> bool {
+        self.instances.iter().filter(|known| known.language == language).count() > 1
+    }
+
     /// Those that step through the code that they generate.
     pub fn unwinders(&self) -> impl Iterator<Item = &Unwinder> {
         self.instances.iter().filter_map(RuntimeInstance::unwinder)

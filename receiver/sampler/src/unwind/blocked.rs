@@ -31,11 +31,13 @@ impl BlockedThread {
         let (header, (registers, _)) = (*sample.header, sample.miss?);
         context.search_for_runtimes();
         for index in 0..context.process.runtimes.instances.len() {
-            let known = &context.process.runtimes.instances[index];
+            let runtimes = &context.process.runtimes;
+            let known = &runtimes.instances[index];
             let is_its = |config: &WalkConfig| config.layout_id == known.layout_id();
-            if known.instance.template().is_some()
-                && !context.tables.configs_for(header.config_keys()).iter().any(is_its)
-            {
+            // Which of several copies this thread runs is not known before its native frames are.
+            let is_served = context.tables.configs_for(header.config_keys()).iter().any(is_its)
+                && !runtimes.has_copies_of(known.language);
+            if known.instance.template().is_some() && !is_served {
                 attach_now(index, &header, context);
             }
         }

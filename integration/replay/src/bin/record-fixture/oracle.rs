@@ -18,7 +18,9 @@ pub fn printed(output: &str) -> Option<Vec<String>> {
 
 /// Whether the frames of one kind that come before `spin` are the printed ones.
 fn agrees(printed: &str, stack: &Stack, kind: FrameKind) -> bool {
-    let frames: Vec<_> = stack.frames.iter().filter(|frame| frame.kind == kind).collect();
+    // A name in brackets is the runtime's own glue, which its stack traces leave out.
+    let is_printed = |frame: &&Frame| frame.kind == kind && !frame.name.starts_with('[');
+    let frames: Vec<_> = stack.frames.iter().filter(is_printed).collect();
     let Some(spin) = frames.iter().position(|frame| without_class(&frame.name) == "spin") else {
         return false;
     };

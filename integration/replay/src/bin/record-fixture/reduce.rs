@@ -9,7 +9,7 @@ use stacktap_replay::{Fixture, Manifest, Sparse, scenarios};
 /// Shorter runs are kept as they are. Longer ones are tables that were searched, and copies of stacks.
 const LEAST_RUN_BYTES: u64 = 6 << 10;
 const LEAST_PART_BYTES: u64 = 384;
-const MAX_TRIALS: usize = 700;
+const MAX_TRIALS: usize = 2000;
 
 /// A runtime may have the folder that it was installed in among its constants.
 pub fn remove_traces_of_machine(sources: &mut [Sparse]) {
