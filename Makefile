@@ -130,7 +130,7 @@ $(RIG)/goroot: | test-tools
 	ln -sfn "$$(go env GOROOT)" $@
 
 $(RIG)/pprof: | test-tools
-	go build -o $@ cmd/pprof
+	$(GO) build -o $@ cmd/pprof
 
 # Servers are unpacked, not installed: installing one would start it, machine-wide.
 $(RIG)/debuginfod/.done: PACKAGES := bookworm $(RIG)/debuginfod debuginfod libmicrohttpd12 libdebuginfod1 libdw1 libelf1

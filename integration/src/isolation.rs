@@ -4,7 +4,8 @@
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, ExitStatus};
-use std::sync::Mutex;
+
+use tokio::sync::RwLock;
 
 use crate::process::shell;
 
@@ -50,18 +51,30 @@ fn sudo_env() -> Command {
     sudo
 }
 
-/// Runs the calling test's body on a host of its own.
+/// Two tests may run side by side. Each agent interrupts every CPU, so more CPUs make no room for more.
+static MACHINE: RwLock<()> = RwLock::const_with_max_readers((), 2);
+
+/// Runs the calling test's body on a host of its own. Another test may use the same CPUs meanwhile.
 pub fn isolated(body: impl FnOnce()) {
-    isolated_after(|_| {}, body);
+    run_test(MACHINE.blocking_read(), |_| {}, body);
+}
+
+/// The same, with no other test beside it. This is for a test that measures against the clock or against
+/// the kernel's accounts, or that disturbs other agents: by events in the kernel, by a high frequency,
+/// or by a flood of processes or mappings.
+pub fn alone(body: impl FnOnce()) {
+    alone_after(|_| {}, body);
 }
 
 /// `prepare` fills the test's folder beforehand, as the user who runs the tests and with their tools.
-pub fn isolated_after(prepare: impl FnOnce(&Path), body: impl FnOnce()) {
-    // The tests count on CPUs that are theirs alone.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let turn = ONE_AT_A_TIME.lock();
+pub fn alone_after(prepare: impl FnOnce(&Path), body: impl FnOnce()) {
+    run_test(MACHINE.blocking_write(), prepare, body);
+}
+
+fn run_test<Turn>(turn: Turn, prepare: impl FnOnce(&Path), body: impl FnOnce()) {
     let name = std::thread::current().name().expect("the harness names a test's thread").to_owned();
-    // With one test thread the harness would run the test on the main thread, which has no such name.
+    // No test has that name, so the second run would pass without running any.
+    assert_ne!(name, "main", "the harness must give each test a thread: pass --test-threads=2");
     let arguments = ["--exact", &name, "--include-ignored", "--test-threads=2", "--format=terse"];
     let status = enter_prepared_host(arguments.map(OsString::from), prepare);
     drop(turn);

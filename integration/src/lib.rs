@@ -31,7 +31,7 @@ pub use collector::Collector;
 pub use docker::Docker;
 pub use flame_graph::DrawnFrame;
 pub use guest::{Guest, Machine};
-pub use isolation::{enter_own_host, isolated, isolated_after};
+pub use isolation::{alone, alone_after, enter_own_host, isolated};
 pub use kubernetes::Kubernetes;
 pub use node::Node;
 pub use oracle::{

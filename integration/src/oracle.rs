@@ -101,12 +101,15 @@ macro_rules! interpreter {
     };
 }
 
-/// One test for each runtime of the rig.
+/// One test for each runtime of the rig. With `alone:` before the check, they run [`alone`](crate::alone).
 #[macro_export]
 macro_rules! versions {
-    ($check:expr; $($(#[$attribute:meta])? $test:ident: $name:literal,)+) => {
+    ($host:ident: $check:expr; $($(#[$attribute:meta])? $test:ident: $name:literal,)+) => {
         $(#[test] $(#[$attribute])? fn $test() {
-            $crate::isolated(|| $check($name));
+            $crate::$host(|| $check($name));
         })+
+    };
+    ($check:expr; $($tests:tt)+) => {
+        $crate::versions! { isolated: $check; $($tests)+ }
     };
 }

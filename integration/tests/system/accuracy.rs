@@ -7,7 +7,7 @@ use stacktap_integration::*;
 
 #[test]
 fn a_known_split_and_its_total_arrive_in_the_collector() {
-    isolated(|| {
+    alone(|| {
         compile("split.c", "split", &["-pthread"]);
         let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64;
         let (mut accounted, mut span) = (0.0, 0..0);
@@ -70,7 +70,7 @@ fn assert_short_processes_are_there(script: impl Fn(usize) -> String) {
 
 #[test]
 fn processes_that_live_30_ms_are_all_there() {
-    isolated(|| {
+    alone(|| {
         compile("spin.c", "spin", &[]);
         assert_short_processes_are_there(|_| "./spin 30".into());
     });
@@ -79,7 +79,7 @@ fn processes_that_live_30_ms_are_all_there() {
 #[test]
 #[ignore = "make test-all"]
 fn a_parallel_build_is_all_there() {
-    isolated(|| {
+    alone(|| {
         let build = small_c_project(2);
         assert_short_processes_are_there(|cpu| {
             shell(&format!("cp -rT project project{cpu}"));

@@ -133,7 +133,7 @@ fn what_stacktap_refuses_stops_the_collector_in_stacktaps_words() {
 
 #[test]
 fn a_killed_child_costs_at_most_one_interval_and_a_killed_collector_leaves_none() {
-    isolated(|| {
+    alone(|| {
         const INTERVAL: Duration = Duration::from_secs(2);
         let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap();
         compile("spin.c", "spin", &[]);

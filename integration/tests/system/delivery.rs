@@ -346,7 +346,7 @@ fn a_backlog_leaves_several_requests_at_a_time() {
 
 #[test]
 fn exporters_that_start_together_do_not_send_together() {
-    isolated(|| {
+    alone(|| {
         let (_spin, mock) = (spinner(), Mock::start(false, |_, _| Reply::default()));
         let exporter =
             |index| (format!("otlp_http/{index}"), format!("endpoint: '{}/{index}'", mock.endpoint));

@@ -51,15 +51,15 @@ fn containers_are_fully_named_in_their_first_export() {
 }
 
 #[test]
-fn a_container_that_is_removed_after_a_second_keeps_its_names() {
+fn a_container_that_is_removed_within_an_interval_keeps_its_names() {
     isolated(|| {
         let docker = Docker::start();
         // With no configuration at all, and one interval that ends long after the container.
         let collector = Collector::start();
         let agent =
             Agent::launch(stacktap(&["run"]).env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:4317"));
-        docker.run("--rm --name=brief", "/spin 1000");
-        docker.run("--rm --name=other --env=OTEL_SERVICE_NAME=own", "/spin 1000");
+        docker.run("--rm --name=brief", "/spin 2000");
+        docker.run("--rm --name=other --env=OTEL_SERVICE_NAME=own", "/spin 2000");
         assert_eq!(docker.cli(&["ps", "-aq"]), "");
 
         let samples = agent.finish(collector).samples.of("spin");

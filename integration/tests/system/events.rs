@@ -27,7 +27,7 @@ fn by_caller(samples: &Samples, event: &str) -> [u64; 2] {
 
 #[test]
 fn every_call_is_under_its_caller_from_c_python_and_ruby() {
-    isolated(|| {
+    alone(|| {
         compile("calls.c", "calls", &[]);
         compile("calls.c", "libcalls.so", &["-DLIBRARY", "-shared", "-fPIC"]);
         let (python, ruby) = (script("python/calls.py"), script("ruby/calls.rb"));
@@ -57,7 +57,7 @@ fn every_call_is_under_its_caller_from_c_python_and_ruby() {
 /// No sample comes before it to tell the agent of the interpreter. The pause is what preparing may take.
 #[test]
 fn the_first_call_of_a_script_has_its_frames() {
-    isolated(|| {
+    alone(|| {
         let programs = [
             ["/usr/bin/python3", "-c", "import os, time\ndef first(): os.getppid()\ntime.sleep(1)\nfirst()"],
             ["/usr/bin/ruby", "-e", "def first; Process.ppid; end; sleep 1; first; sleep 0.3"],
@@ -78,7 +78,7 @@ fn the_first_call_of_a_script_has_its_frames() {
 
 #[test]
 fn every_and_the_rate_limit_keep_totals_true_and_count_what_they_skip() {
-    isolated(|| {
+    alone(|| {
         compile("calls.c", "calls", &[]);
         let calls = || drop(run(&mut command(&["taskset", "1", "./calls", "2000000"])));
         let assert_near = |recording: &Recording, tolerance: f64| {
@@ -107,7 +107,7 @@ fn every_and_the_rate_limit_keep_totals_true_and_count_what_they_skip() {
 #[test]
 #[ignore = "make test-all"]
 fn each_event_has_targets_of_its_own() {
-    isolated(|| {
+    alone(|| {
         compile("calls.c", "calls", &[]);
         shell("cp calls wanted; cp calls barred");
         let settings = format!(
@@ -174,7 +174,7 @@ fn a_file_whose_status_changes_is_still_probed_once() {
 
 #[test]
 fn demangled_names_and_counters_work_and_the_agent_does_not_sample_itself() {
-    isolated(|| {
+    alone(|| {
         std::fs::write("box.cc", "namespace shop { [[gnu::noipa]] int put(int n) { return n; } [[gnu::noipa]] int put(char n) { return n + 1; } }\nint main() { shop::put(1); shop::put('a'); shop::put('b'); }").unwrap();
         shell("g++ -O2 -o box box.cc");
         for (symbol, calls) in [("shop::put", 3), ("shop::put(char)", 2), ("_ZN4shop3putEi", 1)] {
@@ -223,7 +223,7 @@ fn a_semaphore_is_raised_only_for_named_processes_and_falls_when_the_agent_is_ki
 
 #[test]
 fn what_does_not_exist_is_refused_with_the_nearest_names() {
-    isolated(|| {
+    alone(|| {
         compile("calls.c", "calls", &[]);
         shell("cp /lib/x86_64-linux-gnu/libc.so.6 libc-copy.so; echo text >notes");
         let cases = [

@@ -101,7 +101,7 @@ fn mappings_carry_build_ids_and_frames_their_types() {
 
 #[test]
 fn one_batch_leaves_in_each_interval() {
-    isolated(|| {
+    alone(|| {
         let _spin = spinner();
         let collector = Collector::start();
         let _agent = Agent::start("frequency: 100, collection_interval: 500ms");
@@ -184,7 +184,7 @@ fn without_a_file_the_standard_variables_decide() {
             let agent = Agent::launch(
                 stacktap(&["run"]).envs(variables).env("OTEL_RESOURCE_ATTRIBUTES", "host.name=node%201"),
             );
-            shell("./spin 1200");
+            shell("./spin 2000");
             let samples = agent.finish(collector).samples.of("spin");
             samples.assert_calls("main;a;b;c");
             samples.assert_share(1.0, "the defaults", |sample| {

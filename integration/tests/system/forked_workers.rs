@@ -21,18 +21,18 @@ fn assert_shared(frequency: &str, command: &[&str]) {
 
 #[test]
 fn a_hundred_busy_pythons() {
-    isolated(|| assert_shared("997", &["python3", &script("python/prefork.py"), "1.5"]));
+    alone(|| assert_shared("997", &["python3", &script("python/prefork.py"), "1.5"]));
 }
 
 #[test]
 fn a_hundred_busy_rubies() {
-    isolated(|| assert_shared("997", &["ruby", &script("ruby/prefork.rb"), "1.5"]));
+    alone(|| assert_shared("997", &["ruby", &script("ruby/prefork.rb"), "1.5"]));
 }
 
 #[test]
 #[ignore = "make test-all"]
 fn a_hundred_busy_rubies_at_the_default_rate() {
-    isolated(|| assert_shared("19", &["ruby", &script("ruby/prefork.rb"), "15"]));
+    alone(|| assert_shared("19", &["ruby", &script("ruby/prefork.rb"), "15"]));
 }
 
 fn assert_each_has_its_own(name: &str) {

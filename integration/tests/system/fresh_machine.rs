@@ -64,7 +64,7 @@ fn cargo_installs_it_from_a_url_and_it_records_a_program() {
             ),
         );
     };
-    isolated_after(install, || {
+    alone_after(install, || {
         compile("spin.c", "spin", &[]);
         let folded = shell("installed/bin/stacktap record -F 99 -o - -- ./spin 2000");
         assert!(folded.contains(";main;a;b;c "), "{folded}");
@@ -105,7 +105,7 @@ fn make_run_works_for_a_user_who_has_only_sudo() {
                (cd "$REPOSITORY"; rustc --print sysroot) >toolchain"#,
         );
     };
-    isolated_after(prepare, || {
+    alone_after(prepare, || {
         compile("spin.c", "spin", &[]);
         let collector = Collector::start();
         shell(&format!("SUDO='{}'{ADD_USER}", built("rig/sudo")));

@@ -83,7 +83,7 @@ fn assert_works(jdk: &str) {
 }
 
 versions! {
-    assert_works;
+    alone: assert_works;
     #[ignore = "make test-all"] v11: "openjdk-11",
     #[ignore = "make test-all"] v17: "openjdk-17",
     v21: "openjdk-21",
@@ -93,7 +93,7 @@ versions! {
 #[test]
 #[ignore = "make test-all"]
 fn each_tier_and_collector() {
-    isolated(|| {
+    alone(|| {
         build_workloads(USUAL);
         assert_scenes(USUAL, &["-Xint"]);
         assert_scenes(USUAL, &["-XX:TieredStopAtLevel=1", "-XX:+UseG1GC"]);
@@ -108,7 +108,7 @@ fn each_tier_and_collector() {
 #[test]
 #[ignore = "make test-all"]
 fn an_unknown_version_has_native_frames_and_one_warning() {
-    isolated(|| {
+    alone(|| {
         let javac = format!("{} -J{PRIVATE} -d . {}", tool("openjdk-8", "javac"), script("java/Orders.java"));
         let recording = record(&["sh", "-c", &format!("{javac} && {javac}")]);
         let warning = "Java 8 or older is not a version that stacktap knows";
@@ -120,7 +120,7 @@ fn an_unknown_version_has_native_frames_and_one_warning() {
 
 #[test]
 fn a_running_jvm_is_named_from_its_first_sample_and_while_it_is_blocked() {
-    isolated(|| {
+    alone(|| {
         let mut service =
             Running::ready(&[&tool(USUAL, "java"), PRIVATE, &script("java/Orders.java"), "1500"]);
         let recorder = Recorder::start(&["-e", "cpu", "-e", "off_cpu", "-p", &service.pid().to_string()]);

@@ -65,7 +65,7 @@ fn assert_works(name: &str) {
 }
 
 versions! {
-    assert_works;
+    alone: assert_works;
     #[ignore = "make test-all"] v20: "nodejs-20",
     #[ignore = "make test-all"] v22: "nodejs-22",
     v24: "nodejs-24",
@@ -75,7 +75,7 @@ versions! {
 #[test]
 #[ignore = "make test-all"]
 fn each_tier() {
-    isolated(|| {
+    alone(|| {
         for name in ["nodejs-20", "nodejs-26"] {
             assert_scenes(name, &["--max-opt=0"]);
             assert_scenes(name, &["--max-opt=1", "--always-sparkplug"]);
@@ -88,7 +88,7 @@ fn each_tier() {
 #[test]
 #[ignore = "make test-all"]
 fn an_unknown_version_has_native_frames_and_one_warning() {
-    isolated(|| {
+    alone(|| {
         let once = format!("{} --expose-gc {}", node("nodejs-18"), script("javascript/reuse.js"));
         let recording = record(&["sh", "-c", &format!("{once} && {once}")]);
         let warning = "V8 10.2 is not a version that stacktap knows";
@@ -102,7 +102,7 @@ fn an_unknown_version_has_native_frames_and_one_warning() {
 
 #[test]
 fn a_running_node_is_named_from_its_first_sample_and_while_it_is_blocked() {
-    isolated(|| {
+    alone(|| {
         let mut service = Running::ready(&[&node(USUAL), &script("javascript/orders.js"), "1500"]);
         let recorder = Recorder::start(&["-e", "cpu", "-e", "off_cpu", "-p", &service.pid().to_string()]);
         service.release();

@@ -186,7 +186,7 @@ fn assert_kubectl_debug_records(node: &Node) {
 #[test]
 #[ignore = "make test-all"]
 fn pods_of_a_real_node_are_profiled() {
-    isolated(|| {
+    alone(|| {
         let docker = Docker::start();
         let agent_images = ["stacktap:latest", concat!("stacktap:", env!("CARGO_PKG_VERSION"))];
         docker.build_agent(&agent_images);

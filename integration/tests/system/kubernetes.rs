@@ -222,7 +222,7 @@ fn in_a_pod_it_needs_no_configuration() {
         let collector = Collector::start();
         let agent = Agent::launch(command(&in_pod).envs(variables));
         run(&mut cgroups
-            .command(&format!("kubepods/burstable/pod{uid}/crio-{}", container_id(1)), &["./spin", "1000"]));
+            .command(&format!("kubepods/burstable/pod{uid}/crio-{}", container_id(1)), &["./spin", "2000"]));
 
         let recording = agent.finish(collector);
         of_container(&recording.samples, 1).assert_share(1.0, "named", |sample| {

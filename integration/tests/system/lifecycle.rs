@@ -67,7 +67,7 @@ fn exec_changes_the_name_the_path_and_the_mappings_at_that_moment() {
 
 #[test]
 fn children_that_never_exec_have_all_their_time_and_whole_stacks() {
-    isolated(|| {
+    alone(|| {
         compile("forks.c", "forks", &[]);
         let samples = Agent::profile("frequency: 997", || drop(shell("./forks 60 30"))).samples.of("forks");
         samples.assert_calls("main;child");
@@ -141,7 +141,7 @@ fn the_agent_sees_its_own_pid_namespace_and_those_below() {
 
 #[test]
 fn lost_records_never_leave_an_old_librarys_names() {
-    isolated(|| {
+    alone(|| {
         compile("plugins.c", "plugins", &[]);
         compile("crowd.c", "crowd", &[]);
         library_with_leaf("even", "./even.so", &[]);

@@ -28,7 +28,7 @@ fn start_under_load(cgroup: &Cgroups, settings: &str) -> (Agent, [Running; 2]) {
 
 #[test]
 fn in_a_small_cgroup_with_no_backend_it_sheds_says_so_and_lives() {
-    isolated(|| {
+    alone(|| {
         let cgroup = Cgroups::with_memory(LIMIT_BYTES);
         let (mut agent, load) = start_under_load(&cgroup, "");
         wait_until("the queue and the process table have been cut back again and again", || {
@@ -60,7 +60,7 @@ fn in_a_small_cgroup_with_no_backend_it_sheds_says_so_and_lives() {
 
 #[test]
 fn a_reload_under_that_load_is_refused_unless_it_fits() {
-    isolated(|| {
+    alone(|| {
         let cgroup = Cgroups::with_memory(LIMIT_BYTES);
         let (mut agent, _load) = start_under_load(&cgroup, "");
         wait_until("the queue is full", || Metrics::scrape().sum("memory_sheddings_total", "queues") >= 10.0);
@@ -79,7 +79,7 @@ fn a_reload_under_that_load_is_refused_unless_it_fits() {
 #[test]
 #[ignore = "make test-all"]
 fn without_its_limit_the_same_load_gets_it_killed() {
-    isolated(|| {
+    alone(|| {
         let cgroup = Cgroups::with_memory(LIMIT_BYTES);
         let (mut agent, _load) = start_under_load(&cgroup, "memory_limit: none");
         assert_eq!(agent.0.wait().signal(), Some(libc::SIGKILL));
@@ -104,7 +104,7 @@ fn the_limit_follows_its_cgroup_and_leaves_most_of_a_shared_one_to_the_others() 
 
 #[test]
 fn under_a_cpu_limit_there_are_fewer_samples_and_the_same_totals() {
-    isolated(|| {
+    alone(|| {
         const CALLS: u64 = 1_000_000;
         compile("split.c", "split", &["-pthread"]);
         compile("calls.c", "calls", &[]);

@@ -28,7 +28,7 @@ const IS_EMPTY: &str = "test $(df --output=used volume | tail -1) = 0";
 
 #[test]
 fn a_mount_and_a_deleted_files_space_are_free_once_their_last_process_has_ended() {
-    isolated(|| {
+    alone(|| {
         compile("spin.c", "elsewhere", &["-static"]);
         shell("mkdir volume bound");
         let samples = Agent::profile(LONG_INTERVAL, || {
@@ -54,7 +54,7 @@ fn a_mount_and_a_deleted_files_space_are_free_once_their_last_process_has_ended(
 
 #[test]
 fn a_mount_is_free_once_an_interpreter_or_an_unloaded_library_is_done_with_it() {
-    isolated(|| {
+    alone(|| {
         compile("plugins.c", "plugins", &[]);
         library_with_leaf("stays", "libstays.so", &[]);
         shell("mkdir volume; mount -t tmpfs none volume");
@@ -129,7 +129,7 @@ fn assert_hung_mounts_cost_only_their_own_files(mount_count: usize, agent_starts
 
 #[test]
 fn mounts_that_hang_cost_only_their_own_files() {
-    isolated(|| {
+    alone(|| {
         assert_hung_mounts_cost_only_their_own_files(1, false);
         assert_hung_mounts_cost_only_their_own_files(40, true);
     });
@@ -138,5 +138,5 @@ fn mounts_that_hang_cost_only_their_own_files() {
 #[test]
 #[ignore = "make test-all"]
 fn many_mounts_that_hang_before_the_start_cost_only_their_own_files() {
-    isolated(|| assert_hung_mounts_cost_only_their_own_files(40, false));
+    alone(|| assert_hung_mounts_cost_only_their_own_files(40, false));
 }

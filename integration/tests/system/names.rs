@@ -301,7 +301,7 @@ fn dwarf_that_dwz_has_moved_out_still_names_inlined_frames() {
 
 #[test]
 fn an_ebpf_programs_name_ends_where_its_code_does() {
-    isolated(|| {
+    alone(|| {
         compile("neighbours.c", "neighbours", &[]);
         let mut neighbours = Running::ready(&["./neighbours", "300"]);
         let samples = Recorder::attach(&mut neighbours).finish().samples;

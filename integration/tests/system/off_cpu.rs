@@ -20,7 +20,7 @@ fn assert_seconds(samples: &Samples, expected: f64, what: &str) {
 
 #[test]
 fn short_sleeps_a_lock_and_one_long_sleep_each_have_their_time() {
-    isolated(|| {
+    alone(|| {
         compile("blocks.c", "blocks", &["-pthread"]);
         let recording = Agent::profile("events: [cpu, off_cpu]", || drop(run(&mut command(&["./blocks"]))));
         let samples = recording.samples.of_event("off_cpu").of("blocks").filter(Sample::is_whole);
@@ -39,7 +39,7 @@ fn short_sleeps_a_lock_and_one_long_sleep_each_have_their_time() {
 
 #[test]
 fn waiting_for_a_cpu_is_told_from_throttling() {
-    isolated(|| {
+    alone(|| {
         compile("spin.c", "spin", &[]);
         let samples =
             record_blocks(&["--", "taskset", "1", "sh", "-c", "./spin 1000 & ./spin 1000; wait"]).of("spin");
@@ -63,7 +63,7 @@ fn waiting_for_a_cpu_is_told_from_throttling() {
 
 #[test]
 fn threads_that_are_blocked_throughout_have_their_time_and_their_stacks() {
-    isolated(|| {
+    alone(|| {
         let python = "import threading, time\ndef rest(): print('ready', flush=True); time.sleep(600)\ndef guard(): thread.join()\nthread = threading.Thread(target=rest)\nthread.start()\nguard()";
         let ruby = "def rest; puts 'ready'; $stdout.flush; sleep; end; def guard(thread); thread.join; end; guard(Thread.new { rest })";
         for words in [["/usr/bin/python3", "-c", python], ["/usr/bin/ruby", "-e", ruby]] {
@@ -93,7 +93,7 @@ fn threads_that_are_blocked_throughout_have_their_time_and_their_stacks() {
 
 #[test]
 fn a_thread_that_changes_cpu_is_never_off_for_longer_than_it_lives() {
-    isolated(|| {
+    alone(|| {
         let roam = "import os, time\nfor turn in range(300):\n os.sched_setaffinity(0, [turn % 2]); time.sleep(0.004)";
         let recorder = Recorder::start(&["-e", "off_cpu", "--target", "process.executable.name=python*"]);
         let start = Instant::now();

@@ -148,7 +148,7 @@ fn an_early_end_drops_and_counts_what_docker_has_not_spoken_for() {
 
 #[test]
 fn what_does_not_fit_in_memory_is_dropped_and_counted() {
-    isolated(|| {
+    alone(|| {
         compile("maze.c", "maze", &[]);
         let (cgroups, id) = (Cgroups::new(), container_id(1));
         let _silent = UnixListener::bind(Docker::SOCKET).unwrap();

@@ -93,7 +93,7 @@ fn the_package_and_the_binary_profile_in_a_root_with_no_libraries() {
         answer_every_name_with_loopback();
         let collector = Collector::start();
         let agent = Agent::launch(service().env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://gateway.test:4317"));
-        run(&mut command(&["root/spin", "1500"]));
+        run(&mut command(&["root/spin", "2000"]));
         agent.finish(collector).samples.of("spin").assert_calls("main;a;b;c");
 
         let hosted = Mock::start(false, |_, _| Reply::default());
@@ -127,7 +127,7 @@ fn the_static_binary_finds_a_user_that_only_the_hosts_modules_know() {
 #[test]
 #[ignore = "make test-all"]
 fn systemd_runs_the_unit_in_a_guest() {
-    isolated(|| {
+    alone(|| {
         install();
         let script = format!(
             "/setpriv {least} stacktap doctor

@@ -112,7 +112,7 @@ fn is_named(sample: &Sample) -> bool {
 
 #[test]
 fn code_that_is_replaced_never_gets_its_successor_s_name() {
-    isolated(|| {
+    alone(|| {
         let samples = in_loop(&record_generated("true", "replace"));
         samples.assert_share(1.0, "right or absent", is_right_or_absent);
         for name in ["turn0", "turn20", "turn40"] {

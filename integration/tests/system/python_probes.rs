@@ -16,7 +16,7 @@ fn program(code: &str) -> String {
 
 #[test]
 fn they_are_attached_to_any_event() {
-    isolated(|| {
+    alone(|| {
         let code = program(
             "def fail(): raise ValueError\ndef items(): yield probe(300)\n\
              def deep(left):\n try: fail()\n except ValueError: pass\n return deep(left - 1) if left else (os.getppid(), sorted([0], key=lambda _: list(items())))\n\
@@ -39,7 +39,7 @@ fn they_are_attached_to_any_event() {
 
 #[test]
 fn calls_that_began_unseen_are_marked_and_never_made_up() {
-    isolated(|| {
+    alone(|| {
         let code = program(
             "def outer():\n print('ready', flush=True); input(); probe(300)\n if not os.fork(): child()\n os.wait()\ndef child(): probe(300); os._exit(0)\nouter()",
         );

@@ -75,7 +75,7 @@ fn redis_server() {
 
 #[test]
 fn a_gcc_build() {
-    isolated(|| {
+    alone(|| {
         let build = small_c_project(2);
         profile(&format!("{build}; {build}; {build}"), &["cc1", "gcc", "-as", "-ld", "collect2", "make"]);
     });

@@ -66,7 +66,7 @@ fn a_service_that_is_stopped_and_overwritten_keeps_the_names_of_its_last_moments
 
 #[test]
 fn a_file_that_is_overwritten_before_it_is_read_gives_no_names() {
-    isolated(|| {
+    alone(|| {
         spin_with_leaf("price_old", "spin", &["-static"]);
         rename_leaf("spin", "new");
         shell("touch -d 2020-01-01 spin new");

@@ -8,7 +8,7 @@ use stacktap_integration::*;
 
 #[test]
 fn sixty_thousand_mappings_and_generated_code() {
-    isolated(|| {
+    alone(|| {
         compile("crowd.c", "crowd", &["-fno-omit-frame-pointer"]);
         for (backing, agent_starts_first) in
             [("anonymous", true), ("anonymous", false), ("file", true), ("file", false)]
@@ -42,7 +42,7 @@ fn sixty_thousand_mappings_and_generated_code() {
 #[test]
 #[ignore = "make test-all"]
 fn a_million_functions() {
-    isolated(|| {
+    alone(|| {
         // `main` calls every thousandth of them, and each of those calls `c`.
         let mut assembly = String::from(".section .note.GNU-stack,\"\",@progbits\n.text\n");
         for number in 0..1_000_000 {
@@ -79,7 +79,7 @@ fn a_million_functions() {
 #[test]
 #[ignore = "make test-all"]
 fn thousands_of_binaries_come_and_go() {
-    isolated(|| {
+    alone(|| {
         let programs = DistinctPrograms::new();
         (0..3000).for_each(|number| programs.write(number, &format!("spin-{number}")));
 
@@ -138,11 +138,11 @@ fn assert_binaries_outnumber_descriptors(binaries: usize, descriptors: usize) {
 
 #[test]
 fn more_binaries_than_descriptors() {
-    isolated(|| assert_binaries_outnumber_descriptors(300, 200));
+    alone(|| assert_binaries_outnumber_descriptors(300, 200));
 }
 
 #[test]
 #[ignore = "make test-all"]
 fn fifteen_hundred_binaries_and_1024_descriptors() {
-    isolated(|| assert_binaries_outnumber_descriptors(1500, 1024));
+    alone(|| assert_binaries_outnumber_descriptors(1500, 1024));
 }

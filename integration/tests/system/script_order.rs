@@ -46,7 +46,7 @@ mod generators_and_callbacks {
     use super::*;
 
     versions! {
-        assert_python_callbacks;
+        alone: assert_python_callbacks;
         v3_8: "python-3.8",
         #[ignore = "make test-all"] v3_9: "python-3.9",
         #[ignore = "make test-all"] v3_10: "python-3.10",
@@ -63,7 +63,7 @@ mod generators_and_callbacks {
 
 #[test]
 fn rubys_blocks_exceptions_and_fibers_stay_whole() {
-    isolated(|| {
+    alone(|| {
         for (name, flag) in [("ruby-2.6", "-W0"), ("ruby-4.0", "--yjit")] {
             let recording = record_closely(&[&interpreter!(name), flag, &script("ruby/callbacks.rb"), "0.6"]);
             let samples = during(&recording.samples, "Object#serve");
@@ -109,7 +109,7 @@ mod pythons_jit_gives_no_false_order {
     use super::*;
 
     versions! {
-        assert_jit;
+        alone: assert_jit;
         #[ignore = "make test-all"] v3_14: "python-3.14",
         v3_15: "python-3.15",
     }
@@ -119,7 +119,7 @@ mod pythons_trampolines_give_no_false_order {
     use super::*;
 
     versions! {
-        assert_trampolines;
+        alone: assert_trampolines;
         #[ignore = "make test-all"] v3_12: "python-3.12",
         v3_15: "python-3.15",
     }
@@ -149,7 +149,7 @@ mod a_subinterpreter_is_marked {
     use super::*;
 
     versions! {
-        assert_subinterpreter_is_marked;
+        alone: assert_subinterpreter_is_marked;
         #[ignore = "make test-all"] v3_8: "python-3.8",
         debians: "python3",
         #[ignore = "make test-all"] v3_12: "python-3.12",
@@ -159,7 +159,7 @@ mod a_subinterpreter_is_marked {
 
 #[test]
 fn the_frames_that_a_second_runtime_lacks_are_marked() {
-    isolated(|| {
+    alone(|| {
         let library = shell("ldd /usr/bin/ruby | grep -o '/[^ ]*libruby[^ ]*'");
         let samples = record_closely(&["python3", &script("python/with_ruby.py"), library.trim()]).samples;
         samples.within("spin").assert_share(0.99, "whole", Sample::is_whole);
@@ -173,7 +173,7 @@ fn the_frames_that_a_second_runtime_lacks_are_marked() {
 
 #[test]
 fn a_virtual_thread_has_its_outer_frames_or_a_mark() {
-    isolated(|| {
+    alone(|| {
         let tool = |name| built(&format!("rig/openjdk-21/bin/{name}"));
         let sources = ["Oracle", "Yielding"].map(|name| script(&format!("java/{name}.java")));
         run(command(&[&tool("javac"), "-J-XX:-UsePerfData", "-d", "."]).args(sources));

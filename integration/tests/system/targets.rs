@@ -74,7 +74,7 @@ fn containers_only_drops_whole_cgroups_in_the_kernel() {
 
 #[test]
 fn young_processes_are_left_out() {
-    isolated(|| {
+    alone(|| {
         compile("spin.c", "old", &[]);
         shell("cp old young");
         let samples = Agent::profile("frequency: 499, targets: { min_process_age: 600ms }", || {

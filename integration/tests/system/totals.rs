@@ -19,7 +19,7 @@ fn assert_total(samples: &Samples, accounted: f64, lost_frame: &str) {
 
 #[test]
 fn what_a_full_ring_loses_is_booked_to_its_process() {
-    isolated(|| {
+    alone(|| {
         compile("recurse.c", "kept", &[]);
         shell("cp kept brief; cp kept secret");
         let collector = Collector::start();
@@ -56,7 +56,7 @@ fn record_timed(options: &[&str], script: &str) -> (Samples, f64) {
 
 #[test]
 fn ticks_that_a_late_timer_skips_are_in_the_total() {
-    isolated(|| {
+    alone(|| {
         compile("recurse.c", "recurse", &[]);
         for depth in [3000, 1] {
             let script = format!("./recurse {depth} 1500");
@@ -68,7 +68,7 @@ fn ticks_that_a_late_timer_skips_are_in_the_total() {
 
 #[test]
 fn ticks_that_interrupt_a_probe_are_in_the_total() {
-    isolated(|| {
+    alone(|| {
         let events = ["-e", "cpu", "-e", "tracepoint:raw_syscalls:sys_enter", "--no-dwarf"];
         let (samples, accounted) = record_timed(&events, "dd if=/dev/zero of=/dev/null bs=1 count=300000");
         assert_total(&samples, accounted, "[lost: collision]");
@@ -77,7 +77,7 @@ fn ticks_that_interrupt_a_probe_are_in_the_total() {
 
 #[test]
 fn the_agent_keeps_up_on_a_saturated_host_and_leaves_its_command_as_it_was() {
-    isolated(|| {
+    alone(|| {
         compile("recurse.c", "recurse", &[]);
         let crowd = "for worker in $(seq 100); do ./recurse 200 40 & done; wait";
         let mut accounted = 0.0;

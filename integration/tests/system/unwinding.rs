@@ -96,7 +96,7 @@ fn a_signal_handler_leads_to_the_interrupted_stack() {
 
 #[test]
 fn prologues_epilogues_the_plt_and_the_vdso_are_whole() {
-    isolated(|| {
+    alone(|| {
         for linking in ["-fuse-ld=bfd", "-fuse-ld=lld", "-Wl,-z,ibtplt"] {
             compile("edges.c", "edges", &["-fno-builtin", "-Wl,-z,lazy", linking]);
             let samples = Recorder::start(&["-F", "4999", "./edges", "600"]).finish().samples;

@@ -51,7 +51,7 @@ macro_rules! guests {
             #[test]
             #[ignore = "make test-all"]
             fn hosts() {
-                isolated(|| hosts::assert_all($machine));
+                alone(|| hosts::assert_all($machine));
             }
 
             #[test]
