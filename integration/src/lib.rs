@@ -35,7 +35,7 @@ pub use isolation::{alone, alone_after, enter_own_host, isolated};
 pub use kubernetes::Kubernetes;
 pub use node::Node;
 pub use oracle::{
-    assert_agrees_with_oracle, assert_no_old_names, assert_stacks_agree, assert_whole_and_named,
+    assert_agrees_with_oracle, assert_no_old_names, assert_stacks_agree, assert_whole_and_named, record_held,
     without_class,
 };
 pub use process::{Running, command, run, shell, wait_until};

@@ -3,7 +3,19 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use crate::{Frame, Recording, Sample, Samples};
+use crate::workloads::script;
+use crate::{Frame, Recorder, Recording, Running, Sample, Samples};
+
+/// Records a Python or a Ruby that begins its program only once the recorder has attached to it.
+pub fn record_held(words: &[&str]) -> Recording {
+    let python = format!("PYTHONPATH={}", script("python/held"));
+    let ruby = format!("RUBYOPT=-r{}", script("ruby/held.rb"));
+    let mut workload = Running::ready(&[&["env", &python, &ruby], words].concat());
+    let recorder = Recorder::attach(&mut workload);
+    let printed = workload.finish();
+    let Recording { samples, log } = recorder.finish();
+    Recording { samples, log: log + &printed }
+}
 
 /// Before Ruby 3.4, Ruby's own names have no class.
 pub fn without_class(name: &str) -> String {
@@ -49,15 +61,12 @@ pub fn assert_stacks_agree(recording: &Recording, oracle_has_classes: bool) {
     println!("{:.2}% of {} samples in `spin` agree", 100.0 * share, samples.len());
 }
 
-/// The same, for an interpreter that does little else.
+/// The same, for an interpreter that does little else, and that was held until the agent had attached.
 #[track_caller]
 pub fn assert_agrees_with_oracle(recording: &Recording, oracle_has_classes: bool) {
     assert_stacks_agree(recording, oracle_has_classes);
-    // A sample that lacks its script frames says so. How soon the agent attaches is a matter of speed.
-    let attached_at = recording.samples.attached_at().unwrap();
-    recording.samples.assert_share(0.99, "whole", |sample| {
-        sample.is_whole() || (sample.unix_nanos < attached_at && sample.path().contains(" not attached]"))
-    });
+    // A sample that lacks its script frames says so.
+    recording.samples.assert_share(0.99, "whole", Sample::is_whole);
     let with_scripts = recording.samples.share(Sample::has_scripts);
     assert!(with_scripts > 0.9, "{with_scripts:.4} have script frames");
 }

@@ -125,11 +125,6 @@ impl Samples {
         self.filter(|sample| sample.event.starts_with(prefix))
     }
 
-    /// The time of the first sample that has script frames.
-    pub fn attached_at(&self) -> Option<u64> {
-        self.iter().filter(|sample| sample.has_scripts()).map(|sample| sample.unix_nanos).min()
-    }
-
     pub fn total(&self) -> u64 {
         self.iter().map(|sample| sample.value).sum()
     }

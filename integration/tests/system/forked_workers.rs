@@ -82,7 +82,7 @@ fn assert_scenes_agree(name: &str) {
         script("python/scenes.py")
     );
     let [flag, code] = if is_ruby { ["-e", &ruby] } else { ["-c", &python] };
-    let recording = record(&["env", "LC_ALL=C.UTF-8", &interpreter, flag, code]);
+    let recording = record_held(&["env", "LC_ALL=C.UTF-8", &interpreter, flag, code]);
     assert_agrees_with_oracle(&recording, !is_ruby || name >= "ruby-3.4");
     let classes =
         ["Shop::Cart#total", "Shop::Cart.render", "Shop::Pricing#discount", "String#sub", "anonymous"];

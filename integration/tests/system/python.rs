@@ -1,5 +1,8 @@
 //! Every CPython, against its own tracebacks.
 
+use std::process::Command;
+use std::time::UNIX_EPOCH;
+
 use stacktap_integration::workloads::{compile, script};
 use stacktap_integration::*;
 
@@ -13,8 +16,28 @@ fn setting(python: &str, expression: &str) -> String {
     run(&mut command(&[python, "-c", &format!("from sysconfig import *; print({expression})")])).trim().into()
 }
 
-fn assert_scenes(python: &str) -> Samples {
-    let recording = record(&["env", "PYTHONUTF8=1", python, &script("python/scenes.py")]);
+fn record_scenes(python: &str) -> Recording {
+    record_held(&["env", "PYTHONUTF8=1", python, &script("python/scenes.py")])
+}
+
+/// Under `run`, which must find the interpreter by itself. The command has `python/held` on its PYTHONPATH.
+fn profile_scenes(executable: &str, python: &mut Command) -> Recording {
+    let (collector, agent) = (Collector::start(), Agent::start("frequency: 499, collection_interval: 200ms"));
+    let mut python = Running::start(python);
+    python.wait_for_output("ready");
+    wait_until("the agent has attached", || {
+        python.say("burn");
+        collector.samples().of(executable).iter().any(Sample::has_scripts)
+    });
+    let released = UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
+    python.release();
+    let printed = python.finish();
+    let Recording { samples, log } = agent.finish(collector);
+    let samples = samples.of(executable).filter(|sample| sample.unix_nanos >= released);
+    Recording { samples, log: log + &printed }
+}
+
+fn assert_scenes(recording: Recording) -> Samples {
     assert_agrees_with_oracle(&recording, true);
     assert!(!recording.log.contains("WARN"), "{}", recording.log);
     for name in [
@@ -36,9 +59,11 @@ fn assert_scenes(python: &str) -> Samples {
 }
 
 fn assert_works(python: &str) {
-    assert_scenes(python).within("Ledger.rank").assert_share(0.99, "no eval loop in `record`", |sample| {
-        !sample.path().contains("_PyEval_EvalFrameDefault")
-    });
+    assert_scenes(record_scenes(python)).within("Ledger.rank").assert_share(
+        0.99,
+        "no eval loop in `record`",
+        |sample| !sample.path().contains("_PyEval_EvalFrameDefault"),
+    );
 
     compile(
         "python/extension.c",
@@ -94,8 +119,7 @@ fn debians_stripped_one() {
 #[ignore = "make test-all"]
 fn with_musl() {
     isolated(|| {
-        let recording =
-            record(&["env", "PYTHONUTF8=1", &from_rig("musl-python"), &script("python/scenes.py")]);
+        let recording = record_scenes(&from_rig("musl-python"));
         // Debian's musl has no unwind tables, so the native frames end in it.
         let is_cut_in_libc =
             |sample: &Sample| sample.path().starts_with(";[truncated: no unwind information];");
@@ -115,26 +139,25 @@ fn embedded_and_renamed_it_is_found_by_its_symbols() {
         compile("python/embed.c", "linked", &[&library]);
         shell(&format!("cp {library} engine.so"));
         compile("python/embed.c", "loader", &["-DLIBRARY=\"./engine.so\""]);
-        assert_scenes("./linked");
-        assert_scenes("./loader");
+        for name in ["linked", "loader"] {
+            let mut python = command(&[&format!("./{name}"), &script("python/scenes.py")]);
+            python.env("PYTHONUTF8", "1").env("PYTHONPATH", script("python/held"));
+            assert_scenes(profile_scenes(name, &mut python));
+        }
     });
 }
 
 #[test]
 fn a_container_has_its_own_python_at_the_hosts_path() {
     isolated(|| {
-        let docker = Docker::start();
+        let _docker = Docker::start();
         let (own, scripts) = (built("rig/python-3.8"), script("python"));
-        let mounts = format!(
-            "--rm -v {own}:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro -v {scripts}:/app:ro -e PYTHONUTF8=1"
+        let line = format!(
+            "docker run --rm -i --network=none -v {own}:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro -v {scripts}:/app:ro \
+             -e PYTHONUTF8=1 -e PYTHONPATH=/app/held {} /usr/bin/python3 /app/scenes.py",
+            Docker::IMAGE
         );
-        let mut printed = String::new();
-        let recording = Agent::profile("frequency: 499", || {
-            printed = docker.run(&mounts, "/usr/bin/python3 /app/scenes.py")
-        });
-        assert_agrees_with_oracle(
-            &Recording { samples: recording.samples.of("python3.8"), log: printed },
-            true,
-        );
+        let mut python = Docker::tool(&Vec::from_iter(line.split(' ')));
+        assert_agrees_with_oracle(&profile_scenes("python3.8", &mut python), true);
     });
 }

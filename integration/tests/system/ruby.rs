@@ -11,7 +11,7 @@ fn from_rig(name: &str) -> String {
 
 fn assert_scenes(ruby: &[&str]) -> Samples {
     let release = run(command(ruby).args(["-e", "print RUBY_VERSION"]));
-    let recording = record(&[&["env", "LC_ALL=C.UTF-8"], ruby, &[&script("ruby/scenes.rb")]].concat());
+    let recording = record_held(&[&["env", "LC_ALL=C.UTF-8"], ruby, &[&script("ruby/scenes.rb")]].concat());
     assert_agrees_with_oracle(&recording, *release >= *"3.4");
     assert!(!recording.log.contains("WARN"), "{}", recording.log);
 

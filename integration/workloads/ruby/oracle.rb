@@ -19,7 +19,7 @@ def spin(_, milliseconds, work)
   (work ? work.call : count) while thread_time < deadline
 end
 
-def probe(milliseconds = 120, &work)
+def probe(milliseconds = ENV.fetch("PROBE_MILLISECONDS", 120).to_i, &work)
   spin(report, milliseconds, work)
   0
 end

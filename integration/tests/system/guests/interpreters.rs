@@ -8,7 +8,7 @@ pub fn assert_both_have_frames(guest: &mut Guest) {
     let both = format!(
         "python3.11 -S python/guest.py; {RUBY} -r ./ruby/oracle.rb -e \"[1].each {{ probe(3000) }}\""
     );
-    let samples = guest.record(&format!("-F 99 sh -c '{both}'")).samples;
+    let samples = guest.record(&format!("--no-dwarf -F 99 sh -c '{both}'")).samples;
     for (executable, order) in [
         ("python3.11", &["__libc_start_main", "<module>", "Ledger.rank"][..]),
         ("ruby3.1", &["__libc_start_main", "<main>", "Array#each", "block in <main>", "Object#spin"]),
@@ -19,12 +19,16 @@ pub fn assert_both_have_frames(guest: &mut Guest) {
     }
 }
 
-/// An emulated agent that shares its CPU takes a fifth of a second to prepare for a new interpreter.
-fn once_attached(Recording { samples, log }: Recording) -> Recording {
-    let first = samples.attached_at();
-    let later = samples.filter(|sample| first.is_some_and(|first| sample.unix_nanos >= first));
-    assert!(later.len() * 10 > samples.len() * 9, "{log}");
-    Recording { samples: later, log }
+/// Holds an interpreter until the recorder has attached to it, as `record_held` does outside a guest.
+fn record_held(guest: &mut Guest, flags: &str, line: &str) -> Recording {
+    guest.shell(&format!(
+        "rm -f /hold; mkfifo /hold; : >/printed; \
+         PYTHONPATH=/app/python/held RUBYOPT=-r/app/ruby/held.rb {line} </hold >/printed & held=$!; exec 3>/hold; \
+         while kill -0 $held && ! grep -q ready /printed; do sleep 0.1; done"
+    ));
+    let Recording { samples, log } =
+        guest.record_during(&format!("{flags} -p $held"), "echo >&3; wait $held");
+    Recording { samples, log: log + &guest.shell("cat /printed") }
 }
 
 /// On arm64 the native walk does not know where a fiber of Ruby 3.3 begins: see docs/kernels.md.
@@ -47,24 +51,21 @@ pub fn assert_all(machine: Machine) {
         rubies.push("ruby3.3 --disable-gems");
     }
     for python in pythons {
-        let recording =
-            once_attached(guest.record(&format!("-F 199 env PYTHONUTF8=1 {python} python/scenes.py")));
+        let recording = record_held(guest, "-F 199", &format!("PYTHONUTF8=1 {python} python/scenes.py"));
         assert_agrees_with_oracle(&recording, true);
         assert!(!recording.log.contains("WARN"), "{}", recording.log);
     }
-    // So that the first scene comes after the agent has prepared.
-    guest.shell("echo 'sleep 1' >pause.rb");
     for ruby in rubies {
+        // Each scene calls for 30 ticks, of which the agent may take some: it shares the CPU.
         let recording =
-            once_attached(guest.record(&format!("-F 99 {ruby} -r ./pause -E UTF-8 ruby/scenes.rb")));
+            record_held(guest, "-F 99", &format!("PROBE_MILLISECONDS=300 {ruby} -E UTF-8 ruby/scenes.rb"));
         let recording =
             if ruby.starts_with("ruby3.3") { without_marks_on_fibers(recording) } else { recording };
         assert_agrees_with_oracle(&recording, false);
         let samples = recording.samples;
-        // The shortest scene calls for 12 ticks, and shares its CPU with the agent.
         for name in ["Shop::Cart#total", "Array#each", "Zlib.deflate", "(garbage collection)"] {
             let count = samples.within(name).len();
-            assert!(count >= 4, "{count} samples in {name}");
+            assert!(count >= 10, "{count} samples in {name}");
         }
     }
 }
