@@ -51,6 +51,11 @@ impl Cgroups {
         own
     }
 
+    /// Changes the limit of [`Self::with_memory`].
+    pub fn limit_memory(&self, bytes: u64) {
+        shell(&format!("cd {}; echo {bytes} >$(ls memory.max memory.limit_in_bytes || true)", self.folder()));
+    }
+
     pub fn folder(&self) -> &str {
         self.0.to_str().unwrap()
     }

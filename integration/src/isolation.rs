@@ -59,9 +59,10 @@ pub fn isolated(body: impl FnOnce()) {
     run_test(MACHINE.blocking_read(), |_| {}, body);
 }
 
-/// The same, with no other test beside it. This is for a test that measures against the clock or against
-/// the kernel's accounts, or that disturbs other agents: by events in the kernel, by a high frequency,
-/// or by a flood of processes or mappings.
+/// The same, with no other test beside it. This is for a test that
+/// - checks an amount of time: a neighbour can stall a virtual CPU, which shows as `[lost: throttled]`;
+/// - needs the agent to act before a deadline, or before a short program ends;
+/// - disturbs other agents, by events in the kernel, a high frequency, or a flood of processes or mappings.
 pub fn alone(body: impl FnOnce()) {
     alone_after(|_| {}, body);
 }

@@ -1,5 +1,6 @@
 // filter MILLISECONDS: loads an eBPF program called `late_filter`, and keeps it running.
-#define LENGTH 2000
+// So long that the kernel's loop around it takes next to none of the time.
+#define LENGTH 40000
 #include "socket_filter.h"
 
 int main(int count, char **arguments)

@@ -7,6 +7,7 @@
 static const unsigned char LOOP[] = { 0x55, 0x48, 0x89, 0xe5, 0x48, 0xff, 0xcf, 0x75, 0xfb, 0x5d, 0xc3 };
 
 static long milliseconds = 200, rest = 400;
+static const char *awaited_file;
 
 KEEP void run(const char *thread_name, void *code)
 {
@@ -51,12 +52,15 @@ static void name_some(FILE *map, char *code)
 
 	fprintf(map, "%p 10 early\n", code + 64);
 	run("unnamed", memcpy(far, LOOP, sizeof LOOP));
+	while (awaited_file && access(awaited_file, F_OK))
+		usleep(1000);
 	run("early", code + 64);
 	fprintf(map, "%p 10 late\n", code + 128);
 	run("late", code + 128);
 }
 
-// generated [silent | replace | w | a]: the last two are how it opens its map.
+// generated [silent [FILE] | replace | w | a]: the last two are how it opens its map. With FILE it
+// waits after its first loop until that exists.
 int main(int count, char **arguments)
 {
 	char path[64], *code = mmap(0, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -74,6 +78,7 @@ int main(int count, char **arguments)
 		return 0;
 	}
 	rest = 0;
+	awaited_file = arguments[2];
 	milliseconds = strcmp(task, "silent") ? 150 : 50;
 	(strcmp(task, "replace") ? name_some : replace)(map, code);
 	return 0;

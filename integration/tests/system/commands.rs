@@ -31,7 +31,7 @@ fn as_nobody(arguments: &[&str]) -> Command {
 
 #[test]
 fn folded_stacks_start_with_the_process_and_a_summary_follows() {
-    isolated(|| {
+    alone(|| {
         compile("spin.c", "spin", &[]);
         let (status, folded, summary) =
             outcome(&mut stacktap(&["record", "-o", "-", "--", "sh", "-c", "echo chatter; ./spin 400"]));
@@ -55,7 +55,7 @@ fn folded_stacks_start_with_the_process_and_a_summary_follows() {
 
 #[test]
 fn pprof_opens_the_file() {
-    isolated(|| {
+    alone(|| {
         compile("spin.c", "spin", &["-g"]);
         run(&mut stacktap(&["record", "-o", "spin.pb.gz", "./spin", "500"]));
         let pprof = |option| run(&mut command(&[&built("rig/pprof"), "-unit=ms", option, "spin.pb.gz"]));

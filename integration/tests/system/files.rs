@@ -102,9 +102,8 @@ fn a_file_that_is_truncated_while_it_is_read_harms_nothing_else() {
         compile("spin.c", "victim", &["-DLEAF_IN_LIBRARY", "./libleaf.so"]);
         compile("spin.c", "bystander", &[]);
         let whole = fs::read("whole.so").unwrap();
-        // Only four batches may wait while the C library's DWARF is read, which can take half a second.
         let recording =
-            Agent::profile("frequency: 999, collection_interval: 500ms, symbols: { dwarf: true }", || {
+            Agent::profile("frequency: 999, collection_interval: 100ms, symbols: { dwarf: true }", || {
                 let _victims = Running::start(&mut command(&["sh", "-c", "while :; do ./victim 20; done"]));
                 let mut bystander = Running::start(&mut command(&["./bystander", "2000"]));
                 for length in (0..whole.len()).rev().step_by(97).cycle().take_while(|_| bystander.is_alive())

@@ -63,7 +63,7 @@ fn a_web_application_under_puma() {
 
 #[test]
 fn the_workers_of_an_idle_master_have_script_frames_from_their_first_sample() {
-    isolated(|| {
+    alone(|| {
         for language in DEBIANS {
             let mut master = Running::ready(&[language[0], &workload(language, "workers")]);
             let (pid, mut log) = (master.pid().to_string(), String::new());
@@ -87,7 +87,7 @@ fn the_workers_of_an_idle_master_have_script_frames_from_their_first_sample() {
 
 #[test]
 fn processes_that_end_before_the_agent_looks_have_their_names() {
-    isolated(|| {
+    alone(|| {
         for language in DEBIANS {
             let words = one_liner(language, "probe(20)");
             let start = || run(command(&[&words[0]]).args(&words[1..]));

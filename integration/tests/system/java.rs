@@ -33,6 +33,7 @@ fn assert_scenes(jdk: &str, flags: &[&str]) -> Samples {
         PRIVATE,
         "-XX:CompileCommand=quiet",
         "-XX:CompileCommand=dontinline,Oracle.spin",
+        "-XX:CompileCommand=dontinline,Oracle.endRound",
     ];
     let recording = record(&[&java[..], flags, &["Scenes", library.to_str().unwrap()]].concat());
     assert_stacks_agree(&recording, true);
@@ -41,12 +42,13 @@ fn assert_scenes(jdk: &str, flags: &[&str]) -> Samples {
 
     let spinning = recording.samples.within("Oracle.spin");
     let line = |sample: &Sample| sample.frame("Oracle.spin").unwrap().line;
-    // Beyond the last place that the compiler has recorded there is no line, and it may lay most of the loop there.
+    // Beyond the last place that the compiler has recorded there is no line.
+    let in_leaf = spinning.filter(|sample| sample.frames.last().unwrap().name == "Oracle.spin");
+    in_leaf.assert_share(0.5, "a line in the leaf", |sample| line(sample) != 0);
     let with_line = spinning.filter(|sample| line(sample) != 0);
-    assert!(with_line.len() >= 50, "{} of {} have a line", with_line.len(), spinning.len());
     with_line.assert_share(1.0, "the line being run", |sample| {
         let frame = sample.frame("Oracle.spin").unwrap();
-        (frame.kind(), &*frame.file) == ("jvm", "Oracle.java") && (42..=47).contains(&frame.line)
+        (frame.kind(), &*frame.file) == ("jvm", "Oracle.java") && (43..=52).contains(&frame.line)
     });
     let order =
         ["JavaMain", "Scenes.main", "Scenes.relay", "Java_Scenes_relay", "relay_call", "Scenes.callback"];
@@ -83,7 +85,7 @@ fn assert_works(jdk: &str) {
 }
 
 versions! {
-    alone: assert_works;
+    assert_works;
     #[ignore = "make test-all"] v11: "openjdk-11",
     #[ignore = "make test-all"] v17: "openjdk-17",
     v21: "openjdk-21",
@@ -93,7 +95,7 @@ versions! {
 #[test]
 #[ignore = "make test-all"]
 fn each_tier_and_collector() {
-    alone(|| {
+    isolated(|| {
         build_workloads(USUAL);
         assert_scenes(USUAL, &["-Xint"]);
         assert_scenes(USUAL, &["-XX:TieredStopAtLevel=1", "-XX:+UseG1GC"]);
@@ -108,7 +110,7 @@ fn each_tier_and_collector() {
 #[test]
 #[ignore = "make test-all"]
 fn an_unknown_version_has_native_frames_and_one_warning() {
-    alone(|| {
+    isolated(|| {
         let javac = format!("{} -J{PRIVATE} -d . {}", tool("openjdk-8", "javac"), script("java/Orders.java"));
         let recording = record(&["sh", "-c", &format!("{javac} && {javac}")]);
         let warning = "Java 8 or older is not a version that stacktap knows";
@@ -120,7 +122,7 @@ fn an_unknown_version_has_native_frames_and_one_warning() {
 
 #[test]
 fn a_running_jvm_is_named_from_its_first_sample_and_while_it_is_blocked() {
-    alone(|| {
+    isolated(|| {
         let mut service =
             Running::ready(&[&tool(USUAL, "java"), PRIVATE, &script("java/Orders.java"), "1500"]);
         let recorder = Recorder::start(&["-e", "cpu", "-e", "off_cpu", "-p", &service.pid().to_string()]);

@@ -167,9 +167,10 @@ fn services_rules_and_opt_outs_go_by_labels_and_annotations() {
         let rules =
             "targets: { include: [{ k8s.namespace.name: shop }], exclude: [{ k8s.pod.label.tier: secret }] }";
         let agent = start_agent(rules, "labels: [team], annotations: [owner], service_from_labels: true");
-        for (uid, number) in uids.iter().zip(0..) {
+        for (uid, number) in uids.iter().zip(0..5).rev() {
             run(&mut spin_in(&cgroups, uid, number, "400"));
         }
+        wait_until("the last to run has arrived", || !of_container(&collector.samples(), 0).is_empty());
         assert!(of_container(&collector.samples(), 4).is_empty());
         // An opt-out can be withdrawn while its process runs.
         let mut shy = Running::start(&mut spin_in(&cgroups, &uids[4], 4, "600000"));

@@ -5,7 +5,7 @@ use stacktap_integration::*;
 
 #[test]
 fn a_library_never_gets_the_names_of_the_one_before_it() {
-    isolated(|| {
+    alone(|| {
         compile("plugins.c", "plugins", &[]);
         library_with_leaf("even", "./even.so", &[]);
         // Another frame size, so that the other's rules would go astray.

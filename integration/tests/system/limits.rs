@@ -49,30 +49,48 @@ fn in_a_small_cgroup_with_no_backend_it_sheds_says_so_and_lives() {
         }
         let [exported, dropped] = ["exported", "dropped"].map(|name| recording.figure_of("otlp_grpc", name));
         assert_eq!(recording.figure("reported"), exported + dropped, "{}", recording.log);
-        // The crowds share the small ring, so some stacks are cut while tables are being loaded.
-        let maze = collector.finish().of("maze");
-        maze.assert_share(0.9, "whole", Sample::is_whole);
-        maze.assert_share(0.99, "named, or marked as cut", |sample| {
-            sample.frame("main").is_some() || sample.frame("[truncated: copy budget]").is_some()
+        collector.finish().of("maze").assert_share(0.99, "whole and named", |sample| {
+            sample.is_whole() && sample.frame("main").is_some()
         });
     });
 }
 
 #[test]
-fn a_reload_under_that_load_is_refused_unless_it_fits() {
+fn a_reload_that_does_not_fit_is_refused_and_the_old_sampler_goes_on() {
+    alone(|| {
+        // Beside the agent's code and maps this is too little, whatever has just been shed.
+        const LOWERED_BYTES: u64 = 40 << 20;
+        let cgroup = Cgroups::with_memory(LIMIT_BYTES);
+        let (agent, _load) = start_under_load(&cgroup, "");
+        cgroup.limit_memory(LOWERED_BYTES);
+        wait_until("the queue is full, under the new limit", || {
+            let metrics = Metrics::scrape();
+            metrics.sum("memory_limit_bytes", "") == LOWERED_BYTES as f64
+                && metrics.sum("memory_sheddings_total", "queues") >= 10.0
+        });
+        Agent::configure("frequency: 99");
+        agent.reload("leaves no room to load a second sampler");
+        let taken = || Metrics::scrape().sum("samples_taken_total", "");
+        let so_far = taken();
+        wait_until("it has sampled on", || taken() > so_far);
+        assert!(Metrics::scrape().sum("memory_used_bytes", "") < LOWERED_BYTES as f64);
+        assert!(!agent.0.output().contains("sampling at 99 Hz"), "{}", agent.0.output());
+    });
+}
+
+#[test]
+fn a_reload_fits_in_the_least_limit_while_the_host_is_quiet() {
     alone(|| {
         let cgroup = Cgroups::with_memory(LIMIT_BYTES);
-        let (mut agent, _load) = start_under_load(&cgroup, "");
-        wait_until("the queue is full", || Metrics::scrape().sum("memory_sheddings_total", "queues") >= 10.0);
+        Agent::configure("");
+        let words = [&built("release/stacktap"), "run", "--config", "stacktap.yaml"];
+        let (collector, mut agent) = (Collector::start(), Agent::launch(&mut cgroup.command("", &words)));
         Agent::configure("frequency: 99");
         agent.0.signal(rustix::process::Signal::HUP);
-        // Which of the two depends on what has just been shed.
-        wait_until("the reload has ended", || {
-            let log = agent.0.output();
-            assert!(agent.0.is_alive(), "{log}");
-            log.contains("leaves no room to load a second sampler") || log.contains("sampling at 99 Hz")
-        });
+        agent.0.wait_for_output("sampling at 99 Hz");
         assert!(Metrics::scrape().sum("memory_used_bytes", "") < LIMIT_BYTES as f64);
+        agent.stop();
+        collector.finish();
     });
 }
 
@@ -97,7 +115,7 @@ fn the_limit_follows_its_cgroup_and_leaves_most_of_a_shared_one_to_the_others() 
 
         let hoard = "import time; kept = b'x' * (32 << 20); time.sleep(600)";
         let _large = Running::start(&mut cgroup.command("below", &["python3", "-c", hoard]));
-        shell(&format!("cd {}; echo 400M >$(ls memory.max memory.limit_in_bytes || true)", cgroup.folder()));
+        cgroup.limit_memory(400 << 20);
         wait_until("it takes a quarter of the new limit", || mebibytes() == 100);
     });
 }

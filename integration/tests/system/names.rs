@@ -28,7 +28,7 @@ fn cpp_has_three_forms_and_its_files_lines_and_inlined_frames() {
             samples.assert_calls(&format!("main;{name}"));
             samples.within(name).assert_share(0.95, "the line, and the inlined callee", |sample| {
                 let (method, callee) = (sample.frame(name).unwrap(), sample.frame("burn"));
-                (method.system_name == MANGLED || form == "off")
+                method.system_name == if form == "off" { "" } else { MANGLED }
                     && (method.file.ends_with("workloads/names.cc"), method.line)
                         == (true, marked_line("names.cc"))
                     && callee.is_some_and(|callee| callee.is_inlined && callee.file.ends_with("burn.h"))
@@ -229,7 +229,7 @@ fn debuginfod_fills_in_names_in_the_background() {
         let _silent = std::net::TcpListener::bind("127.0.0.1:8001").unwrap();
         let collector = Collector::start();
         let agent = Agent::start(
-            "frequency: 199, collection_interval: 500ms, symbols: { dwarf: true, debuginfod: { \
+            "frequency: 199, collection_interval: 200ms, symbols: { dwarf: true, debuginfod: { \
              urls: ['https://127.0.0.1:8001', 'http://127.0.0.1:8002/'], timeout: 1s, cache_directory: cache } }",
         );
         let _spin = Running::start(&mut command(&["./spin", "600000"]));

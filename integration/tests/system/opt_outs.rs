@@ -100,7 +100,11 @@ fn a_silent_docker_lets_no_container_out_and_a_reload_loses_nothing() {
         wait_until("it goes on", || at(149).with("container.name", "open").len() > 20);
         let recording = finish(agent, collector);
         assert_none_of(&recording.samples, &[&shy]);
-        Collector::requests_in("copy.otlp").iter().for_each(|samples| assert_none_of(samples, &[&shy]));
+        let copies = shell("ls copy*.otlp");
+        let copy =
+            Samples(copies.lines().flat_map(Collector::requests_in).flat_map(|request| request.0).collect());
+        assert_eq!(copy.len(), recording.samples.len());
+        assert_none_of(&copy, &[&shy]);
         assert_eq!(recording.figure("dropped_undecided"), 0, "{}", recording.log);
     });
 }

@@ -138,7 +138,8 @@ fn systemd_runs_the_unit_in_a_guest() {
              systemctl start stacktap; until grep -a -i authorization /request; do /spin 500; done
              sed -i 's|^exporters:|&\\n  file: {{ path: /var/lib/stacktap/p.folded }}|; s|\\[otlp_env]|[file]|' /etc/stacktap/stacktap.yaml
              systemctl reload stacktap; until grep -q reloaded /log; do sleep 1; done
-             /spin 3000; for brief in $(seq 40); do cp /spin /brief$brief; /brief$brief 50; done
+             briefs() {{ for brief in $(seq $1 $2); do cp /spin /brief$brief; /brief$brief 50; echo ran $brief; done; }}
+            /spin 3000; briefs 1 20; killall -STOP stacktap; briefs 21 40; killall -CONT stacktap
              systemctl stop stacktap; systemctl show stacktap -p Result; cat /log; grep -e ^spin -e ^brief /var/lib/stacktap/p.folded
              mkdir -p /image/proc /image/sys /image/etc; cp /usr/bin/stacktap /spin /image; echo image >/image/etc/machine-id
              mount -t proc proc /image/proc; mount -t sysfs sysfs /image/sys
@@ -175,16 +176,18 @@ fn systemd_runs_the_unit_in_a_guest() {
                 "console=ttyS0 quiet no_timer_check panic=-1",
             ]);
             let mut guest = Running::start(&mut qemu);
-            wait_until("the guest has finished", || {
-                guest.output().contains("guest finished") || !guest.is_alive()
-            });
+            // On a busy host the whole script takes longer than one wait may.
+            while !guest.output().contains("guest finished") && guest.is_alive() {
+                let so_far = guest.output();
+                wait_until(&format!("the guest goes on after:\n{so_far}"), || {
+                    guest.output() != so_far || !guest.is_alive()
+                });
+            }
             let console = guest.output();
             // Files of processes that have ended are opened in another way, which a sandbox can block.
-            // Under emulation, a few are gone before the agent has seen their root.
-            let briefs = |with: &str| {
-                console.lines().filter(|line| line.starts_with("brief") && line.contains(with)).count()
-            };
-            assert!(briefs("unreadable file") * 4 < briefs(""), "{console}");
+            assert!(!console.contains("[truncated: unreadable file]"), "{console}");
+            let is_whole_brief = |line: &&str| line.starts_with("brief") && line.contains(";main;a;b;c ");
+            assert!(console.lines().filter(is_whole_brief).count() >= 30, "{console}");
             for line in [
                 remedy,
                 "ExecMainStatus=2",

@@ -32,7 +32,7 @@ fn leaf(sample: &Sample) -> &str {
 
 #[test]
 fn good_lines_name_the_code_as_they_are_written() {
-    isolated(|| {
+    alone(|| {
         let recording = record_generated("true", "");
         for (thread, name) in
             [("first", "first rule"), ("half-written", "[anon]+0x"), ("second", "second"), ("third", "third")]
@@ -47,12 +47,12 @@ fn good_lines_name_the_code_as_they_are_written() {
 
 #[test]
 fn a_map_that_is_not_the_process_s_own_names_nothing() {
-    isolated(|| {
+    alone(|| {
         let (lines, future) = (WRONG_LINES, "touch -d tomorrow perf-1.map");
         // The same lines are believed once they are written while the program runs.
         let once_started = "until [ $(cat /proc/1/comm) = unnamed ]; do :; done";
-        let control =
-            record_after("true", &format!("{{ ({once_started}; {lines} >/tmp/perf-1.map) & }}"), "silent");
+        let writer = format!("{{ ({once_started}; {lines} >/tmp/perf-1.map; touch /tmp/written) & }}");
+        let control = record_after("true", &writer, "silent /tmp/written");
         in_loop(&control)
             .with("thread.name", "late")
             .assert_share(0.5, "named", |sample| leaf(sample) == "wrong");
@@ -72,7 +72,8 @@ fn a_map_that_is_not_the_process_s_own_names_nothing() {
             let recording = record_generated(&prepare, "silent");
             in_loop(&recording).assert_share(1.0, &prepare, |sample| leaf(sample) != "wrong");
             assert!(
-                recording.log.contains(warning) && recording.log.matches("WARN").count() <= 1,
+                recording.log.contains(warning)
+                    && recording.log.matches("WARN").count() == usize::from(!warning.is_empty()),
                 "{}",
                 recording.log
             );
@@ -82,7 +83,7 @@ fn a_map_that_is_not_the_process_s_own_names_nothing() {
 
 #[test]
 fn what_an_earlier_process_or_program_left_in_the_map_names_nothing() {
-    isolated(|| {
+    alone(|| {
         let (by_process, by_program) =
             (format!("{WRONG_LINES} >perf-1.map"), format!("{WRONG_LINES} >/tmp/perf-1.map"));
         for (prepare, earlier, mode, named) in [

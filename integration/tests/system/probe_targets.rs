@@ -253,7 +253,8 @@ fn a_library_that_is_rewritten_in_place_is_not_corrupted_and_is_probed_again() {
         }
         process.0.say("end");
         assert_eq!(process.0.finish().matches("answer=1111111111111111\n").count(), 6);
-        assert!(recorder.finish().samples.total() >= 3);
+        // The first call of each turn is probed. The second races with the profiler.
+        assert!((3..=6).contains(&recorder.finish().samples.total()));
     });
 }
 

@@ -58,7 +58,7 @@ fn rules_take_pids_services_and_variables() {
 
 #[test]
 fn containers_only_drops_whole_cgroups_in_the_kernel() {
-    isolated(|| {
+    alone(|| {
         compile("spin.c", "contained", &[]);
         shell("cp contained bare");
         let cgroups = Cgroups::new();

@@ -264,7 +264,7 @@ fn the_examples_in_the_docs_work() {
 
 #[test]
 fn the_viewer_filters_by_trace() {
-    isolated(|| {
+    alone(|| {
         compile("spans.c", "spans", &[&example("otel_context.c")]);
         assert_c_links(&["./spans", "300"]);
         run(&mut stacktap(&["view", "recording.otlp", "-o", "spans.html"]));

@@ -39,7 +39,7 @@ fn matched(browser: &mut Browser) -> f64 {
 
 #[test]
 fn a_recording_is_one_page_to_zoom_search_and_filter() {
-    isolated(|| {
+    alone(|| {
         record_two_phases(&[]);
         let mut browser = open("profile.html");
         let early = browser.frame("early_leaf");
@@ -101,7 +101,7 @@ fn a_recording_is_one_page_to_zoom_search_and_filter() {
 
 #[test]
 fn ranges_of_the_timeline_are_chosen_compared_and_downloaded() {
-    isolated(|| {
+    alone(|| {
         record_two_phases(&["-o", "phases.otlp"]);
         let mut browser = Browser::start();
         view(&mut browser, "phases.otlp");
@@ -110,16 +110,14 @@ fn ranges_of_the_timeline_are_chosen_compared_and_downloaded() {
         let [start, end]: [f64; 2] =
             serde_json::from_value(browser.evaluate("app.flame.scene.whole.sides[0].query.packs[0].span"))
                 .unwrap();
-        let [early, late] = ["early", "late"].map(|process| {
+        // How far across the timeline so many tenths of a process's samples have been taken.
+        let across = |process, tenths: usize| {
             let mut times: Vec<_> = samples.of(process).iter().map(|sample| sample.unix_nanos).collect();
             times.sort_unstable();
-            [1, 9].map(|tenth| {
-                browser.point(
-                    "#timeline",
-                    (times[times.len() * tenth / 10] as f64 / 1e3 - start) / (end - start),
-                )
-            })
-        });
+            (times[times.len() * tenths / 10] as f64 / 1e3 - start) / (end - start)
+        };
+        let [early, late] = ["early", "late"]
+            .map(|process| [1, 9].map(|tenths| browser.point("#timeline", across(process, tenths))));
 
         browser.drag(late[0], late[1], false);
         assert!(browser.frame("late_leaf").width > 0.95 && !browser.has_frame("early_leaf"));
@@ -141,15 +139,28 @@ fn ranges_of_the_timeline_are_chosen_compared_and_downloaded() {
         browser.press("c");
         assert_near(browser.frame("early_leaf").width, 0.25, 0.05);
         browser.click("#timeline");
+        // The first press chooses the first quarter, and each further one moves that by a fortieth.
         browser.press("ArrowRight");
-        assert!(browser.has_frame("early_leaf") || browser.text("#empty-title") == "No samples match");
-        assert!(browser.text("#range").contains("Click to show all"));
+        let mut fortieths = 10.0;
+        for process in ["early", "late"] {
+            while fortieths < 40.0 * across(process, 5) {
+                browser.press("ArrowRight");
+                fortieths += 1.0;
+            }
+            let [from, to]: [f64; 2] =
+                serde_json::from_value(browser.evaluate("app.flame.scene.whole.sides[0].query.span"))
+                    .unwrap();
+            assert_near(40.0 * (from - start) / (end - start), fortieths - 10.0, 0.6);
+            assert_near(40.0 * (to - start) / (end - start), fortieths, 0.6);
+            assert!(browser.has_frame(&format!("{process}_leaf")));
+            assert!(browser.text("#range").contains("Click to show all"));
+        }
     });
 }
 
 #[test]
 fn languages_have_colours_and_functions_have_callers_and_callees() {
-    isolated(|| {
+    alone(|| {
         fs::write("ranking.py", RANKING).unwrap();
         let script = format!("python3 ranking.py; {} 0.3", built("rig/gospin"));
         run(&mut stacktap(&["record", "--", "sh", "-c", &script]));
@@ -268,7 +279,7 @@ fn names_are_text_whatever_they_contain() {
 
 #[test]
 fn diff_compares_shares_across_lengths_and_formats() {
-    isolated(|| {
+    alone(|| {
         record_two_phases(&[]);
         for after in ["after.pb.gz", "after.folded"] {
             run(&mut stacktap(&[

@@ -63,18 +63,18 @@ fn the_server_wants_its_token_and_its_own_name_and_only_reads() {
         // More than the server keeps.
         let _idle: Vec<_> = (0..100).map(|_| TcpStream::connect(address).unwrap()).collect();
         for (request, host, expected) in [
-            (format!("GET /{}", "x".repeat(100_000)), address, ["431", ""]),
-            ("\x01nonsense".into(), address, ["400"; 2]),
-            ("GET /".into(), address, ["401"; 2]),
-            (format!("GET {page}0"), address, ["401"; 2]),
-            (format!("GET {page}"), "other.example:7117", ["403"; 2]),
-            (format!("POST {page}"), address, ["405"; 2]),
-            (format!("GET /../secret.folded{}", &page[1..]), address, ["404"; 2]),
-            (format!("GET {page}"), "localhost:9000", ["200"; 2]),
+            (format!("GET /{}", "x".repeat(100_000)), address, "431"),
+            ("\x01nonsense".into(), address, "400"),
+            ("GET /".into(), address, "401"),
+            (format!("GET {page}0"), address, "401"),
+            (format!("GET {page}"), "other.example:7117", "403"),
+            (format!("POST {page}"), address, "405"),
+            (format!("GET /../secret.folded{}", &page[1..]), address, "404"),
+            (format!("GET {page}"), "localhost:9000", "200"),
         ] {
             let answer = ask(address, &request, host);
-            assert!(expected.contains(&status(&answer)), "{request:.80}: {answer:.400}");
-            assert_eq!(answer.contains("stacktap-data"), expected[0] == "200");
+            assert!(status(&answer) == expected, "{request:.80}: {answer:.400}");
+            assert_eq!(answer.contains("stacktap-data"), expected == "200");
         }
 
         let mut second = Running::start(&mut stacktap(&["view", "secret.folded"]));
@@ -103,7 +103,6 @@ fn the_viewer_is_on_only_without_a_configuration_and_an_endpoint() {
         assert!(url.starts_with("http://127.0.0.1:"), "{url}");
         let mut browser = Browser::start();
         browser.open(&url);
-        assert!(browser.text("#empty-title") == "Waiting for the first profile" || browser.has_frame("all"));
         compile("spin.c", "spin", &["-DLEAF=hot_spot"]);
         shell("./spin 1000");
         browser.wait_for("document.querySelector('tbody').textContent.includes('hot_spot')");
@@ -119,6 +118,16 @@ fn the_viewer_is_on_only_without_a_configuration_and_an_endpoint() {
         assert!(
             refused.wait().code() == Some(1) && refused.output().contains("cannot listen on 127.0.0.1:7117")
         );
+    });
+}
+
+#[test]
+fn the_page_says_that_it_waits_until_the_first_interval_has_ended() {
+    isolated(|| {
+        Agent::configure_with("collection_interval: 1h", &[("viewer", "")], "");
+        let (mut agent, mut browser) = (Agent::from_file(), Browser::start());
+        browser.open(&agent.0.viewer_url());
+        assert_eq!(browser.text("#empty-title"), "Waiting for the first profile");
     });
 }
 

@@ -38,12 +38,20 @@ public final class Oracle {
         return name + "\t" + file + "\t" + Math.max(0, frame.getLineNumber());
     }
 
+    /** The JVM knows lines only at calls and polls, and gives other code the line of the next one. */
     private static int spin(int seed) {
         long value = seed + sink;
-        for (long round = 0; round < 3000; round++) {
+        for (long round = 0; round < 750; round++) {
             value = value * 6364136223846793005L + (value >>> 33);
+            value = value * 6364136223846793005L + (value >>> 33);
+            value = value * 6364136223846793005L + (value >>> 33);
+            value = value * 6364136223846793005L + (value >>> 33);
+            endRound(value);
         }
         sink = value;
         return 0;
     }
+
+    /** A call that follows the work of each round, wherever the compiler lays the loop. */
+    private static void endRound(long value) {}
 }

@@ -6,7 +6,7 @@ pub fn assert_every_kind_is_counted(guest: &mut Guest) {
     let system_call = if guest.machine.is_arm64() { "__arm64_sys_getppid" } else { "__x64_sys_getppid" };
     let samples = guest
         .record(&format!(
-            "-e off_cpu -e kprobe:{system_call} -e tracepoint:syscalls:sys_enter_getppid -e uprobe:./calls:counted \
+            "--no-dwarf -e off_cpu -e kprobe:{system_call} -e tracepoint:syscalls:sys_enter_getppid -e uprobe:./calls:counted \
              -e usdt:./calls:shop:order -e perf:page-faults -- sh -c './calls 200; sleep 1; true'"
         ))
         .samples;
@@ -31,7 +31,7 @@ pub fn assert_every_kind_is_counted(guest: &mut Guest) {
 
     // Only the second process is a target.
     let recording = guest.record_during(
-        "-e usdt:./calls:shop:order --target service.name=wanted",
+        "--no-dwarf -e usdt:./calls:shop:order --target service.name=wanted",
         "for name in other wanted; do (sleep 1; echo) | OTEL_SERVICE_NAME=$name ./calls 5 wait >>/said; done",
     );
     let said = guest.shell("cat /said");
@@ -43,8 +43,9 @@ pub fn assert_every_kind_is_counted(guest: &mut Guest) {
 }
 
 pub fn assert_blocked_threads_are_read(guest: &mut Guest) {
-    let samples =
-        guest.record("-e off_cpu -d 2 -- ruby3.1 --disable-gems -e 'def rest; sleep; end; rest'").samples;
+    let samples = guest
+        .record("--no-dwarf -e off_cpu -d 2 -- ruby3.1 --disable-gems -e 'def rest; sleep; end; rest'")
+        .samples;
     let resting = samples
         .filter(|sample| sample.is_whole() && sample.path().contains(";<main>;Object#rest;Kernel#sleep;"));
     assert!(resting.seconds() > 0.1, "{:?}", samples.iter().map(Sample::path).collect::<Vec<_>>());
@@ -70,7 +71,7 @@ pub fn assert_throttling_is_told_from_waiting(guest: &mut Guest) {
 
 pub fn assert_python_probes_give_stacks(guest: &mut Guest) {
     let samples = guest
-        .record("-F 99 --no-python --python-probes /usr/bin/python3.11 -- python3.11 -S python/guest.py")
+        .record("--no-dwarf -F 99 --no-python --python-probes /usr/bin/python3.11 -- python3.11 -S python/guest.py")
         .samples;
     samples.assert_share(0.5, "a stack from the probes", |sample| sample.path().contains(";<module>;rank;"));
 }

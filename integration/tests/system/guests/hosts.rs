@@ -46,12 +46,10 @@ fn assert_cpus_and_code_that_come_later_are_seen(guest: &mut Guest) {
 
     let running = samples.of("filter").filter(|sample| sample.passes_through(&["test_run"]));
     running.assert_share(1.0, "named", |sample| sample.frame("[kernel]").is_none());
-    // The rest is the kernel's loop around the program.
-    running.assert_share(0.3, "in an eBPF program", |sample| {
+    running.assert_share(0.8, "in an eBPF program", |sample| {
         sample.is_whole() && sample.frames.last().unwrap().name.ends_with("_late_filter")
     });
-    // Other calls than the writes reach the disk now and then.
-    samples.within("brd_submit_bio").assert_share(0.9, "in a module, under a system call", |sample| {
+    samples.within("brd_submit_bio").assert_share(1.0, "in a module, under a system call", |sample| {
         sample.passes_through(&["busybox", "vfs_write", "brd_submit_bio"])
     });
 }

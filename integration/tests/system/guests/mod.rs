@@ -19,7 +19,7 @@ const fn arm64(kernel: &'static str, cpu: &'static str) -> Machine {
 /// With pointer authentication, by an algorithm that is quick to emulate.
 const SIGNING_CPU: &str = "max,pauth-impdef=on,sve=off";
 
-/// A little of everything, in one boot.
+/// A little of everything, in one boot. It leaves out the C library's DWARF, which is slow to read there.
 fn assert_basics(machine: Machine) {
     machine.compile("recurse.c", "recurse", &["-static"]);
     machine.compile("calls.c", "calls", &[]);
