@@ -52,13 +52,13 @@ fn assert_served_whole(app: &WebApp, executable: &str, handler: &str) {
 
 #[test]
 fn a_web_application_under_gunicorn() {
-    isolated(|| assert_served_whole(&WebApp::python(), "python3", "Flask.wsgi_app"));
+    alone(|| assert_served_whole(&WebApp::python(), "python3", "Flask.wsgi_app"));
 }
 
 #[test]
 #[ignore = "make test-all"]
 fn a_web_application_under_puma() {
-    isolated(|| assert_served_whole(&WebApp::ruby(), "ruby", "YARD::Server::RackAdapter#call"));
+    alone(|| assert_served_whole(&WebApp::ruby(), "ruby", "YARD::Server::RackAdapter#call"));
 }
 
 #[test]

@@ -65,7 +65,10 @@ fn a_map_that_is_not_the_process_s_own_names_nothing() {
                 format!("{lines} >perf-1.map && {future} && chown nobody perf-1.map"),
                 "belongs to another user",
             ),
-            (format!("ln -s /proc/{}/root{} perf-1.map", std::process::id(), outside.display()), ""),
+            (
+                format!("ln -s /proc/{}/root{} perf-1.map", std::process::id(), outside.display()),
+                "symbolic links",
+            ),
             (format!("{lines} >perf-1.map && truncate -s 100G perf-1.map && {future}"), "too large"),
             ("mkfifo perf-1.map".into(), "not a regular file"),
         ] {

@@ -66,7 +66,7 @@ fn git() {
 
 #[test]
 fn redis_server() {
-    isolated(|| {
+    alone(|| {
         let script = "redis-server --bind 127.0.0.1 --save '' >/dev/null & until redis-cli ping 2>/dev/null; do sleep 0.02; done; \
                       redis-benchmark -q -n 200000 -P 8 -r 50000 -t set,get,lpush,zadd,hset,lrange_100; redis-cli shutdown save; wait";
         profile(script, &["redis"]);
