@@ -29,7 +29,7 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 # make looks up a plain command on the PATH that it started with; a shell uses the one above.
 SHELL := /usr/bin/env bash
 
-.PHONY: build quick-build run lint rust-lint other-lint test test-build test-go test-all bench soak fuzz rig tools test-tools
+.PHONY: build quick-build run lint rust-lint other-lint test test-build test-go test-all bench soak fixture fuzz rig tools test-tools
 .DELETE_ON_ERROR:
 
 build: tools
@@ -63,6 +63,7 @@ other-lint: test-tools
 # Cargo's steps wait for each other in any case. Go's come after the Collector, to find its cache.
 test-build: test-dist
 	$(CARGO_FOR_TESTS) test $(TESTS) --tests --test system --no-run
+	$(CARGO_FOR_TESTS) build $(TESTS) --examples
 	$(MAKE) --no-print-directory rust-lint
 
 test-go: $(COLLECTOR)
@@ -101,6 +102,10 @@ $(RIG)/spies/.done: | test-tools
 # make soak ARGS="--minutes 6"
 soak: override ARGS += --parts soak
 soak: bench
+
+# make fixture NAME=python-3.12
+fixture: test-tools $(patsubst %,$(RIG)/%/.done,$(filter python-% ruby-% openjdk-% nodejs-%,$(NAME:%-yjit=%)))
+	$(CARGO) run --locked --profile quick -p stacktap-replay --bin record-fixture -- $(NAME)
 
 # make fuzz FUZZ_SECONDS=600 ARGS=go_tables
 fuzz: FUZZ_SECONDS ?= 30

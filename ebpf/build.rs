@@ -1,10 +1,9 @@
 //! Compiles the kernel side, its walks for user space, and Rust types from `abi/abi.h`.
 
-mod runtime_list;
+mod compile;
 
 use std::env;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use bindgen::callbacks::{AttributeInfo, DeriveInfo, ParseCallbacks};
 
@@ -18,17 +17,19 @@ fn main() {
         _ => panic!("stacktap needs Linux on x86-64 or arm64"),
     };
 
-    let clang = env::var("CLANG").unwrap_or_else(|_| "clang".into());
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let list = runtime_list::header(Path::new("c/runtimes"));
+    let list = compile::runtime_list(Path::new("c/runtimes"));
     std::fs::write(out.join("runtime_list.h"), list).expect("OUT_DIR is writable");
     let flags = [architecture, "-Ic", &format!("-I{}", out.display())];
     for name in ["ticks", "events"] {
         let (source, object) = (format!("c/programs/{name}.bpf.c"), out.join(format!("{name}.bpf.o")));
-        compile_kernel_side(&clang, &flags, &source, &object);
+        compile::kernel_side(&flags, &source, &object);
+        if env::var("DEBUG").is_ok_and(|level| level == "false") {
+            compile::drop_line_table(&object);
+        }
     }
     cc::Build::new()
-        .compiler(&clang)
+        .compiler(compile::clang())
         .files(["c/user_space/step.c", "c/user_space/walks.c"])
         .flags(flags)
         .flag("-fno-strict-aliasing")
@@ -51,32 +52,6 @@ fn main() {
         .expect("the headers translate to Rust")
         .write_to_file(out.join("abi.rs"))
         .expect("OUT_DIR is writable");
-}
-
-fn compile_kernel_side(clang: &str, flags: &[&str], source: &str, object: &Path) {
-    let status = Command::new(clang)
-        .args(["-target", "bpfel", "-mcpu=v2", "-O2", "-g", "-Wall", "-Werror", "-fno-strict-aliasing"])
-        .args(flags)
-        .args(["-fdebug-compilation-dir=.", "-c", source, "-o"])
-        .arg(object)
-        .status()
-        .unwrap_or_else(|error| panic!("cannot run `{clang}` ({error}): install clang 14 or later"));
-    assert!(status.success(), "clang could not compile the eBPF programs");
-    if env::var("DEBUG").is_ok_and(|level| level == "false") {
-        drop_line_table(object);
-    }
-}
-
-/// aya gives each function room for the whole table, which would be the peak of the agent's memory. Only the
-/// verifier's log uses it, so a build with debug information keeps it.
-fn drop_line_table(object: &Path) {
-    // The magic number, version, flags and size of the header of `.BTF.ext`.
-    const HEADER: [u8; 8] = [0x9f, 0xeb, 1, 0, 32, 0, 0, 0];
-    const LINE_TABLE_SIZE: std::ops::Range<usize> = 20..24;
-    let mut bytes = std::fs::read(object).expect("clang has written the object");
-    let start = bytes.windows(HEADER.len()).position(|window| window == HEADER).expect("it has `.BTF.ext`");
-    bytes[start..][LINE_TABLE_SIZE].fill(0);
-    std::fs::write(object, bytes).expect("OUT_DIR is writable");
 }
 
 #[derive(Debug)]

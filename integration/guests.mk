@@ -40,9 +40,11 @@ $(ARM64_RUST)/.done: | test-tools
 	$(CONDA) $(@D) rust=1.94.0 rust-std-$(ARM64)=1.94.0
 	touch $@
 
+ARM64_CARGO := PATH=$(ARM64_RUST)/bin:$$PATH CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc $(CARGO)
+
 arm64-build: $(ARM64_RUST)/.done arm64-tools
-	PATH=$(ARM64_RUST)/bin:$$PATH CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
-		$(CARGO) rustc --profile emulated --target $(ARM64) $(STATIC_BINARY)
+	$(ARM64_CARGO) rustc --profile emulated --target $(ARM64) $(STATIC_BINARY)
+	$(ARM64_CARGO) build --locked --profile emulated --target $(ARM64) -p stacktap -p stacktap-ebpf --examples
 
 $(RIG)/gospin-arm64: $(GO_SOURCES) | arm64-tools
 	cd $(WORKLOADS)/gospin && CGO_ENABLED=1 GOARCH=arm64 CC=aarch64-linux-gnu-gcc go build -o $@ .

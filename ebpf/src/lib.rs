@@ -36,7 +36,7 @@ pub use error::Error;
 pub use event::{EventOptions, EventSource, Nearest};
 pub use key_set::KeySet;
 pub use limits::Brake;
-pub use loader::{Control, Kernel, Options, Targets, load};
+pub use loader::{Control, Kernel, Options, Targets, load, load_object};
 pub use losses::{Losses, Lost};
 pub use perf::CpuClocks;
 pub use records::{RawSample, Record, RecordParser, SampleRing};
@@ -45,3 +45,6 @@ pub use stack_copy::{StackCopy, frame_address};
 pub use store::TableStore;
 pub use user_probes::{Handler, Probe, ProcessWatch, UserProbes};
 pub use walks::{ScriptFrames, ScriptWalk, StoppedThread, Tick};
+
+#[cfg(test)]
+mod depth_tests;

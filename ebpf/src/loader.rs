@@ -36,8 +36,8 @@ const MAX_BLOCK_UNIT_NANOS: u64 = SECOND / 100;
 /// A timer is hardly ever this late, so at a longer period it skips no ticks.
 const MAX_OVERRUN_PERIOD_NANOS: u64 = SECOND / 200;
 
-static FOR_TICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ticks.bpf.o"));
-static FOR_EVENTS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/events.bpf.o"));
+pub(crate) static FOR_TICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ticks.bpf.o"));
+pub(crate) static FOR_EVENTS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/events.bpf.o"));
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -180,6 +180,13 @@ impl Control {
 }
 
 pub fn load(options: &Options) -> Result<Kernel, Error> {
+    let has_only_ticks =
+        !options.needs_early_notice() && options.events.iter().all(|event| event.every.is_none());
+    load_object(options, if has_only_ticks { FOR_TICKS } else { FOR_EVENTS })
+}
+
+/// `object` must have been compiled from `c/programs`.
+pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
     host::check_capabilities()?;
     host::check_kernel(options.allow_unsafe_kernel || !options.user_stacks)?;
     host::check_btf()?;
@@ -216,8 +223,6 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         has_task_pt_regs: has_task_pt_regs.unwrap_or(false).into(),
         script_stacks: options.script_stacks.into(),
     };
-    let has_only_ticks =
-        !options.needs_early_notice() && options.events.iter().all(|event| event.every.is_none());
     let mut ebpf = EbpfLoader::new()
         .override_global("settings", settings.as_bytes(), true)
         .map_max_entries("ring", ring_bytes)
@@ -230,7 +235,7 @@ pub fn load(options: &Options) -> Result<Kernel, Error> {
         )
         .map_max_entries("probed_processes", if options.has_user_probes() { abi::MAX_USER_PROBES } else { 1 })
         .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
-        .load(if has_only_ticks { FOR_TICKS } else { FOR_EVENTS })
+        .load(object)
         .map_err(Error::aya("create the eBPF maps"))?;
 
     let (_maps, brake) = (CountedMaps::new(&ebpf, ring_bytes), Brake::new(array(&ebpf, "slowdowns"))?);

@@ -87,7 +87,7 @@ pub fn deliver(backend: Backend, batches: &[&Profile]) -> Delivery {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };
-    let waited = runtime.block_on(tokio::time::timeout(crate::process::PATIENCE, settled));
+    let waited = runtime.block_on(tokio::time::timeout(crate::process::TIMEOUT, settled));
     assert!(waited.is_ok(), "samples are still queued: {}", exporter.delivery());
     exporter.delivery()
 }

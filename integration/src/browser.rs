@@ -13,7 +13,7 @@ use crate::process::{command, run, wait_until};
 
 const SHIFT: u32 = 8;
 /// Only a failure waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Any error on the page, or breach of its content policy, fails the test.
 pub struct Browser {
@@ -90,7 +90,7 @@ impl Browser {
         }
         self.process.stdin.as_ref().unwrap().write_all(format!("{request}\0").as_bytes()).unwrap();
         loop {
-            let message = self.messages.recv_timeout(PATIENCE).unwrap_or_else(|error| {
+            let message = self.messages.recv_timeout(TIMEOUT).unwrap_or_else(|error| {
                 panic!("{method}: {error}\n{}", std::fs::read_to_string("chromium.log").unwrap_or_default())
             });
             let (details, entry) = (&message["params"], &message["params"]["entry"]);

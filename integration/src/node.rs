@@ -8,7 +8,7 @@ use crate::process::{Running, shell};
 use crate::{Docker, Guest, Kubernetes, Machine, built, workloads};
 
 /// Only a failure waits this long. Under emulation a pod can take minutes to start.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 const PAUSE_IMAGE: &str = "example.invalid/pause:1";
 
 pub struct Node {
@@ -58,7 +58,7 @@ impl Node {
     /// On a failure it shows the cluster's events and the node's logs.
     #[track_caller]
     pub fn wait_until(&mut self, what: &str, mut condition: impl FnMut(&mut Self) -> bool) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !condition(self) {
             self.guest.assert_running();
             assert!(

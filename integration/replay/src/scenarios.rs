@@ -47,7 +47,9 @@ fn settle(world: &mut World, pid: u32, has_two_runtimes: bool) -> Outcome {
     ensure(misses == 0, || format!("the kernel side goes on missing in\n\n{}", text_of(&later)))?;
     if has_two_runtimes {
         // Only one runtime of a process is attached to before a sample has hit it.
-        let differing = Vec::from_iter(first.iter().filter(|stack| later.iter().all(|other| other.frames != stack.frames)));
+        let differing = Vec::from_iter(
+            first.iter().filter(|stack| later.iter().all(|other| other.frames != stack.frames)),
+        );
         let is_marked = |stack: &&Stack| stack.frames[0].kind == FrameKind::Truncated;
         ensure(!differing.is_empty() && differing.iter().all(is_marked), || {
             format!("the first samples are\n\n{}", text_of(&first))

@@ -21,7 +21,7 @@ fn probes_and_metrics_answer_on_loopback_while_the_backend_is_down() {
         assert_eq!(["/healthz", "/readyz", "/other"].map(|path| get(path).0), [200, 200, 404]);
         assert_eq!(shell("ss -Hltn | awk '{ print $4 }'"), "127.0.0.1:13190\n");
 
-        wait_until("a stack is cut", || {
+        wait_until("a stack is truncated", || {
             Metrics::scrape().0.contains(r#"cut_total{runtime="python",reason="too_deep"}"#)
         });
         wait_until("a table is used again", || Metrics::scrape().sum("cache_hits_total", "symbols") > 0.0);

@@ -20,7 +20,7 @@ fn assert_reaches_first_function(samples: &Samples, what: &str) {
     samples.assert_share(0.99, what, reaches);
 }
 
-/// Under `run`, which polls less often than `record` and so leans harder on the miss path.
+/// Under `run`, which polls less often than `record` and so unwinds more in user space.
 fn profile(script: &str, executables: &[&str]) {
     let samples = Agent::profile("frequency: 997", || drop(shell(script))).samples;
     let own = samples.filter(|sample| {

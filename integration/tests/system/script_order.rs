@@ -158,15 +158,16 @@ mod a_subinterpreter_is_marked {
 }
 
 #[test]
-fn the_frames_that_a_second_runtime_lacks_are_marked() {
+fn two_runtimes_in_one_process_both_have_their_frames() {
     alone(|| {
         let library = shell("ldd /usr/bin/ruby | grep -o '/[^ ]*libruby[^ ]*'");
         let samples = record_closely(&["python3", &script("python/with_ruby.py"), library.trim()]).samples;
         samples.within("spin").assert_share(0.99, "whole", Sample::is_whole);
-        let in_ruby =
-            samples.filter(|sample| sample.frames.iter().any(|frame| frame.mapping.starts_with("libruby")));
-        in_ruby.assert_share(1.0, "marked", |sample| {
-            sample.frames[0].name == "[truncated: ruby beside another runtime]" && sample.has_scripts()
+        during(&samples, "Object#count").assert_share(0.99, "whole, with both languages", |sample| {
+            sample.is_whole() && script_names(sample).starts_with(&["<module>", "<main>", "Object#count"])
+        });
+        samples.within("rb_vm_exec").assert_share(1.0, "marked if it lacks Ruby's frames", |sample| {
+            !sample.is_whole() || sample.frames.iter().any(|frame| frame.kind() == "ruby")
         });
     });
 }
@@ -178,7 +179,7 @@ fn a_virtual_thread_has_its_outer_frames_or_a_mark() {
         let sources = ["Oracle", "Yielding"].map(|name| script(&format!("java/{name}.java")));
         run(command(&[&tool("javac"), "-J-XX:-UsePerfData", "-d", "."]).args(sources));
         let samples = record(&[&tool("java"), "-XX:-UsePerfData", "Yielding"]).samples.within("Oracle.spin");
-        samples.assert_share(0.5, "cut", |sample| sample.frames[0].name == "[truncated: stack switch]");
+        samples.assert_share(0.5, "truncated", |sample| sample.frames[0].name == "[truncated: stack switch]");
         samples.assert_share(1.0, "marked if it lacks any", |sample| {
             !sample.is_whole() || sample.frame("Yielding.outermost").is_some()
         });

@@ -54,7 +54,7 @@ fn debug_frame_or_frame_pointers_are_enough() {
 fn with_neither_the_stack_is_marked_as_cut() {
     isolated(|| {
         let samples = spin(&NO_TABLES).samples.within("c");
-        samples.assert_share(1.0, "cut", |sample| {
+        samples.assert_share(1.0, "truncated", |sample| {
             // A walk gets out of a leaf, and so one frame further when `c` is that.
             [";b;c;", ";c;clock_gettime"].iter().any(|frames| {
                 sample.path().starts_with(&format!(";[truncated: no unwind information]{frames}"))

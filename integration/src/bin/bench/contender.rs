@@ -52,7 +52,7 @@ impl Contender {
             Self::Stacktap => run(&built("release/stacktap")),
             Self::Baseline(path) => run(path.to_str().unwrap()),
             Self::Reference(path) => {
-                // Error frames make it mark the stacks that it cut, as stacktap does.
+                // Error frames make it mark the stacks that it truncated, as stacktap does.
                 let config = format!(
                     "receivers: {{ profiling: {{ samples_per_second: {rate}, reporter_interval: {interval}, \
                      pid_namespace_translation: true, send_error_frames: true }} }}\n\

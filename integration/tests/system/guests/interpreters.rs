@@ -31,17 +31,6 @@ fn record_held(guest: &mut Guest, flags: &str, line: &str) -> Recording {
     Recording { samples, log: log + &guest.shell("cat /printed") }
 }
 
-/// On arm64 the native walk does not know where a fiber of Ruby 3.3 begins: see docs/kernels.md.
-fn without_marks_on_fibers(mut recording: Recording) -> Recording {
-    for sample in &mut recording.samples.0 {
-        let is_fiber = sample.has_scripts() && sample.frame("<main>").is_none();
-        if is_fiber && sample.frames[0].name == "[truncated: unreadable stack]" {
-            sample.frames = sample.frames[1..].into();
-        }
-    }
-    recording
-}
-
 /// Every way to run code, against the interpreters' own backtraces.
 pub fn assert_all(machine: Machine) {
     let guest = &mut machine.boot_exact();
@@ -59,8 +48,6 @@ pub fn assert_all(machine: Machine) {
         // Each scene calls for 30 ticks, of which the agent may take some: it shares the CPU.
         let recording =
             record_held(guest, "-F 99", &format!("PROBE_MILLISECONDS=300 {ruby} -E UTF-8 ruby/scenes.rb"));
-        let recording =
-            if ruby.starts_with("ruby3.3") { without_marks_on_fibers(recording) } else { recording };
         assert_agrees_with_oracle(&recording, false);
         let samples = recording.samples;
         for name in ["Shop::Cart#total", "Array#each", "Zlib.deflate", "(garbage collection)"] {

@@ -4,6 +4,7 @@ mod events;
 mod hosts;
 mod interpreters;
 mod native;
+mod room;
 mod traces;
 
 use stacktap_integration::*;
@@ -82,4 +83,15 @@ guests! {
     // This kernel has pages of 16 KiB.
     #[ignore = "make test-all"]
     arm64_6_12: arm64("linux-6.12-arm64", SIGNING_CPU),
+}
+
+#[test]
+fn linux_5_10_has_room_for_ten_more_runtimes() {
+    isolated(|| room::assert_ten_more_runtimes_load(x86_64("linux-5.10")));
+}
+
+#[test]
+#[ignore = "make test-all"]
+fn arm64_5_10_has_room_for_ten_more_runtimes() {
+    isolated(|| room::assert_ten_more_runtimes_load(arm64("linux-5.10-arm64", "cortex-a72")));
 }

@@ -3,11 +3,16 @@
 use stacktap_model::{FrameKind, Function};
 
 /// The names of kinds, with patterns for their source files. A frame that matches none is native.
-const SOURCE_FILES: [(&str, &[&str]); 6] = [
+const SOURCE_FILES: [(&str, &[&str]); 11] = [
     ("cpython", &["*.py", "<frozen *"]),
     ("ruby", &["*.rb", "*.ru", "*.erb"]),
     ("jvm", &["*.java", "*.kt", "*.scala"]),
     ("v8js", &["*.js", "*.mjs", "*.cjs", "*.ts"]),
+    ("php", &["*.php"]),
+    ("dotnet", &["*.cs", "*.fs", "*.vb"]),
+    ("perl", &["*.pl", "*.pm"]),
+    ("beam", &["*.erl", "*.ex", "*.exs"]),
+    ("luajit", &["*.lua"]),
     ("go", &["*.go"]),
     ("rust", &["*.rs"]),
 ];

@@ -40,7 +40,7 @@ pub struct Merger {
 }
 
 /// What the kernel side, and user space after it, have found of one runtime.
-struct Walked<'a> {
+struct RuntimeFrames<'a> {
     result: ScriptResult,
     frames: Cow<'a, [ScriptFrame]>,
 }
@@ -112,7 +112,7 @@ impl Merger {
             }
             let (language, instance) = (known.language, Arc::clone(&known.instance));
             let walked = self.walked(index, runtimes, sample, &stack.resumed);
-            let script = walked.as_ref().map(|Walked { result, frames }| ScriptStack {
+            let script = walked.as_ref().map(|RuntimeFrames { result, frames }| ScriptStack {
                 frames,
                 outcome: result.outcome.into(),
                 flags: result.flags.into(),
@@ -168,14 +168,14 @@ impl Merger {
         runtimes: &Runtimes,
         sample: &RawSample<'a>,
         resumed: &'a ScriptWalk,
-    ) -> Option<Walked<'a>> {
+    ) -> Option<RuntimeFrames<'a>> {
         let find = |results: &[ScriptResult], frames: &'a [Vec<ScriptFrame>]| {
             let is_own = |result: &ScriptResult| {
                 u32::from(result.outcome) >= SCRIPT_WHOLE
                     && runtimes.walked_for(result, self.probed) == Some(index)
             };
             let position = results.iter().position(is_own)?;
-            Some(Walked { result: results[position], frames: Cow::Borrowed(&frames[position][..]) })
+            Some(RuntimeFrames { result: results[position], frames: Cow::Borrowed(&frames[position][..]) })
         };
         match (find(&sample.header.scripts, sample.script_frames), find(&resumed.results, &resumed.frames)) {
             (Some(mut first), Some(later)) => {
