@@ -94,7 +94,10 @@ fn samples_on_either_side_of_an_exec_have_their_own_programs() {
 fn an_exec_into_another_runtime_starts_afresh() {
     let mut world = settled("python-3.14");
     world.tick(PID);
-    world.exec(PID, &Fixture::load("ruby-3.4"));
+    // A fixture has only its own parts of the C library, so the two cannot share that file.
+    let mut ruby = Fixture::clone(&Fixture::load("ruby-3.4"));
+    ruby.manifest.files.iter_mut().for_each(|file| file.path = file.path.replace("/usr/lib/", "/lib/"));
+    world.exec(PID, &ruby.into());
     assert_eq!(scenarios::text_of(&world.export()), Fixture::expected_stacks("python-3.14"));
     world.tick(PID);
     assert_eq!(scenarios::text_of(&world.export()), Fixture::expected_stacks("ruby-3.4"));

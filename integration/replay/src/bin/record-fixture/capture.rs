@@ -44,7 +44,8 @@ fn signal(pid: u32, signal: Signal) {
 }
 
 fn stat_field(task: &str, number: usize) -> String {
-    let stat = fs::read_to_string(format!("/proc/{task}/stat")).unwrap();
+    let stat = fs::read(format!("/proc/{task}/stat")).unwrap();
+    let stat = String::from_utf8_lossy(&stat);
     stat.rsplit(')').next().unwrap().split_whitespace().nth(number - 3).unwrap().into()
 }
 
