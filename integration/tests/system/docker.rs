@@ -197,7 +197,7 @@ fn an_absent_then_hanging_then_restarted_daemon_only_delays_samples() {
 
 #[test]
 fn what_a_rule_cannot_decide_is_held_and_then_dropped() {
-    isolated(|| {
+    alone(|| {
         let docker = Docker::start();
         docker.run("-d --name=open", FOR_EVER);
         docker.run("-d --name=secret", FOR_EVER);
