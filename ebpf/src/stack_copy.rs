@@ -122,6 +122,33 @@ mod tests {
     }
 
     #[test]
+    fn a_cfa_may_be_loaded_twice_or_by_an_index() {
+        let copy = stack(0, &[STACK + 8, STACK + 24, STACK + 32, 0x6001, 0x7001]);
+        let mut regs = registers(STACK, 0x5000);
+        regs.value[9] = 1;
+        for (rule, caller) in [
+            (rule(RULE_DEREF_TWICE, 0, 8), 0x6000),
+            (Rule { base: 9, ..rule(RULE_DEREF_INDEXED, 8, 8) }, 0x7000),
+        ] {
+            let mut regs = regs;
+            assert_eq!((copy.step(&mut regs, &rule), regs.pc), (OUTCOME_CONTINUE, caller));
+        }
+    }
+
+    #[test]
+    fn a_caller_may_rely_only_on_a_register_that_no_callee_would_have_saved() {
+        let (rax, r12) = (0, 12);
+        for (base, outcome) in [(rax, OUTCOME_CONTINUE), (r12, OUTCOME_UNSUPPORTED_RULE)] {
+            let mut regs = Registers { known: 1 << RSP, ..registers(STACK, 0x5000) };
+            regs.value[usize::from(base)] = STACK + 8;
+            assert_eq!(
+                stack(0, &[0, 0x6001]).step(&mut regs, &Rule { base, ..rule(RULE_OFFSET, 8, 0) }),
+                outcome
+            );
+        }
+    }
+
+    #[test]
     fn a_signal_frame_may_straddle_pieces() {
         let mut saved = [0; 22];
         (saved[20], saved[21]) = (0x9000, 0x4444);

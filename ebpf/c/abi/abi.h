@@ -65,6 +65,8 @@ enum rule_kind {
 	RULE_SIGNAL,        // every register is in the kernel's signal frame
 	RULE_FRAME_POINTER, // the frame pointer, if it looks like one
 	RULE_GO_CALL,       // the stack pointer that Go left behind to call C on arm64, + cfa_offset
+	RULE_DEREF_TWICE,   // **(base + cfa_offset) + operand
+	RULE_DEREF_INDEXED, // *(stack pointer + 8 * base + cfa_offset) + operand
 };
 
 // Where a register of the caller is.

@@ -75,14 +75,17 @@ STEP_INLINE int step(const struct memory *memory, struct registers *regs, const 
 	if (rule->kind == RULE_GO_CALL && !find_go_stack(memory, regs, &cfa))
 		return OUTCOME_STACK_SWITCH;
 #else
-	if (!read_register(regs, rule->base, &cfa))
+	if (!read_register(regs, rule->base, &cfa) && !is_kept_by_callees(regs, rule, cfa))
 		return OUTCOME_UNSUPPORTED_RULE;
 #endif
+	if (rule->kind == RULE_DEREF_INDEXED)
+		cfa = regs->value[REG_STACK] + cfa * sizeof cfa;
 	cfa += rule->cfa_offset;
-	if (rule->kind == RULE_DEREF) {
+	if (rule->kind == RULE_DEREF || rule->kind >= RULE_DEREF_TWICE) {
 		u64 stored;
 
-		if (read_memory(memory, &stored, sizeof stored, cfa))
+		if (read_memory(memory, &stored, sizeof stored, cfa) ||
+		    (rule->kind == RULE_DEREF_TWICE && read_memory(memory, &stored, sizeof stored, stored)))
 			return OUTCOME_UNREADABLE_STACK;
 		cfa = stored + rule->operand;
 	} else if (rule->kind == RULE_PLT && (s8)(regs->pc & 15) >= rule->operand) {

@@ -264,6 +264,26 @@ impl Elf {
     }
 }
 
+/// The offset in a file of the code that is loaded at these distances from the file's first byte. `headers` is
+/// the start of the file. `None` unless it is all code.
+pub fn code_offset(headers: Vec<u8>, distances: Range<u64>) -> Option<u64> {
+    const LARGEST_PAGE_BYTES: u64 = 64 << 10;
+    let elf = Elf::parse(headers.into()).ok()?;
+    let base = elf
+        .segments
+        .iter()
+        .find(|segment| segment.kind == elf::PT_LOAD && segment.offset == 0)?
+        .addresses
+        .start;
+    let (start, end) = (base.checked_add(distances.start)?, base.checked_add(distances.end)?);
+    let segment = elf.code_segments().find(|Segment { addresses, .. }| {
+        start < addresses.end
+            && addresses.start / LARGEST_PAGE_BYTES <= start / LARGEST_PAGE_BYTES
+            && end <= addresses.end.next_multiple_of(LARGEST_PAGE_BYTES)
+    })?;
+    (segment.offset + start).checked_sub(segment.addresses.start)
+}
+
 /// The bytes of a section as the file stores them.
 #[derive(Default, Hash)]
 pub(crate) struct StoredSection {

@@ -22,6 +22,7 @@ mod thread_local;
 pub mod unwind;
 mod x86;
 
+pub use elf::code_offset;
 pub use error::{Error, Faults};
 pub use executable::{Executable, FileId, Hold};
 pub use lookup::Symbol;

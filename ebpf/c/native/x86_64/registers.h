@@ -8,6 +8,7 @@ enum { RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, 
 #define REG_FRAME RBP
 // The dynamic linker's lazy-binding trampoline keeps its CFA here across a call.
 #define REG_BASE RBX
+#define CALLER_SAVED_REGISTERS (1 << RAX | 1 << RDX | 1 << RCX | 1 << RSI | 1 << RDI | 0xf << R8)
 
 // Code may keep data this far below the stack pointer.
 #define RED_ZONE_BYTES 128

@@ -11,6 +11,16 @@ STEP_INLINE int step_over_signal(const struct memory *memory, struct registers *
 	return OUTCOME_CONTINUE;
 }
 
+#define MAX_KEPT_FRAME_BYTES (64 << 10)
+
+// Assembly such as OpenSSL's keeps its CFA across a call in a register that any callee may change, since it knows
+// that its own do not. So the value from the leaf still holds, if it points into a frame just above.
+STEP_INLINE int is_kept_by_callees(const struct registers *regs, const struct rule *rule, u64 value)
+{
+	return CALLER_SAVED_REGISTERS >> (rule->base % REGISTER_COUNT) & 1 && rule->kind == RULE_OFFSET &&
+	       value - regs->value[REG_STACK] < MAX_KEPT_FRAME_BYTES;
+}
+
 STEP_INLINE int step_by_frame_pointer(const struct memory *memory, struct registers *regs)
 {
 	u64 frame, link[2];

@@ -1,12 +1,13 @@
 //! Finds the entries (FDEs) of `.eh_frame` and `.debug_frame` without loading either section.
 
+use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use gimli::{BaseAddresses, DebugFrame, EhFrame, LittleEndian, UnwindSection, Vendor};
 use object::elf::PT_GNU_EH_FRAME;
 
-use super::Spans;
 use super::dwarf_rules::{Context, Slice, describe_entry};
+use super::{Spans, omissions};
 use crate::elf::Elf;
 use crate::error::{Error, Result};
 use crate::io::{Allowance, Reader, Region, SortedTable};
@@ -15,6 +16,8 @@ use crate::machine::IS_ARM64;
 /// Version 1; a pc-relative pointer, a count and a table of 32-bit offsets. Every linker writes this.
 const USUAL_HEADER: u32 = u32::from_le_bytes([1, 0x1b, 0x03, 0x3b]);
 const MAX_SCANNED_BYTES: u64 = 64 << 20;
+/// Enough to find a gap that is a thousandth of the code.
+const MAX_HALVINGS: usize = 4096;
 /// Bounds the work that one range of code can cause.
 const MAX_BYTES_PER_RANGE: usize = 4 << 20;
 /// arm64 has an instruction of its own, for return addresses that are signed.
@@ -114,7 +117,7 @@ impl CallFrames {
     }
 
     /// Adds the rules of every entry that touches `range`. One bad entry does not hide the rest.
-    pub fn describe(&self, range: Range<u64>, spans: &mut Spans) -> Result<()> {
+    pub fn describe(&self, elf: &Elf, range: Range<u64>, spans: &mut Spans) -> Result<()> {
         let mut functions = self.functions();
         let mut context = Context::new_in();
         let mut outcome = Ok(());
@@ -124,9 +127,14 @@ impl CallFrames {
             if start > range.end {
                 break;
             }
-            match functions.entries.read(offset, Some((&mut context, &range, spans))) {
+            let first = spans.len();
+            let code = functions.entries.read(offset, Some((&mut context, &range, spans)));
+            let is_inside = |code: &Range<u64>| range.start <= code.start && code.end <= range.end;
+            match code
+                .and_then(|code| if is_inside(&code) { omissions::mend(elf, spans, first) } else { Ok(()) })
+            {
                 Err(Error::Stalled) => return Err(Error::Stalled),
-                result => outcome = outcome.and(result.map(drop)),
+                result => outcome = outcome.and(result),
             }
             work += functions.entries.pair.len().max(64);
             if work > MAX_BYTES_PER_RANGE {
@@ -164,16 +172,22 @@ impl Functions<'_> {
         Some(self.entry(position).ok()?.0).filter(|&start| start <= address)
     }
 
+    /// Halves the run of entries that spans the most code, until that is one entry.
     pub fn widest_gap(&mut self) -> Option<Range<u64>> {
-        let (mut last, mut widest) = (self.entry(0).ok()?.0, 0..0);
-        for position in 1..self.frames.index.len().min(MAX_SCANNED_BYTES / 8) {
-            let (start, _) = self.entry(position).ok()?;
-            if start.saturating_sub(last) > widest.end - widest.start {
-                widest = last..start;
+        let run = |this: &mut Self, first, last| {
+            Some((this.entry(last).ok()?.0.saturating_sub(this.entry(first).ok()?.0), first, last))
+        };
+        let mut runs = BinaryHeap::from([run(self, 0, self.frames.index.len().checked_sub(1)?)?]);
+        for _ in 0..MAX_HALVINGS {
+            let (_, first, last) = runs.pop()?;
+            if last - first <= 1 {
+                let (before, after) = (self.entry(first).ok()?.0, self.entry(last).ok()?.0);
+                return Some(self.containing(before)?.end..after).filter(|gap| !gap.is_empty());
             }
-            last = start;
+            let middle = first.midpoint(last);
+            runs.extend([run(self, first, middle)?, run(self, middle, last)?]);
         }
-        Some(self.containing(widest.start)?.end..widest.end).filter(|gap| !gap.is_empty())
+        None
     }
 
     pub fn containing(&mut self, address: u64) -> Option<Range<u64>> {

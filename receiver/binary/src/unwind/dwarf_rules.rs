@@ -13,6 +13,10 @@ use super::rule::{BASE, Cfa, FRAME_POINTER, FrameRule, GENERAL_REGISTERS, Rule, 
 use crate::error::Result;
 use crate::machine::IS_ARM64;
 
+/// A real one only makes a system call. OCaml gives the same flag to its functions that switch stacks, so that
+/// debuggers allow the jump.
+const MAX_SIGNAL_TRAMPOLINE_BYTES: u64 = 32;
+
 pub(super) type Slice<'a> = EndianSlice<'a, LittleEndian>;
 type Operations<'a> = SmallVec<[Operation<Slice<'a>>; 10]>;
 pub(super) type Context = UnwindContext<usize, Storage>;
@@ -35,7 +39,7 @@ pub(super) fn describe_entry<'a, S: UnwindSection<Slice<'a>>>(
     range: &Range<u64>,
     spans: &mut Spans,
 ) -> Result<()> {
-    if entry.is_signal_trampoline() {
+    if entry.is_signal_trampoline() && entry.len() <= MAX_SIGNAL_TRAMPOLINE_BYTES {
         spans.push((entry.initial_address()..entry.end_address(), Rule::Signal));
         return Ok(());
     }
@@ -143,7 +147,7 @@ fn saved<'a>(
 }
 
 fn computed_cfa(operations: &[Operation<Slice<'_>>]) -> Option<Cfa> {
-    use Operation::{And, Deref, Ge, Plus, PlusConstant, RegisterOffset, Shl, UnsignedConstant};
+    use Operation::{And, Deref, Ge, Mul, Plus, PlusConstant, RegisterOffset, Shl, UnsignedConstant};
 
     let (RegisterOffset { register, offset, .. }, rest) = operations.split_first()? else { return None };
     let (register, offset) = (general(*register)?, (*offset).try_into().ok()?);
@@ -152,6 +156,19 @@ fn computed_cfa(operations: &[Operation<Slice<'_>>]) -> Option<Cfa> {
         [Deref { size: 8, .. }] => Some(Cfa::Deref { register, offset, addend: 0 }),
         [Deref { size: 8, .. }, PlusConstant { value }] => {
             Some(Cfa::Deref { register, offset, addend: value.try_into().ok()? })
+        }
+        [Deref { size: 8, .. }, PlusConstant { value: 0 }, Deref { size: 8, .. }, PlusConstant { value }] => {
+            Some(Cfa::DerefTwice { register, offset, addend: value.try_into().ok()? })
+        }
+        [
+            RegisterOffset { register: index, offset: 0, .. },
+            UnsignedConstant { value: 8 },
+            Mul,
+            Plus,
+            Deref { size: 8, .. },
+            PlusConstant { value },
+        ] if register == STACK_POINTER => {
+            Some(Cfa::DerefIndexed { index: general(index)?, offset, addend: value.try_into().ok()? })
         }
         [
             RegisterOffset { register: gimli::X86_64::RA, offset: 0, .. },

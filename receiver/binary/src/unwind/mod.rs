@@ -3,7 +3,7 @@
 mod call_frames;
 mod dwarf_rules;
 mod inferred;
-mod inferred_arm64;
+mod omissions;
 mod rule;
 
 use std::ops::Range;
@@ -14,8 +14,10 @@ pub use rule::{Cfa, FrameRule, Rule, Saved};
 use crate::error::Result;
 use crate::executable::Executable;
 
-/// Code without unwind information is read with this much context on each side.
-const CONTEXT_BYTES: u64 = 8 << 10;
+/// Code without unwind information is read with this much context on each side: the next amount, for as long
+/// as too much of it stays unknown. Some of OpenBLAS's functions are 100 KiB long.
+const CONTEXT_BYTES: [u64; 3] = [8 << 10, 40 << 10, 200 << 10];
+const TOLERATED_UNKNOWN_BYTES: u64 = 1 << 10;
 /// The typical number of spans in a chunk of optimised code.
 const USUAL_SPANS: usize = 1024;
 
@@ -36,30 +38,68 @@ fn sort(spans: &mut Spans) {
     }
 }
 
+fn overlap(one: &Range<u64>, other: &Range<u64>) -> u64 {
+    one.end.min(other.end).saturating_sub(one.start.max(other.start))
+}
+
+fn rows_of(mut spans: Spans, range: Range<u64>) -> Vec<Row> {
+    sort(&mut spans);
+
+    let mut rows = Vec::with_capacity(spans.len() + 1);
+    rows.push(Row { address: range.start, rule: Rule::Unknown });
+    for (span, rule) in spans.into_iter().take_while(|(span, _)| span.start < range.end) {
+        let address = span.start.max(range.start);
+        rows.pop_if(|last| last.address == address);
+        if rows.last().is_none_or(|last| last.rule != rule) {
+            rows.push(Row { address, rule });
+        }
+    }
+    rows
+}
+
+/// Rows for `range`, from the instructions in `code`, which lies around it from `address` on and has no file.
+pub fn infer_rows(code: &[u8], address: u64, range: Range<u64>) -> Vec<Row> {
+    let mut spans = Spans::new();
+    inferred::describe_code(code, address, 0, None, &mut spans);
+    rows_of(spans, range)
+}
+
 impl Executable {
     /// Rows for `range`: the first is at its start, and no two neighbours are equal. Damage to
     /// the file is counted and worked around; the only error is a file system that has stalled.
     pub fn rows(&self, range: Range<u64>) -> Result<Vec<Row>> {
-        let (mut spans, mut gaps) = self.described(range.clone())?;
-        if gaps.iter().any(|gap| gap.start == range.start || gap.end == range.end) {
-            (spans, gaps) =
-                self.described(range.start.saturating_sub(CONTEXT_BYTES)..range.end + CONTEXT_BYTES)?;
-        }
-        if self.tolerate(inferred::describe(&self.elf, &gaps, &mut spans))?.is_none() {
-            spans.extend(gaps.into_iter().map(|gap| (gap, Rule::Unknown)));
-        }
-        sort(&mut spans);
+        Ok(rows_of(self.spans(&range)?, range))
+    }
 
-        let mut rows = Vec::with_capacity(spans.len() + 1);
-        rows.push(Row { address: range.start, rule: Rule::Unknown });
-        for (span, rule) in spans.into_iter().take_while(|(span, _)| span.start < range.end) {
-            let address = span.start.max(range.start);
-            rows.pop_if(|last| last.address == address);
-            if rows.last().is_none_or(|last| last.rule != rule) {
-                rows.push(Row { address, rule });
+    fn spans(&self, range: &Range<u64>) -> Result<Spans> {
+        let is_cut = |gaps: &[Range<u64>], window: &Range<u64>| {
+            gaps.iter().any(|gap| gap.start == window.start || gap.end == window.end)
+        };
+        let (mut spans, mut gaps) = self.described(range.clone())?;
+        if !is_cut(&gaps, range) {
+            self.infer(&gaps, &mut spans)?;
+            return Ok(spans);
+        }
+        for context in CONTEXT_BYTES {
+            let window = range.start.saturating_sub(context)..range.end + context;
+            (spans, gaps) = self.described(window.clone())?;
+            gaps.retain(|gap| overlap(gap, range) > 0);
+            self.infer(&gaps, &mut spans)?;
+            let unknown = spans.iter().filter(|(_, rule)| *rule == Rule::Unknown);
+            if !is_cut(&gaps, &window)
+                || unknown.map(|(span, _)| overlap(span, range)).sum::<u64>() <= TOLERATED_UNKNOWN_BYTES
+            {
+                break;
             }
         }
-        Ok(rows)
+        Ok(spans)
+    }
+
+    fn infer(&self, gaps: &[Range<u64>], spans: &mut Spans) -> Result<()> {
+        if self.tolerate(inferred::describe(&self.elf, gaps, spans))?.is_none() {
+            spans.extend(gaps.iter().map(|gap| (gap.clone(), Rule::Unknown)));
+        }
+        Ok(())
     }
 
     /// Returns the rules that the file's tables give for `range`, and the parts of it that they do not
@@ -77,7 +117,7 @@ impl Executable {
                 && let Some(frames) = source(self)?
             {
                 let mut found = Spans::with_capacity(USUAL_SPANS);
-                self.tolerate(frames.describe(first.start..last.end, &mut found))?;
+                self.tolerate(frames.describe(&self.elf, first.start..last.end, &mut found))?;
                 let fills_gap = |span: &Range<u64>| {
                     gaps.get(gaps.partition_point(|gap| gap.end <= span.start))
                         .is_some_and(|gap| gap.start < span.end)

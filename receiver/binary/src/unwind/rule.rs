@@ -47,6 +47,18 @@ pub enum Cfa {
         offset: i32,
         addend: i8,
     },
+    /// The word that the word at `register + offset` points to, plus `addend`.
+    DerefTwice {
+        register: u8,
+        offset: i32,
+        addend: i8,
+    },
+    /// The word at `offset` from the stack pointer and as many words on as `index` holds, plus `addend`.
+    DerefIndexed {
+        index: u8,
+        offset: i32,
+        addend: i8,
+    },
     /// `register + offset`, and a word more from byte `pushed_at` of each 16-byte PLT entry.
     Plt {
         register: u8,
@@ -69,6 +81,14 @@ pub enum Saved {
     AtCfaBase(i16),
     AtFramePointer(i16),
     InRegister(u8),
+}
+
+impl FrameRule {
+    /// Whether a step by the frame pointer gives the same caller, on x86-64.
+    pub fn keeps_frame_pointer(&self) -> bool {
+        (self.cfa, self.frame_pointer)
+            == (Cfa::Offset { register: FRAME_POINTER, offset: 16 }, Saved::AtCfa(-16))
+    }
 }
 
 impl Saved {

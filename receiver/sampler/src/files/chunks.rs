@@ -113,6 +113,8 @@ fn pack_frame(FrameRule { cfa, return_address, frame_pointer, base }: FrameRule)
     let (kind, register, cfa_offset, operand) = match cfa {
         Cfa::Offset { register, offset } => (abi::RULE_OFFSET, register, offset, 0),
         Cfa::Deref { register, offset, addend } => (abi::RULE_DEREF, register, offset, addend),
+        Cfa::DerefTwice { register, offset, addend } => (abi::RULE_DEREF_TWICE, register, offset, addend),
+        Cfa::DerefIndexed { index, offset, addend } => (abi::RULE_DEREF_INDEXED, index, offset, addend),
         Cfa::Plt { register, offset, pushed_at } => (abi::RULE_PLT, register, offset, pushed_at),
         Cfa::GoCall { offset } => (abi::RULE_GO_CALL, abi::REG_STACK as u8, offset, 0),
     };

@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use super::Spans;
-use super::rule::{Cfa, FrameRule, Rule, Saved};
 use crate::arm64::{self, FRAME_POINTER, Instruction, LINK, STACK_POINTER, Transfer};
+use crate::unwind::Spans;
+use crate::unwind::rule::{Cfa, FrameRule, Rule, Saved};
 
 /// `mov x8, #139; svc #0`, that is `rt_sigreturn`.
 const SIGNAL_RETURN: [u32; 2] = [0xd280_1168, 0xd400_0001];

@@ -1,0 +1,100 @@
+//! Code that is recognised by its shape, and needs no paths followed. Each function adds its rules and returns
+//! the offset after it.
+
+use std::ops::Range;
+
+use super::decode::{Effect, Flow, Instruction, RSP};
+use super::{FUNCTION_ALIGNMENT, Gap};
+use crate::unwind::Spans;
+use crate::unwind::rule::{Cfa, Rule, Saved};
+use crate::x86::{BREAKPOINT, FRAME_SETUP, JUMP, POP_FRAME_POINTER, PUSH_SLOT, RETURN, SIGNAL_RETURN, TRAP};
+
+const MAX_ENTRY_BYTES: usize = 128;
+const PLT_ENTRY_BYTES: u64 = 16;
+
+impl Gap<'_> {
+    pub(super) fn signal_return(&self, at: usize, spans: &mut Spans) -> Option<usize> {
+        let end = self.code[at..].starts_with(&SIGNAL_RETURN).then_some(at + SIGNAL_RETURN.len())?;
+        // This address is used as a return address, so the unwinder looks up the byte before it.
+        let Range { start, end: limit } = self.addresses(at..end);
+        spans.push((start.saturating_sub(1)..limit, Rule::Signal));
+        Some(end)
+    }
+
+    /// lld writes no call frame information for the PLT.
+    pub(super) fn lazy_plt(&self, at: usize, plt: &Range<u64>, spans: &mut Spans) -> Option<usize> {
+        let (start, entries) = (self.address + at as u64, plt.start + PLT_ENTRY_BYTES);
+        (plt.start == start && plt.end > entries && self.code[at..].starts_with(&PUSH_SLOT)).then_some(())?;
+        let pushed = start + PUSH_SLOT.len() as u64 + 4;
+        spans.extend([
+            (start..pushed, Rule::sized(16, Saved::Unchanged)),
+            (pushed..entries, Rule::sized(24, Saved::Unchanged)),
+            (
+                entries..plt.end,
+                Rule::plain(Cfa::Plt { register: RSP, offset: 8, pushed_at: 11 }, Saved::Unchanged),
+            ),
+        ]);
+        Some(at + (plt.end - start) as usize)
+    }
+
+    /// A real entry point makes a call, with no branch and no frame before it. The entry address of
+    /// a shared library is often just its first function.
+    pub(super) fn entry_point(&self, start: usize, spans: &mut Spans) -> Option<usize> {
+        let (mut at, mut limit) = (start, self.code.len().min(start + MAX_ENTRY_BYTES));
+        let (mut has_called, mut has_aligned) = (false, false);
+        while at < limit {
+            let instruction = Instruction::decode(self.code, at);
+            at = instruction.end() as usize;
+            match (instruction.flow, instruction.effect) {
+                (Flow::Call(distance), _) => {
+                    has_called = true;
+                    let ahead = distance.and_then(|distance| usize::try_from(distance).ok());
+                    limit = ahead.map_or(limit, |ahead| limit.min(at + ahead));
+                }
+                (_, Effect::Write(registers)) if registers == 1 << RSP => has_aligned = true,
+                _ if instruction.grows_stack() && !has_called && !has_aligned => {
+                    return None;
+                }
+                (Flow::Next | Flow::Nop | Flow::SystemCall, _) => {}
+                _ => break,
+            }
+        }
+        has_called.then(|| spans.push((self.addresses(start..at), Rule::Root)))?;
+        Some(at)
+    }
+
+    /// Scans the bytes of a function with a frame pointer, up to where another may start.
+    pub(super) fn framed_function(&self, start: usize, spans: &mut Spans) -> Option<usize> {
+        let code = self.code;
+        let body = code[start..].starts_with(&FRAME_SETUP).then_some(start + FRAME_SETUP.len())?;
+        let may_start = |&at: &usize| {
+            let follows_end = matches!(code[..at], [.., BREAKPOINT | RETURN] | [.., JUMP, _, _, _, _])
+                || code[..at].ends_with(&TRAP);
+            follows_end || code[at..].starts_with(&FRAME_SETUP)
+        };
+        let end = self.aligned_offsets(body).find(may_start).unwrap_or(code.len());
+
+        let mut add = |offsets, rule| spans.push((self.addresses(offsets), rule));
+        let bare = Rule::sized(8, Saved::Unchanged);
+        add(start..start + 1, bare);
+        add(start + 1..body, Rule::sized(16, Saved::AtCfa(-16)));
+        let mut from = body;
+        // This finds a return or a tail call. A false match inside an instruction does no harm, since no
+        // sample has that address.
+        let pops = memchr::memchr_iter(POP_FRAME_POINTER, &code[body..end]).map(|at| body + at + 1);
+        for exit in pops.filter(|&at| at < end && matches!(code[at], RETURN | JUMP)) {
+            add(from..exit, Rule::GuessFramePointer);
+            add(exit..exit + 1, bare);
+            from = exit + 1;
+        }
+        if from < end {
+            add(from..end, Rule::GuessFramePointer);
+        }
+        Some(end)
+    }
+
+    pub(super) fn aligned_offsets(&self, from: usize) -> impl Iterator<Item = usize> {
+        let first = (self.address + from as u64).next_multiple_of(FUNCTION_ALIGNMENT) - self.address;
+        (first as usize..self.code.len()).step_by(FUNCTION_ALIGNMENT as usize)
+    }
+}
