@@ -6,6 +6,7 @@
 struct python_layout {
 	u32 thread_id, thread_cframe, cframe_previous, thread_frame, thread_base_frame;
 	u32 thread_stack_chunk, thread_stack_top, thread_exception, exception_previous, exception_to_frame, code_frame_words;
+	u32 interpreter_next, interpreter_threads;
 	u32 frame_bytes, frame_previous, frame_code, frame_instruction, frame_locals;
 	u32 frame_owner, frame_is_entry, frame_copy_index, generator_owner, shim_owner;
 	u32 instruction_unit; // 0 where a frame holds a pointer, not an index
@@ -20,6 +21,7 @@ struct python_layout {
 
 #ifndef LAYOUT_ONLY
 #include "runtimes/python/links.h"
+#include "runtimes/python/threads.h"
 
 #define STRING_HEAD_BYTES 64
 #define SMALL_OBJECT_BYTES 128
@@ -264,8 +266,13 @@ GLOBAL int step_python(void)
 	struct python_walk *walk = PYTHON_WALK(script);
 	u64 frame = walk->cursor;
 
-	if (frame == walk->end)
-		return walk->is_at_entry && !walk->outer_frame ? SCRIPT_WHOLE : pass_loose_end(script);
+	if (frame == walk->end && (!walk->is_at_entry || walk->outer_frame))
+		return pass_loose_end(script);
+	if (frame == walk->end) {
+		u64 outer = layout->interpreter_threads ? find_outer_state() : 0;
+
+		return outer && begin_python(outer) ? SCRIPT_CONTINUE : SCRIPT_WHOLE;
+	}
 	walk->is_at_entry = 0;
 	if (copy_up_to(script->frame, FRAME_COPY_BYTES, layout->frame_bytes, frame))
 		return python_fault(script);
@@ -298,32 +305,6 @@ GLOBAL int step_python(void)
 		mark_python_entry(script);
 	}
 	return is_entry ? pass_python_entry(script) : SCRIPT_CONTINUE;
-}
-
-GLOBAL int begin_python(u64 thread)
-{
-	struct script_scratch *script = this_script();
-	struct scratch *state = this_cpu();
-
-	if (!script || !state || !IS_THREAD_AT(user_word(thread + PYTHON(script)->thread_id), state->header.thread_pointer))
-		return 0;
-
-	struct python_layout *layout = PYTHON(script);
-	struct python_walk *walk = PYTHON_WALK(script);
-	u64 holder = layout->thread_cframe ? user_word(thread + layout->thread_cframe) : thread;
-
-	if (read_user(&walk->cursor, sizeof walk->cursor, holder + layout->thread_frame))
-		return 0;
-	walk->end = layout->thread_base_frame && walk->cursor ? user_word(thread + layout->thread_base_frame) : 0;
-	walk->is_at_entry = 1;
-	walk->thread = thread;
-	walk->leaf_frame = layout->thread_stack_top ? walk->cursor : 0;
-	if (layout->thread_cframe) {
-		walk->record = holder;
-		walk->outer_record = user_word(holder + layout->cframe_previous);
-		walk->outer_frame = user_word(walk->outer_record + layout->thread_frame);
-	}
-	return 1;
 }
 
 RUNTIME(python) = { .begin = begin_python, .step = step_python, .describe = describe_python };

@@ -14,6 +14,7 @@ mod events;
 mod export;
 mod exporters;
 mod files;
+mod foreign_code;
 mod forked_workers;
 mod fresh_machine;
 mod go_pgo;

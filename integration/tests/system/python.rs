@@ -120,15 +120,8 @@ fn debians_stripped_one() {
 fn with_musl() {
     isolated(|| {
         let recording = record_scenes(&from_rig("musl-python"));
-        // Debian's musl has no unwind tables, so the native frames end in it.
-        let is_cut_in_libc =
-            |sample: &Sample| sample.path().starts_with(";[truncated: no unwind information];");
-        let mut samples = recording.samples.clone();
-        for sample in samples.0.iter_mut().filter(|sample| is_cut_in_libc(sample)) {
-            sample.frames = sample.frames[1..].into();
-        }
-        assert!(samples.within("without_gil").len() >= 10);
-        assert_agrees_with_oracle(&Recording { samples, ..recording }, true);
+        assert!(recording.samples.within("without_gil").len() >= 10);
+        assert_agrees_with_oracle(&recording, true);
     });
 }
 

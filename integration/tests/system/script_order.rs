@@ -76,36 +76,54 @@ fn rubys_blocks_exceptions_and_fibers_stay_whole() {
     });
 }
 
-/// No frame of the sorting may come after `weigh`, which it calls, or before `rank`, which calls it.
-fn assert_right_or_marked(samples: &Samples) {
-    samples.within("weigh").assert_share(1.0, "no false order", |sample| {
-        let order = ["__libc_start_main", "serve", "rank", "list_sort", EVAL, "weigh"];
-        let place = |name| sample.frames.iter().position(|frame| frame.name == name);
-        let between = place("rank").unwrap()..place("weigh").unwrap();
-        (sample.frames.iter().zip(0..))
-            .all(|(frame, index)| !frame.name.contains("list_sort") || between.contains(&index))
-            && (!sample.is_whole() || sample.passes_through(&order))
+fn assert_ranking_is_whole(samples: &Samples, root: &str) {
+    let samples = samples.within("weigh");
+    samples.assert_share(0.99, "whole", Sample::is_whole);
+    samples.filter(Sample::is_whole).assert_share(1.0, "in order", |sample| {
+        sample.passes_through(&[root, EVAL, "serve", "rank", "list_sort", EVAL, "weigh"])
+            && script_names(sample).ends_with(&["serve", "rank", "weigh"])
     });
 }
 
 fn assert_jit(name: &str) {
     let samples =
         record_closely(&["env", "PYTHON_JIT=1", &interpreter!(name), &script("python/ranking.py")]).samples;
-    assert!(samples.share(|sample| sample.passes_through(&["weigh", "[anon]"])) > 0.3);
-    assert_right_or_marked(&samples);
+    assert_ranking_is_whole(&samples, "__libc_start_main");
+    samples.assert_share(0.3, "in compiled code", |sample| sample.passes_through(&["weigh", "[jit]"]));
 }
 
 fn assert_trampolines(name: &str) {
     let python: String = interpreter!(name);
     let line = format!("{python} -X perf {} & wait; rm /tmp/perf-$!.map", script("python/ranking.py"));
     let samples = record_closely(&["sh", "-c", &line]).samples;
-    assert_right_or_marked(&samples);
-    samples.within("weigh").assert_share(1.0, "no trampoline before its caller", |sample| {
-        !sample.passes_through(&["py::weigh", "serve"])
+    assert_ranking_is_whole(&samples, "__libc_start_main");
+    samples.within("weigh").assert_share(1.0, "each function once", |sample| {
+        sample.passes_through(&["[trampoline]", "weigh"]) && !sample.path().contains("py::")
     });
 }
 
-mod pythons_jit_gives_no_false_order {
+fn assert_greenlets(python: &str) {
+    for mode in ["fresh", "resumed"] {
+        let samples = record_closely(&[python, "-B", &script("python/greenlets.py"), mode]).samples;
+        assert_ranking_is_whole(&samples, "");
+        samples.within("weigh").assert_share(0.99, "it begins with the greenlet", |sample| {
+            sample.frames[0].mapping.starts_with("_greenlet") && sample.frame("<module>").is_none()
+        });
+    }
+}
+
+#[test]
+fn a_greenlet_has_a_stack_of_its_own() {
+    alone(|| assert_greenlets("/usr/bin/python3"));
+}
+
+#[test]
+#[ignore = "make test-all"]
+fn a_later_greenlet_has_a_stack_of_its_own() {
+    alone(|| assert_greenlets(&built("rig/numerics/bin/python")));
+}
+
+mod pythons_jit_is_whole {
     use super::*;
 
     versions! {
@@ -115,7 +133,7 @@ mod pythons_jit_gives_no_false_order {
     }
 }
 
-mod pythons_trampolines_give_no_false_order {
+mod pythons_trampolines_are_whole {
     use super::*;
 
     versions! {
@@ -125,17 +143,31 @@ mod pythons_trampolines_give_no_false_order {
     }
 }
 
-fn assert_subinterpreter_is_marked(name: &str) {
+/// Records a source text that runs in a subinterpreter. `ranking` can be imported there.
+fn record_subinterpreter(name: &str, source: &str) -> Samples {
     let python = interpreter!(name);
     let headers =
         run(&mut command(&[&python, "-c", "import sysconfig; print(sysconfig.get_path('include'))"]));
     compile("python/nested.c", "nested.so", &["-shared", "-fPIC", "-isystem", headers.trim()]);
-    let ranking =
-        format!("import sys; sys.path.append('{}'); import ranking; ranking.serve()", script("python"));
-    for source in [&*ranking, "for _ in range(5_000_000): pass"] {
-        let samples =
-            record_closely(&[&python, "-c", &format!("import nested; nested.run(\"{source}\")")]).samples;
-        // Whichever of the two the thread points to, the frames of the other are missing.
+    let path = format!("PYTHONPATH={}", script("python"));
+    record_closely(&["env", &path, &python, "-B", "-c", &format!("import nested; nested.run('{source}')")])
+        .samples
+}
+
+const RANKING: &str = "import ranking; ranking.serve()";
+
+fn assert_subinterpreter_is_whole(name: &str) {
+    let samples = record_subinterpreter(name, RANKING);
+    assert_ranking_is_whole(&samples, "__libc_start_main");
+    samples.within("weigh").filter(Sample::is_whole).assert_share(1.0, "both interpreters", |sample| {
+        sample.passes_through(&[EVAL, "<module>", "nested_run", EVAL, "<module>", "serve"])
+    });
+}
+
+fn assert_subinterpreter_is_marked(name: &str) {
+    for source in [RANKING, "for _ in range(5_000_000): pass"] {
+        let samples = record_subinterpreter(name, source);
+        // The thread points to the outer one, from which nothing leads to the inner.
         let inside = samples.filter(|sample| sample.passes_through(&["nested_run", "PyRun_", EVAL]));
         assert_eq!(inside.filter(Sample::is_whole).len(), 0, "{source}");
         samples
@@ -145,15 +177,25 @@ fn assert_subinterpreter_is_marked(name: &str) {
     }
 }
 
-mod a_subinterpreter_is_marked {
+mod a_subinterpreter_is_whole {
+    use super::*;
+
+    versions! {
+        alone: assert_subinterpreter_is_whole;
+        v3_12: "python-3.12",
+        #[ignore = "make test-all"] v3_13: "python-3.13",
+        #[ignore = "make test-all"] v3_14_free_threaded: "python-3.14t",
+        v3_15: "python-3.15",
+    }
+}
+
+mod an_old_subinterpreter_is_marked {
     use super::*;
 
     versions! {
         alone: assert_subinterpreter_is_marked;
         #[ignore = "make test-all"] v3_8: "python-3.8",
         debians: "python3",
-        #[ignore = "make test-all"] v3_12: "python-3.12",
-        v3_15: "python-3.15",
     }
 }
 

@@ -42,24 +42,11 @@ fn every_way_of_linking_gives_the_same_stack() {
 }
 
 #[test]
-fn debug_frame_or_frame_pointers_are_enough() {
+fn debug_frame_or_frame_pointers_or_the_instructions_alone_are_enough() {
     isolated(|| {
-        for extra in [&["-g"][..], &["-g", "-gz"], &["-fno-omit-frame-pointer"]] {
+        for extra in [&["-g"][..], &["-g", "-gz"], &["-fno-omit-frame-pointer"], &[], &["-Os"]] {
             spin(&[&NO_TABLES, extra].concat()).samples.assert_calls("main;a;b;c");
         }
-    });
-}
-
-#[test]
-fn with_neither_the_stack_is_marked_as_cut() {
-    isolated(|| {
-        let samples = spin(&NO_TABLES).samples.within("c");
-        samples.assert_share(1.0, "truncated", |sample| {
-            // A walk gets out of a leaf, and so one frame further when `c` is that.
-            [";b;c;", ";c;clock_gettime"].iter().any(|frames| {
-                sample.path().starts_with(&format!(";[truncated: no unwind information]{frames}"))
-            })
-        });
     });
 }
 

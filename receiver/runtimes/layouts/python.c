@@ -108,6 +108,8 @@ static void print_frames(void)
 #endif
 #if SINCE(12)
 	FIELD(code_version, PyCodeObject, co_version);
+	FIELD(interpreter_next, PyInterpreterState, next);
+	FIELD(interpreter_threads, PyInterpreterState, threads.head);
 #elif SINCE(11)
 	FIELD(frame_is_entry, _PyInterpreterFrame, is_entry);
 #endif
@@ -126,6 +128,8 @@ static void print_published(void)
 #if SINCE(13)
 	PUBLISHED(thread_id, thread_state.thread_id);
 	PUBLISHED(thread_frame, thread_state.current_frame);
+	PUBLISHED(interpreter_next, interpreter_state.next);
+	PUBLISHED(interpreter_threads, interpreter_state.threads_head);
 	PUBLISHED(frame_bytes, interpreter_frame.localsplus);
 	PUBLISHED(frame_previous, interpreter_frame.previous);
 	PUBLISHED(frame_code, interpreter_frame.executable);

@@ -100,7 +100,7 @@ pub trait Instance: Send + Sync {
     }
 
     fn generated_code(&self) -> GeneratedCode<'_> {
-        GeneratedCode::KeepsFramePointers
+        GeneratedCode::Ordinary
     }
 
     /// Tries to find out what is [`GeneratedCode::Unknown`]. It stays so while the runtime is starting.
@@ -129,6 +129,8 @@ pub trait Instance: Send + Sync {
 
 /// How to step through the code that a runtime generates.
 pub enum GeneratedCode<'a> {
+    /// It calls and returns as compiled C does, so its rules can be inferred from its instructions.
+    Ordinary,
     KeepsFramePointers,
     /// Until [`Instance::locate_code`] has found it.
     Unknown,

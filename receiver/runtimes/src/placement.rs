@@ -78,8 +78,8 @@ pub trait Context {
     fn known(&mut self, key: u64) -> Option<&Known>;
     /// Where the anonymous code around this address begins.
     fn anonymous_code_start(&self, address: u64) -> Option<u64>;
-    /// Whether the process maps code from a file whose name starts like this.
-    fn maps_file(&self, name: &[u8]) -> bool;
+    /// Where the process has the code of a file whose name starts like this.
+    fn code_of_file(&self, name: &[u8]) -> Option<Range<u64>>;
     fn now(&self) -> u64;
     /// Reads the live process. `None` if that took too long, now or lately.
     fn run(&mut self, read: ProcessRead) -> Option<Box<dyn Any + Send>>;
@@ -124,7 +124,7 @@ pub enum ScriptTruncation {
 pub struct Finding {
     pub activity: Activity,
     pub truncation: Option<ScriptTruncation>,
-    /// A [`NativeEnd::NullReturn`] is the true root.
+    /// The stack begins with a coroutine's first frame, however the native walk has ended.
     pub is_coroutine: bool,
 }
 

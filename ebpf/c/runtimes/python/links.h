@@ -11,6 +11,7 @@ struct python_walk {
 	// Until the frames of the innermost call are known to be sound: its caller's record and frame.
 	u64 outer_record, outer_frame;
 	u64 thread, leaf_frame; // the second only until its caller has been sought
+	u64 searched_states;
 	// What the frame before found, which holds for this one if the addresses are the same.
 	u64 last_code, last_identity, last_type;
 	// Before 3.11: the name of the class of the frame at hand.

@@ -18,6 +18,8 @@ pub enum Role {
     InnerEval,
     /// Compiled code that runs in the eval loop's place.
     Jit,
+    /// Generated code that only calls the eval loop.
+    Trampoline,
     /// Other code that no file backs. The walk through it may have skipped its callers.
     Generated,
     /// Where foreign code has the interpreter run a source text.

@@ -81,6 +81,20 @@ impl Segments {
         script.truncation().or((!fits && evidence.is_native_whole).then_some(ScriptTruncation::OrderUnknown))
     }
 
+    /// Merges anew, with the native frame that has this index in `roles` for the root. Those before are left out.
+    pub fn merge_from(
+        &mut self,
+        root: usize,
+        (stacks, script): (&Stacks<'_>, &ScriptStack<'_>),
+        out: &mut Placement,
+    ) -> Option<ScriptTruncation> {
+        self.roles.drain(..root);
+        self.slots.clear();
+        out.hidden.extend(self.roles.len()..stacks.native.len());
+        let inner = Stacks { native: &stacks.native[..self.roles.len()], ..*stacks };
+        self.merge((&inner, script), NativeEnd::Whole, false)
+    }
+
     /// Adds the script frames as `slots` has them, and hides the native frames that it lacks. `extra` may give
     /// a frame to go before the slot with some index, and `replace` one to stand for a native frame.
     pub fn emit(

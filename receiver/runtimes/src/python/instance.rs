@@ -9,7 +9,7 @@ use stacktap_ebpf::abi::{
 };
 use stacktap_host::ProcessMemory;
 
-use super::{LANGUAGE, Python};
+use super::{LANGUAGE, Python, native};
 use crate::common::config::new_config;
 use crate::common::eval_loop::EvalLoop;
 use crate::common::interleave::{Role, Step};
@@ -105,6 +105,7 @@ impl Instance for PythonInstance {
             eval_loop.find(executable, *eval_function, stacks.time);
             eval_loop.assign_own_roles(&mut segments.roles, self.bias);
             self.python().inspect(|python| python.find_launches(&mut segments.roles, self.bias));
+            native::find_generated_code(&mut segments.roles);
             let finding = Finding { activity: segments.activity(eval_loop.is_known()), ..Finding::default() };
             let Some(script) = &stacks.script else { return finding };
             if script.is_from_probes && !may_trust_probes(stacks, script, segments.count(Role::Eval), context)
@@ -116,9 +117,18 @@ impl Instance for PythonInstance {
                 segments.steps.push(Step::of(frame));
                 segments.shown.push(line.map(Shown::Script));
             }
-            let truncation = segments.merge((stacks, script), stacks.native_end, false);
-            segments.emit(None, |_| None, out);
-            Finding { truncation: truncation.or(out.unreadable_code()), ..finding }
+            let mut truncation = segments.merge((stacks, script), stacks.native_end, false);
+            let is_amiss = truncation.is_some() || stacks.native_end != NativeEnd::Whole;
+            let greenlet = is_amiss.then(|| native::start_of_greenlet(&segments.roles, context)).flatten();
+            if let Some(start) = greenlet {
+                truncation = segments.merge_from(start, (stacks, script), out);
+            }
+            segments.emit(None, native::label_of, out);
+            Finding {
+                truncation: truncation.or(out.unreadable_code()),
+                is_coroutine: greenlet.is_some(),
+                ..finding
+            }
         })
     }
 }
@@ -132,6 +142,6 @@ fn may_trust_probes(
 ) -> bool {
     let segments = script.frames.iter().filter(|frame| frame.flags & SCRIPT_ENTRY != 0).count();
     let least = if script.outcome == SCRIPT_WHOLE { evals.saturating_sub(1) } else { 0 };
-    !context.maps_file(b"_greenlet")
+    context.code_of_file(native::GREENLET_FILE).is_none()
         && (stacks.native_end != NativeEnd::Whole || (least..=evals).contains(&segments))
 }

@@ -14,7 +14,7 @@ const LAYOUTS: &str = include_str!("../../layouts/python.json");
 /// `_Py_DebugOffsets` starts with this, the version, and whether the build is free-threaded.
 const COOKIE: &[u8] = b"xdebugpy";
 const PUBLISHED_BYTES: usize = 4096;
-const MAX_OFFSET: u64 = 4096;
+const MAX_OFFSET: u64 = 64 << 10;
 
 type Fields<'a> = BTreeMap<&'a str, u32>;
 

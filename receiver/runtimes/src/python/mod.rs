@@ -3,6 +3,7 @@
 mod instance;
 mod layout;
 mod lines;
+mod native;
 
 use std::ops::Range;
 

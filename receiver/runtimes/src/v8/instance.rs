@@ -13,8 +13,8 @@ use super::{NAME, V8};
 use crate::common::config::new_config;
 use crate::common::memory::Described;
 use crate::{
-    Activity, Context, Finding, Image, Instance, Named, NativeEnd, NativeFrame, Options, Origin, Placement,
-    Runtime, ScriptTruncation, Stacks, Unsupported,
+    Activity, Context, Finding, GeneratedCode, Image, Instance, Named, NativeEnd, NativeFrame, Options,
+    Origin, Placement, Runtime, ScriptTruncation, Stacks, Unsupported,
 };
 
 pub struct V8Runtime {
@@ -86,6 +86,10 @@ impl Instance for V8Instance {
 
     fn template(&self) -> Option<&WalkConfig> {
         Some(&self.template)
+    }
+
+    fn generated_code(&self) -> GeneratedCode<'_> {
+        GeneratedCode::KeepsFramePointers
     }
 
     fn needs_process(&self, _: &Description) -> bool {

@@ -1,6 +1,7 @@
 //! What several stages need.
 
 mod backoff;
+mod moved_code;
 pub mod procfs;
 mod time_budget;
 mod warnings;

@@ -6,8 +6,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use hashbrown::HashMap;
 use stacktap_ebpf::{InodeId, Mmap};
-use stacktap_host::Host;
+use stacktap_host::{Host, ProcessMemory};
 use stacktap_runtimes::may_hold_runtime;
+
+use super::moved_code::MovedCode;
 
 /// The mapping that is sought is kept regardless of these.
 const MAX_MAPPINGS: usize = 8192;
@@ -35,8 +37,10 @@ pub fn snapshot(host: Host, pid: u32, tid: u32, sought: u64) -> Option<Snapshot>
             Snapshot { name: name.into(), executable: None, mappings: Vec::new(), has_lost_leader: false };
         let others = std::iter::once_with(|| host.numbers_in(&format!("/proc/{pid}/task")).take(2)).flatten();
         for task in [pid, tid].into_iter().chain(others) {
-            snapshot.mappings =
-                maps(host, pid, task).map(|maps| executable_mappings(maps, sought)).unwrap_or_default();
+            let found = maps(host, pid, task).map(|maps| executable_mappings(maps, sought));
+            let (mut mappings, moved) = found.unwrap_or_default();
+            moved.restore(ProcessMemory { host, pid, tid: task }, &mut mappings);
+            snapshot.mappings = mappings;
             if !snapshot.mappings.is_empty() {
                 snapshot.has_lost_leader = task != pid;
                 let executable = host.read_link(&format!("/proc/{pid}/task/{task}/exe")).ok();
@@ -121,39 +125,38 @@ pub fn without_deleted(path: &[u8]) -> &[u8] {
     path.strip_suffix(b" (deleted)").unwrap_or(path)
 }
 
-fn executable_mappings(mut maps: impl BufRead, sought: u64) -> Vec<Mmap> {
+fn executable_mappings(mut maps: impl BufRead, sought: u64) -> (Vec<Mmap>, MovedCode) {
     let (mut mappings, mut counts, mut line) = (Vec::new(), HashMap::<_, usize>::new(), Vec::new());
+    let mut moved = MovedCode::default();
     while maps.read_until(b'\n', &mut line).is_ok_and(|count| count > 0) {
-        if let Some(mapping) = parse_line(line.strip_suffix(b"\n").unwrap_or(&line)) {
-            let has_room = mappings.len() < MAX_MAPPINGS && {
+        if let Some((mapping, is_code)) = parse_line(line.strip_suffix(b"\n").unwrap_or(&line)) {
+            let has_room = is_code && mappings.len() < MAX_MAPPINGS && {
                 let count = counts.entry((mapping.file.inode, mapping.path.is_empty())).or_default();
                 *count += 1;
                 *count <= MAX_MAPPINGS_PER_FILE
             };
-            if has_room || (mapping.start..mapping.end).contains(&sought) {
-                mappings.push(mapping);
-            }
+            let is_kept = has_room || (is_code && (mapping.start..mapping.end).contains(&sought));
+            moved.note(&mapping, is_kept.then_some(mappings.len()));
+            mappings.extend(is_kept.then_some(mapping));
         }
         line.clear();
     }
-    mappings
+    (mappings, moved)
 }
 
-/// `start-end permissions offset major:minor inode path`, if the mapping is executable.
-fn parse_line(line: &[u8]) -> Option<Mmap> {
+/// `start-end permissions offset major:minor inode path`. Also says whether the mapping is executable.
+fn parse_line(line: &[u8]) -> Option<(Mmap, bool)> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let (range, permissions) = (text()?, text()?);
-    if permissions.as_bytes().get(2) != Some(&b'x') {
-        return None;
-    }
     let ((start, end), file_offset) = (range.split_once('-')?, hex(text()?)?);
     let ((major, minor), inode) = (text()?.split_once(':')?, text()?.parse().ok()?);
     let file = InodeId { device: (hex(major)? as u32, hex(minor)? as u32), inode, generation: None };
     let path = fields.next().unwrap_or_default().trim_ascii_start().into();
     Some(Mmap { start: hex(start)?, end: hex(end)?, file_offset, file, path })
         .filter(|mapping| mapping.start < mapping.end)
+        .map(|mapping| (mapping, permissions.contains('x')))
 }
 
 #[cfg(test)]
@@ -169,7 +172,7 @@ mod tests {
             .map(|page| format!("{:x}-{:x} rwxp 00000000 00:00 0 \n", page << 13, (page << 13) + 4096));
         let maps =
             anonymous.collect::<String>() + "f0000000-f0001000 r-xp 00001000 fe:00 7   /lib/libc.so.6\n";
-        let mappings = executable_mappings(maps.as_bytes(), 9000 << 13);
+        let (mappings, _) = executable_mappings(maps.as_bytes(), 9000 << 13);
         assert_eq!(mappings.len(), MAX_MAPPINGS_PER_FILE + 2);
         assert_eq!(mappings[MAX_MAPPINGS_PER_FILE].start, 9000 << 13);
         assert_eq!(&*mappings[MAX_MAPPINGS_PER_FILE + 1].path, b"/lib/libc.so.6");
@@ -184,8 +187,8 @@ mod tests {
             let head = format!("{start:x}-{:x} r-xp 00002000 103:0a {inode}      ", start + 4096);
             let file = InodeId { device: (0x103, 10), inode, generation: None };
             let expected = Mmap { start, end: start + 4096, file_offset: 0x2000, file, path: path.clone().into() };
-            prop_assert_eq!(parse_line(&[head.as_bytes(), &path].concat()), Some(expected));
-            prop_assert_eq!(parse_line(&[head.replace("r-x", "rw-").as_bytes(), &path].concat()), None);
+            prop_assert_eq!(parse_line(&[head.as_bytes(), &path].concat()), Some((expected.clone(), true)));
+            prop_assert_eq!(parse_line(&[head.replace("r-x", "rw-").as_bytes(), &path].concat()), Some((expected, false)));
         }
     }
 
@@ -193,7 +196,7 @@ mod tests {
     fn fuzz_lists_of_mappings() {
         let seed = "1000-2000 r-xp 00001000 fe:01 77   /bin/a b (deleted)\n3000-4000 rwxp 00000000 00:00 0\n";
         stacktap_fuzz::run("lists_of_mappings", &[seed], |maps| {
-            let mappings = executable_mappings(maps, 0);
+            let (mappings, _) = executable_mappings(maps, 0);
             assert!(mappings.iter().all(|mapping| mapping.start < mapping.end));
             !mappings.is_empty()
         });

@@ -1,6 +1,7 @@
 //! What a runtime may ask of the sampler while it places frames.
 
 use std::any::Any;
+use std::ops::Range;
 
 use stacktap_host::ProcessMemory;
 use stacktap_runtimes::{Context, Known, ProcessRead};
@@ -26,10 +27,13 @@ impl Context for PlacingContext<'_> {
         self.space.find(address).filter(|region| region.file.is_none()).map(|region| region.start)
     }
 
-    fn maps_file(&self, name: &[u8]) -> bool {
-        let mut paths =
-            self.space.regions().iter().filter_map(|region| Some(&region.file.as_ref()?.mmap.path));
-        paths.any(|path| path.rsplit(|&byte| byte == b'/').next().is_some_and(|own| own.starts_with(name)))
+    fn code_of_file(&self, name: &[u8]) -> Option<Range<u64>> {
+        let has_name =
+            |path: &[u8]| path.rsplit(|&byte| byte == b'/').next().is_some_and(|own| own.starts_with(name));
+        let mut regions = self.space.regions().iter();
+        let region =
+            regions.find(|region| region.file.as_ref().is_some_and(|file| has_name(&file.mmap.path)))?;
+        Some(region.start..region.end)
     }
 
     fn now(&self) -> u64 {

@@ -2,6 +2,7 @@
 
 mod address_space;
 mod cgroups;
+mod frame_pointers;
 mod identity;
 mod locator;
 pub mod moved_environment;

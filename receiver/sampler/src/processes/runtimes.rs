@@ -4,12 +4,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
+use stacktap_binary::IS_ARM64;
 use stacktap_ebpf::ConfigKeys;
 use stacktap_ebpf::abi::{PROBED_LAYOUT_ID, ScriptResult, WalkConfig};
 use stacktap_host::Host;
 use stacktap_runtimes::{GeneratedCode, Instance, Language, RuntimeFile, Unwinder};
 
 use super::address_space::AddressSpace;
+use super::frame_pointers::FramePointers;
 use crate::SECOND;
 use crate::common::{Backoff, TimeBudget};
 use crate::files::{Code, Opened, RawFrame};
@@ -30,6 +32,7 @@ pub struct Runtimes {
     /// The process that it was forked from, which may outlive it.
     pub parent: Option<u32>,
     pub budget: ReadBudget,
+    pub frame_pointers: FramePointers,
     /// Whether its present files have been searched for runtimes by their names.
     pub has_searched: bool,
 }
@@ -132,6 +135,13 @@ impl Runtimes {
     /// Whether some anonymous code may belong to a runtime that has yet to say where its code is.
     pub fn has_unknown_code(&self) -> bool {
         self.instances.iter().any(RuntimeInstance::has_unknown_code)
+    }
+
+    /// Whether its anonymous code is unwound by its instructions, which only user space can do.
+    pub fn infers_generated_code(&self) -> bool {
+        let is_ordinary =
+            |known: &RuntimeInstance| matches!(known.instance.generated_code(), GeneratedCode::Ordinary);
+        !IS_ARM64 && !self.frame_pointers.are_kept() && self.instances.iter().all(is_ordinary)
     }
 
     /// The index of the instance that the kernel side has walked for this entry of a sample's `scripts`.

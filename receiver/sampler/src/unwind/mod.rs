@@ -2,6 +2,7 @@
 
 mod blocked;
 mod generated;
+mod inferred;
 mod kernel_code;
 mod mapping_lists;
 mod stack;

@@ -8,6 +8,7 @@ use stacktap_ebpf::abi::{self, MAX_USER_FRAMES, REG_STACK, Registers};
 use stacktap_ebpf::{RawSample, StackCopy, TableStore, frame_address};
 use stacktap_model::FrameKind;
 
+use super::inferred::InferredCode;
 use super::kernel_code::KernelCode;
 use super::stack::Stack;
 use super::truncation::Truncation;
@@ -19,6 +20,7 @@ pub struct Unwinder {
     /// The last span of time in which changes to code may have gone unreported.
     pub blind_spot: Range<u64>,
     pub kernel: KernelCode,
+    inferred: InferredCode,
     /// These stand for the kernel's side and the user's, where that was switched off.
     omitted: [Rc<Code>; 2],
     /// By `enum block_state`, from its second.
@@ -30,6 +32,7 @@ impl Default for Unwinder {
         Self {
             blind_spot: 0..0,
             kernel: KernelCode::default(),
+            inferred: InferredCode::default(),
             omitted: [Code::label(FrameKind::Kernel, "[kernel]"), Code::label(FrameKind::Native, "[user]")],
             block_states: ["[sleeping]", "[waiting for cpu]", "[throttled]"]
                 .map(|name| Code::label(FrameKind::Kernel, name)),
@@ -39,7 +42,7 @@ impl Default for Unwinder {
 
 impl Unwinder {
     /// Fills an empty stack.
-    pub fn unwind(&self, sample: &RawSample<'_>, context: &mut SampleContext<'_>, stack: &mut Stack) {
+    pub fn unwind(&mut self, sample: &RawSample<'_>, context: &mut SampleContext<'_>, stack: &mut Stack) {
         let header = sample.header;
         let block_state =
             usize::from(header.block_state).checked_sub(1).and_then(|index| self.block_states.get(index));
@@ -61,7 +64,7 @@ impl Unwinder {
     }
 
     fn add_user_frames(
-        &self,
+        &mut self,
         sample: &RawSample<'_>,
         context: &mut SampleContext<'_>,
         stack: &mut Stack,
@@ -86,7 +89,7 @@ impl Unwinder {
             }
         }
         let Some((registers, copy)) = sample.miss else { return Truncation::of(header.outcome) };
-        match resume(registers, copy, sample, context, stack) {
+        match resume((registers, copy), &mut self.inferred, sample, context, stack) {
             Some(Truncation::UnreadableStack) if header.outcome == abi::OUTCOME_COPY_BUDGET => {
                 Some(Truncation::CopyBudget)
             }
@@ -97,8 +100,8 @@ impl Unwinder {
 
 /// Goes on from where the kernel side has missed, on its copy of the stack.
 fn resume(
-    mut registers: Registers,
-    copy: &StackCopy,
+    (mut registers, copy): (Registers, &StackCopy),
+    inferred: &mut InferredCode,
     sample: &RawSample<'_>,
     context: &mut SampleContext<'_>,
     stack: &mut Stack,
@@ -109,14 +112,17 @@ fn resume(
         let Some(place) = locate(&mut last, registers.pc, context) else {
             return Some(Truncation::UnknownCode);
         };
-        if Rc::ptr_eq(&place.opened.code, &context.locator.anonymous) {
+        let rule = if Rc::ptr_eq(&place.opened.code, &context.locator.anonymous) {
             match generated::unwind(place, (sample.header, copy), &mut registers, context, stack) {
-                abi::OUTCOME_BY_FRAME_POINTER => {}
+                abi::OUTCOME_BY_FRAME_POINTER => {
+                    pack_rule(inferred.rule(registers.pc, &place.region, sample.header.process_key, context))
+                }
                 abi::OUTCOME_CONTINUE => continue,
                 outcome => return Truncation::of(outcome),
             }
-        }
-        let rule = rule_at(&place.opened, registers.pc, context.tables);
+        } else {
+            rule_at(&place.opened, registers.pc, context.tables)
+        };
         let stack_pointer = registers.value[REG_STACK as usize] as u32;
         stack.push_user(&place.opened, frame_address(&registers, &rule), Some(stack_pointer));
         if u32::from(rule.kind) == abi::RULE_FRAME_POINTER && std::mem::take(&mut must_follow) {
