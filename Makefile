@@ -56,6 +56,7 @@ other-lint: test-tools
 	for module in $(WORKLOADS)/{gospin,gospans} docs/examples/go; do (cd $$module && go vet ./...) || exit; done
 	for module in receiver/collector docker/demo/search; do (cd $$module && $(GO) vet ./...) || exit; done
 	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run packaging/deb/{postinst,prerm,postrm}
+	shellcheck --shell=bash integration/survey/{common.sh,programs/*}
 	tsc --project receiver/viewer/page
 	$(WITH_RATTLER) mypy --strict --cache-dir=target/mypy --scripts-are-modules \
 		scripts/{add-layout,conda-create,sbom} docker/demo/*.py
@@ -80,7 +81,7 @@ test: test-tools
 include integration/traces.mk
 
 test-all: override ARGS += --include-ignored
-test-all: all-guests $(RIG)/gospin-1.19 $(RIG)/sudo/.done \
+test-all: all-guests $(RIG)/gospin-1.19 $(patsubst %,$(RIG)/%/.done,sudo ocaml numerics) \
 	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done) test
 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1", or BASELINE=/path/to/stacktap
@@ -161,6 +162,13 @@ $(RIG)/compose/.done: | test-tools
 	$(CONDA) $(@D) docker-compose kubernetes-helm
 	touch $@
 
+$(RIG)/ocaml/.done: SPECS := ocaml=5.3
+$(RIG)/numerics/.done: SPECS := python=3.12 greenlet numba numpy 'libblas=*=*openblas'
+$(addprefix $(RIG)/,ocaml/.done numerics/.done): | test-tools
+	rm -rf $(@D)
+	$(CONDA) $(@D) $(SPECS)
+	touch $@
+
 $(RIG)/python-%/.done: | test-tools
 	rm -rf $(@D)
 	$(CONDA) $(@D) 'python=$(*:t=).*$(if $(filter %t,$*),=*_cp$(subst .,,$*))'
@@ -219,3 +227,4 @@ $(RIG)/gospin-1.19: $(GO_SOURCES) | test-tools
 	cd $(WORKLOADS)/gospin && CGO_ENABLED=0 GOROOT=$(RIG)/go-1.19/usr/lib/go-1.19 $(RIG)/go-1.19/usr/lib/go-1.19/bin/go build -ldflags='-s -w' -o $@ .
 
 include integration/guests.mk
+include integration/survey.mk

@@ -1,0 +1,28 @@
+# What the scripts in programs/ share. Each runs in an empty folder, on a network of its own, with RIG and APPS set.
+# shellcheck shell=bash disable=SC2034
+set -euo pipefail
+
+PORT=8080
+DEBIAN=$RIG/survey-debian
+CONDA=$RIG/survey-conda
+
+from_debian() { LD_LIBRARY_PATH=$DEBIAN/usr/lib/x86_64-linux-gnu exec "$DEBIAN/$1" "${@:2}"; }
+
+# Gives up after a minute.
+wait_for() {
+	for _ in {1..600}; do
+		if "$@" >/dev/null 2>&1; then return; fi
+		sleep 0.1
+	done
+	"$@"
+}
+
+# load URL [FLAG...]: sends requests to the server that was started last, and then stops it.
+load() {
+	wait_for busybox nc -z 127.0.0.1 $PORT
+	wrk --threads 1 --connections 8 --duration 4 "${@:2}" "$1" | awk '/Non-2xx/ { exit 1 }'
+	kill $!
+	wait $! || true
+}
+
+write_orders() { seq "$1" | awk '{ printf "order %d of customer %x costs %d\n", $1, $1 * 40503 % 50021, $1 % 977 }' >orders.txt; }

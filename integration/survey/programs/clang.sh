@@ -1,0 +1,3 @@
+# clang, compiling C++
+# executables: clang
+clang++ -O2 -c "$APPS/patterns.cc"
