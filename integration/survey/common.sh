@@ -1,6 +1,9 @@
 # What the scripts in programs/ share. Each runs in an empty folder, on a network of its own, with RIG and APPS set.
 # shellcheck shell=bash disable=SC2034
 set -euo pipefail
+export HOME=$PWD
+# A server that is left would keep the output open.
+trap 'jobs -p | xargs -r kill' EXIT
 
 PORT=8080
 DEBIAN=$RIG/survey-debian
@@ -17,9 +20,11 @@ wait_for() {
 	"$@"
 }
 
+is_listening() (: <>"/dev/tcp/127.0.0.1/$PORT")
+
 # load URL [FLAG...]: sends requests to the server that was started last, and then stops it.
 load() {
-	wait_for busybox nc -z 127.0.0.1 $PORT
+	wait_for is_listening
 	wrk --threads 1 --connections 8 --duration 4 "${@:2}" "$1" | awk '/Non-2xx/ { exit 1 }'
 	kill $!
 	wait $! || true

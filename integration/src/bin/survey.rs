@@ -47,8 +47,8 @@ fn row(folder: &str, name: &str) -> String {
     };
     let samples = Agent::profile("frequency: 499", work).samples.filter(|sample| {
         let is_its = executables.split(' ').any(|name| name == sample.attribute("process.executable.name"));
-        // A task that is inside `exec` or `exit` has no user stack.
-        is_its && sample.path() != ";"
+        // Neither a lost sample nor a task that is inside `exec` or `exit` has a user stack.
+        is_its && sample.path() != ";" && !sample.path().starts_with(";[lost: ")
     });
     assert!(samples.len() >= LEAST_SAMPLES, "{name} has only {} samples", samples.len());
     let is_named = |sample: &Sample| {

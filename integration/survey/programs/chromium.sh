@@ -1,6 +1,6 @@
 # Chromium
 # executables: chromium
-HOME=$PWD chromium --headless --no-sandbox --disable-gpu --disable-background-networking --user-data-dir=data \
+chromium --headless --no-sandbox --disable-gpu --disable-background-networking --user-data-dir=data \
 	--remote-debugging-port=0 "file://$APPS/restless.html" &
 sleep 8
 kill $!

@@ -1,6 +1,6 @@
 # numpy, with OpenBLAS
 # executables: python3.12
-OPENBLAS_NUM_THREADS=1 OPENBLAS_CORETYPE=Haswell "$CONDA/bin/python" -c '
+OPENBLAS_NUM_THREADS=1 "$CONDA/bin/python" -c '
 import numpy
 x = numpy.random.default_rng(1).random((700, 700))
 for _ in range(12):

@@ -119,7 +119,9 @@ impl Instance for PythonInstance {
             }
             let mut truncation = segments.merge((stacks, script), stacks.native_end, false);
             let is_amiss = truncation.is_some() || stacks.native_end != NativeEnd::Whole;
-            let greenlet = is_amiss.then(|| native::start_of_greenlet(&segments.roles, context)).flatten();
+            let greenlet = is_amiss
+                .then(|| native::start_of_greenlet(&segments.roles, !script.frames.is_empty(), context))
+                .flatten();
             if let Some(start) = greenlet {
                 truncation = segments.merge_from(start, (stacks, script), out);
             }
@@ -127,7 +129,7 @@ impl Instance for PythonInstance {
             Finding {
                 truncation: truncation.or(out.unreadable_code()),
                 is_coroutine: greenlet.is_some(),
-                ..finding
+                activity: segments.activity(eval_loop.is_known()),
             }
         })
     }

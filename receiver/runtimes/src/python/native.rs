@@ -31,8 +31,10 @@ pub fn label_of(role: Role) -> Option<Shown> {
 
 /// The index of the frame with which the running greenlet begins. Greenlets share their thread's stack, so
 /// what lies beyond belongs to another, and may have been overwritten.
-pub fn start_of_greenlet(frames: &[(Role, u64)], context: &dyn Context) -> Option<usize> {
-    let last_eval = frames.iter().rposition(|&(role, _)| role == Role::Eval)?;
+pub fn start_of_greenlet(frames: &[(Role, u64)], has_scripts: bool, context: &dyn Context) -> Option<usize> {
+    // A new greenlet spends a while in the interpreter before it has a frame of its own.
+    let is_inside = |role| role == Role::Eval || (!has_scripts && role == Role::Interpreter);
+    let inside = frames.iter().rposition(|&(role, _)| is_inside(role))?;
     let code = context.code_of_file(GREENLET_FILE)?;
-    frames[..last_eval].iter().rposition(|(_, address)| code.contains(address))
+    frames[..inside].iter().rposition(|(_, address)| code.contains(address))
 }

@@ -22,7 +22,7 @@ impl FramePointers {
         let (change, rule) = match inferred {
             Rule::Frame(frame) if frame.keeps_frame_pointer() => (1, inferred),
             Rule::Frame(_) => (-FRAMELESS_WEIGHT, inferred),
-            Rule::Unknown | Rule::GuessFramePointer if self.score < 0 => (0, Rule::Unknown),
+            Rule::Unknown if self.score < 0 => (0, Rule::Unknown),
             Rule::Unknown | Rule::GuessFramePointer => (1, Rule::GuessFramePointer),
             _ => (0, inferred),
         };

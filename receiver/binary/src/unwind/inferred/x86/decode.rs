@@ -82,7 +82,7 @@ impl Instruction {
                 let effect = if flow == Flow::Next { effect(&decoded, &operands) } else { Effect::None };
                 Self { effect, ..plain(flow, decoded.len().to_const() as usize) }
             }
-            Err(_) => plain(Flow::Stop, 1),
+            Err(_) => vector_length(bytes).map_or(plain(Flow::Stop, 1), |length| plain(Flow::Next, length)),
         }
     }
 
@@ -102,6 +102,37 @@ impl Instruction {
     pub fn may_end_run(&self) -> bool {
         !matches!(self.flow, Flow::Next | Flow::Nop | Flow::SystemCall | Flow::Branch(_))
     }
+}
+
+/// The length of a vector instruction. The decoder lacks some, such as those for AVX-512's masks, but all have
+/// one form, and none moves the stack or jumps.
+fn vector_length(bytes: &[u8]) -> Option<usize> {
+    const SHORT_VEX: u8 = 0xc5;
+    const LONG_VEX: u8 = 0xc4;
+    const EVEX: u8 = 0x62;
+    const XOP: u8 = 0x8f;
+    let (prefix_bytes, map) = match *bytes {
+        [SHORT_VEX, ..] => (2, 1),
+        [LONG_VEX | XOP, second, ..] => (3, second & 0x1f),
+        [EVEX, second, ..] => (4, second & 7),
+        _ => return None,
+    };
+    let &[opcode, mod_rm] = bytes.get(prefix_bytes..)?.first_chunk()?;
+    let immediate_bytes = match (map, opcode) {
+        // Shuffles, shifts and comparisons, and the maps in which every instruction has one.
+        (1, 0x70..=0x73 | 0xc2 | 0xc4..=0xc6) | (3 | 8, _) => 1,
+        (1 | 2 | 5 | 6 | 9, _) => 0,
+        _ => return None,
+    };
+    let (mode, has_index) = (mod_rm >> 6, mod_rm >> 6 != 3 && mod_rm & 7 == 4);
+    let base = if has_index { *bytes.get(prefix_bytes + 2)? } else { mod_rm } & 7;
+    let displacement_bytes = match (mode, base) {
+        (1, _) => 1,
+        (2, _) | (0, 5) => 4,
+        _ => 0,
+    };
+    Some(prefix_bytes + 2 + usize::from(has_index) + displacement_bytes + immediate_bytes)
+        .filter(|&length| length <= bytes.len())
 }
 
 fn flow(opcode: Opcode, operand: &Operand) -> Flow {

@@ -55,7 +55,9 @@ impl Gap<'_> {
     fn add_findings(&self, instructions: &[Instruction], keeps_frame_pointers: bool, spans: &mut Spans) {
         let fallback = if keeps_frame_pointers { Rule::GuessFramePointer } else { Rule::Unknown };
         let first = spans.len();
-        for (instruction, finding) in instructions.iter().zip(paths::follow(instructions, self.address)) {
+        for (instruction, finding) in
+            instructions.iter().zip(paths::follow(instructions, self.address, keeps_frame_pointers))
+        {
             let rule = match finding {
                 Some(Finding::Frame(frame)) => frame.rule(),
                 Some(Finding::Root) => Rule::Root,

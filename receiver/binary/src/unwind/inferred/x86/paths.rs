@@ -34,7 +34,8 @@ struct Node {
     target: Option<u32>,
     is_called: bool,
     is_jumped_to: bool,
-    never_returns: bool,
+    /// For a function that is called: whether it returns, if that is certain.
+    returns: Option<bool>,
     visits: u8,
 }
 
@@ -46,6 +47,8 @@ struct Evidence {
     has_unaligned_call: bool,
     has_joined: bool,
     has_freed_frame: bool,
+    /// A path has freed more than the frame, or has lost it.
+    has_broken_frame: bool,
     /// A path goes to code that is not at hand.
     has_left: bool,
     /// It goes to an address where no function would begin.
@@ -85,7 +88,13 @@ struct Paths<'a> {
     journal: Vec<(usize, Option<Finding>)>,
 }
 
-pub fn follow(instructions: &[Instruction], address: u64) -> impl Iterator<Item = Option<Finding>> + use<> {
+/// Where functions keep frame pointers, code that makes calls without one is more likely part of some frame, as
+/// V8's builtins are. So there, with `needs_proof`, only a return or a join is evidence.
+pub fn follow(
+    instructions: &[Instruction],
+    address: u64,
+    needs_proof: bool,
+) -> impl Iterator<Item = Option<Finding>> + use<> {
     let mut paths = Paths::new(instructions, address);
     for entry in paths.entries.clone() {
         paths.follow_called(entry);
@@ -94,7 +103,7 @@ pub fn follow(instructions: &[Instruction], address: u64) -> impl Iterator<Item 
     for is_last_round in [false, true] {
         for index in 0..instructions.len() {
             if paths.nodes[index].finding.is_none() && paths.may_begin_run(index) {
-                paths.explain(index, is_last_round);
+                paths.explain(index, is_last_round && !needs_proof, needs_proof);
             }
         }
     }
@@ -142,26 +151,26 @@ impl<'a> Paths<'a> {
     }
 
     fn follow_called(&mut self, entry: usize) {
-        let mut may_return = true;
+        let mut returns = None;
         self.try_guess(entry, Frame::AT_ENTRY, |evidence| {
-            may_return = evidence.may_return();
+            returns = (evidence.is_confirmed || !evidence.may_return()).then_some(evidence.is_confirmed);
             true
         });
-        self.nodes[entry].never_returns = !may_return;
+        self.nodes[entry].returns = returns;
     }
 
     /// Tries to find the frame of code that nothing is seen to reach.
-    fn explain(&mut self, start: usize, is_last_round: bool) {
+    fn explain(&mut self, start: usize, is_last_round: bool, needs_proof: bool) {
         let mut may_be_function = false;
         let is_nothing_else = is_last_round && self.lies_between_functions(start);
         let is_aligned = self.is_aligned(start);
         let is_function = self.try_guess(start, Frame::AT_ENTRY, |evidence| {
-            may_be_function = !evidence.has_unaligned_call;
+            may_be_function = !evidence.has_unaligned_call && !evidence.has_broken_frame;
             // A part that the compiler has moved away also ends in a far jump, but seldom from or to such an address.
             let is_thunk = (evidence.has_indirect_jump && !evidence.has_left)
                 || (is_aligned && !evidence.has_left_unaligned);
             let seems_function = evidence.shows_prologue() || (is_nothing_else && is_thunk);
-            evidence.is_confirmed || (seems_function && may_be_function)
+            evidence.is_confirmed || (seems_function && may_be_function && !needs_proof)
         });
         if is_function {
             return;
@@ -237,12 +246,13 @@ impl<'a> Paths<'a> {
                 && !(frame.is_aligned() == Some(true) && seen.has_unaligned_call)
                 && !seen.is_only_far_jump();
             evidence.has_left |= seen.may_return();
+            evidence.has_broken_frame |= seen.has_broken_frame;
             if !is_consistent {
                 self.undo(mark);
                 continue;
             }
             // After a bare call that never returns, the next function would seem to confirm the guess.
-            may_confirm &= !frame.is_bare();
+            may_confirm &= !frame.is_bare() || self.callee_returns(call) == Some(true);
             evidence.is_confirmed |= seen.is_confirmed && may_confirm;
             evidence.has_unaligned_call |= seen.has_unaligned_call;
             further.into_iter().for_each(|call| self.queue(call, &mut calls));
@@ -270,10 +280,14 @@ impl<'a> Paths<'a> {
         following.find(|&next| self.instructions[next].flow != Flow::Nop || self.nodes[next].is_jumped_to)
     }
 
+    fn callee_returns(&self, call: usize) -> Option<bool> {
+        self.nodes[self.nodes[call].target? as usize].returns
+    }
+
     /// Where a call returns to, and the frame there. `None` if what follows is evidently other code.
     fn return_site(&self, call: usize) -> Option<(usize, Frame)> {
         let Finding::Frame(frame) = self.nodes[call].finding? else { return None };
-        if self.nodes[call].target.is_some_and(|callee| self.nodes[callee as usize].never_returns) {
+        if self.callee_returns(call) == Some(false) {
             return None;
         }
         let (frame, next) = (frame.after_call()?, self.after_padding(call)?);
@@ -345,7 +359,9 @@ impl<'a> Paths<'a> {
                     (self.address + u64::from(instruction.end())).wrapping_add_signed(distance.into());
                 seen.has_left_unaligned |= !target.is_multiple_of(FUNCTION_ALIGNMENT);
             }
-            let after = frame.after(instruction.effect)?;
+            let after = frame.after(instruction.effect);
+            seen.has_broken_frame |= after.is_none();
+            let after = after?;
             seen.has_freed_frame |= after.is_bare() && !frame.is_bare();
             pending.extend(successors.iter().flatten().map(|&successor| (successor, after)));
         }

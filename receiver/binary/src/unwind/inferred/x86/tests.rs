@@ -145,6 +145,11 @@ fn a_call_that_never_returns_does_not_lead_into_the_next_function() {
 }
 
 #[test]
+fn assembly_may_call_its_helpers_with_a_bare_stack() {
+    assert_rules("1: ret\n call 1b; ret      # rsp+8", 0);
+}
+
+#[test]
 fn an_aligned_stack_is_left_by_a_copy_of_the_stack_pointer() {
     assert_rules(
         "sub $96, %rsp; mov %rbx, (%rsp); mov %rbp, 8(%rsp); mov %rsp, %rbx; and $-4096, %rsp
@@ -156,6 +161,16 @@ fn an_aligned_stack_is_left_by_a_copy_of_the_stack_pointer() {
         mov %rax, 32(%rsp); xor %eax, %eax
         call far                # [rsp+32]+8
         mov 32(%rsp), %rsp; ret",
+        0,
+    );
+}
+
+#[test]
+fn every_vector_instruction_is_stepped_over() {
+    assert_rules(
+        "push %rbx; kxnorb %k1, %k1, %k1; kshiftlb $5, %k1, %k2; vpgatherdd 64(%rsi, %zmm16, 2), %zmm19 {%k2}
+        vpsrlw $4, 0x7b505(%rip), %zmm16; vpperm 0xc3c3(%rsp), %xmm1, %xmm0, %xmm2; vphaddwq %xmm1, %xmm1
+        pop %rbx; ret           # rsp+16 rbx@-16",
         0,
     );
 }
