@@ -90,7 +90,10 @@ impl Unwinder {
         }
         let Some((registers, copy)) = sample.miss else { return Truncation::of(header.outcome) };
         match resume((registers, copy), &mut self.inferred, sample, context, stack) {
-            Some(Truncation::UnreadableStack) if header.outcome == abi::OUTCOME_COPY_BUDGET => {
+            // A frame pointer that leads outside the copy looks like none at all.
+            Some(Truncation::UnreadableStack | Truncation::NoUnwindInfo)
+                if header.outcome == abi::OUTCOME_COPY_BUDGET =>
+            {
                 Some(Truncation::CopyBudget)
             }
             truncation => truncation,
