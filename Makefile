@@ -163,7 +163,8 @@ $(RIG)/compose/.done: | test-tools
 	touch $@
 
 $(RIG)/ocaml/.done: SPECS := ocaml=5.3
-$(RIG)/numerics/.done: SPECS := python=3.12 greenlet numba numpy 'libblas=*=*openblas'
+# Later releases of OpenBLAS crash on some CPUs when they are made to use their kernels for Haswell.
+$(RIG)/numerics/.done: SPECS := python=3.12 greenlet numba numpy 'libblas=*=*openblas' libopenblas=0.3.28
 $(addprefix $(RIG)/,ocaml/.done numerics/.done): | test-tools
 	rm -rf $(@D)
 	$(CONDA) $(@D) $(SPECS)

@@ -67,8 +67,11 @@ fn each_services_hot_function_reaches_the_collector_and_nothing_else_does() {
         docker.cli(&["stop", "stacktap-demo-stacktap-1"]);
         let samples = received();
         for (service, function) in HOT_SPOTS {
+            let samples = samples.with("service.name", service);
+            // How long the service took to start depends on the machine.
+            let started = samples.within(function).iter().map(|sample| sample.unix_nanos).min().unwrap();
             samples
-                .with("service.name", service)
+                .filter(|sample| sample.unix_nanos >= started)
                 .assert_share(0.5, function, |sample| sample.frame(function).is_some() && sample.is_whole());
         }
         let projects =

@@ -23,7 +23,7 @@ fn musl_is_whole() {
             let samples = record_closely(&["./work", "0.6"]);
             samples.assert_share(0.95, "in b", |sample| sample.path().contains(";main;a;b;"));
             assert_whole_through(&samples.within("b"), &["_start", "main"]);
-            assert_whole_through(&samples.within("by_text"), &["main", "qsort", "by_text"]);
+            assert_whole_through(&samples.within("strcmp"), &["main", "qsort", "strcmp"]);
         }
     });
 }
@@ -45,7 +45,7 @@ fn busybox_is_whole() {
 fn openssls_assembly_is_whole() {
     isolated(|| {
         for (algorithm, caller) in
-            [(&["-bytes", "16384", "-evp", "aes-256-gcm"][..], "EVP_"), (&["rsa2048"], "EVP_PKEY_")]
+            [(&["-bytes", "16384", "-evp", "aes-256-gcm"][..], "EVP_"), (&["rsa2048"], "BN_mod_exp_mont")]
         {
             let samples = record_closely(&[&["openssl", "speed", "-seconds", "1"], algorithm].concat());
             samples.assert_share(0.99, "whole", Sample::is_whole);

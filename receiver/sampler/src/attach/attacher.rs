@@ -17,8 +17,8 @@ use crate::processes::SampleContext;
 /// A configuration that has worked fails for a moment while a page is copied, and as the runtime is torn down.
 const GRACE: u64 = SECOND / 20;
 /// A runtime that may be starting is retried this often without waiting for its next sample.
-const EAGER_DELAYS: Backoff = Backoff(SECOND / 1000, SECOND / 4);
-const EAGER_ATTEMPTS: u32 = 9;
+const EAGER_DELAYS: Backoff = Backoff(SECOND / 2000, SECOND / 4);
+const EAGER_ATTEMPTS: u32 = 10;
 const MAX_EAGER: usize = 16;
 /// A runtime that has run script code through this many attempts is not starting.
 const ATTEMPTS_TO_WARN: u32 = 10;

@@ -24,7 +24,7 @@ impl MovedCode {
         let suspect = self.suspect.take();
         let is_anonymous = mapping.file.inode == 0 || mapping.path.starts_with(HUGE_PAGES);
         match self.file.as_mut().filter(|(_, end)| *end == mapping.start) {
-            Some((first, end)) if first.file == mapping.file && mapping.file_offset > 0 => {
+            Some((first, end)) if first.file == mapping.file => {
                 self.found.extend(suspect.map(|index| (index, first.clone())));
                 *end = mapping.end;
             }
