@@ -126,13 +126,24 @@ impl Guest {
     /// Records while `work` runs beside the recorder.
     #[track_caller]
     pub fn record_during(&mut self, flags: &str, work: &str) -> Recording {
+        self.record_and_end(flags, work, "kill $recorder;")
+    }
+
+    /// The same, for work with which the recorder's targets end. A signal would interrupt its naming.
+    #[track_caller]
+    pub fn record_to_end(&mut self, flags: &str, work: &str) -> Recording {
+        self.record_and_end(flags, work, "")
+    }
+
+    #[track_caller]
+    fn record_and_end(&mut self, flags: &str, work: &str, ending: &str) -> Recording {
         println!("record {flags} during {work}");
         self.shell(&format!(
             ": >/log; ./stacktap record --log-level=debug -o /recording.otlp {flags} >/log 2>&1 & recorder=$!; \
              while kill -0 $recorder && ! grep -q 'DEBUG recording' /log; do sleep 0.1; done"
         ));
         self.shell(work);
-        let log = self.shell("kill $recorder; wait $recorder; cat /log");
+        let log = self.shell(&format!("{ending} wait $recorder; cat /log"));
         self.fetch_recording(log)
     }
 

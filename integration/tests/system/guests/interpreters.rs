@@ -27,7 +27,7 @@ fn record_held(guest: &mut Guest, flags: &str, line: &str) -> Recording {
          while kill -0 $held && ! grep -q ready /printed; do sleep 0.1; done"
     ));
     let Recording { samples, log } =
-        guest.record_during(&format!("{flags} -p $held"), "echo >&3; wait $held");
+        guest.record_to_end(&format!("{flags} -p $held"), "echo >&3; wait $held");
     Recording { samples, log: log + &guest.shell("cat /printed") }
 }
 
