@@ -55,8 +55,9 @@ pub fn assert_stacks_agree(recording: &Recording, oracle_has_classes: bool) {
     let unseen: Vec<_> = unseen.take().into_iter().map(|stack| format!("{stack:.900}")).collect();
     assert!(
         share >= 0.99 && unseen.is_empty(),
-        "{share:.4} agree; never sampled: {unseen:#?}; never printed: {:#?}",
-        strangers.borrow()
+        "{share:.4} agree; never sampled: {unseen:#?}; never printed: {:#?}; {:#?}",
+        strangers.borrow(),
+        Vec::from_iter(recording.log.lines().filter(|line| !line.starts_with("stack\t")))
     );
     println!("{:.2}% of {} samples in `spin` agree", 100.0 * share, samples.len());
 }

@@ -49,8 +49,14 @@ fn openssls_assembly_is_whole() {
         {
             let samples = record_closely(&[&["openssl", "speed", "-seconds", "1"], algorithm].concat());
             samples.assert_share(0.99, "whole", Sample::is_whole);
-            samples
-                .assert_share(0.95, caller, |sample| sample.passes_through(&["__libc_start_main", caller]));
+            let inside = samples.filter(|sample| sample.passes_through(&[caller]));
+            assert!(
+                inside.len() * 2 > samples.len(),
+                "{caller} has {} of {} samples",
+                inside.len(),
+                samples.len()
+            );
+            assert_whole_through(&inside, &["__libc_start_main", caller]);
         }
     });
 }
