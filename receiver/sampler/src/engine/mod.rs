@@ -135,7 +135,8 @@ impl Engine {
         self.timeline.refill_losses(now);
         let flow = Rc::clone(&self.timeline.feed).drain_records(&mut |record| {
             let is_caught_up = matches!(&record, Record::Sample(sample) if sample.header.time > now);
-            self.handle(record, now, unix_offset);
+            // The wall clock may have been set between the start of the drain and a later sample.
+            self.handle(record, now, if is_caught_up { self.host.unix_offset() } else { unix_offset });
             if is_caught_up || self.interval.is_full() {
                 ControlFlow::Break(())
             } else {
