@@ -90,7 +90,7 @@ fn thousands_of_binaries_come_and_go() {
         wait_until("their files are closed", || fs::read_dir(&descriptors).unwrap().count() < 400);
 
         let recording = agent.finish(collector);
-        assert_each_has_its_own_names(&recording.samples);
+        assert_each_has_its_own_names(&recording.samples, 3000 * 3);
         assert!(recording.figure("symbol_tables_built") > 2900, "{}", recording.log);
         assert!(
             recording.figure("symbol_table_bytes") <= 1 << 20
@@ -102,14 +102,16 @@ fn thousands_of_binaries_come_and_go() {
 }
 
 #[track_caller]
-fn assert_each_has_its_own_names(samples: &Samples) {
+fn assert_each_has_its_own_names(samples: &Samples, milliseconds: usize) {
     let number =
         |sample: &Sample| sample.attribute("process.executable.name").strip_prefix("spin-")?.parse().ok();
     let own = samples.filter(|sample| number(sample).is_some());
     let is_in_program = |sample: &Sample| {
         sample.frames.iter().any(|frame| frame.name.starts_with("leaf_") || frame.name.starts_with("spin-"))
     };
-    own.assert_share(0.8, "in its leaf", is_in_program);
+    // What starting a program takes depends on the machine, so this goes by the time that they have spun.
+    let count = own.filter(is_in_program).len();
+    assert!(count * 10 >= milliseconds * 9, "{count} samples in {milliseconds} ms");
     own.filter(is_in_program).assert_share(0.999, "its own names", |sample| {
         let leaf = DistinctPrograms::leaf(number(sample).unwrap());
         sample
@@ -133,7 +135,7 @@ fn assert_binaries_outnumber_descriptors(binaries: usize, descriptors: usize) {
         "for program in spin-*; do read < <(./$program 5 stay); done; echo done; read",
     ]));
     all.wait_for_output("done");
-    assert_each_has_its_own_names(&agent.finish(collector).samples);
+    assert_each_has_its_own_names(&agent.finish(collector).samples, binaries * 5);
 }
 
 #[test]

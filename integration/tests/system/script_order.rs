@@ -76,11 +76,12 @@ fn rubys_blocks_exceptions_and_fibers_stay_whole() {
     });
 }
 
-fn assert_ranking_is_whole(samples: &Samples, root: &str) {
+/// `sorting` is a native function between the two calls of the eval loop.
+fn assert_ranking_is_whole(samples: &Samples, sorting: &str) {
     let samples = samples.within("weigh");
     samples.assert_share(0.99, "whole", Sample::is_whole);
     samples.filter(Sample::is_whole).assert_share(1.0, "in order", |sample| {
-        sample.passes_through(&[root, EVAL, "serve", "rank", "list_sort", EVAL, "weigh"])
+        sample.passes_through(&[EVAL, "serve", "rank", sorting, EVAL, "weigh"])
             && script_names(sample).ends_with(&["serve", "rank", "weigh"])
     });
 }
@@ -88,7 +89,7 @@ fn assert_ranking_is_whole(samples: &Samples, root: &str) {
 fn assert_jit(name: &str) {
     let samples =
         record_closely(&["env", "PYTHON_JIT=1", &interpreter!(name), &script("python/ranking.py")]).samples;
-    assert_ranking_is_whole(&samples, "__libc_start_main");
+    assert_ranking_is_whole(&samples, "list_sort");
     samples.assert_share(0.3, "in compiled code", |sample| sample.passes_through(&["weigh", "[jit]"]));
 }
 
@@ -96,16 +97,16 @@ fn assert_trampolines(name: &str) {
     let python: String = interpreter!(name);
     let line = format!("{python} -X perf {} & wait; rm /tmp/perf-$!.map", script("python/ranking.py"));
     let samples = record_closely(&["sh", "-c", &line]).samples;
-    assert_ranking_is_whole(&samples, "__libc_start_main");
+    assert_ranking_is_whole(&samples, "list_sort");
     samples.within("weigh").assert_share(1.0, "each function once", |sample| {
         sample.passes_through(&["[trampoline]", "weigh"]) && !sample.path().contains("py::")
     });
 }
 
-fn assert_greenlets(python: &str) {
+fn assert_greenlets(python: &str, sorting: &str) {
     for mode in ["fresh", "resumed"] {
         let samples = record_closely(&[python, "-B", &script("python/greenlets.py"), mode]).samples;
-        assert_ranking_is_whole(&samples, "");
+        assert_ranking_is_whole(&samples, sorting);
         samples.within("weigh").assert_share(0.99, "it begins with the greenlet", |sample| {
             sample.frames[0].mapping.starts_with("_greenlet") && sample.frame("<module>").is_none()
         });
@@ -114,13 +115,13 @@ fn assert_greenlets(python: &str) {
 
 #[test]
 fn a_greenlet_has_a_stack_of_its_own() {
-    alone(|| assert_greenlets("/usr/bin/python3"));
+    alone(|| assert_greenlets("/usr/bin/python3", "PyObject_CallOneArg"));
 }
 
 #[test]
 #[ignore = "make test-all"]
 fn a_later_greenlet_has_a_stack_of_its_own() {
-    alone(|| assert_greenlets(&built("rig/numerics/bin/python")));
+    alone(|| assert_greenlets(&built("rig/numerics/bin/python"), "list_sort"));
 }
 
 mod pythons_jit_is_whole {
@@ -158,7 +159,7 @@ const RANKING: &str = "import ranking; ranking.serve()";
 
 fn assert_subinterpreter_is_whole(name: &str) {
     let samples = record_subinterpreter(name, RANKING);
-    assert_ranking_is_whole(&samples, "__libc_start_main");
+    assert_ranking_is_whole(&samples, "list_sort");
     samples.within("weigh").filter(Sample::is_whole).assert_share(1.0, "both interpreters", |sample| {
         sample.passes_through(&[EVAL, "<module>", "nested_run", EVAL, "<module>", "serve"])
     });

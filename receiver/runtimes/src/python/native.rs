@@ -16,6 +16,10 @@ pub fn find_generated_code(frames: &mut [(Role, u64)]) {
         frames[index].0 = match (frames[index - 1].0, frames[index].0, callee) {
             (Role::Eval | Role::Interpreter, Role::Generated, Some(Role::Eval)) => Role::Trampoline,
             (Role::Eval | Role::Jit, Role::Generated, _) => Role::Jit,
+            // From 3.15 a function of the interpreter enters it.
+            (Role::Interpreter, Role::Generated, _) if index >= 2 && frames[index - 2].0 == Role::Eval => {
+                Role::Jit
+            }
             (_, role, _) => role,
         };
     }
