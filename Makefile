@@ -81,7 +81,7 @@ test: test-tools
 include integration/traces.mk
 
 test-all: override ARGS += --include-ignored
-test-all: all-guests $(RIG)/gospin-1.19 $(patsubst %,$(RIG)/%/.done,sudo ocaml numerics) \
+test-all: all-guests $(RIG)/gospin-1.19 $(patsubst %,$(RIG)/%/.done,sudo ocaml zig numerics) \
 	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done) test
 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1", or BASELINE=/path/to/stacktap
@@ -163,9 +163,10 @@ $(RIG)/compose/.done: | test-tools
 	touch $@
 
 $(RIG)/ocaml/.done: SPECS := ocaml=5.3
+$(RIG)/zig/.done: SPECS := zig=0.15
 # Later releases of OpenBLAS crash on some CPUs when they are made to use their kernels for Haswell.
 $(RIG)/numerics/.done: SPECS := python=3.12 greenlet numba numpy 'libblas=*=*openblas' libopenblas=0.3.28
-$(addprefix $(RIG)/,ocaml/.done numerics/.done): | test-tools
+$(addprefix $(RIG)/,ocaml/.done zig/.done numerics/.done): | test-tools
 	rm -rf $(@D)
 	$(CONDA) $(@D) $(SPECS)
 	touch $@

@@ -53,16 +53,25 @@ impl Machine {
 
     /// Boots with two CPUs, and with whatever has been put under `guest/`.
     pub fn boot(self) -> Guest {
-        self.boot_with("-smp 2")
+        self.boot_with("-m 1024 -smp 2")
     }
 
     /// Boots with a clock that counts instructions. A timer can then interrupt any of them, not only
     /// the first after a branch, and a busy host takes no samples away. Two such CPUs starve each other.
     pub fn boot_exact(self) -> Guest {
-        self.boot_with("-smp 1 -icount shift=2")
+        self.boot_with("-m 1024 -smp 1 -icount shift=2")
     }
 
-    fn boot_with(self, processors: &str) -> Guest {
+    /// The same, with a large runtime of the rig laid over its root.
+    pub fn boot_exact_with(self, runtime: &str) -> Guest {
+        shell(&format!(
+            "mkdir -p guest; cd {}; cp -a -t $OLDPWD/guest $(ls -d etc usr 2>/dev/null)",
+            built(&format!("rig/{runtime}"))
+        ));
+        self.boot_with("-m 2048 -smp 1 -icount shift=1")
+    }
+
+    fn boot_with(self, hardware: &str) -> Guest {
         let stacktap = if self.is_arm64() { "aarch64-unknown-linux-gnu/emulated" } else { "release" };
         shell(&format!(
             "mkdir -p guest/app; cp -r {} {} {}/{{python,ruby}} guest/app",
@@ -70,7 +79,7 @@ impl Machine {
             built(&format!("rig/{}/brd.ko", self.kernel)),
             workloads::script("")
         ));
-        self.launch(&format!("-nic none -m 1024 {processors}"), "")
+        self.launch(&format!("-nic none {hardware}"), "")
     }
 
     /// `hardware` holds flags of QEMU, and `parameters` those of the kernel.

@@ -7,6 +7,17 @@ use std::path::PathBuf;
 
 use crate::process::{command, run};
 
+/// For `java/Oracle.java`. The first keeps the JVM from writing to the machine's /tmp. Where `spin` is inlined, the
+/// JVM records too little to say which instructions are its own.
+pub const JAVA_ORACLE_FLAGS: &[&str] = &[
+    "-XX:-UsePerfData",
+    "-XX:+UnlockDiagnosticVMOptions",
+    "-XX:+ShowHiddenFrames",
+    "-XX:CompileCommand=quiet",
+    "-XX:CompileCommand=dontinline,Oracle.spin",
+    "-XX:CompileCommand=dontinline,Oracle.endRound",
+];
+
 pub fn source(name: &str) -> PathBuf {
     crate::repository().join("integration/workloads").join(name)
 }

@@ -19,6 +19,10 @@ struct python_layout {
 	u32 string_width_unit, string_is_compact, string_is_ascii;
 };
 
+// Every thread's state begins with its two neighbours and its interpreter.
+#define PYTHON_STATE_NEXT 8
+#define PYTHON_STATE_INTERPRETER 16
+
 #ifndef LAYOUT_ONLY
 #include "runtimes/python/links.h"
 #include "runtimes/python/threads.h"

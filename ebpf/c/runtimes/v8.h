@@ -1,4 +1,4 @@
-// Finds the function of a frame of V8 on x86-64. All its code keeps frame pointers, so it needs no step of its own.
+// Finds the function of a frame of V8. All its code keeps frame pointers, so it needs no step of its own.
 #pragma once
 #include "abi/abi.h"
 
@@ -6,6 +6,7 @@ struct v8_offsets {
 	s32 frame_context, frame_function, frame_bytecode, frame_position;
 	u32 function_shared, shared_script, shared_number, script_id, map_type, bytecode_data, bytecode_positions;
 	u32 shared_type, script_type, bytecode_type;
+	u32 wasm_mark, wasm_exit_mark; // what such frames have in place of a context
 };
 
 // V8's `position` is an offset into the bytecode and, above that, a hash of the block of machine code
@@ -19,14 +20,14 @@ enum v8_frame_flag {
 	V8_RETURN_ADDRESS = 2,
 	// The collector is moving the frame's function.
 	V8_IS_MOVING = 4,
+	// It is of a function in WebAssembly, or only passes a call from there on to JavaScript.
+	V8_IS_WASM = 8,
+	V8_LEAVES_WASM = 16,
 };
 
 #ifndef LAYOUT_ONLY
 #include "scripts/naming.h"
 
-#ifdef TARGET_ARM64
-RUNTIME(v8) = {};
-#else
 struct v8_walk {
 	// The maps that were last found to be of these types.
 	u64 shared_map, script_map, bytecode_map;
@@ -42,8 +43,13 @@ struct v8_walk {
 #define V8_HEAD_BYTES 72
 #define BYTECODE_HEAD_BYTES 40
 // Where the interpreter keeps its place between calls.
+#ifdef TARGET_ARM64
+#define REG_BYTECODE 20
+#define REG_POSITION 19
+#else
 #define REG_BYTECODE R12
 #define REG_POSITION R9
+#endif
 
 INLINE int is_object(u64 value)
 {
@@ -130,8 +136,12 @@ INLINE u32 code_check(struct script_scratch *script, u64 address)
 // A leaf may have no frame of its own. The frame pointer then belongs to its caller, which it returns to here.
 INLINE void add_return_address(struct script_scratch *script, struct registers *regs)
 {
+#ifdef TARGET_ARM64
+	u64 address = WITHOUT_SIGNATURE(regs->value[REG_LINK]) - 1;
+#else
 	u64 top = stack_word(regs->value[REG_STACK]);
 	u64 address = (top == regs->value[REG_FRAME] ? stack_word(regs->value[REG_STACK] + 8) : top) - 1;
+#endif
 
 	add_script_frame(script, address, code_check(script, address), V8_RETURN_ADDRESS);
 }
@@ -147,11 +157,12 @@ GLOBAL int visit_v8(void)
 	struct v8_offsets *layout = V8(script);
 	struct registers *regs = &state->regs;
 	u64 frame = regs->value[REG_FRAME], function = stack_word(frame + layout->frame_function), key = 0;
+	int is_built = frame + layout->frame_function - regs->value[REG_STACK] < MAX_FRAME_DISTANCE && is_object(function);
+	u64 context = is_built ? stack_word(frame + layout->frame_context) : 0;
 	u32 position = NO_POSITION, flags = 0;
 
 	// Other frames have a number in place of the context.
-	if (frame + layout->frame_function - regs->value[REG_STACK] < MAX_FRAME_DISTANCE && is_object(function) &&
-	    is_object(stack_word(frame + layout->frame_context))) {
+	if (is_object(context)) {
 		position = bytecode_position(script, regs);
 
 		u64 positions = position == NO_POSITION ? 0 : COPIED(u64, script->object, layout->bytecode_positions);
@@ -160,10 +171,12 @@ GLOBAL int visit_v8(void)
 			key = V8_WALK(script)->last_key;
 		else
 			flags = V8_IS_MOVING;
+	} else if (context) {
+		flags = context == layout->wasm_mark ? V8_IS_WASM : context == layout->wasm_exit_mark ? V8_LEAVES_WASM : 0;
 	}
 	if (is_leaf(regs))
 		add_return_address(script, regs);
-	if (is_leaf(regs) || key)
+	if (is_leaf(regs) || key || flags & V8_IS_WASM)
 		position |= code_check(script, regs->pc);
 	if (key)
 		yield_frame(script, key, position, flags);
@@ -186,5 +199,4 @@ GLOBAL int describe_v8(void)
 }
 
 RUNTIME(v8) = { .visit = visit_v8, .describe = describe_v8 };
-#endif
 #endif

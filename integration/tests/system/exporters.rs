@@ -237,11 +237,10 @@ fn a_budget_bounds_the_bytes_and_keeps_the_total() {
         }
         // Each round of each batch errs by less than the weight that it gives.
         let slack = 2 * weights.last().unwrap() * mock.received().len() as i64;
-        assert!(
-            (total - recording.figure("taken") as i64).abs() <= slack,
-            "{total}, {weights:?}:\n{}",
-            recording.log
-        );
+        // The batch at the stop may have earned too few bytes for any request.
+        let sent = recording.figure("exported") + recording.figure("dropped_thinned");
+        assert!(sent >= 2000, "{}", recording.log);
+        assert!((total - sent as i64).abs() <= slack, "{total}, {weights:?}:\n{}", recording.log);
     });
 }
 

@@ -86,7 +86,8 @@ fn ocaml_is_whole_across_its_stacks() {
             "cp {} .; PATH={rig}/bin:$PATH OCAMLLIB={rig}/lib/ocaml ocamlopt -g basket.ml -o basket",
             script("basket.ml")
         ));
-        let samples = record_closely(&["./basket", "2"]);
+        let Recording { samples, log } = Recorder::start(&["-F", "997", "./basket", "2"]).finish();
+        assert!(!log.contains(" WARN "), "{log}");
         samples.assert_share(0.98, "whole", Sample::is_whole);
         let in_price = samples.filter(|sample| sample.passes_through(&["price"]));
         assert_whole_through(&in_price, &["main", "caml_start_program", "serve", "total", "price"]);
@@ -104,7 +105,8 @@ fn openblas_and_numba_are_whole_under_python() {
         assert_whole_through(&in_kernel, &["Thread.run", "serve", "multiply", "DOUBLE_matmul", "dgemm_nn"]);
 
         let samples = record_closely(&[&python, &script("python/compiled.py")]);
-        let compiled = samples.filter(|sample| sample.passes_through(&["[anon]"]));
-        assert_whole_through(&compiled, &["<module>", "serve", "Dispatcher_call", "[anon]"]);
+        let compiled = samples.filter(|sample| sample.passes_through(&["serve", "call_cfunc"]));
+        assert_whole_through(&compiled, &["<module>", "serve", "Dispatcher_call"]);
+        compiled.assert_share(0.99, "named", |sample| sample.frame("__main__::mix").is_some());
     });
 }

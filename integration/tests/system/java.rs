@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use stacktap_integration::workloads::{compile, script};
+use stacktap_integration::workloads::{JAVA_ORACLE_FLAGS, compile, script};
 use stacktap_integration::*;
 
 const USUAL: &str = "openjdk-21";
@@ -13,11 +13,20 @@ fn tool(jdk: &str, name: &str) -> String {
     built(&format!("rig/{jdk}/bin/{name}"))
 }
 
-fn build_workloads(jdk: &str) {
-    let sources = ["Oracle", "Scenes", "Reuse"].map(|name| script(&format!("java/{name}.java")));
-    run(command(&[&tool(jdk, "javac"), &format!("-J{PRIVATE}"), "-encoding", "UTF-8", "-d", "."])
+/// JDK 8 lies in the folder of its package, and the later ones beneath that.
+pub fn in_home(jdk: &str, path: &str) -> String {
+    built(&format!("rig/{jdk}/{}{path}", if jdk == "openjdk-8" { "" } else { "lib/jvm/" }))
+}
+
+pub fn compile_classes(jdk: &str, names: &[&str], folder: &str) {
+    let sources = names.iter().map(|name| script(&format!("java/{name}.java")));
+    run(command(&[&tool(jdk, "javac"), &format!("-J{PRIVATE}"), "-encoding", "UTF-8", "-d", folder])
         .args(sources));
-    let include = built(&format!("rig/{jdk}/lib/jvm/include"));
+}
+
+fn build_workloads(jdk: &str) {
+    compile_classes(jdk, &["Oracle", "Scenes", "Reuse"], ".");
+    let include = in_home(jdk, "include");
     compile(
         "java/relay.c",
         "relay.so",
@@ -25,18 +34,17 @@ fn build_workloads(jdk: &str) {
     );
 }
 
-fn assert_scenes(jdk: &str, flags: &[&str]) -> Samples {
+fn record_oracle(jdk: &str, arguments: &[&str]) -> Recording {
+    record(&[&[&*tool(jdk, "java")], JAVA_ORACLE_FLAGS, arguments].concat())
+}
+
+fn assert_scenes(jdk: &str, flags: &[&str]) {
     let library = std::fs::canonicalize("relay.so").unwrap();
-    // Where `spin` is inlined, the JVM records too little to say which instructions are its own.
-    let java = [
-        &*tool(jdk, "java"),
-        PRIVATE,
-        "-XX:CompileCommand=quiet",
-        "-XX:CompileCommand=dontinline,Oracle.spin",
-        "-XX:CompileCommand=dontinline,Oracle.endRound",
-    ];
-    let recording = record(&[&java[..], flags, &["Scenes", library.to_str().unwrap()]].concat());
-    assert_stacks_agree(&recording, true);
+    assert_scenes_agree(&record_oracle(jdk, &[flags, &["Scenes", library.to_str().unwrap()]].concat()));
+}
+
+pub fn assert_scenes_agree(recording: &Recording) {
+    assert_stacks_agree(recording, true);
     assert_whole_and_named(&recording.samples, 200);
     assert!(!recording.log.contains(" WARN "), "{}", recording.log);
 
@@ -48,24 +56,23 @@ fn assert_scenes(jdk: &str, flags: &[&str]) -> Samples {
     let with_line = spinning.filter(|sample| line(sample) != 0);
     with_line.assert_share(1.0, "the line being run", |sample| {
         let frame = sample.frame("Oracle.spin").unwrap();
-        (frame.kind(), &*frame.file) == ("jvm", "Oracle.java") && (43..=52).contains(&frame.line)
+        (frame.kind(), &*frame.file) == ("jvm", "Oracle.java") && (45..=54).contains(&frame.line)
     });
     let order =
         ["JavaMain", "Scenes.main", "Scenes.relay", "Java_Scenes_relay", "relay_call", "Scenes.callback"];
     spinning
         .within("Scenes.callback")
         .assert_share(0.99, "JNI in between", |sample| sample.passes_through(&order));
-    recording.samples
 }
 
 /// `javac` on the JDK's own collections, under `run`, which reads the process later than `record` does.
 fn assert_compiler(jdk: &str) {
-    let (jar, sources) = (tool(jdk, "jar"), built(&format!("rig/{jdk}/lib/jvm/lib/src.zip")));
-    shell(&format!("{jar} -J{PRIVATE} xf {sources} java.base/java/util"));
-    let javac = format!(
-        "{} -J{PRIVATE} -nowarn --patch-module java.base=java.base -d out java.base/java/util/*.java",
-        tool(jdk, "javac")
-    );
+    let (sources, folder, flags) = match jdk {
+        "openjdk-8" => ("src.zip", "java/util", "-XDignore.symbol.file"),
+        _ => ("lib/src.zip", "java.base/java/util", "--patch-module java.base=java.base"),
+    };
+    shell(&format!("mkdir out; {} -J{PRIVATE} xf {} {folder}", tool(jdk, "jar"), in_home(jdk, sources)));
+    let javac = format!("{} -J{PRIVATE} -nowarn {flags} -d out {folder}/*.java", tool(jdk, "javac"));
     let samples = Agent::profile("frequency: 499", || drop(shell(&javac))).samples.of("javac");
     assert_whole_and_named(&samples, 500);
     assert!(samples.within("com.sun.tools.javac.comp.Attr.attribTree").len() > 50);
@@ -86,6 +93,7 @@ fn assert_works(jdk: &str) {
 
 versions! {
     assert_works;
+    #[ignore = "make test-all"] v8: "openjdk-8",
     #[ignore = "make test-all"] v11: "openjdk-11",
     #[ignore = "make test-all"] v17: "openjdk-17",
     v21: "openjdk-21",
@@ -107,16 +115,46 @@ fn each_tier_and_collector() {
     });
 }
 
+fn assert_virtual_threads(jdk: &str, flags: &[&str]) {
+    compile_classes(jdk, &["Oracle", "Yielding"], ".");
+    let recording = record_oracle(jdk, &[flags, &["-XX:+ShowCarrierFrames", "Yielding"]].concat());
+    assert_virtual_threads_agree(&recording);
+}
+
+pub fn assert_virtual_threads_agree(recording: &Recording) {
+    assert_stacks_agree(recording, true);
+    // While frames are being copied to the heap or back, a stack may be marked. None may lack frames otherwise.
+    let descending = recording.samples.within("Yielding.descend");
+    descending.filter(Sample::is_whole).assert_share(
+        1.0,
+        "under the carrier, and each frame once",
+        |sample| {
+            let calls =
+                ["java.util.concurrent.ForkJoinWorkerThread.run", "Yielding.outermost", "Yielding.descend"];
+            let count = |name: &str| sample.frames.iter().filter(|frame| frame.name == name).count();
+            sample.passes_through(&calls)
+                && count("Yielding.outermost") == 1
+                && count("Yielding.descend") <= 201
+        },
+    );
+}
+
+#[test]
+fn a_virtual_thread_has_the_frames_that_it_has_left_on_the_heap() {
+    isolated(|| assert_virtual_threads(USUAL, &[]));
+}
+
 #[test]
 #[ignore = "make test-all"]
-fn an_unknown_version_has_native_frames_and_one_warning() {
+fn virtual_threads_of_each_release_and_heap() {
     isolated(|| {
-        let javac = format!("{} -J{PRIVATE} -d . {}", tool("openjdk-8", "javac"), script("java/Orders.java"));
-        let recording = record(&["sh", "-c", &format!("{javac} && {javac}")]);
-        let warning = "Java 8 or older is not a version that stacktap knows";
-        assert_eq!(recording.log.matches(warning).count(), 1, "{}", recording.log);
-        assert_eq!(recording.samples.share(Sample::has_scripts), 0.0);
-        assert!(recording.samples.within("JavaMain").len() > 10);
+        assert_virtual_threads(USUAL, &["-Xint"]);
+        assert_virtual_threads(USUAL, &["-XX:-UseCompressedOops", "-XX:+UseSerialGC"]);
+        assert_virtual_threads("openjdk-25", &[]);
+        assert_virtual_threads(
+            "openjdk-25",
+            &["-XX:+UseCompactObjectHeaders", "-Xmx8g", "-XX:TieredStopAtLevel=1"],
+        );
     });
 }
 

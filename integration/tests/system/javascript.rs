@@ -19,7 +19,11 @@ fn assert_scenes(name: &str, flags: &[&str]) {
     let add_on = std::fs::canonicalize("relay.node").unwrap();
     let scenes = [&*script("javascript/scenes.js"), add_on.to_str().unwrap()];
     let recording = record(&[&[&*node(name)], flags, &scenes].concat());
-    assert_stacks_agree(&recording, true);
+    assert_scenes_agree(&recording);
+}
+
+pub fn assert_scenes_agree(recording: &Recording) {
+    assert_stacks_agree(recording, true);
     assert_whole_and_named(&recording.samples, 200);
     assert!(!recording.log.contains(" WARN "), "{}", recording.log);
 
@@ -56,8 +60,31 @@ fn assert_compiler(name: &str) {
     });
 }
 
+pub fn build_webassembly(output: &str) {
+    let flags = ["--target=wasm32", "-O1", "-Wall", "-Werror", "-nostdlib", "-Wl,--no-entry"];
+    run(command(&["clang", "-o", output, &script("javascript/prices.c")]).args(flags));
+}
+
+pub fn assert_webassembly_is_named(samples: &Samples) {
+    let serving = samples.within("serve");
+    assert_whole_and_named(&serving, 100);
+    for (leaf, calls) in [("price", "serve;total;price"), ("ask", "serve;total;discount;ask")] {
+        samples.within(leaf).assert_share(0.99, calls, |sample| {
+            let scripts = sample.frames.iter().filter(|frame| frame.is_script()).map(|frame| &*frame.name);
+            scripts.collect::<Vec<_>>().join(";").ends_with(calls)
+        });
+    }
+}
+
+fn assert_webassembly(name: &str, flags: &[&str]) {
+    build_webassembly("prices.wasm");
+    let prices = [&*script("javascript/prices.js"), "prices.wasm", "500"];
+    assert_webassembly_is_named(&record(&[&[&*node(name)], flags, &prices].concat()).samples);
+}
+
 fn assert_works(name: &str) {
     assert_scenes(name, &[]);
+    assert_webassembly(name, &[]);
     let samples = record(&[&node(name), "--expose-gc", &script("javascript/reuse.js")]).samples;
     assert_no_old_names(&samples);
     assert_whole_and_named(&samples, 200);
@@ -81,6 +108,8 @@ fn each_tier() {
             assert_scenes(name, &["--max-opt=1", "--always-sparkplug"]);
         }
         assert_scenes(USUAL, &["--max-opt=2"]);
+        assert_webassembly(USUAL, &["--liftoff-only"]);
+        assert_webassembly("nodejs-20", &["--no-liftoff", "--no-wasm-generic-wrapper"]);
         assert_scenes(USUAL, &["--interpreted-frames-native-stack", "--max-opt=0"]);
     });
 }

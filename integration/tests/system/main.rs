@@ -49,6 +49,7 @@ mod runtime_trust;
 mod scale;
 mod script_order;
 mod services;
+mod source_lines;
 mod targets;
 mod totals;
 mod traces;

@@ -154,3 +154,16 @@ fn a_container_has_its_own_python_at_the_hosts_path() {
         assert_agrees_with_oracle(&profile_scenes("python3.8", &mut python), true);
     });
 }
+
+#[test]
+fn record_hides_the_frames_that_only_resume_coroutines() {
+    isolated(|| {
+        for python in ["python-3.8", "python-3.12", "python-3.15"] {
+            let python: String = interpreter!(python);
+            let folded = run(stacktap(&["record", "-o", "-", &python]).arg(script("python/coroutines.py")));
+            let stacks: Vec<_> = folded.lines().filter(|stack| stack.contains(";price")).collect();
+            assert!(!stacks.is_empty(), "{folded}");
+            assert!(stacks.iter().all(|stack| stack.contains("._run;serve;pages;price")), "{stacks:#?}");
+        }
+    });
+}

@@ -214,17 +214,3 @@ fn two_runtimes_in_one_process_both_have_their_frames() {
         });
     });
 }
-
-#[test]
-fn a_virtual_thread_has_its_outer_frames_or_a_mark() {
-    alone(|| {
-        let tool = |name| built(&format!("rig/openjdk-21/bin/{name}"));
-        let sources = ["Oracle", "Yielding"].map(|name| script(&format!("java/{name}.java")));
-        run(command(&[&tool("javac"), "-J-XX:-UsePerfData", "-d", "."]).args(sources));
-        let samples = record(&[&tool("java"), "-XX:-UsePerfData", "Yielding"]).samples.within("Oracle.spin");
-        samples.assert_share(0.5, "truncated", |sample| sample.frames[0].name == "[truncated: stack switch]");
-        samples.assert_share(1.0, "marked if it lacks any", |sample| {
-            !sample.is_whole() || sample.frame("Yielding.outermost").is_some()
-        });
-    });
-}

@@ -1,11 +1,10 @@
-import java.io.PrintStream;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayList;
 import java.util.List;
 
-/** Burns CPU under a stack that it prints first, as Java itself sees it. */
+/** Burns CPU under a stack that it prints first, as Java itself sees it with -XX:+ShowHiddenFrames. */
 public final class Oracle {
-    private static final StackWalker WALKER = StackWalker.getInstance(StackWalker.Option.SHOW_HIDDEN_FRAMES);
+    private static final long SLOWNESS = Long.getLong("slowness", 1);
     private static boolean isReporting;
     private static volatile long sink;
 
@@ -13,7 +12,7 @@ public final class Oracle {
 
     /** Runs a scene so often that each compiler has its turn. The first run prints the stack. */
     public static void play(long milliseconds, Runnable scene) {
-        long end = System.nanoTime() + milliseconds * 1_000_000;
+        long end = System.nanoTime() + milliseconds * SLOWNESS * 1_000_000;
         for (isReporting = true; isReporting || System.nanoTime() < end; isReporting = false) {
             scene.run();
         }
@@ -25,17 +24,20 @@ public final class Oracle {
 
     private static int report() {
         List<String> fields = new ArrayList<>();
-        WALKER.forEach(frame -> fields.add(0, describe(frame)));
+        for (StackTraceElement frame : new Throwable().getStackTrace()) {
+            fields.add(0, describe(frame));
+        }
         String line = "stack\t" + String.join("\t", fields.subList(0, fields.size() - 1)) + "\n";
-        new PrintStream(System.out, true, StandardCharsets.UTF_8).print(line);
+        byte[] bytes = line.getBytes(StandardCharsets.UTF_8);
+        System.out.write(bytes, 0, bytes.length);
         System.out.flush();
         return 0;
     }
 
-    private static String describe(StackWalker.StackFrame frame) {
+    private static String describe(StackTraceElement frame) {
         String name = frame.getClassName().split("/")[0] + "." + frame.getMethodName();
-        String file = frame.getFileName() == null ? "" : frame.getFileName();
-        return name + "\t" + file + "\t" + Math.max(0, frame.getLineNumber());
+        boolean hasFile = frame.getFileName() != null && !frame.getFileName().equals("<Unknown>");
+        return name + "\t" + (hasFile ? frame.getFileName() + "\t" + Math.max(0, frame.getLineNumber()) : "\t0");
     }
 
     /** The JVM knows lines only at calls and polls, and gives other code the line of the next one. */

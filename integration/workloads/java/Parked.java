@@ -1,3 +1,4 @@
+import java.util.Arrays;
 import java.util.List;
 import java.util.function.IntSupplier;
 
@@ -18,7 +19,7 @@ public final class Parked {
 
     public static void main(String[] arguments) {
         System.out.println("stacks\t1");
-        List<IntSupplier> suppliers = List.of(() -> größe());
+        List<IntSupplier> suppliers = Arrays.asList(() -> größe());
         Oracle.play(FOR_EVER, () -> suppliers.forEach(supplier -> total += supplier.getAsInt()));
     }
 }

@@ -1,5 +1,7 @@
 import java.io.IOException;
 import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.nio.file.Paths;
 
 /** Loads, compiles and unloads one class after another, each under a name that its thread has too. */
 public final class Reuse extends ClassLoader {
@@ -24,7 +26,7 @@ public final class Reuse extends ClassLoader {
     private Reuse() {}
 
     public static void main(String[] arguments) throws IOException, ReflectiveOperationException {
-        byte[] template = Reuse.class.getResourceAsStream("Reuse$Job000.class").readAllBytes();
+        byte[] template = Files.readAllBytes(Paths.get("Reuse$Job000.class"));
         for (int number = 100; number < 160; number++) {
             String text = new String(template, StandardCharsets.ISO_8859_1).replace("000", "" + number);
             byte[] bytes = text.getBytes(StandardCharsets.ISO_8859_1);

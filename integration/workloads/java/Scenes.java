@@ -1,3 +1,4 @@
+import java.util.Arrays;
 import java.util.List;
 import java.util.function.IntSupplier;
 
@@ -58,7 +59,7 @@ public final class Scenes {
 
     public static void main(String[] arguments) throws InterruptedException {
         System.load(arguments[0]);
-        List<IntSupplier> suppliers = List.of(() -> Oracle.probe(), () -> first(), () -> second(), () -> third());
+        List<IntSupplier> suppliers = Arrays.asList(() -> Oracle.probe(), () -> first(), () -> second(), () -> third());
         Oracle.play(700, () -> total += first());
         Oracle.play(400, () -> total += new Ledger().rank());
         Oracle.play(500, () -> suppliers.forEach(supplier -> total += supplier.getAsInt()));

@@ -29,7 +29,7 @@ function probe() {
 
 /** Runs a scene so often that each compiler has its turn. The first run prints the stack. */
 function play(milliseconds, scene) {
-  const end = Date.now() + milliseconds;
+  const end = Date.now() + milliseconds * Number(process.env.SLOWNESS ?? 1);
   for (isReporting = true; isReporting || Date.now() < end; isReporting = false) {
     scene();
   }

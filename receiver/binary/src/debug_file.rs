@@ -32,7 +32,10 @@ impl DebugFile {
     }
 }
 
-fn open_each<'a>(paths: &'a [PathBuf], roots: &'a [&Root]) -> impl Iterator<Item = (OpenFile, &'a PathBuf)> {
+pub(crate) fn open_each<'a>(
+    paths: &'a [PathBuf],
+    roots: &'a [&Root],
+) -> impl Iterator<Item = (OpenFile, &'a PathBuf)> {
     // A mount that hangs is seldom deeper than this.
     let group = |path: &Path| {
         let top: Vec<_> = path.parent().into_iter().flat_map(Path::components).take(4).collect();

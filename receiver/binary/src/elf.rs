@@ -293,6 +293,12 @@ pub(crate) struct StoredSection {
 }
 
 impl StoredSection {
+    /// Its content, which it keeps unpacked from now on.
+    pub fn content(&mut self) -> Result<&[u8]> {
+        self.bytes = std::mem::take(self).unpack()?;
+        Ok(&self.bytes)
+    }
+
     /// Decompresses the section, and stops at the size that its header states.
     pub fn unpack(self) -> Result<Vec<u8>> {
         match self.compression {

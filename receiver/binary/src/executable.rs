@@ -1,10 +1,10 @@
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use stacktap_host::{Host, OpenFile, Root, Stamp};
+use stacktap_host::{Host, OpenFile, Root, Stamp, WeakRoot};
 use stacktap_memory::Share;
 use stacktap_model::{BuildIds, Mapping, clean_text};
 
@@ -38,6 +38,8 @@ pub struct Executable {
     debug: Option<DebugFile>,
     /// The DWARF that `dwz` has moved out, to share it with other files.
     supplement: Option<DebugFile>,
+    /// Where the files of split DWARF are sought, for as long as a process has that root.
+    roots: Vec<WeakRoot>,
     /// The symbols of another copy of this file that is not stripped.
     pub(crate) borrowed: OnceLock<(Elf, Allowance)>,
     pub(crate) table_keys: Mutex<TableKeys>,
@@ -62,7 +64,8 @@ impl Executable {
         // A stalled read is reported as a stall, since it would otherwise look like a damaged file.
         let stall = || data.file().is_some_and(FileVersion::has_stalled).then_some(Error::Stalled);
         let parsed = Self::parse(data.clone(), path, faults).map_err(|error| stall().unwrap_or(error))?;
-        let mut executable = Self { stamp: Some(stamp), ..parsed };
+        let mut executable =
+            Self { stamp: Some(stamp), roots: roots.iter().map(|root| root.downgrade()).collect(), ..parsed };
         if executable.elf.section(".symtab").is_none() || executable.elf.section(".debug_info").is_none() {
             let gnu_id = executable.build_ids().gnu.as_deref();
             executable.debug =
@@ -101,6 +104,7 @@ impl Executable {
             elf,
             debug: None,
             supplement: None,
+            roots: Vec::new(),
             go: None,
             path: clean_text(path.as_os_str().as_bytes()),
             mapping: Arc::new(Mapping { file_name, start, limit, file_offset, build_ids }),
@@ -129,6 +133,13 @@ impl Executable {
 
     pub(crate) fn supplement(&self) -> Option<&Elf> {
         self.supplement.as_ref().map(|supplement| &supplement.elf)
+    }
+
+    /// The first ELF file with one of these paths in its roots.
+    pub(crate) fn neighbour(&self, paths: &[PathBuf]) -> Option<Elf> {
+        let roots: Vec<_> = self.roots.iter().filter_map(WeakRoot::upgrade).collect();
+        let roots: Vec<_> = roots.iter().collect();
+        debug_file::open_each(paths, &roots).find_map(|(file, _)| Elf::parse_with_sections(file.into()).ok())
     }
 
     /// Whether it or its debug file has a `.symtab`.

@@ -1,6 +1,11 @@
 //! The x86-64 instructions that are searched for by their bytes, where a decoder would be too slow or
 //! the start of an instruction is not known.
 
+/// Registers go by their DWARF numbers.
+pub const RBX: u8 = 3;
+pub const RBP: u8 = 6;
+pub const RSP: u8 = 7;
+
 pub const RETURN: u8 = 0xc3;
 /// `int3`, with which linkers fill the space between functions.
 pub const BREAKPOINT: u8 = 0xcc;

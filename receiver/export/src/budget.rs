@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use stacktap_model::Sample;
+use stacktap_model::{Frame, Profile, Sample, Stacks};
 
 #[derive(Clone, Copy)]
 pub struct Budget {
@@ -29,29 +29,46 @@ impl Budget {
 }
 
 /// Thins the samples until their encoding fits. `encode` returns its result and that result's size. Returns
-/// the first result that fits, and the number of samples that were left out.
+/// the first result that fits, and the number of samples whose weight went to others.
 pub fn fit<T>(
+    profile: &Profile,
     samples: &[Sample],
     budget_bytes: usize,
     random: &mut fastrand::Rng,
-    encode: impl Fn(&[Sample]) -> (T, usize),
+    encode: impl Fn(&Profile, &[Sample]) -> (T, usize),
 ) -> (T, usize) {
     let mut kept = samples.to_vec();
     // In this order each service, and each frequent stack, keeps its share almost exactly.
     kept.sort_unstable();
     loop {
-        let (encoded, bytes) = encode(&kept);
+        let (encoded, bytes) = encode(profile, &kept);
         if bytes <= budget_bytes || kept.is_empty() {
             return (encoded, samples.len() - kept.len());
         }
-        let step = bytes.div_ceil(budget_bytes.max(1));
+        if let [last] = kept[..] {
+            // It carries the weight of the whole batch, which matters more than its stack.
+            let alone = without_stack(profile, last);
+            return match encode(&alone, &alone.samples) {
+                (encoded, bytes) if bytes <= budget_bytes => (encoded, samples.len() - 1),
+                _ => (encode(profile, &[]).0, 0),
+            };
+        }
+        let step = bytes.div_ceil(budget_bytes.max(1)).min(kept.len());
         let scale = |sample: &Sample| Sample { value: sample.value.saturating_mul(step as u64), ..*sample };
         kept = kept.iter().skip(random.usize(..step)).step_by(step).map(scale).collect();
     }
 }
 
+fn without_stack(profile: &Profile, sample: Sample) -> Profile {
+    let mut stacks = Stacks::default();
+    stacks.push([0]);
+    Profile { frames: vec![Frame::truncated("export budget")], stacks, ..profile.subset(&[sample]).0 }
+}
+
 #[cfg(test)]
 mod tests {
+    use stacktap_model::{FrameKind, Resource};
+
     use super::*;
 
     #[test]
@@ -65,30 +82,50 @@ mod tests {
         assert_eq!(rooms, [1000, 250, 250, 500, 1000]);
     }
 
+    fn sample(stack: u32, value: u64) -> Sample {
+        Sample { event: 0, resource: 0, thread: None, stack, link: 0, unix_nanos: 0, value }
+    }
+
+    /// Each stack has this many frames, and each frame of a sample takes a byte.
+    fn profile(depths: [usize; 3]) -> Profile {
+        let resources = vec![Resource { name: "shop".into(), attributes: Vec::new() }];
+        let mut profile =
+            Profile { resources, frames: vec![Frame::named(FrameKind::Native, "f")], ..Profile::default() };
+        depths.into_iter().for_each(|depth| _ = profile.stacks.push(vec![0; depth]));
+        profile
+    }
+
+    fn encode(profile: &Profile, samples: &[Sample]) -> (Profile, usize) {
+        let bytes = samples.iter().map(|sample| profile.stacks.get(sample.stack).len()).sum();
+        (Profile { samples: samples.to_vec(), ..profile.clone() }, bytes)
+    }
+
     #[test]
     fn rare_and_costly_stacks_keep_their_expected_weight() {
         const DRAWS: u64 = 4000;
         // Stack 0 is common and cheap, 1 is rare and costly, and 2 is one heavy sample.
-        let sample = |stack, value| Sample {
-            event: 0,
-            resource: 0,
-            thread: None,
-            stack,
-            link: 0,
-            unix_nanos: 0,
-            value,
-        };
         let samples = [vec![sample(0, 1); 200], vec![sample(1, 1); 3], vec![sample(2, 1000)]].concat();
-        let size = |kept: &[Sample]| kept.iter().map(|sample| if sample.stack == 1 { 50 } else { 1 }).sum();
-        let (mut totals, mut random) = ([0; 3], fastrand::Rng::with_seed(1));
+        let (profile, mut totals, mut random) = (profile([1, 50, 1]), [0; 3], fastrand::Rng::with_seed(1));
         for _ in 0..DRAWS {
-            let (kept, left_out) = fit(&samples, 80, &mut random, |kept| (kept.to_vec(), size(kept)));
-            assert!(size(&kept) <= 80 && kept.len() + left_out == samples.len());
-            kept.iter().for_each(|sample| totals[sample.stack as usize] += sample.value);
+            let (kept, left_out) = fit(&profile, &samples, 80, &mut random, encode);
+            assert!(encode(&kept, &kept.samples).1 <= 80 && kept.samples.len() + left_out == samples.len());
+            kept.samples.iter().for_each(|sample| totals[sample.stack as usize] += sample.value);
         }
         for (total, expected) in totals.into_iter().zip([200, 3, 1000]) {
             let ratio = total as f64 / (DRAWS * expected) as f64;
             assert!((0.9..1.1).contains(&ratio), "{totals:?}");
         }
+    }
+
+    #[test]
+    fn a_stack_that_is_larger_than_the_budget_does_not_take_the_total_with_it() {
+        let (profile, samples) = (profile([100; 3]), vec![sample(2, 1); 64]);
+        for seed in 0..20 {
+            let (kept, left_out) = fit(&profile, &samples, 50, &mut fastrand::Rng::with_seed(seed), encode);
+            assert_eq!((&kept.samples[..], left_out), (&[sample(0, 64)][..], 63));
+            assert_eq!(&*kept.truncation(0).unwrap().function.name, "[truncated: export budget]");
+        }
+        let (kept, left_out) = fit(&profile, &samples, 0, &mut fastrand::Rng::with_seed(1), encode);
+        assert_eq!((kept.samples.len(), left_out), (0, 0));
     }
 }

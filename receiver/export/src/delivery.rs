@@ -10,8 +10,8 @@ pub enum DropReason {
     Unsupported,
     /// Left out to meet the budget; the samples that were kept stand for them.
     Thinned,
-    /// A single sample is larger than a request may be, or a single profile is larger than the viewer's
-    /// window.
+    /// A single sample is larger than a request may be or than the budget allows, or a single profile is larger
+    /// than the viewer's window.
     TooLarge,
     QueueFull,
     /// The server's refusal was final.

@@ -138,16 +138,18 @@ impl Exporter {
         let supported: Vec<_> = profile.samples.iter().filter(is_supported).copied().collect();
         let place = if self.batch.0 == profile.start_unix_nanos { self.batch.1 } else { 0 };
         self.batch = (profile.start_unix_nanos, place + supported.len() as u64);
-        let encode = |samples: &[Sample]| backend.encode(profile, samples, place, *max_request_bytes);
+        let encode = |profile: &Profile, samples: &[Sample]| {
+            backend.encode(profile, samples, place, *max_request_bytes)
+        };
         let (requests, thinned) = match budget {
-            None => (encode(&supported), 0),
+            None => (encode(profile, &supported), 0),
             Some(budget) => {
                 let size =
                     |requests: &[Request]| requests.iter().map(|request| request.body.len()).sum::<usize>();
                 let room = budget.room(&mut self.spent_bytes, profile.duration_nanos);
                 let (requests, thinned) =
-                    budget::fit(&supported, room, &mut fastrand::Rng::new(), |samples| {
-                        let requests = encode(samples);
+                    budget::fit(profile, &supported, room, &mut fastrand::Rng::new(), |profile, samples| {
+                        let requests = encode(profile, samples);
                         let bytes = size(&requests);
                         (requests, bytes)
                     });
@@ -159,7 +161,8 @@ impl Exporter {
         let too_large = supported.len() - thinned - encoded;
         if too_large > 0 {
             tracing::warn!(
-                "{}: {too_large} samples are dropped: each exceeds `max_request_bytes`",
+                "{}: {too_large} samples are dropped: each exceeds `max_request_bytes`, or what is left \
+                 of `max_bytes_per_interval`",
                 self.queue.name
             );
         }

@@ -27,6 +27,8 @@ pub struct Language {
     pub is_likely_name: fn(&[u8]) -> bool,
     /// Whether a native function of the runtime only runs script code or passes a call on.
     pub is_internal: fn(&str) -> bool,
+    /// How the names begin of the runtime's other files that have such functions.
+    pub internal_modules: &'static [&'static str],
     /// Whether a perf map names the generated code of its processes. Otherwise the runtime does.
     pub reads_perf_maps: bool,
     pub call_probes: Option<CallProbes>,
@@ -160,12 +162,6 @@ impl Unsupported {
     pub(crate) const UNKNOWN: &str = "is not a version that stacktap knows";
     pub const NOT_FOUND: &str = "has threads that cannot be read or are laid out unusually";
     pub(crate) const OTHER_LAYOUT: &str = "is not laid out as that version usually is";
-
-    /// For a runtime that has no walker there.
-    pub(crate) fn unless_x86_64(runtime: &'static str) -> Result<(), Self> {
-        let unsupported = || Self { runtime, version: "on arm64".into(), problem: "is not supported" };
-        cfg!(target_arch = "x86_64").then_some(()).ok_or_else(unsupported)
-    }
 }
 
 impl PartialEq for Language {

@@ -8,6 +8,7 @@
 
 mod api;
 mod common;
+mod gdb_jit;
 mod hotspot;
 mod options;
 mod perf_map;

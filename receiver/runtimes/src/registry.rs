@@ -13,6 +13,7 @@ pub const LANGUAGES: &[&Language] = &[
     &crate::ruby::LANGUAGE,
     &crate::hotspot::LANGUAGE,
     &crate::v8::LANGUAGE,
+    &crate::gdb_jit::LANGUAGE,
 ];
 
 /// A runtime in a file.

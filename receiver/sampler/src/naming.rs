@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stacktap_binary::{KernelSymbols, Symbolizer};
 use stacktap_model::{Event, Frame, FrameKind, Function, Line, Measure, Profile, Stacks};
-use stacktap_runtimes::ScriptCode;
+use stacktap_runtimes::{LANGUAGES, Language, ScriptCode};
 
 use crate::aggregate::Batch;
 use crate::files::{ScriptAddress, Source};
@@ -118,8 +118,13 @@ fn without_internal_frames<'a>(batch: &Batch, frame_at: impl Fn(usize) -> &'a Fr
                 .and_then(|file| name.strip_prefix(&file.file_name))
                 .is_some_and(|rest| rest.starts_with("+0x"))
         };
-        let languages = &batch.languages[source as usize];
-        languages.iter().any(|language| (language.is_internal)(name) || is_nameless())
+        let is_module = |language: &&&Language| {
+            let file = frame.mapping.as_ref().map_or("", |file| &file.file_name);
+            language.internal_modules.iter().any(|module| file.starts_with(module))
+        };
+        let languages = batch.languages[source as usize].iter().chain(LANGUAGES.iter().filter(is_module));
+        let mut languages = languages.filter(|language| language.frame_kind.is_script());
+        languages.any(|language| (language.is_internal)(name) || is_nameless())
             || matches!(batch.sources[source as usize], Source::Internal(_))
     };
     let is_internal: Vec<_> = batch.locations.iter().enumerate().map(is_internal).collect();

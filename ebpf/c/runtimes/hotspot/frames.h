@@ -7,6 +7,12 @@ struct hotspot_walk {
 	u64 code, owner;
 	// What the last interpreted frame found, which holds for another of the same method.
 	u64 last_method, last_key, last_bytecode;
+	// Of a virtual thread: while its frames on the heap are walked, where those of this chunk end.
+	u64 chunk_end, next_chunk;
+	// The stack pointer with which its carrier has entered it.
+	u64 entry;
+	// The caller of the innermost Java frame, if that has called native code.
+	u64 first_caller;
 };
 
 #define HOTSPOT(script) RUNTIME_LAYOUT(hotspot_offsets, script)

@@ -2,9 +2,6 @@
 #pragma once
 #include "runtimes/python/links.h"
 
-// Every state begins with its two neighbours and its interpreter.
-#define STATE_NEXT 8
-#define STATE_INTERPRETER 16
 #define MAX_SEARCHED_STATES 256
 
 GLOBAL int begin_python(u64 thread)
@@ -45,14 +42,14 @@ GLOBAL u64 find_outer_state(void)
 		return 0;
 
 	struct python_layout *layout = PYTHON(script);
-	u64 interpreter = user_word(PYTHON_WALK(script)->thread + STATE_INTERPRETER), thread = 0;
+	u64 interpreter = user_word(PYTHON_WALK(script)->thread + PYTHON_STATE_INTERPRETER), thread = 0;
 
 	// The count is for the whole walk, which a process could otherwise have search again at each step.
 	for (int step = 0; step < MAX_SEARCHED_STATES && PYTHON_WALK(script)->searched_states++ < MAX_SEARCHED_STATES; step++) {
 		if (thread) {
 			if (IS_THREAD_AT(user_word(thread + layout->thread_id), state->header.thread_pointer))
 				return thread;
-			thread = user_word(thread + STATE_NEXT);
+			thread = user_word(thread + PYTHON_STATE_NEXT);
 		} else if ((interpreter = user_word(interpreter + layout->interpreter_next))) {
 			thread = user_word(interpreter + layout->interpreter_threads);
 		} else {

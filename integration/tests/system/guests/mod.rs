@@ -1,5 +1,6 @@
 //! Other kernels and the other architecture, under QEMU.
 
+mod compilers;
 mod events;
 mod hosts;
 mod interpreters;
@@ -94,4 +95,30 @@ fn linux_5_10_has_room_for_ten_more_runtimes() {
 #[ignore = "make test-all"]
 fn arm64_5_10_has_room_for_ten_more_runtimes() {
     isolated(|| room::assert_ten_more_runtimes_load(arm64("linux-5.10-arm64", "cortex-a72")));
+}
+
+mod arm64_runtimes {
+    use super::*;
+
+    const MACHINE: Machine = arm64("linux-6.1-arm64", SIGNING_CPU);
+
+    fn assert_java(jdk: &str) {
+        compilers::assert_java(MACHINE, jdk);
+    }
+
+    fn assert_node(name: &str) {
+        compilers::assert_node(MACHINE, name);
+    }
+
+    versions! {
+        assert_java;
+        #[ignore = "make test-all"] java_17: "openjdk-17",
+        #[ignore = "make test-all"] java_25: "openjdk-25",
+    }
+
+    versions! {
+        assert_node;
+        #[ignore = "make test-all"] node_20: "nodejs-20",
+        #[ignore = "make test-all"] node_24: "nodejs-24",
+    }
 }

@@ -142,8 +142,7 @@ impl Cache {
         };
         // A failure is remembered for this file alone.
         let read = || {
-            let raw =
-                executable.tolerate(RawDwarf::read(file, executable.supplement(), self.budget_bytes))?;
+            let raw = executable.tolerate(RawDwarf::read(file, executable, self.budget_bytes))?;
             Ok(raw.ok_or((executable.id(), origin)))
         };
         let build = |raw: Result<RawDwarf, _>| {

@@ -25,6 +25,10 @@ impl Write for Bounded {
 }
 
 impl Demangle {
+    pub fn name(self, symbol: &[u8]) -> Box<str> {
+        self.function(symbol, "").0.name
+    }
+
     /// Returns the function that a symbol stands for, and the language that its mangling shows.
     pub(super) fn function(self, symbol: &[u8], suffix: &str) -> (Function, FrameKind) {
         let symbol = clean_text(symbol);

@@ -2,11 +2,14 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use addr2line::{LookupContinuation, LookupResult};
 use gimli::{EndianReader, LittleEndian, Reader};
 use stacktap_memory::Share;
 
+use super::split_dwarf::{RawSplitUnits, SplitUnits};
 use crate::elf::{Elf, StoredSection};
 use crate::error::{Error, Result};
+use crate::executable::Executable;
 
 /// The sections that line look-ups read.
 const SECTIONS: [&str; 10] = [
@@ -25,10 +28,11 @@ const MAX_NESTING: isize = 1000;
 const MAX_INLINE_DEPTH: usize = 64;
 const MAX_TEXT_BYTES: usize = 8 << 10;
 
-type Bytes = EndianReader<LittleEndian, Arc<[u8]>>;
+pub(super) type Bytes = EndianReader<LittleEndian, Arc<[u8]>>;
 
 pub(super) struct Dwarf {
     context: Mutex<addr2line::Context<Bytes>>,
+    split: SplitUnits,
     pub size_bytes: usize,
 }
 
@@ -44,21 +48,20 @@ pub(super) struct SourceLine<'a> {
 pub(super) struct RawDwarf {
     /// Of the file, and of its supplement if it has one. In the order of `SECTIONS`.
     files: Vec<Vec<StoredSection>>,
+    split: RawSplitUnits,
     size_bytes: usize,
 }
 
 impl RawDwarf {
     /// The sections are held in memory, and what is parsed from them is reckoned to take as much again.
-    pub fn read(file: &Elf, supplement: Option<&Elf>, limit_bytes: u64) -> Result<Self> {
-        let (files, mut size_bytes) = (|| [file].into_iter().chain(supplement), 0u64);
+    pub fn read(file: &Elf, executable: &Executable, limit_bytes: u64) -> Result<Self> {
+        let (files, mut size_bytes) = (|| [file].into_iter().chain(executable.supplement()), 0u64);
         for file in files() {
             for section in SECTIONS.iter().filter_map(|name| file.section(name)) {
                 size_bytes = size_bytes.saturating_add(file.size_of(section)?.saturating_mul(2));
             }
         }
-        if size_bytes > limit_bytes || Share::Symbols.is_exceeded_by(size_bytes as usize) {
-            return Err(Error::TooLarge("for the symbol cache, its DWARF is"));
-        }
+        check_size(size_bytes, limit_bytes)?;
         let sections = |file: &Elf| {
             let load = |section| file.load_stored_section(section, limit_bytes);
             SECTIONS
@@ -66,7 +69,22 @@ impl RawDwarf {
                 .map(|name| file.section(name).map_or(Ok(StoredSection::default()), load))
                 .collect()
         };
-        Ok(Self { files: files().map(sections).collect::<Result<_>>()?, size_bytes: size_bytes as usize })
+        let mut files: Vec<Vec<_>> = files().map(sections).collect::<Result<_>>()?;
+        let mut split = RawSplitUnits::default();
+        // Split units have their addresses in this section. Without them there are still lines.
+        if file.section(".debug_addr").is_some() {
+            let contents = files[0].iter_mut().map(StoredSection::content).collect::<Result<Vec<_>>>()?;
+            let content =
+                |id: gimli::SectionId| SECTIONS.iter().zip(&contents).find(|(name, _)| **name == id.name());
+            let skeletons = gimli::Dwarf::load(|id| {
+                Ok::<_, Error>(gimli::EndianSlice::new(
+                    content(id).map_or(&[], |(_, bytes)| bytes),
+                    LittleEndian,
+                ))
+            })?;
+            executable.tolerate(split.read(&skeletons, executable, &mut size_bytes, limit_bytes))?;
+        }
+        Ok(Self { files, split, size_bytes: size_bytes as usize })
     }
 
     pub fn parse(mut self) -> Result<Dwarf> {
@@ -82,6 +100,7 @@ impl RawDwarf {
         check_nesting(&sections)?;
         Ok(Dwarf {
             context: Mutex::new(addr2line::Context::from_dwarf(sections)?),
+            split: self.split.parse(),
             size_bytes: self.size_bytes,
         })
     }
@@ -99,7 +118,17 @@ impl Dwarf {
     /// Visits the functions at `address`, the innermost first.
     pub fn lines(&self, address: u64, mut visit: impl FnMut(SourceLine<'_>)) -> Result<()> {
         let context = self.context.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut frames = context.find_frames(address).skip_all_loads()?;
+        let mut lookup = context.find_frames(address);
+        let mut frames = loop {
+            match lookup {
+                LookupResult::Output(frames) => break frames?,
+                LookupResult::Load { load, continuation } => {
+                    let unit =
+                        self.split.unit(load.dwo_id, &load.parent).filter(|unit| check_nesting(unit).is_ok());
+                    lookup = continuation.resume(unit.map(Arc::new));
+                }
+            }
+        };
         for _ in 0..MAX_INLINE_DEPTH {
             let Some(frame) = frames.next()? else { break };
             let symbol = frame
@@ -121,14 +150,24 @@ impl Dwarf {
     }
 }
 
+pub(super) fn check_size(size_bytes: u64, limit_bytes: u64) -> Result<()> {
+    match size_bytes > limit_bytes || Share::Symbols.is_exceeded_by(size_bytes as usize) {
+        true => Err(Error::TooLarge("for the symbol cache, its DWARF is")),
+        false => Ok(()),
+    }
+}
+
 /// addr2line recurses once for each level, and a stack overflow cannot be caught.
 fn check_nesting(dwarf: &gimli::Dwarf<Bytes>) -> Result<()> {
     let mut units = dwarf.units();
     while let Some(unit) = units.next()? {
         let abbreviations = dwarf.abbreviations(&unit)?;
         let mut entries = unit.entries_raw(&abbreviations, None)?;
+        // Zig leaves room in a unit, as zeros. Each reads as the end of one more level.
+        let mut outermost = 0;
         while !entries.is_empty() {
-            if entries.next_depth().abs() > MAX_NESTING {
+            outermost = entries.next_depth().min(outermost);
+            if entries.next_depth() - outermost > MAX_NESTING {
                 return Err(Error::Malformed("DWARF: its entries nest too deeply"));
             }
             if let Some(abbreviation) = entries.read_abbreviation()? {

@@ -9,6 +9,7 @@ mod known;
 mod lookup;
 mod plt;
 mod probe_points;
+mod split_dwarf;
 mod symbolizer;
 mod table;
 

@@ -122,6 +122,10 @@ impl CallFrames {
         let mut context = Context::new_in();
         let mut outcome = Ok(());
         let mut work = 0;
+        let segment = elf.code_segments().find(|segment| range.start < segment.addresses.end).ok_or(BAD)?;
+        let (base, text) = (segment.addresses.start, elf.segment_data(segment)?);
+        let checked = range.start.max(base)..range.end.min(segment.addresses.end);
+        let mut text = Reader::new(&text);
         for position in self.index.search(&mut functions.index, range.start)?..self.index.len() {
             let (start, offset) = functions.entry(position)?;
             if start > range.end {
@@ -129,10 +133,10 @@ impl CallFrames {
             }
             let first = spans.len();
             let code = functions.entries.read(offset, Some((&mut context, &range, spans)));
-            let is_inside = |code: &Range<u64>| range.start <= code.start && code.end <= range.end;
-            match code
-                .and_then(|code| if is_inside(&code) { omissions::mend(elf, spans, first) } else { Ok(()) })
-            {
+            let is_inside = |code: &Range<u64>| checked.start <= code.start && code.end <= checked.end;
+            match code.and_then(|code| {
+                if is_inside(&code) { omissions::mend(&mut text, base, spans, first) } else { Ok(()) }
+            }) {
                 Err(Error::Stalled) => return Err(Error::Stalled),
                 result => outcome = outcome.and(result),
             }

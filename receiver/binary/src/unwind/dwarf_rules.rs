@@ -48,7 +48,13 @@ pub(super) fn describe_entry<'a, S: UnwindSection<Slice<'a>>>(
         std::iter::from_fn(|| stream.next().transpose()).take(10).collect::<Result<_, _>>().ok()
     };
     let (mut table, first) = (entry.rows(section, bases, context)?, spans.len());
-    while let Some(row) = table.next_row()?.filter(|row| row.start_address() < range.end) {
+    loop {
+        let row = match table.next_row() {
+            Ok(Some(row)) if row.start_address() < range.end => row,
+            // OCaml's runtime adjusts a CFA that is an expression. The rest of that function is left to inference.
+            Ok(_) | Err(gimli::Error::CfiInstructionInInvalidContext) => break,
+            Err(error) => return Err(error.into()),
+        };
         let span = row.start_address()..row.end_address().min(entry.end_address());
         if !span.is_empty() && span.end > range.start {
             let rule = rule(row, entry.cie().return_address_register(), &operations);

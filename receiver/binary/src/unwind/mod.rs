@@ -72,23 +72,31 @@ impl Executable {
     }
 
     fn spans(&self, range: &Range<u64>) -> Result<Spans> {
-        let is_cut = |gaps: &[Range<u64>], window: &Range<u64>| {
-            gaps.iter().any(|gap| gap.start == window.start || gap.end == window.end)
-        };
         let (mut spans, mut gaps) = self.described(range.clone())?;
-        if !is_cut(&gaps, range) {
-            self.infer(&gaps, &mut spans)?;
-            return Ok(spans);
-        }
+        let (described, mut window) = (spans.len(), range.clone());
         for context in CONTEXT_BYTES {
-            let window = range.start.saturating_sub(context)..range.end + context;
-            (spans, gaps) = self.described(window.clone())?;
-            gaps.retain(|gap| overlap(gap, range) > 0);
+            // Only a gap that goes on beyond the window needs more of it.
+            let wider = range.start.saturating_sub(context)..range.end + context;
+            let mut has_grown = false;
+            if let Some(first) = gaps.first_mut().filter(|gap| gap.start == window.start) {
+                let before = self.described(wider.start..window.start)?.1.pop();
+                first.start =
+                    before.filter(|gap| gap.end == first.start).map_or(first.start, |gap| gap.start);
+                has_grown |= first.start < window.start;
+            }
+            if let Some(last) = gaps.last_mut().filter(|gap| gap.end == window.end) {
+                let after = self.described(window.end..wider.end)?.1.into_iter().next();
+                last.end = after.filter(|gap| gap.start == last.end).map_or(last.end, |gap| gap.end);
+                has_grown |= last.end > window.end;
+            }
+            if !has_grown && window != *range {
+                break;
+            }
+            window = wider;
+            spans.truncate(described);
             self.infer(&gaps, &mut spans)?;
-            let unknown = spans.iter().filter(|(_, rule)| *rule == Rule::Unknown);
-            if !is_cut(&gaps, &window)
-                || unknown.map(|(span, _)| overlap(span, range)).sum::<u64>() <= TOLERATED_UNKNOWN_BYTES
-            {
+            let unknown = spans[described..].iter().filter(|(_, rule)| *rule == Rule::Unknown);
+            if unknown.map(|(span, _)| overlap(span, range)).sum::<u64>() <= TOLERATED_UNKNOWN_BYTES {
                 break;
             }
         }

@@ -2,19 +2,20 @@
 
 use std::ops::Range;
 
-use super::inferred::x86::{self, PROLOGUE_BYTES};
+use super::inferred::x86;
 use super::rule::STACK_POINTER;
 use super::{Cfa, FrameRule, Rule, Saved, Spans};
-use crate::elf::Elf;
 use crate::error::Result;
+use crate::io::Reader;
 use crate::machine::IS_ARM64;
 
 /// A shorter function without a frame is not worth a look at its code.
 const LEAST_DOUBTED_BYTES: u64 = 128;
+const PROLOGUE_BYTES: u64 = 32;
 const MAX_DECODED_BYTES: u64 = 16 << 10;
 
-/// The rules in `spans`, from `first` on, are all that one entry says.
-pub(super) fn mend(elf: &Elf, spans: &mut Spans, first: usize) -> Result<()> {
+/// The rules in `spans`, from `first` on, are all that one entry says. `code` reads from the address `base` on.
+pub(super) fn mend(code: &mut Reader<'_>, base: u64, spans: &mut Spans, first: usize) -> Result<()> {
     const BARE: Cfa = Cfa::Offset { register: STACK_POINTER, offset: 8 };
     let is_bare = |(_, rule): &(_, Rule)| matches!(rule, Rule::Frame(FrameRule { cfa: BARE, .. }));
     let [head, rest @ ..] = &spans[first..] else { return Ok(()) };
@@ -24,13 +25,12 @@ pub(super) fn mend(elf: &Elf, spans: &mut Spans, first: usize) -> Result<()> {
     }
     if rest.is_empty() && end - start >= LEAST_DOUBTED_BYTES {
         // Assembly may have an empty entry although it builds a frame. Its rules are then inferred.
-        if x86::builds_frame(&elf.data_at(start)?.read::<[u8; PROLOGUE_BYTES]>(0)?) {
+        if x86::builds_frame(code.bytes(start - base, PROLOGUE_BYTES)?) {
             spans.truncate(first);
         }
     } else if !rest.is_empty() && end - start <= MAX_DECODED_BYTES {
         // OCaml and older compilers do not say that the frame pointer is popped before a return.
-        let code = elf.data_at(start)?.slice(0, end - start)?.read_all(MAX_DECODED_BYTES, "function")?;
-        for exit in x86::exits_after_frame_pointer(&code) {
+        for exit in x86::exits_after_frame_pointer(code.bytes(start - base, end - start)?) {
             split(spans, first, start + u64::from(exit));
         }
     }

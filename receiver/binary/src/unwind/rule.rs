@@ -1,11 +1,11 @@
 //! How to get from a frame to its caller. Registers go by their DWARF numbers.
 
-use crate::arm64;
 use crate::machine::IS_ARM64;
+use crate::{arm64, x86};
 
-pub(crate) const BASE: Option<u8> = if IS_ARM64 { None } else { Some(3) };
-pub(crate) const FRAME_POINTER: u8 = if IS_ARM64 { arm64::FRAME_POINTER } else { 6 };
-pub(crate) const STACK_POINTER: u8 = if IS_ARM64 { arm64::STACK_POINTER } else { 7 };
+pub(crate) const BASE: Option<u8> = if IS_ARM64 { None } else { Some(x86::RBX) };
+pub(crate) const FRAME_POINTER: u8 = if IS_ARM64 { arm64::FRAME_POINTER } else { x86::RBP };
+pub(crate) const STACK_POINTER: u8 = if IS_ARM64 { arm64::STACK_POINTER } else { x86::RSP };
 pub(crate) const GENERAL_REGISTERS: u8 = if IS_ARM64 { 32 } else { 16 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

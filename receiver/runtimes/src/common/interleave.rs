@@ -9,6 +9,9 @@ use std::ops::Range;
 
 use stacktap_ebpf::abi::{SCRIPT_ENTRY, ScriptFrame};
 
+/// The interpreter has at least this many frames of its own before it calls a fiber's first method.
+const LAUNCH_FRAMES: usize = 2;
+
 /// What a native frame is to the interpreter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -172,6 +175,16 @@ impl Merger<'_> {
                 self.native_until(
                     self.next_eval().map_or(self.foreign_leaf(), |eval| self.end_of_call(eval)),
                 );
+            } else {
+                let root = self.native.iter().take_while(|(role, _)| *role == Role::Foreign).count();
+                let is_launching = |(role, address): &&(Role, u64)| {
+                    let is_method =
+                        |step: &Step| step.c_function.as_ref().is_some_and(|code| code.contains(address));
+                    *role == Role::Interpreter && !segment.iter().any(is_method)
+                };
+                self.native_until(
+                    root + self.native[root..].iter().take(LAUNCH_FRAMES).take_while(is_launching).count(),
+                );
             }
             self.place_segment(segment.len());
         }
@@ -298,6 +311,8 @@ mod tests {
         assert_eq!(merge("xEeixiEey", "AbC", RUBY), "xEe(A)(b)ixiEe(C)y");
         assert_eq!(merge("xEi1i2iE", "A12B", RUBY), "xE(A)i(1)1i(2)2iE(B)");
         assert_eq!(merge("xi1iE", "1B", RUBY), "xi(1)1iE(B)");
+        // The function of this fiber's first method has ended in a tail call.
+        assert_eq!(merge("iiiE", "1B", RUBY), "ii(1)iE(B)");
     }
 
     #[test]

@@ -7,7 +7,7 @@ use stacktap_ebpf::Description;
 use stacktap_ebpf::abi::{ScriptFrame, WALK_HAS_STACK_ADDRESSES, WALKER_HOTSPOT};
 use stacktap_host::ProcessMemory;
 
-use super::{HotSpot, LANGUAGE};
+use super::HotSpot;
 use crate::common::config::new_config;
 use crate::common::memory::Described;
 use crate::{
@@ -28,7 +28,6 @@ struct Jvm {
 
 impl Runtime for HotSpotRuntime {
     fn recognise(&self, file: &Arc<Executable>, _: Symbol) -> Result<Box<dyn Image>, Unsupported> {
-        Unsupported::unless_x86_64(LANGUAGE.name)?;
         Ok(Box::new(HotSpotImage(Arc::clone(file))))
     }
 }
@@ -76,6 +75,9 @@ impl Instance for Jvm {
             let Some(frame) = frames.first().filter(is_held) else { continue };
             frames = &frames[1..];
             out.hidden.push(index);
+            if frame.key == 0 {
+                continue;
+            }
             let known = context.known(frame.key);
             match known.and_then(|known| Some((known.code.compiled.as_ref()?, known.base))) {
                 Some((compiled, base)) => {

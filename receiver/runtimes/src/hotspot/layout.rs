@@ -1,5 +1,6 @@
 //! What is needed of HotSpot's structs, and where one JVM has its code.
 
+use stacktap_binary::IS_ARM64;
 use stacktap_ebpf::abi::{CODE_HEAPS, CodeHeap, HotspotOffsets};
 
 use crate::common::memory::Memory;
@@ -10,8 +11,8 @@ const CONSTANT_HEAD_BYTES: u16 = 64;
 
 /// Where an nmethod has its debug information.
 pub enum DebugParts {
-    /// In the blob, after the code.
-    Inside { metadata: u16, scopes: u16, places: u16, places_end: u16 },
+    /// In the blob, after the code. JDK 8 has an offset for its scopes, and later ones an address.
+    Inside { metadata: u16, scopes: u16, has_scopes_offset: bool, places: u16, places_end: u16 },
     /// In two allocations: one that never changes, and one that starts with relocations.
     Outside {
         fixed: u16,
@@ -43,8 +44,8 @@ pub struct Layout {
 struct Heaps {
     list: u64,
     interpreter: u64,
-    list_length: u16,
-    list_items: u16,
+    /// Where the list has its length and its items. `None` for JDK 8, whose variable points to its only heap.
+    list_fields: Option<[u16; 2]>,
     memory: u16,
     segment_map: u16,
     segment_shift: u16,
@@ -72,11 +73,13 @@ impl Layout {
             nmethod_bytes: get("nmethod")?,
             compile_id: get("nmethod::_compile_id")?,
             nmethod_stubs: get("nmethod::_stub_offset")?,
-            deopt_handler: either("nmethod::_deopt_handler_offset", "CompiledMethod::_deopt_handler_begin")?,
+            deopt_handler: either("nmethod::_deopt_handler_offset", "CompiledMethod::_deopt_handler_begin")
+                .or(get("nmethod::_deoptimize_offset"))?,
             deopt_handle_handler: either(
                 "nmethod::_deopt_mh_handler_offset",
                 "CompiledMethod::_deopt_mh_handler_begin",
-            )?,
+            )
+            .or(get("nmethod::_deoptimize_mh_offset"))?,
             original_pc: get("nmethod::_orig_pc_offset")?,
             method_constant: get("Method::_constMethod")?,
             constant_bytes: get("ConstMethod")?,
@@ -94,12 +97,22 @@ impl Layout {
             class_name: get("Klass::_name")?,
             symbol_length: get("Symbol::_length").filter(|&offset| offset < 8)?,
             symbol_text: get("Symbol::_body")?,
+            // JDK 9 added a word to the interpreter's frames, and on arm64 one more to keep them aligned.
+            bytecode_below_frame: if major == 8 {
+                56
+            } else if IS_ARM64 {
+                72
+            } else {
+                64
+            },
+            is_sender_in_x19: (major >= 19).into(),
             ..HotspotOffsets::default()
         };
         let debug_parts = match get("nmethod::_immutable_data") {
             None => DebugParts::Inside {
                 metadata: get("nmethod::_metadata_offset")?,
-                scopes: get("CompiledMethod::_scopes_data_begin")?,
+                scopes: either("CompiledMethod::_scopes_data_begin", "nmethod::_scopes_data_offset")?,
+                has_scopes_offset: get("CompiledMethod::_scopes_data_begin").is_none(),
                 places: get("nmethod::_scopes_pcs_offset")?,
                 places_end: get("nmethod::_dependencies_offset")?,
             },
@@ -114,10 +127,15 @@ impl Layout {
             },
         };
         let heaps = Heaps {
-            list: tables("CodeCache::_heaps")?.wrapping_add(bias),
+            list: tables("CodeCache::_heaps").or(tables("CodeCache::_heap"))?.wrapping_add(bias),
             interpreter: tables("AbstractInterpreter::_code")?.wrapping_add(bias),
-            list_length: either("GrowableArrayBase::_len", "GenericGrowableArray::_len")?,
-            list_items: get("GrowableArray<int>::_data")?,
+            list_fields: match major {
+                8 => None,
+                _ => Some([
+                    either("GrowableArrayBase::_len", "GenericGrowableArray::_len")?,
+                    get("GrowableArray<int>::_data")?,
+                ]),
+            },
             memory: get("CodeHeap::_memory")?,
             segment_map: get("CodeHeap::_segmap")?,
             segment_shift: get("CodeHeap::_log2_segment_size")?,
@@ -154,8 +172,15 @@ impl Layout {
         offsets.interpreter_bytes = half(queue, way.queue_bytes)?.into();
 
         let list = word(way.list.wrapping_sub(bias), 0)?;
-        let count = half(list, way.list_length).filter(|count| (1..=CODE_HEAPS).contains(count))? as usize;
-        for (found, heap) in offsets.heaps.iter_mut().zip(memory.words(word(list, way.list_items)?, count)) {
+        let heaps = match way.list_fields {
+            None => vec![list],
+            Some([length, items]) => {
+                let count = half(list, length).filter(|count| (1..=CODE_HEAPS).contains(count))?;
+                memory.words(word(list, items)?, count as usize)
+            }
+        };
+        let count = heaps.len();
+        for (found, heap) in offsets.heaps.iter_mut().zip(heaps) {
             let of_space = |space: u16, bound| word(heap.checked_add(space.into())?, bound);
             let start = of_space(way.memory, way.low_bound)?;
             let bytes = of_space(way.memory, way.high_bound)?.checked_sub(start)?;

@@ -1,5 +1,6 @@
 //! The HotSpot JVM. Its layout comes from the tables that libjvm exports.
 
+mod continuations;
 mod instance;
 mod layout;
 mod methods;
@@ -25,6 +26,7 @@ pub static LANGUAGE: Language = Language {
     marker: STRUCT_TABLE,
     is_likely_name: |name| name.starts_with(b"jvm.so"),
     is_internal,
+    internal_modules: &[],
     reads_perf_maps: false,
     call_probes: None,
     start: |_| Box::new(instance::HotSpotRuntime),
@@ -32,7 +34,9 @@ pub static LANGUAGE: Language = Language {
 
 const STRUCT_TABLE: &str = "gHotSpotVMStructs";
 /// The tables say where fields are, but not how frames and debug information are encoded.
-const RELEASES: RangeInclusive<u32> = 11..=25;
+const RELEASES: [RangeInclusive<u32>; 2] = [8..=8, 11..=25];
+/// Up to JDK 8, HotSpot had version numbers of its own.
+const HOTSPOT_OF_JDK_8: u32 = 25;
 const MAX_STUB_NAME_BYTES: usize = 64;
 
 #[derive(Default)]
@@ -89,15 +93,22 @@ fn read_layout(
     let tables = Tables::read(memory, executable, bias)?;
     let number = |name| memory.half(tables.get(&format!("Abstract_VM_Version::_vm_{name}_version"))?, 0);
     let major = number("major").filter(|&major| major != 0)?;
-    // Up to JDK 8, HotSpot had version numbers of its own, and one code heap.
-    let is_old = tables.get("CodeCache::_heaps").is_none();
-    let version = if is_old { "8 or older".into() } else { major.to_string() };
+    let major = match (tables.get("CodeCache::_heaps"), major) {
+        (Some(_), _) => major,
+        (None, HOTSPOT_OF_JDK_8) => 8,
+        (None, _) => 7,
+    };
+    let version = if major == 7 { "7 or older".into() } else { major.to_string() };
     let unsupported = |problem| Unsupported { runtime: LANGUAGE.name, version: version.clone(), problem };
-    Some(match RELEASES.contains(&major) && !is_old {
-        true => Layout::new(|name| tables.get(name), bias, major)
-            .ok_or_else(|| unsupported(Unsupported::OTHER_LAYOUT)),
-        false => Err(unsupported(Unsupported::UNKNOWN)),
-    })
+    if !RELEASES.iter().any(|releases| releases.contains(&major)) {
+        return Some(Err(unsupported(Unsupported::UNKNOWN)));
+    }
+    let Some(mut layout) = Layout::new(|name| tables.get(name), bias, major) else {
+        return Some(Err(unsupported(Unsupported::OTHER_LAYOUT)));
+    };
+    layout.offsets.continuations =
+        continuations::variables(&tables, executable, bias, major).unwrap_or_default();
+    Some(Ok(layout))
 }
 
 /// The C++ functions through which native code calls Java.

@@ -69,11 +69,10 @@ pub fn read(live: &impl Memory, layout: &Layout, blob: u64, compile_id: u32) -> 
     let inside = |offset: u16| blob.checked_add(half(offset)?);
 
     let [metadata, scopes, places] = match layout.debug_parts {
-        DebugParts::Inside { metadata, scopes, places, places_end } => [
-            inside(metadata)?..word(scopes)?,
-            word(scopes)?..inside(places)?,
-            inside(places)?..inside(places_end)?,
-        ],
+        DebugParts::Inside { metadata, scopes, has_scopes_offset, places, places_end } => {
+            let scopes = if has_scopes_offset { inside(scopes)? } else { word(scopes)? };
+            [inside(metadata)?..scopes, scopes..inside(places)?, inside(places)?..inside(places_end)?]
+        }
         DebugParts::Outside {
             fixed,
             fixed_bytes,

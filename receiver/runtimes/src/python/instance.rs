@@ -105,7 +105,9 @@ impl Instance for PythonInstance {
             eval_loop.find(executable, *eval_function, stacks.time);
             eval_loop.assign_own_roles(&mut segments.roles, self.bias);
             self.python().inspect(|python| python.find_launches(&mut segments.roles, self.bias));
-            native::find_generated_code(&mut segments.roles);
+            native::find_generated_code(&mut segments.roles, |address| {
+                self.python().is_some_and(|python| python.enters_jit_at(address.wrapping_add(self.bias)))
+            });
             let finding = Finding { activity: segments.activity(eval_loop.is_known()), ..Finding::default() };
             let Some(script) = &stacks.script else { return finding };
             if script.is_from_probes && !may_trust_probes(stacks, script, segments.count(Role::Eval), context)

@@ -7,8 +7,8 @@ mod native;
 
 use std::ops::Range;
 
-use stacktap_binary::Executable;
-use stacktap_ebpf::abi::{PythonLayout, WALKER_PYTHON};
+use stacktap_binary::{Executable, Symbol};
+use stacktap_ebpf::abi::{PYTHON_STATE_INTERPRETER, PYTHON_STATE_NEXT, PythonLayout, WALKER_PYTHON};
 use stacktap_model::{FrameKind, clean_text};
 
 use self::lines::LineFormat;
@@ -24,6 +24,7 @@ pub static LANGUAGE: Language = Language {
     marker: "_PyEval_EvalFrameDefault",
     is_likely_name: |name| name.starts_with(b"python"),
     is_internal,
+    internal_modules: &["_asyncio."],
     reads_perf_maps: true,
     call_probes: Some(CallProbes {
         walker: WALKER_PYTHON,
@@ -39,8 +40,6 @@ pub static LANGUAGE: Language = Language {
 /// Through which an extension or an embedding program runs a source text.
 const LAUNCHERS: [&str; 3] = ["PyEval_EvalCode", "PyRun_StringFlags", "PyRun_SimpleStringFlags"];
 const MAX_CLASS_NAME_BYTES: usize = 128;
-/// Every thread state begins with its two neighbours and its interpreter.
-const THREAD_INTERPRETER: u32 = 16;
 
 pub(crate) struct Python {
     pub version: String,
@@ -48,20 +47,30 @@ pub(crate) struct Python {
     line_format: LineFormat,
     /// In the file's own numbering.
     launchers: Vec<Range<u64>>,
+    /// The function through which the eval loop enters the JIT's code. In a stripped build it may be any.
+    jit_entry: Range<u64>,
 }
 
 impl Python {
     pub fn new(executable: &Executable) -> Result<Self, Unsupported> {
         let (release, layout) = layout::of(executable)?;
-        let launchers = executable.symbols(LAUNCHERS).into_iter().flatten();
-        let launchers =
-            launchers.map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size)).collect();
+        let code = |symbol: Symbol| symbol.address..symbol.address.saturating_add(symbol.size);
+        let launchers = executable.symbols(LAUNCHERS).into_iter().flatten().map(code).collect();
+        let jit_entry = match release.minor {
+            ..15 => 0..0,
+            _ => executable.symbols(["_PyJIT_Entry"])[0].map_or(executable.code(), code),
+        };
         Ok(Self {
             version: release.to_string(),
             layout,
             line_format: LineFormat::of(release.minor),
             launchers,
+            jit_entry,
         })
+    }
+
+    pub fn enters_jit_at(&self, address: u64) -> bool {
+        self.jit_entry.contains(&address)
     }
 
     /// The frames are root first.
@@ -79,8 +88,8 @@ impl Python {
     pub fn is_thread_state(&self, memory: &impl Memory, state: u64, thread_pointer: u64) -> bool {
         let is_link = |offset| memory.word(state, offset).is_some_and(|word| word == 0 || is_pointer(word));
         memory.word(state, self.layout.thread_id).is_some_and(|id| is_thread_at(id, thread_pointer))
-            && memory.word(state, THREAD_INTERPRETER).is_some_and(is_pointer)
-            && [0, 8].into_iter().all(is_link)
+            && memory.word(state, PYTHON_STATE_INTERPRETER).is_some_and(is_pointer)
+            && [0, PYTHON_STATE_NEXT].into_iter().all(is_link)
             && self.has_sound_frame(memory, state)
     }
 
@@ -158,7 +167,8 @@ impl Python {
 }
 
 fn is_internal(function: &str) -> bool {
-    const PREFIXES: [&str; 22] = [
+    const PREFIXES: [&str; 32] = [
+        "PyAsyncGenASend_",
         "PyEval_",
         "PyFunction_",
         "PyMethodDef_Raw",
@@ -168,18 +178,27 @@ fn is_internal(function: &str) -> bool {
         "Py_RunMain",
         "PyIter_",
         "TAIL_CALL_",
+        "TaskStepMethWrapper_",
+        "TaskWakeupMethWrapper_",
+        "async_gen_",
         "builtin_exec",
         "call_",
         "cfunction_",
+        "context_run",
+        "coro_wrapper_",
         "do_call_core",
         "function_code_",
+        "gen_close",
         "gen_iternext",
         "gen_send",
+        "gen_throw",
         "PyGen_Send",
         "pymain_",
         "pyrun_",
         "run_",
         "slot_",
+        "task_step",
+        "task_wakeup",
         "type_call",
     ];
     const PARTS: [&str; 6] = ["ectorcall", "ectorCall", "_Call", "FastCall", "MakeTpCall", "_vacall"];

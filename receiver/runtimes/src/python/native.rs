@@ -10,14 +10,16 @@ static TRAMPOLINE: Label = Label { name: "[trampoline]", is_script: false, is_in
 
 /// The JIT's code is called by the eval loop. `-X perf` puts a trampoline before each call of that loop.
 /// The frames are root first.
-pub fn find_generated_code(frames: &mut [(Role, u64)]) {
+pub fn find_generated_code(frames: &mut [(Role, u64)], enters_jit_at: impl Fn(u64) -> bool) {
     for index in 1..frames.len() {
         let callee = frames.get(index + 1).map(|&(role, _)| role);
         frames[index].0 = match (frames[index - 1].0, frames[index].0, callee) {
             (Role::Eval | Role::Interpreter, Role::Generated, Some(Role::Eval)) => Role::Trampoline,
             (Role::Eval | Role::Jit, Role::Generated, _) => Role::Jit,
             // From 3.15 a function of the interpreter enters it.
-            (Role::Interpreter, Role::Generated, _) if index >= 2 && frames[index - 2].0 == Role::Eval => {
+            (Role::Interpreter, Role::Generated, _)
+                if index >= 2 && frames[index - 2].0 == Role::Eval && enters_jit_at(frames[index - 1].1) =>
+            {
                 Role::Jit
             }
             (_, role, _) => role,

@@ -26,6 +26,7 @@ pub static LANGUAGE: Language = Language {
     marker: "rb_during_gc",
     is_likely_name: |name| name.starts_with(b"ruby"),
     is_internal,
+    internal_modules: &[],
     reads_perf_maps: false,
     call_probes: None,
     start: |_| Box::new(instance::RubyRuntime),

@@ -8,7 +8,7 @@ use stacktap_memory::{Lease, Share};
 
 use super::V8;
 use super::machine_code::{CodeKind, MachineCode};
-use crate::{Context, Stacks};
+use crate::{Context, Origin, Stacks};
 
 const MAX_BYTES: usize = 16 << 20;
 const SECOND: u64 = 1_000_000_000;
@@ -85,7 +85,13 @@ impl CodeReader {
         }
         let lowest = context.anonymous_code_start(address)?;
         let (v8, executable) = (Arc::clone(&self.v8), Arc::clone(&self.executable));
-        let code = context.read(move |memory| v8.machine_code(&memory, &executable, address, lowest))?;
+        // A frame in the second mapping of the builtins says nothing of where V8's variables are.
+        let bias = stacks.native.iter().find_map(|frame| match frame.origin {
+            Origin::Runtime(own) if !self.v8.builtins.contains(&own) => Some(own.wrapping_sub(frame.address)),
+            _ => None,
+        });
+        let code =
+            context.read(move |memory| v8.machine_code(&memory, &executable, address, lowest, bias))?;
         let code = self.cache.insert(stacks.process_key, address, code, context.now());
         code.passes(address, check).then_some(code)
     }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use stacktap_ebpf::abi::{CODE_CHECK_SHIFT, NO_POSITION, ScriptFrame, V8_IS_MOVING};
+use stacktap_ebpf::abi::{CODE_CHECK_SHIFT, NO_POSITION, ScriptFrame, V8_IS_MOVING, V8_LEAVES_WASM};
 
 use super::code_cache::{CodeReader, Sighting};
 use super::machine_code::{CodeKind, MachineCode};
+use super::wasm::WRAPPER;
 use crate::{Context, Label, Origin, Placement, Shown, Stacks};
 
 static REGULAR_EXPRESSION: Label =
@@ -30,6 +31,10 @@ impl Placer<'_, '_> {
     /// in `hint`.
     pub fn add(&mut self, index: usize, own: &ScriptFrame, hint: Option<&ScriptFrame>) {
         self.out.has_unreadable_code |= own.flags & V8_IS_MOVING != 0;
+        if own.flags & V8_LEAVES_WASM != 0 && hint.is_none() {
+            self.out.hidden.push(index);
+            return self.out.added.push((index, Shown::Label(&WRAPPER)));
+        }
         let known = |context: &mut dyn Context| {
             context.known(own.key).map(|known| (Arc::clone(&known.code), known.extra))
         };
@@ -72,6 +77,9 @@ impl Placer<'_, '_> {
             _ => own.position & NO_POSITION,
         };
         let function = function.as_ref().map(|(function, _)| function);
+        if function.is_some_and(|function| *function.name == *WRAPPER.name) {
+            return self.out.added.push((caller, Shown::Label(&WRAPPER)));
+        }
         let line = self.out.add_code(function, function.map_or(0, |function| function.lines.at(position)));
         self.out.added.push((caller, Shown::Script(line)));
     }
@@ -83,6 +91,8 @@ impl Placer<'_, '_> {
                 return self.out.add_inlined(caller, compiled.frames(Some(offset)));
             }
             Some((CodeKind::RegularExpression, _)) => Shown::Label(&REGULAR_EXPRESSION),
+            Some((CodeKind::WebAssembly(function), _)) => Shown::Script(self.out.add_code(Some(function), 0)),
+            Some((CodeKind::Wrapper, _)) => Shown::Label(&WRAPPER),
             Some((&CodeKind::Builtins(bias), _)) => Shown::InRuntime(address.wrapping_add(bias)),
             _ => Shown::Nameless(address, &NAMELESS),
         };

@@ -7,6 +7,7 @@ use super::heap::{Heap, Object};
 use super::layout::WORD;
 use super::positions::{Position, positions};
 use super::sources::Source;
+use super::wasm::WRAPPER;
 use crate::common::code::base_name;
 use crate::common::memory::Memory;
 use crate::{Lines, Named, ScriptCode};
@@ -50,6 +51,8 @@ impl<'a, M: Memory> Reader<'a, M> {
         let name = if owner as u32 == 0 { String::new() } else { self.name(shared)? };
         let name = if name.is_empty() { ANONYMOUS.into() } else { name.into() };
         let file = heap.optional_text(script, layout.script_name)?;
+        // What a module exports is a function of its own, named by a number.
+        let name = if file.starts_with("wasm://") { WRAPPER.name.into() } else { name };
         let file = if self.v8.full_paths { &file } else { base_name(&file) }.into();
         Some(Function { code: ScriptCode { name, file, ..ScriptCode::default() }, owner, shared, script })
     }

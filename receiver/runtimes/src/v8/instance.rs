@@ -7,9 +7,9 @@ use stacktap_ebpf::Description;
 use stacktap_ebpf::abi::{WALK_FRAME_POINTERS, WALK_HAS_STACK_ADDRESSES, WALKER_V8, WalkConfig};
 use stacktap_host::ProcessMemory;
 
+use super::V8;
 use super::code_cache::{CodeCache, CodeReader};
 use super::frames::Placer;
-use super::{NAME, V8};
 use crate::common::config::new_config;
 use crate::common::memory::Described;
 use crate::{
@@ -41,7 +41,6 @@ impl V8Runtime {
 
 impl Runtime for V8Runtime {
     fn recognise(&self, file: &Arc<Executable>, _: Symbol) -> Result<Box<dyn Image>, Unsupported> {
-        Unsupported::unless_x86_64(NAME)?;
         let (executable, cache) = (Arc::clone(file), Arc::clone(&self.cache));
         Ok(Box::new(V8Image { v8: V8::new(file, self.full_paths)?, executable, cache }))
     }

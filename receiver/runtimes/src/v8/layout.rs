@@ -40,6 +40,11 @@ pub struct Layout {
     pub kind_without_positions: Option<u32>,
     /// Else a scope has the start of its function after its names, not before.
     pub has_early_start: bool,
+    /// Code of a higher kind than this, and a lower one than the interpreter's, passes calls to or from WebAssembly.
+    pub regular_expression_kind: u32,
+    /// In the C++ object for a piece of WebAssembly's code, which no constant describes.
+    pub wasm_code_bytes: u32,
+    pub wasm_code_index: u32,
 }
 
 impl Layout {
@@ -67,6 +72,8 @@ impl Layout {
         let field = |name: &str| get(&format!("class_{name}")).filter(|&offset| offset < 1024);
         let slot = |name: &str| get(&format!("off_fp_{name}")).map(|offset| offset as i32);
         let index = |name: &str| get(&format!("DeoptimizationData{name}Index")).filter(|&index| index < 64);
+        // 0 in a build without WebAssembly.
+        let mark = |name: &str| get(&format!("frametype_{name}Frame")).map_or(0, |kind| kind << 1);
         if get("TaggedSize")? != WORD {
             return None;
         }
@@ -90,6 +97,8 @@ impl Layout {
             shared_type: get("type_SharedFunctionInfo")?,
             script_type: get("type_Script")?,
             bytecode_type: get("type_BytecodeArray")?,
+            wasm_mark: mark("Wasm"),
+            wasm_exit_mark: mark("WasmToJs"),
         };
         let code_data = field("Code__deoptimization_data")
             .or(field("Code__wrapper").and_then(|next| next.checked_sub(2 * WORD)))?;
@@ -126,6 +135,9 @@ impl Layout {
             step_flag_bits: if major >= 14 { 2 } else { 1 },
             kind_without_positions: get("CodeKindBaseline")?.checked_add(1).filter(|_| major >= 13),
             has_early_start: major >= 13,
+            regular_expression_kind: if major >= 14 { 4 } else { 3 },
+            wasm_code_bytes: if major >= 13 { 32 } else { 24 },
+            wasm_code_index: if major >= 13 { 56 } else { 44 },
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 use std::ops::Range;
+use std::sync::Arc;
 
 use stacktap_binary::Executable;
 use stacktap_ebpf::abi::CODE_CHECK_BYTES;
@@ -12,8 +13,9 @@ use super::heap::Object;
 use super::layout::WORD;
 use super::optimised::{Inliner, outermost};
 use super::positions::bytecode_offsets;
+use super::wasm;
 use crate::common::memory::{Cached, Memory, PAGE_BYTES, Snapshot};
-use crate::{Compiled, Lines};
+use crate::{Compiled, Lines, ScriptCode};
 
 const ALIGNMENT: u64 = 32;
 const MAX_CODE_BYTES: u64 = 1 << 20;
@@ -25,11 +27,14 @@ pub enum CodeKind {
     Optimised(Compiled),
     /// From offsets into the code to those into the bytecode, plus one.
     Baseline(Lines),
-    /// The only other code on its heap, except for copies of the interpreter that a flag asks for.
+    /// Also the copies of the interpreter that a flag asks for.
     RegularExpression,
+    WebAssembly(Arc<ScriptCode>),
+    /// It only passes a call on, to or from WebAssembly.
+    Wrapper,
     /// A copy of the builtins, and what leads from there to the file's addresses, wrapping.
     Builtins(u64),
-    /// WebAssembly, or code that is gone.
+    /// Code that is gone, or WebAssembly in a stripped build.
     Unknown,
 }
 
@@ -71,6 +76,7 @@ impl MachineCode {
         let tables = match &self.kind {
             CodeKind::Optimised(compiled) => compiled.size_bytes(),
             CodeKind::Baseline(offsets) => offsets.size_bytes(),
+            CodeKind::WebAssembly(function) => function.size_bytes(),
             _ => 0,
         };
         2 * size_of::<Self>() + self.checks.len() + tables
@@ -78,19 +84,21 @@ impl MachineCode {
 }
 
 impl V8 {
-    /// `lowest` is where the region of code begins.
+    /// `lowest` is where the region of code begins. `bias` leads from the addresses of V8's variables to the file's.
     pub fn machine_code(
         &self,
         live: &impl Memory,
         executable: &Executable,
         address: u64,
         lowest: u64,
+        bias: Option<u64>,
     ) -> MachineCode {
         let memory = &Cached::new(live);
         let mut reader = Reader::new(self, memory);
         let found = match self.find_code(&reader, live, address, lowest) {
             Some((code, addresses)) => self.read_code(&mut reader, live, code, addresses),
-            None => self.copied_builtins(live, executable, address),
+            None => (bias.and_then(|bias| self.read_wasm(memory, address, bias)))
+                .or_else(|| self.copied_builtins(live, executable, address)),
         };
         let page = address / PAGE_BYTES * PAGE_BYTES;
         found.unwrap_or(MachineCode::without_source(page..page + PAGE_BYTES, CodeKind::Unknown))
@@ -163,7 +171,10 @@ impl V8 {
         let (tier, identity) = self.identify(reader, code)?;
         let bytes = live.bytes(addresses.start, length.next_multiple_of(CHECK_BYTES as u64))?;
         let kind = match tier {
-            Ordering::Less => CodeKind::RegularExpression,
+            Ordering::Less => match heap.memory.half(code.0, layout.code_flags)? & layout.code_kind_mask {
+                kind if kind > layout.regular_expression_kind => CodeKind::Wrapper,
+                _ => CodeKind::RegularExpression,
+            },
             Ordering::Equal => {
                 let bytecode = heap.typed(code, layout.code_data, layout.offsets.bytecode_type)?;
                 let bytecode = live.bytes(
@@ -182,6 +193,20 @@ impl V8 {
             kind,
             identity,
             checks: bytes.as_chunks().0.iter().map(code_check).collect(),
+        })
+    }
+
+    fn read_wasm(&self, memory: &impl Memory, address: u64, bias: u64) -> Option<MachineCode> {
+        let (addresses, function) =
+            wasm::function_at(memory, &self.layout, self.wasm_state?.wrapping_sub(bias), address)?;
+        let Some(function) = function else {
+            return Some(MachineCode::without_source(addresses, CodeKind::Wrapper));
+        };
+        let length = (addresses.end - addresses.start).next_multiple_of(CHECK_BYTES as u64);
+        let checks = memory.bytes(addresses.start, length)?.as_chunks().0.iter().map(code_check).collect();
+        Some(MachineCode {
+            checks,
+            ..MachineCode::without_source(addresses, CodeKind::WebAssembly(function.into()))
         })
     }
 

@@ -11,6 +11,7 @@ mod optimised;
 mod positions;
 mod safepoints;
 mod sources;
+mod wasm;
 
 use std::ops::Range;
 
@@ -31,6 +32,7 @@ pub static LANGUAGE: Language = Language {
     marker: "v8dbg_SmiTag",
     is_likely_name: |name| name.starts_with(b"node.so") || matches!(name, b"node" | b"nodejs"),
     is_internal,
+    internal_modules: &[],
     reads_perf_maps: false,
     call_probes: None,
     start: instance::V8Runtime::start,
@@ -42,6 +44,10 @@ const NAME: &str = "V8";
 const RELEASES: [[u32; 2]; 4] = [[11, 3], [12, 4], [13, 6], [14, 6]];
 const VERSION: [&str; 2] = ["_ZN2v88internal7Version6major_E", "_ZN2v88internal7Version6minor_E"];
 const BYTECODE_SIZES: &str = "_ZN2v88internal11interpreter9Bytecodes14kBytecodeSizesE";
+const WASM_STATE: [&str; 2] = [
+    "_ZN2v88internal4wasm12_GLOBAL__N_117global_wasm_stateE",
+    "_ZN2v88internal4wasm12_GLOBAL__N_1L17global_wasm_stateE",
+];
 
 pub struct V8 {
     pub version: String,
@@ -50,6 +56,8 @@ pub struct V8 {
     pub builtins: Range<u64>,
     /// Empty in a stripped build, whose baseline code then has no lines.
     bytecode_sizes: Vec<u8>,
+    /// The variable that leads to WebAssembly's code, in the file's own numbering. A stripped build has none.
+    wasm_state: Option<u64>,
     line_indexes: LineIndexes,
     full_paths: bool,
 }
@@ -58,7 +66,8 @@ impl V8 {
     pub fn new(executable: &Executable, full_paths: bool) -> Result<Self, Unsupported> {
         // Whatever the release, its native frames need this.
         let builtins = executable.trust_frame_pointers_in_widest_gap();
-        let [major, minor, sizes] = executable.symbols([VERSION[0], VERSION[1], BYTECODE_SIZES]);
+        let [major, minor, sizes, wasm_by_gcc, wasm_by_clang] =
+            executable.symbols([VERSION[0], VERSION[1], BYTECODE_SIZES, WASM_STATE[0], WASM_STATE[1]]);
         let release = [major, minor].map(|symbol| {
             let bytes = symbol.and_then(|symbol| executable.bytes_at(symbol.address, 4)?.try_into().ok());
             bytes.map_or(0, u32::from_le_bytes)
@@ -79,6 +88,7 @@ impl V8 {
             layout,
             builtins,
             bytecode_sizes: sizes.unwrap_or_default(),
+            wasm_state: wasm_by_gcc.or(wasm_by_clang).map(|symbol| symbol.address),
             line_indexes: LineIndexes::default(),
         })
     }
@@ -89,6 +99,7 @@ impl V8 {
             layout: self.layout.clone(),
             builtins: self.builtins.clone(),
             bytecode_sizes: self.bytecode_sizes.clone(),
+            wasm_state: self.wasm_state,
             line_indexes: self.line_indexes.for_family(),
             full_paths: self.full_paths,
         }
@@ -109,6 +120,7 @@ fn is_internal(function: &str) -> bool {
     match function.strip_prefix("Builtins_") {
         Some(builtin) => {
             builtin.ends_with("Trampoline")
+                || (builtin.contains("Wasm") && builtin.contains("Wrapper"))
                 || ["JSEntry", "JSConstructEntry", "JSRunMicrotasksEntry", "CEntry_"]
                     .iter()
                     .any(|prefix| builtin.starts_with(prefix))
@@ -137,16 +149,25 @@ mod tests {
             };
             let layout = Layout::from_constants(constant, 11 + u32::from(release % 4)).unwrap();
             let (version, builtins, bytecode_sizes, line_indexes) = Default::default();
-            let v8 = V8 { version, layout, builtins, bytecode_sizes, line_indexes, full_paths: true };
+            let v8 = V8 {
+                version,
+                layout,
+                builtins,
+                bytecode_sizes,
+                wasm_state: None,
+                line_indexes,
+                full_paths: true,
+            };
             let (memory, at) = (Reads::new(input), Object(Reads::POINTER));
             let mut reader = Reader::new(&v8, &memory);
-            match part % 7 {
+            match part % 8 {
                 0 => reader.heap.text(at).is_some(),
                 1 => reader.function(at).is_some_and(|function| reader.lines(&function).1 > 0),
                 2 => Inliner::read(&mut reader, at, Reads::POINTER, input).is_some(),
                 3 => safepoints::frames(input, (*release).into()).is_some(),
-                4 => v8.machine_code(&memory, &executable, at.0 + 0x100, at.0).identity != 0,
+                4 => v8.machine_code(&memory, &executable, at.0 + 0x100, at.0, None).identity != 0,
                 5 => v8.identity_at(&memory, at.0 + 0x100).is_some(),
+                6 => wasm::function_at(&memory, &v8.layout, at.0, at.0 + 0x100).is_some(),
                 _ => {
                     positions::bytecode_offsets(input, input, input).at(100)
                         < positions::positions(input, 1).count() as u32

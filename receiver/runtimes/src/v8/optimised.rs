@@ -164,7 +164,9 @@ impl<'r, 'a, M: Memory> Inliner<'r, 'a, M> {
             exits.binary_search_by_key(&offset, |exit| exit.offset).ok().map(|number| number as u32)
         };
         places.extend(
-            safepoints::jumps(instructions).filter_map(|(end, target)| Some((end, exit_at(target)?))),
+            safepoints::jumps(instructions)
+                .into_iter()
+                .filter_map(|(end, target)| Some((end, exit_at(target)?))),
         );
         places.extend(exits.iter().map(|exit| exit.offset).zip(0..));
         places.sort_unstable();

@@ -1,5 +1,8 @@
 //! The calls in Maglev's code, from what V8 13 and 14 keep for deoptimising it.
 
+use stacktap_binary::IS_ARM64;
+use stacktap_binary::arm64;
+
 use super::positions::number;
 
 /// How many operands each instruction of a translation has. Those beyond repeat an earlier translation.
@@ -76,13 +79,21 @@ pub fn calls(read: impl Fn(u64) -> Option<Vec<u8>>) -> Option<Vec<(u32, u32)>> {
 }
 
 /// The ends of the conditional jumps, each with its target. A check that fails jumps to its exit.
-pub fn jumps(code: &[u8]) -> impl Iterator<Item = (u32, u32)> {
-    code.windows(6).zip(6u32..).filter_map(|(bytes, end)| match *bytes {
+pub fn jumps(code: &[u8]) -> Vec<(u32, u32)> {
+    let on_arm64 = |(word, at): (u32, u32)| match arm64::Instruction::decode(word) {
+        arm64::Instruction::Branch(distance) => Some((at + 4, at.checked_add_signed(distance as i32)?)),
+        _ => None,
+    };
+    let on_x86 = |(bytes, end): (&[u8], u32)| match *bytes {
         [0x0f, 0x80..=0x8f, a, b, c, d] => {
             Some((end, end.checked_add_signed(i32::from_le_bytes([a, b, c, d]))?))
         }
         _ => None,
-    })
+    };
+    match IS_ARM64 {
+        true => arm64::words(code).zip((0..).step_by(4)).filter_map(on_arm64).collect(),
+        false => code.windows(6).zip(6..).filter_map(on_x86).collect(),
+    }
 }
 
 #[cfg(test)]

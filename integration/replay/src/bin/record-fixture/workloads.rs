@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stacktap_integration::workloads::{compile, script};
+use stacktap_integration::workloads::{JAVA_ORACLE_FLAGS, compile, script};
 use stacktap_integration::{built, shell};
 
 pub const RUNTIME: &str = "/opt/runtime";
@@ -80,10 +80,7 @@ impl Workload {
                     ["Oracle", "Parked"].map(|class| script(&format!("java/{class}.java"))).join(" ");
                 shell(&format!("{RUNTIME}/bin/javac -J-XX:-UsePerfData -encoding UTF-8 -d {APP} {sources}"));
                 warm_up = Duration::from_secs(3);
-                // Where `spin` is inlined, the JVM records too little to say which instructions are its own.
-                let flags =
-                    "-XX:-UsePerfData -XX:CompileCommand=quiet -XX:CompileCommand=dontinline,Oracle.spin";
-                format!("{RUNTIME}/bin/java {flags} Parked")
+                format!("{RUNTIME}/bin/java {} Parked", JAVA_ORACLE_FLAGS.join(" "))
             }
             ("nodejs", _) => {
                 install_runtime(name);

@@ -4,11 +4,7 @@ use yaxpeax_arch::LengthedInstruction;
 use yaxpeax_x86::long_mode::{self, InstDecoder, Opcode, Operand, RegSpec, register_class};
 
 use crate::x86::BREAKPOINT;
-
-/// Registers go by their DWARF numbers.
-pub const RBX: u8 = 3;
-pub const RBP: u8 = 6;
-pub const RSP: u8 = 7;
+pub use crate::x86::{RBP, RBX, RSP};
 
 #[derive(Clone, Copy)]
 pub struct Instruction {

@@ -18,7 +18,6 @@ use crate::x86::FRAME_SETUP;
 const LONG_GAP_BYTES: usize = 16 << 10;
 /// Such a gap has at least one function with a frame pointer in this many bytes.
 const BYTES_PER_FRAMED_FUNCTION: usize = 2 << 10;
-pub const PROLOGUE_BYTES: usize = 32;
 const FUNCTION_ALIGNMENT: u64 = 16;
 const SET_FRAME_POINTER: Effect = Effect::Move { to: RBP, from: RSP, offset: 0 };
 
@@ -80,7 +79,7 @@ impl Gap<'_> {
 }
 
 /// Whether the first instructions of this code grow the stack.
-pub fn builds_frame(code: &[u8; PROLOGUE_BYTES]) -> bool {
+pub fn builds_frame(code: &[u8]) -> bool {
     let next = |last: &Instruction| {
         let at = last.end() as usize;
         (at < code.len() && !last.may_end_run()).then(|| Instruction::decode(code, at))

@@ -68,8 +68,10 @@ impl Gap<'_> {
         let code = self.code;
         let body = code[start..].starts_with(&FRAME_SETUP).then_some(start + FRAME_SETUP.len())?;
         let may_start = |&at: &usize| {
-            let follows_end = matches!(code[..at], [.., BREAKPOINT | RETURN] | [.., JUMP, _, _, _, _])
-                || code[..at].ends_with(&TRAP);
+            let follows_end = matches!(code[..at], [.., BREAKPOINT] | [.., JUMP, _, _, _, _])
+                || code[..at].ends_with(&TRAP)
+                // Free Pascal puts zeros after a return.
+                || code[at.saturating_sub(FUNCTION_ALIGNMENT as usize)..at].iter().rfind(|&&byte| byte != 0) == Some(&RETURN);
             follows_end || code[at..].starts_with(&FRAME_SETUP)
         };
         let end = self.aligned_offsets(body).find(may_start).unwrap_or(code.len());
