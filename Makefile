@@ -105,7 +105,10 @@ soak: override ARGS += --parts soak
 soak: bench
 
 # make fixture NAME=python-3.12
-fixture: test-tools $(patsubst %,$(RIG)/%/.done,$(filter python-% ruby-% openjdk-% nodejs-%,$(NAME:%-yjit=%)))
+RUNTIME_OF_FIXTURE := ocaml:ocaml openblas:numerics numba:numerics greenlet:numerics jit-of-python:python-3.14 \
+	perf-trampolines:python-3.12 subinterpreter:python-3.14 virtual-thread:openjdk-21 webassembly:nodejs-24
+fixture: test-tools $(patsubst %,$(RIG)/%/.done,$(filter python-% ruby-% openjdk-% nodejs-%,$(NAME:%-yjit=%)) \
+	$(patsubst $(NAME):%,%,$(filter $(NAME):%,$(RUNTIME_OF_FIXTURE))))
 	$(CARGO) run --locked --profile quick -p stacktap-replay --bin record-fixture -- $(NAME)
 
 # make fuzz FUZZ_SECONDS=600 ARGS=go_tables

@@ -22,6 +22,8 @@ pub struct Frame {
     /// Into the frame before it.
     pub is_inlined: bool,
     pub mapping: String,
+    /// In the file's own numbering.
+    pub address: u64,
     /// The location's and the mapping's.
     pub attributes: Attributes,
 }
@@ -289,6 +291,7 @@ impl Tables {
         let mapping = &self.0.mapping_table[location.mapping_index as usize];
         let bare = Frame {
             mapping: self.string(mapping.filename_strindex),
+            address: location.address,
             attributes: self
                 .attributes(&location.attribute_indices)
                 .chain(self.attributes(&mapping.attribute_indices))

@@ -70,8 +70,13 @@ INLINE int step_interpreted(struct script_scratch *script, struct scratch *state
 
 	if (!is_method)
 		yield_stub_frame(script, state, 0);
-	return has_left || (is_method && return_to(state, stack_word(frame + 8), stack_word(frame + CALLER_STACK_SLOT),
-						   stack_word(frame)));
+	if (has_left || !is_method)
+		return has_left;
+
+	// On arm64 a callee takes over the room that an interpreted caller has not used.
+	u64 stack = stack_word(frame + CALLER_STACK_SLOT);
+
+	return return_to(state, stack_word(frame + 8), stack > frame ? stack : frame + LINK_BYTES, stack_word(frame));
 }
 
 INLINE int step_compiled(struct script_scratch *script, struct scratch *state, u64 blob, u64 whole)

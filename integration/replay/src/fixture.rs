@@ -37,6 +37,8 @@ pub struct Manifest {
     pub packages: Vec<Package>,
     /// How many copies of runtimes the process has.
     pub runtimes: usize,
+    #[serde(default)]
+    pub walk: Walk,
     /// The process's own, as `comm` has it.
     pub name: String,
     /// The program first.
@@ -46,6 +48,18 @@ pub struct Manifest {
     pub stack_start: u64,
     pub robust_list: u64,
     pub threads: Vec<Thread>,
+}
+
+/// Where its stacks can be walked whole.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Walk {
+    #[default]
+    Anywhere,
+    /// It runs generated code whose rules are inferred.
+    InUserSpace,
+    /// It has frames that a copy of its stack lacks.
+    InKernel,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

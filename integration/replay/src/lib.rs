@@ -13,7 +13,7 @@ mod stacks;
 mod world;
 
 pub use fixture::{
-    FORMAT_VERSION, File, Fixture, Manifest, Mapping, Package, Source, Thread, fixtures_folder,
+    FORMAT_VERSION, File, Fixture, Manifest, Mapping, Package, Source, Thread, Walk, fixtures_folder,
 };
 pub use sparse::Sparse;
 pub use stacks::{Frame, Stack};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stacktap_model::FrameKind;
 
-use crate::{Fixture, Stack, World, default_options};
+use crate::{Fixture, Manifest, Stack, Walk, World, default_options};
 
 const PID: u32 = 1000;
 const CHILD: u32 = 2000;
@@ -40,13 +40,19 @@ fn sample(world: &mut World, pid: u32) -> (Vec<Stack>, usize) {
 
 /// Samples a process that is new to the agent until the kernel side walks it alone. User space must have found
 /// the same stacks for the first samples.
-fn settle(world: &mut World, pid: u32, has_two_runtimes: bool) -> Outcome {
+fn settle(world: &mut World, pid: u32, manifest: &Manifest) -> Outcome {
     let (first, misses) = sample(world, pid);
     ensure(misses == first.len(), || "the kernel side has walked a process that it cannot know".into())?;
+    if manifest.walk == Walk::InKernel {
+        // Only this one comes to the code beyond the other stack.
+        sample(world, pid);
+    }
     let (later, misses) = sample(world, pid);
-    ensure(misses == 0, || format!("the kernel side goes on missing in\n\n{}", text_of(&later)))?;
-    if has_two_runtimes {
-        // Only one runtime of a process is attached to before a sample has hit it.
+    ensure(misses == 0 || manifest.walk == Walk::InUserSpace, || {
+        format!("the kernel side goes on missing in\n\n{}", text_of(&later))
+    })?;
+    // Only one runtime of a process is attached to before a sample has hit it.
+    if manifest.runtimes > 1 || manifest.walk == Walk::InKernel {
         let differing = Vec::from_iter(
             first.iter().filter(|stack| later.iter().all(|other| other.frames != stack.frames)),
         );
@@ -65,8 +71,11 @@ pub fn started_later(fixture: &Arc<Fixture>) -> Outcome {
     run(World::with_agent(), |world| {
         world.spawn(PID, fixture);
         world.drain();
-        let stacks = settle(world, PID, fixture.manifest.runtimes > 1)?;
+        let stacks = settle(world, PID, &fixture.manifest)?;
         world.fork(PID, CHILD);
+        if fixture.manifest.walk == Walk::InKernel {
+            sample(world, CHILD);
+        }
         for _ in 0..2 {
             ensure_same(&stacks, &sample(world, CHILD).0, "a fork")?;
         }
@@ -81,7 +90,7 @@ pub fn running_before(fixture: &Arc<Fixture>) -> Outcome {
         let mut options = default_options();
         options.kernel.targets = Some(stacktap_ebpf::Targets { pids: vec![PID], ..Default::default() });
         world.start_agent(&options);
-        settle(world, PID, fixture.manifest.runtimes > 1)
+        settle(world, PID, &fixture.manifest)
     })
 }
 
@@ -98,6 +107,8 @@ pub fn blocked(fixture: &Arc<Fixture>) -> Outcome {
 pub fn all(fixture: &Arc<Fixture>) -> Outcome {
     let stacks = started_later(fixture)?;
     ensure_same(&stacks, &running_before(fixture)?, "a process that is older than the agent")?;
-    ensure_same(&stacks, &blocked(fixture)?, "a blocked thread")?;
+    if fixture.manifest.walk != Walk::InKernel {
+        ensure_same(&stacks, &blocked(fixture)?, "a blocked thread")?;
+    }
     Ok(stacks)
 }

@@ -8,7 +8,7 @@ use stacktap_integration::*;
 
 fn go(arguments: &[&str]) -> Command {
     let mut go = command(&[&built("rig/goroot/bin/go")]);
-    go.args(arguments).env("GOCACHE", std::path::absolute("cache").unwrap()).env("GOPROXY", "off");
+    go.args(arguments).env("HOME", std::path::absolute("home").unwrap()).env("GOPROXY", "off");
     go
 }
 

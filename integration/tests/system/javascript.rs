@@ -20,6 +20,7 @@ fn assert_scenes(name: &str, flags: &[&str]) {
     let scenes = [&*script("javascript/scenes.js"), add_on.to_str().unwrap()];
     let recording = record(&[&[&*node(name)], flags, &scenes].concat());
     assert_scenes_agree(&recording);
+    assert_builtins_are_named(&recording.samples);
 }
 
 pub fn assert_scenes_agree(recording: &Recording) {
@@ -36,7 +37,10 @@ pub fn assert_scenes_agree(recording: &Recording) {
     spinning
         .within("callback")
         .assert_share(0.99, "an add-on in between", |sample| sample.passes_through(&order));
-    let sorting = spinning.filter(|sample| {
+}
+
+pub fn assert_builtins_are_named(samples: &Samples) {
+    let sorting = samples.within("spin").filter(|sample| {
         sample.passes_through(&["shop.price", "Builtins_ArrayPrototypeSort", "(anonymous)"])
     });
     assert!(!sorting.is_empty(), "no builtin in between");

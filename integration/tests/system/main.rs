@@ -20,6 +20,7 @@ mod fresh_machine;
 mod go_pgo;
 mod guests;
 mod health;
+mod inference;
 mod interpreters;
 mod java;
 mod javascript;

@@ -1,5 +1,6 @@
 """Spends its time in code that numba has compiled, under `serve`."""
 
+import os
 import time
 
 import numba
@@ -13,7 +14,7 @@ def mix(count: int) -> int:
 
 
 def serve() -> None:
-    end = time.thread_time() + 0.5
+    end = time.thread_time() + float(os.environ.get("SECONDS", 0.5))
     while time.thread_time() < end:
         compiled(1_000_000)
 

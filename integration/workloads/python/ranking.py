@@ -1,5 +1,6 @@
 """Python over C over Python: `serve`, `rank`, the sorting of a list, and `weigh`."""
 
+import os
 import time
 
 
@@ -15,7 +16,7 @@ def rank(rows):
 
 
 def serve():
-    end = time.thread_time() + 0.4
+    end = time.thread_time() + float(os.environ.get("SECONDS", 0.4))
     while time.thread_time() < end:
         rank(range(20))
 

@@ -11,7 +11,6 @@
 // How many instructions are read before a leaf's, and from it on.
 #define PROLOGUE_INSTRUCTIONS 24
 #define EPILOGUE_INSTRUCTIONS 8
-#define RECORD_BYTES 16
 
 #define RETURN 0xd65f03c0
 #define PUSH_RECORD 0xa9bf7bfd	     // stp x29, x30, [sp, #-16]!
@@ -83,7 +82,7 @@ GLOBAL u64 built_by_prologue(u64 address, u64 start)
 		if (IS_GROWTH_BY_REGISTER(word))
 			return IN_BODY;
 		if (word == PUSH_RECORD)
-			return bytes + RECORD_BYTES + HAS_RECORD;
+			return bytes + LINK_BYTES + HAS_RECORD;
 		has_record |= IS_RECORD_STORE(word);
 		bytes += IS_STACK_GROWTH(word) ? amount_of(word) : 0;
 		OPAQUE(has_record);
@@ -109,7 +108,7 @@ GLOBAL u64 left_for_epilogue(u64 address)
 			bytes += amount_of(word);
 		else if (IS_JUMP_OR_CALL(word) || SETS_STACK(word))
 			break;
-		bytes += IS_PAIR_POP(word) ? RECORD_BYTES : 0;
+		bytes += IS_PAIR_POP(word) ? LINK_BYTES : 0;
 		has_record |= word == POP_RECORD || IS_RECORD_LOAD(word);
 		OPAQUE(has_record);
 		OPAQUE(bytes);
@@ -129,7 +128,7 @@ INLINE int leave_whole_frame(u64 whole)
 	// Around a call of the JVM's own code, two words are pushed.
 	u32 next = state ? user_word(state->regs.pc + !is_leaf(&state->regs)) : 0;
 
-	return return_from_depth(whole + (next == DROP_PAIR || IS_PAIR_POP(next) ? RECORD_BYTES : 0));
+	return return_from_depth(whole + (next == DROP_PAIR || IS_PAIR_POP(next) ? LINK_BYTES : 0));
 }
 
 INLINE int step_compiled_leaf(struct script_scratch *script, struct scratch *state, u64 blob, u64 whole)

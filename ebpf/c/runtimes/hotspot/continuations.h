@@ -12,8 +12,6 @@
 #define MAX_ARGUMENT_BYTES 2048
 #define MAX_STUBS_BYTES (64 << 10)
 #define STACK_ALIGNMENT 16ULL
-// A return address and a frame pointer.
-#define LINK_BYTES 16
 
 #define CONTINUATIONS(script) (&HOTSPOT(script)->continuations)
 

@@ -11,6 +11,8 @@
 #define MAX_SEGMENT_HOPS 128
 #define FREE_SEGMENT 0xff
 #define MAX_FRAME_BYTES (1 << 20)
+// A return address and a frame pointer.
+#define LINK_BYTES 16
 // With a depth: the caller's frame pointer is still in its register.
 #define FRAME_POINTER_IS_LIVE 1
 #define FOUR_LETTERS(a, b, c, d) ((a) | (b) << 8 | (c) << 16 | (d) << 24)

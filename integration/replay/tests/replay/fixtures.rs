@@ -44,6 +44,7 @@ fixtures! {
     ruby_3_4: "ruby-3.4",
     ruby_4_0: "ruby-4.0",
     ruby_4_0_with_yjit: "ruby-4.0-yjit",
+    java_8: "openjdk-8",
     java_11: "openjdk-11",
     java_17: "openjdk-17",
     java_21: "openjdk-21",
@@ -52,6 +53,17 @@ fixtures! {
     node_22: "nodejs-22",
     node_24: "nodejs-24",
     node_26: "nodejs-26",
+    musl: "musl",
+    openssl: "openssl",
+    ocaml: "ocaml",
+    openblas: "openblas",
+    numba: "numba",
+    greenlet: "greenlet",
+    jit_of_python: "jit-of-python",
+    perf_trampolines: "perf-trampolines",
+    subinterpreter: "subinterpreter",
+    virtual_thread: "virtual-thread",
+    webassembly: "webassembly",
 }
 
 #[test]

@@ -6,8 +6,9 @@ use std::thread::sleep;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::process::Signal;
-use stacktap_integration::{Agent, Collector, Running, Samples, built, command, shell, wait_until};
+use stacktap_integration::{Agent, Collector, Running, Samples, built, command, run, shell, wait_until};
 
+const INSTALLED: &str = "./profiler";
 pub const EXPORT_INTERVAL: Duration = Duration::from_secs(5);
 
 pub enum Contender {
@@ -39,19 +40,27 @@ impl Contender {
         }
     }
 
-    /// Returns at once, before it is sampling.
+    /// Copies its program anew. How much of that becomes resident depends on how the file came into the page cache,
+    /// by several MiB.
+    pub fn install(&self) {
+        let program = match self {
+            Self::Stacktap => built("release/stacktap").into(),
+            Self::Baseline(path) | Self::Reference(path) => path.clone(),
+        };
+        run(command(&["cp", "--remove-destination"]).arg(program).arg(INSTALLED));
+    }
+
+    /// It must have been installed. Returns at once, before it is sampling.
     pub fn start(&self, rate: u32) -> Running {
         let interval = format!("{}s", EXPORT_INTERVAL.as_secs());
-        let run = |path: &str| {
-            Agent::configure(&format!(
-                "frequency: {rate}, collection_interval: {interval}, group_by: thread"
-            ));
-            Running::start(&mut command(&[path, "run", "--config", "stacktap.yaml"]))
-        };
         match self {
-            Self::Stacktap => run(&built("release/stacktap")),
-            Self::Baseline(path) => run(path.to_str().unwrap()),
-            Self::Reference(path) => {
+            Self::Stacktap | Self::Baseline(_) => {
+                Agent::configure(&format!(
+                    "frequency: {rate}, collection_interval: {interval}, group_by: thread"
+                ));
+                Running::start(&mut command(&[INSTALLED, "run", "--config", "stacktap.yaml"]))
+            }
+            Self::Reference(_) => {
                 // Error frames make it mark the stacks that it truncated, as stacktap does.
                 let config = format!(
                     "receivers: {{ profiling: {{ samples_per_second: {rate}, reporter_interval: {interval}, \
@@ -63,7 +72,7 @@ impl Contender {
                 );
                 fs::write("reference.yaml", config).unwrap();
                 let gate = "--feature-gates=+service.profilesSupport";
-                Running::start(&mut command(&[path.to_str().unwrap(), gate, "--config", "reference.yaml"]))
+                Running::start(&mut command(&[INSTALLED, gate, "--config", "reference.yaml"]))
             }
         }
     }

@@ -43,6 +43,7 @@ pub fn costs(contenders: &[Contender], runs: u32) -> String {
 fn by_depth(contender: &Contender, runs: u32) -> Vec<[f64; 3]> {
     let groups = DEPTHS.map(|depth| steady::start_on_each_cpu(&steady::recursion(depth)));
     let collector = Collector::start();
+    contender.install();
     let mut profiler = contender.start(RATE);
     profiler.wait_for_output(contender.ready_line());
     wait_for_samples(&collector, "every program is being walked", |samples| {

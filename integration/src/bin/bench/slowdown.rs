@@ -50,6 +50,7 @@ fn loss(from: &[f64], to: &[f64]) -> f64 {
 
 fn speeds_under(contender: &Contender, rate: u32, programs: &[Running]) -> Vec<f64> {
     let collector = Collector::start();
+    contender.install();
     let mut profiler = contender.start(rate);
     profiler.wait_for_output(contender.ready_line());
     // What a profiler spends on first meeting a program is not its steady cost.

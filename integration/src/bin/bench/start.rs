@@ -41,6 +41,7 @@ fn milliseconds(contender: &Contender, rate: u32) -> f64 {
             && sample.is_whole()
             && steady::user_frames(sample) > DEPTH
     };
+    contender.install();
     let started = unix_nanos();
     let mut profiler = contender.start(rate);
     profiler.wait_for_output(contender.ready_line());

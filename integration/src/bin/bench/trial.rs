@@ -38,6 +38,7 @@ pub struct Figures {
 
 impl Trial<'_> {
     pub fn run(&self) -> Figures {
+        self.contender.install();
         let collector = Collector::start();
         let mut load = self.mix.start();
         let mut profiler = self.contender.start(self.rate);

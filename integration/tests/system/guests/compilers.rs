@@ -36,9 +36,11 @@ pub fn assert_node(machine: Machine, name: &str) {
 
     let guest = &mut machine.boot_exact_with(&format!("arm64-{name}"));
     let node = format!("{FLAGS} env SLOWNESS={SLOWNESS} node");
-    javascript::assert_scenes_agree(&guest.record(&format!("{node} javascript/scenes.js /app/relay.node")));
-    // Debian's is stripped of the variable that leads to WebAssembly's names.
+    let scenes = guest.record(&format!("{node} javascript/scenes.js /app/relay.node"));
+    javascript::assert_scenes_agree(&scenes);
+    // Debian's is stripped of the symbols that these need.
     if name != "nodejs-20" {
+        javascript::assert_builtins_are_named(&scenes.samples);
         let recording = guest.record(&format!("{node} javascript/prices.js prices.wasm 1500"));
         javascript::assert_webassembly_is_named(&recording.samples);
     }

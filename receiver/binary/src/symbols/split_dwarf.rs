@@ -15,7 +15,7 @@ use crate::elf::{Elf, StoredSection};
 use crate::error::{Error, Result};
 use crate::executable::Executable;
 
-const SECTIONS: [SectionId; 7] = [
+const SECTIONS: [SectionId; 11] = [
     SectionId::DebugAbbrev,
     SectionId::DebugCuIndex,
     SectionId::DebugInfo,
@@ -23,7 +23,13 @@ const SECTIONS: [SectionId; 7] = [
     SectionId::DebugRngLists,
     SectionId::DebugStr,
     SectionId::DebugStrOffsets,
+    SectionId::DebugLoc,
+    SectionId::DebugLocLists,
+    SectionId::DebugMacinfo,
+    SectionId::DebugMacro,
 ];
+/// Look-ups read only the first of those. A package needs the rest too, since its index points into them.
+const READ_SECTIONS: usize = 7;
 const MAX_UNITS: usize = 16 << 10;
 
 type Skeletons<'a> = gimli::Dwarf<EndianSlice<'a, LittleEndian>>;
@@ -67,8 +73,8 @@ impl RawSplitUnits {
         size_bytes: &mut u64,
         limit_bytes: u64,
     ) -> Result<()> {
-        let mut read = |file: &Elf| {
-            let sections = SECTIONS.map(|id| file.section(id.dwo_name()?));
+        let mut read = |file: &Elf, wanted: &[SectionId]| {
+            let sections = SECTIONS.map(|id| file.section(id.dwo_name().filter(|_| wanted.contains(&id))?));
             let mut sizes = sections.iter().flatten().map(|section| file.size_of(section));
             let total = sizes.try_fold(*size_bytes, |sum, size| {
                 Ok::<_, Error>(sum.saturating_add(size?.saturating_mul(2)))
@@ -86,11 +92,11 @@ impl RawSplitUnits {
             return Ok(());
         }
         if let Some(package) = executable.neighbour(&[format!("{}.dwp", executable.path()).into()]) {
-            self.package = Some(read(&package)?);
+            self.package = Some(read(&package, &SECTIONS)?);
             return Ok(());
         }
         for object in paths.iter().filter_map(|paths| executable.neighbour(paths)) {
-            self.objects.push(read(&object)?);
+            self.objects.push(read(&object, &SECTIONS[..READ_SECTIONS])?);
         }
         Ok(())
     }

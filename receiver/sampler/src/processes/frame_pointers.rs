@@ -17,6 +17,13 @@ impl FramePointers {
         self.score >= TRUSTED_SCORE
     }
 
+    /// For a frame whose inferred rule leads to no code, although its frame pointer does. The rules of the frames
+    /// that seemed to lack one are then in doubt too.
+    pub fn note_refuted_rule(&mut self) -> Rule {
+        self.score = self.score.max(0).saturating_add(FRAMELESS_WEIGHT);
+        Rule::GuessFramePointer
+    }
+
     /// Takes note of a frame's inferred rule, and returns the rule to step by.
     pub fn judge(&mut self, inferred: Rule) -> Rule {
         let (change, rule) = match inferred {

@@ -5,8 +5,11 @@ use std::ops::Range;
 
 use hashbrown::HashMap;
 use stacktap_binary::unwind::{Row, Rule, infer_rows};
+use stacktap_ebpf::StackCopy;
+use stacktap_ebpf::abi::{self, Registers};
 use stacktap_host::ProcessMemory;
 
+use crate::files::pack_rule;
 use crate::processes::SampleContext;
 
 const PAGE_BYTES: u64 = 4096;
@@ -32,24 +35,35 @@ struct Page {
 }
 
 impl InferredCode {
-    /// The rule at an address of the anonymous `region`.
+    /// The rule for a frame in the anonymous `region`.
     pub fn rule(
         &mut self,
-        address: u64,
+        (registers, stack): (&Registers, &StackCopy),
         region: &Range<u64>,
         process_key: u64,
         context: &mut SampleContext<'_>,
-    ) -> Rule {
+    ) -> abi::Rule {
         if !context.process.runtimes.infers_generated_code() {
-            return Rule::GuessFramePointer;
+            return pack_rule(Rule::GuessFramePointer);
         }
+        let address = registers.pc;
         let key = (process_key, address / PAGE_BYTES * PAGE_BYTES);
         if self.pages.get(&key).is_none_or(|page| page.read_at < context.time) {
             self.read(key, region.clone(), context);
         }
         let rows = self.pages.get(&key).map_or(&[][..], |page| &page.rows);
         let row = rows[..rows.partition_point(|row| row.address <= address)].last();
-        context.process.runtimes.frame_pointers.judge(row.map_or(Rule::Unknown, |row| row.rule))
+        let (rule, process) = (row.map_or(Rule::Unknown, |row| row.rule), &mut *context.process);
+        let leads_to_code = |rule| {
+            let mut caller = *registers;
+            stack.step(&mut caller, &pack_rule(rule)) == abi::OUTCOME_CONTINUE
+                && process.space.find(caller.pc).is_some()
+        };
+        // An interpreter's handlers look like functions without a frame, and are none.
+        let is_refuted =
+            matches!(rule, Rule::Frame(_)) && !leads_to_code(rule) && leads_to_code(Rule::GuessFramePointer);
+        let seen = &mut process.runtimes.frame_pointers;
+        pack_rule(if is_refuted { seen.note_refuted_rule() } else { seen.judge(rule) })
     }
 
     /// The page of a process that has ended stays as it was last read.

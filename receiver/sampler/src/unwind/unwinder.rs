@@ -118,7 +118,7 @@ fn resume(
         let rule = if Rc::ptr_eq(&place.opened.code, &context.locator.anonymous) {
             match generated::unwind(place, (sample.header, copy), &mut registers, context, stack) {
                 abi::OUTCOME_BY_FRAME_POINTER => {
-                    pack_rule(inferred.rule(registers.pc, &place.region, sample.header.process_key, context))
+                    inferred.rule((&registers, copy), &place.region, sample.header.process_key, context)
                 }
                 abi::OUTCOME_CONTINUE => continue,
                 outcome => return Truncation::of(outcome),

@@ -12,7 +12,7 @@ use stacktap_replay::{
     FORMAT_VERSION, File, Fixture, Manifest, Mapping, Source, Sparse, Thread, World, scenarios,
 };
 
-use crate::oracle;
+use crate::oracle::{self, Truth};
 use crate::workloads::Workload;
 
 /// Dropping it lets the process go on.
@@ -122,6 +122,7 @@ impl Stopped {
             command: workload.command.clone(),
             packages: Vec::new(),
             runtimes: workload.runtimes,
+            walk: workload.walk,
             name: fs::read_to_string(format!("/proc/{pid}/comm")).unwrap().trim_end().into(),
             files,
             mappings,
@@ -141,8 +142,8 @@ impl Stopped {
             .collect()
     }
 
-    /// Keeps the threads whose stacks were printed. Also gives their stacks as text.
-    pub fn record(&self, printed: &[String]) -> Result<(Manifest, Vec<Sparse>, String), String> {
+    /// Keeps the threads whose stacks are known. Also gives their stacks as text.
+    pub fn record(&self, truth: &Truth) -> Result<(Manifest, Vec<Sparse>, String), String> {
         let fixture = |manifest: &Manifest, sources: &[Arc<LiveSource>]| {
             Arc::new(Fixture {
                 manifest: manifest.clone(),
@@ -155,12 +156,12 @@ impl Stopped {
             world.tick(1);
             world.export()
         });
-        let wanted = oracle::threads_with(printed, &rounds.take(3).last().unwrap())?;
+        let wanted = oracle::threads_with(truth, &rounds.take(3).last().unwrap())?;
         let threads = wanted.iter().map(|&index| self.manifest.threads[index].clone()).collect();
 
         let (manifest, sources) = (Manifest { threads, ..self.manifest.clone() }, self.sources());
         let stacks = scenarios::all(&fixture(&manifest, &sources))?;
-        oracle::threads_with(printed, &stacks)?;
+        oracle::threads_with(truth, &stacks)?;
         let copy = |source: &Arc<LiveSource>| {
             let reads = std::mem::take(&mut *source.reads.lock().unwrap());
             Sparse::copy(reads, &**source)

@@ -5,6 +5,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod capture;
+mod hard_cases;
 mod oracle;
 mod packages;
 mod reduce;
@@ -55,13 +56,15 @@ fn record(name: &str, workload: &Workload) -> (Manifest, Vec<Sparse>, String) {
     let mut process = Running::start(command(&words.collect::<Vec<_>>()).current_dir(workloads::APP));
     wait_until("the workload has printed its stacks", || {
         assert!(process.is_alive(), "{}", process.output());
-        oracle::printed(&process.output()).is_some()
+        workload.calls.is_some() || oracle::printed(&process.output()).is_some()
     });
     std::thread::sleep(workload.warm_up);
-    let (printed, mut problem) = (oracle::printed(&process.output()).unwrap(), String::new());
+    let printed = || oracle::Truth::Printed(oracle::printed(&process.output()).unwrap());
+    let (truth, mut problem) = (workload.calls.map_or_else(printed, oracle::Truth::Calls), String::new());
     for _ in 0..MAX_STOPS {
+        assert!(process.is_alive(), "{}", process.output());
         let stopped = capture::Stopped::new(process.pid(), name, workload);
-        match stopped.record(&printed) {
+        match stopped.record(&truth) {
             Ok(recorded) => return recorded,
             Err(latest) => problem = latest,
         }

@@ -2,10 +2,17 @@
 //!
 //! A workload prints `stacks`, a tab and their number. It then prints each as `stack` and the name, file and
 //! line of each caller of `spin`, all with tabs between them, and stays in `spin`. A native one prints only names.
+//! For a program that cannot print its stack, the calls that it is known to make stand in.
 
 use stacktap_integration::without_class;
 use stacktap_model::FrameKind;
 use stacktap_replay::{Frame, Stack, scenarios};
+
+pub enum Truth {
+    Printed(Vec<String>),
+    /// How the names of some frames of one stack begin, from its root on.
+    Calls(&'static [&'static str]),
+}
 
 /// `None` until all have come.
 pub fn printed(output: &str) -> Option<Vec<String>> {
@@ -36,19 +43,26 @@ fn agrees(printed: &str, stack: &Stack, kind: FrameKind) -> bool {
     })
 }
 
-/// The indices of the whole stacks that have the printed ones.
-pub fn threads_with(printed: &[String], stacks: &[Stack]) -> Result<Vec<usize>, String> {
-    let find = |printed: &String| {
-        let has_it = |stack: &Stack| {
-            stack.frames[0].kind != FrameKind::Truncated
-                && stack.frames.iter().any(|frame| agrees(printed, stack, frame.kind))
-        };
+/// The indices of the whole stacks that are the true ones.
+pub fn threads_with(truth: &Truth, stacks: &[Stack]) -> Result<Vec<usize>, String> {
+    let find = |wanted: &dyn std::fmt::Debug, has_it: &dyn Fn(&Stack) -> bool| {
         stacks
             .iter()
-            .position(has_it)
-            .ok_or_else(|| format!("no thread has {printed:?}:\n\n{}", scenarios::text_of(stacks)))
+            .position(|stack| stack.frames[0].kind != FrameKind::Truncated && has_it(stack))
+            .ok_or_else(|| format!("no thread has {wanted:?}:\n\n{}", scenarios::text_of(stacks)))
     };
-    let mut threads = printed.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+    let mut threads = match truth {
+        Truth::Printed(all) => {
+            let has = |printed: &str, stack: &Stack| {
+                stack.frames.iter().any(|frame| agrees(printed, stack, frame.kind))
+            };
+            all.iter().map(|printed| find(printed, &|stack| has(printed, stack))).collect::<Result<_, _>>()?
+        }
+        Truth::Calls(calls) => vec![find(calls, &|stack| {
+            let mut frames = stack.frames.iter();
+            calls.iter().all(|call| frames.any(|frame| frame.name.starts_with(call)))
+        })?],
+    };
     threads.sort_unstable();
     threads.dedup();
     Ok(threads)

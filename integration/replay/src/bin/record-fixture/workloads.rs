@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use stacktap_integration::workloads::{JAVA_ORACLE_FLAGS, compile, script};
 use stacktap_integration::{built, shell};
+use stacktap_replay::Walk;
+
+use crate::hard_cases;
 
 pub const RUNTIME: &str = "/opt/runtime";
 pub const APP: &str = "/opt/app";
@@ -13,13 +16,16 @@ pub struct Workload {
     pub runtimes: usize,
     /// For its compilers.
     pub warm_up: Duration,
+    pub walk: Walk,
+    /// In place of the stacks that it would print.
+    pub calls: Option<&'static [&'static str]>,
 }
 
-fn install_runtime(name: &str) {
+pub fn install_runtime(name: &str) {
     shell(&format!("mount --bind -o ro {} {RUNTIME}", built(&format!("rig/{name}"))));
 }
 
-fn install(files: &[&str]) {
+pub fn install(files: &[&str]) {
     files.iter().for_each(|file| drop(shell(&format!("cp {} {APP}", script(file)))));
 }
 
@@ -31,6 +37,9 @@ fn library(name: &str) -> String {
 impl Workload {
     pub fn prepare(name: &str) -> Self {
         shell(&format!("mount -t tmpfs none /opt && mkdir {RUNTIME} {APP}"));
+        if let Some(workload) = hard_cases::prepare(name) {
+            return workload;
+        }
         let (mut runtimes, mut warm_up) = (1, Duration::from_millis(100));
         let command = match name.split_once('-').unwrap_or((name, "")) {
             ("program", word) => {
@@ -90,6 +99,12 @@ impl Workload {
             }
             _ => panic!("no workload is known for the fixture `{name}`: add one to workloads.rs"),
         };
-        Self { command: command.split(' ').map(String::from).collect(), runtimes, warm_up }
+        Self {
+            command: command.split(' ').map(String::from).collect(),
+            runtimes,
+            warm_up,
+            walk: Walk::Anywhere,
+            calls: None,
+        }
     }
 }

@@ -26,7 +26,8 @@ pub enum Flow {
     Jump(i32),
     /// A `switch`, or a tail call by a pointer.
     IndirectJump,
-    /// `ret`, or a tail call through the global offset table.
+    /// A tail call through the global offset table or, rarely, a `switch` whose case is known.
+    JumpThroughSlot,
     Return,
     Stop,
     /// Bytes between functions, which never run.
@@ -136,7 +137,7 @@ fn flow(opcode: Opcode, operand: &Operand) -> Flow {
         Opcode::NOP => Flow::Nop,
         Opcode::SYSCALL => Flow::SystemCall,
         Opcode::CALL => Flow::Call(number(operand)),
-        Opcode::JMP if matches!(operand, Operand::Disp { base: RegSpec::RIP, .. }) => Flow::Return,
+        Opcode::JMP if matches!(operand, Operand::Disp { base: RegSpec::RIP, .. }) => Flow::JumpThroughSlot,
         Opcode::JMP => number(operand).map_or(Flow::IndirectJump, Flow::Jump),
         Opcode::RETURN => Flow::Return,
         Opcode::HLT | Opcode::UD0 | Opcode::UD1 | Opcode::UD2 => Flow::Stop,

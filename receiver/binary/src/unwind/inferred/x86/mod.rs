@@ -8,6 +8,9 @@ mod patterns;
 mod tests;
 
 use std::ops::Range;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 
 use self::decode::{Effect, Flow, Instruction, RBP, RSP};
 use self::paths::Finding;
@@ -20,6 +23,7 @@ const LONG_GAP_BYTES: usize = 16 << 10;
 const BYTES_PER_FRAMED_FUNCTION: usize = 2 << 10;
 const FUNCTION_ALIGNMENT: u64 = 16;
 const SET_FRAME_POINTER: Effect = Effect::Move { to: RBP, from: RSP, offset: 0 };
+static FRAME_SETUPS: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(&FRAME_SETUP));
 
 /// Code that no table describes.
 pub struct Gap<'a> {
@@ -29,7 +33,7 @@ pub struct Gap<'a> {
 
 impl Gap<'_> {
     pub fn describe(&self, entry: u64, plt: Option<&Range<u64>>, spans: &mut Spans) {
-        let framed = self.aligned_offsets(0).filter(|&at| self.code[at..].starts_with(&FRAME_SETUP)).count();
+        let framed = FRAME_SETUPS.find_iter(self.code).count();
         let skips_framed =
             self.code.len() > LONG_GAP_BYTES && framed * BYTES_PER_FRAMED_FUNCTION >= self.code.len();
         let (mut instructions, mut recognised, mut at) = (Vec::new(), Spans::new(), 0);
@@ -95,8 +99,10 @@ pub fn exits_after_frame_pointer(code: &[u8]) -> impl Iterator<Item = u32> {
     let pops = instructions
         .filter(|instruction| matches!(instruction.effect, Effect::Pop(Some(RBP)) | Effect::Leave));
     let next = pops.filter_map(move |pop| decode(pop.end()));
-    next.filter(|next| matches!(next.flow, Flow::Return | Flow::Jump(_) | Flow::IndirectJump))
-        .map(|exit| exit.at)
+    next.filter(|next| {
+        matches!(next.flow, Flow::Return | Flow::Jump(_) | Flow::JumpThroughSlot | Flow::IndirectJump)
+    })
+    .map(|exit| exit.at)
 }
 
 /// Whether `rbp` is more often made a frame pointer than given any other use.

@@ -84,6 +84,9 @@ struct Paths<'a> {
     entries: BTreeSet<usize>,
     indirect_jumps: Vec<usize>,
     guess: u32,
+    /// The present guess begins at the target of a call.
+    is_certain: bool,
+    needs_proof: bool,
     /// What the present guess has overwritten.
     journal: Vec<(usize, Option<Finding>)>,
 }
@@ -95,15 +98,16 @@ pub fn follow(
     address: u64,
     needs_proof: bool,
 ) -> impl Iterator<Item = Option<Finding>> + use<> {
-    let mut paths = Paths::new(instructions, address);
+    let mut paths = Paths { needs_proof, is_certain: true, ..Paths::new(instructions, address) };
     for entry in paths.entries.clone() {
         paths.follow_called(entry);
     }
+    paths.is_certain = false;
     // A `switch` may be reached only through a case that lies after its own.
     for is_last_round in [false, true] {
         for index in 0..instructions.len() {
             if paths.nodes[index].finding.is_none() && paths.may_begin_run(index) {
-                paths.explain(index, is_last_round && !needs_proof, needs_proof);
+                paths.explain(index, is_last_round && !needs_proof);
             }
         }
     }
@@ -132,7 +136,17 @@ impl<'a> Paths<'a> {
                 entries.insert(target);
             }
         }
-        Self { instructions, address, nodes, entries, indirect_jumps, guess: 0, journal: Vec::new() }
+        Self {
+            instructions,
+            address,
+            nodes,
+            entries,
+            indirect_jumps,
+            guess: 0,
+            is_certain: false,
+            needs_proof: false,
+            journal: Vec::new(),
+        }
     }
 
     fn next(&self, index: usize) -> Option<usize> {
@@ -160,8 +174,8 @@ impl<'a> Paths<'a> {
     }
 
     /// Tries to find the frame of code that nothing is seen to reach.
-    fn explain(&mut self, start: usize, is_last_round: bool, needs_proof: bool) {
-        let mut may_be_function = false;
+    fn explain(&mut self, start: usize, is_last_round: bool) {
+        let (mut may_be_function, needs_proof) = (false, self.needs_proof);
         let is_nothing_else = is_last_round && self.lies_between_functions(start);
         let is_aligned = self.is_aligned(start);
         let is_function = self.try_guess(start, Frame::AT_ENTRY, |evidence| {
@@ -176,11 +190,11 @@ impl<'a> Paths<'a> {
             return;
         }
         let switches = self.switches_around(start);
-        let is_certain =
+        let is_only_choice =
             is_last_round && switches.len() == 1 && !may_be_function && self.knows_jumps(start, ..);
         switches
             .into_iter()
-            .any(|frame| self.try_guess(start, frame, |evidence| evidence.is_confirmed || is_certain));
+            .any(|frame| self.try_guess(start, frame, |evidence| evidence.is_confirmed || is_only_choice));
     }
 
     /// The indirect jumps between the entries around `index`, the nearest first.
@@ -338,10 +352,17 @@ impl<'a> Paths<'a> {
                 Flow::Call(_) => {
                     seen.has_aligned_call |= frame.is_aligned() == Some(true);
                     seen.has_unaligned_call |= frame.is_aligned() == Some(false);
+                    // Such code is nearly always the rest of a function, and following it all would take long.
+                    (!self.needs_proof || self.is_certain || !frame.is_bare()).then_some(())?;
                     self.queue(index, calls);
                     continue;
                 }
-                Flow::Return => {
+                // Only a function that is called is sure enough of its frame to tell that this is no tail call.
+                Flow::JumpThroughSlot if !frame.is_bare() && self.is_certain => {
+                    seen.has_indirect_jump = true;
+                    continue;
+                }
+                Flow::Return | Flow::JumpThroughSlot => {
                     frame.is_bare().then_some(())?;
                     seen.is_confirmed = true;
                     continue;

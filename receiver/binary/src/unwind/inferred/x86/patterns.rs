@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::decode::{Effect, Flow, Instruction, RSP};
-use super::{FUNCTION_ALIGNMENT, Gap};
+use super::{FRAME_SETUPS, FUNCTION_ALIGNMENT, Gap};
 use crate::unwind::Spans;
 use crate::unwind::rule::{Cfa, Rule, Saved};
 use crate::x86::{BREAKPOINT, FRAME_SETUP, JUMP, POP_FRAME_POINTER, PUSH_SLOT, RETURN, SIGNAL_RETURN, TRAP};
@@ -68,13 +68,14 @@ impl Gap<'_> {
         let code = self.code;
         let body = code[start..].starts_with(&FRAME_SETUP).then_some(start + FRAME_SETUP.len())?;
         let may_start = |&at: &usize| {
-            let follows_end = matches!(code[..at], [.., BREAKPOINT] | [.., JUMP, _, _, _, _])
+            matches!(code[..at], [.., BREAKPOINT] | [.., JUMP, _, _, _, _])
                 || code[..at].ends_with(&TRAP)
                 // Free Pascal puts zeros after a return.
-                || code[at.saturating_sub(FUNCTION_ALIGNMENT as usize)..at].iter().rfind(|&&byte| byte != 0) == Some(&RETURN);
-            follows_end || code[at..].starts_with(&FRAME_SETUP)
+                || code[at.saturating_sub(FUNCTION_ALIGNMENT as usize)..at].iter().rfind(|&&byte| byte != 0) == Some(&RETURN)
         };
-        let end = self.aligned_offsets(body).find(may_start).unwrap_or(code.len());
+        // Functions that are built for size are not aligned.
+        let next = FRAME_SETUPS.find(&code[body..]).map_or(code.len(), |distance| body + distance);
+        let end = self.aligned_offsets(body).take_while(|&at| at < next).find(may_start).unwrap_or(next);
 
         let mut add = |offsets, rule| spans.push((self.addresses(offsets), rule));
         let bare = Rule::sized(8, Saved::Unchanged);
@@ -95,7 +96,7 @@ impl Gap<'_> {
         Some(end)
     }
 
-    pub(super) fn aligned_offsets(&self, from: usize) -> impl Iterator<Item = usize> {
+    fn aligned_offsets(&self, from: usize) -> impl Iterator<Item = usize> {
         let first = (self.address + from as u64).next_multiple_of(FUNCTION_ALIGNMENT) - self.address;
         (first as usize..self.code.len()).step_by(FUNCTION_ALIGNMENT as usize)
     }
