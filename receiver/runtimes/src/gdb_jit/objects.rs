@@ -133,13 +133,28 @@ mod tests {
         assert_eq!(&*readable(b"NRT_decref"), "NRT_decref");
     }
 
+    /// The answers to the reads of a list with one object, which has one function at [`Reads::POINTER`].
+    fn one_function() -> Vec<u8> {
+        let (magic, code) = (u64::from(u32::from_le_bytes(elf::ELFMAG)), u64::from(elf::SHF_EXECINSTR));
+        let symbol_table = u64::from(elf::SHT_SYMTAB) << 32;
+        let reads: [&[u64]; 5] = [
+            &[0],
+            &[Reads::POINTER],
+            &[magic, 0, 0, 0, 0, 0, 0, 2 << 32],
+            &[[0, code, Reads::POINTER, 0, 64, 0, 0, 0], [symbol_table, 0, 0, 0, 24, 0, 0, 0]].concat(),
+            &[0, Reads::POINTER, 64],
+        ];
+        let structs = reads.iter().flat_map(|words| Reads::answer(object::bytes_of_slice(words)));
+        structs.chain(Reads::answer(&b"mix\0".repeat(256))).collect()
+    }
+
     #[test]
     fn fuzz_gdb_jit_memory() {
-        stacktap_fuzz::run("gdb_jit_memory", &Reads::seeds(), |input| {
+        stacktap_fuzz::run("gdb_jit_memory", &[one_function()], |input| {
             let descriptor = Descriptor { first: Reads::POINTER, ..Descriptor::default() };
-            let (code, _) = descriptor.function_at(&Reads::new(input), Reads::POINTER);
+            let (code, name) = descriptor.function_at(&Reads::new(input), Reads::POINTER);
             assert!(code.contains(&Reads::POINTER));
-            code.end - code.start != PAGE_BYTES
+            name.is_some()
         });
     }
 }

@@ -227,7 +227,7 @@ mod tests {
         fn any_memory_gives_clean_text_or_nothing(words in prop::collection::vec(prop_oneof![0..400u64, any::<u64>()], 64)) {
             let memory: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
             for &(minor, layout) in layout::all() {
-                let python = Python { version: String::new(), layout, line_format: LineFormat::of(minor), launchers: Vec::new() };
+                let python = Python { version: String::new(), layout, line_format: LineFormat::of(minor), launchers: Vec::new(), jit_entry: 0..0 };
                 let texts = (0..400).step_by(8).filter_map(|address| python.string(&memory, address));
                 let names = (0..400).step_by(8).filter_map(|address| python.code(&memory, address, address));
                 prop_assert!(texts.chain(names.map(|code| code.name.into())).all(|text| !text.contains(char::is_control)));
@@ -275,6 +275,7 @@ mod tests {
                 layout,
                 line_format: LineFormat::of(minor),
                 launchers: Vec::new(),
+                jit_entry: 0..0,
             };
             let (memory, at) = (Reads::new(input), Reads::POINTER);
             match part % 8 {
