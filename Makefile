@@ -63,7 +63,8 @@ other-lint: test-tools
 
 # Cargo's steps wait for each other in any case. Go's come after the Collector, to find its cache.
 test-build: test-dist
-	$(CARGO_FOR_TESTS) test $(TESTS) --tests --test system --no-run
+	$(CARGO_FOR_TESTS) test $(TESTS) --no-run
+	$(CARGO_FOR_TESTS) test $(TESTS) --test system --no-run
 	$(CARGO_FOR_TESTS) build $(TESTS) --examples
 	$(MAKE) --no-print-directory rust-lint
 

@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
+use std::io::Write;
 use std::path::Path;
 
 use stacktap_binary::unwind::{Cfa, FrameRule, Row, Rule, Saved};
@@ -103,12 +104,9 @@ fn assert_seldom_wrong(path: &str, verdicts: &[(Verdict, u64)], least_right: f64
         verdicts.iter().filter(|(verdict, _)| *verdict == wanted).count() as f64 / verdicts.len() as f64
     };
     let [right, unknown, wrong] = [Verdict::Right, Verdict::Unknown, Verdict::Wrong].map(share);
-    println!(
-        "{path}: of {}, {:.3}% are unknown and {:.3}% wrong",
-        verdicts.len(),
-        100.0 * unknown,
-        100.0 * wrong
-    );
+    let shares = format!("{:.3}% are unknown and {:.3}% wrong", 100.0 * unknown, 100.0 * wrong);
+    // The harness would hide what `println!` writes, and the manual quotes these.
+    writeln!(std::io::stdout(), "{path}: of {}, {shares}", verdicts.len()).unwrap();
     let mut faults = BTreeMap::<_, usize>::new();
     for (verdict, address) in verdicts.iter().filter(|(verdict, _)| *verdict != Verdict::Right) {
         *faults.entry(format!("{verdict:?} at {address:x}")).or_default() += 1;
