@@ -20,6 +20,7 @@ mod refusal;
 mod sideband;
 mod stack_copy;
 mod store;
+mod targets;
 mod user_probes;
 mod walks;
 
@@ -36,13 +37,14 @@ pub use error::Error;
 pub use event::{EventOptions, EventSource, Nearest};
 pub use key_set::KeySet;
 pub use limits::Brake;
-pub use loader::{Control, Kernel, Options, Targets, load, load_object};
+pub use loader::{Control, Kernel, Options, load, load_object};
 pub use losses::{Losses, Lost};
 pub use perf::CpuClocks;
 pub use records::{RawSample, Record, RecordParser, SampleRing};
 pub use sideband::{Change, Event, InodeId, KernelSymbol, Mmap};
 pub use stack_copy::{StackCopy, frame_address};
 pub use store::TableStore;
+pub use targets::Targets;
 pub use user_probes::{Handler, Probe, ProcessWatch, UserProbes};
 pub use walks::{ScriptFrames, ScriptWalk, StoppedThread, Tick};
 

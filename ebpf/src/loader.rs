@@ -20,6 +20,7 @@ use crate::limits::{self, Brake, CountedMaps};
 use crate::memory::SharedMemory;
 use crate::programs::{Attached, Programs};
 use crate::store::SLAB_BYTES;
+use crate::targets::Targets;
 use crate::{
     CpuClocks, Error, EventOptions, EventSource, KeySet, Losses, SampleRing, TableStore, UserProbes, host,
 };
@@ -60,16 +61,6 @@ pub struct Options {
     /// Whether the programs time themselves, and obey the [`Brake`].
     pub has_cpu_limit: bool,
     pub allow_unsafe_kernel: bool,
-}
-
-/// The processes to sample. Children that they start later are targets too.
-#[derive(Clone, Debug, Default)]
-pub struct Targets {
-    pub pids: Vec<u32>,
-    /// Adds each program that this process starts, from its first instruction.
-    pub own_children: bool,
-    /// Samples the other processes too, and only flags these.
-    pub among_others: bool,
 }
 
 impl Options {
@@ -239,13 +230,22 @@ pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
         .map_err(Error::aya("create the eBPF maps"))?;
 
     let (_maps, brake) = (CountedMaps::new(&ebpf, ring_bytes), Brake::new(array(&ebpf, "slowdowns"))?);
-    let targets = options.targets.as_ref().map(|targets| mark_targets(&ebpf, targets)).transpose()?;
+    let map_targets = |_| SharedMemory::map(array(&ebpf, "targets").fd(), MAX_PIDS as usize / 8);
+    let targets = options
+        .targets
+        .as_ref()
+        .map(map_targets)
+        .transpose()
+        .map_err(Error::io("map the list of targets"))?;
+    let named = options.targets.as_ref().zip(targets.as_ref());
+    named.inspect(|(named, bits)| named.mark(bits.atomics()));
     let switches = SharedMemory::map(array(&ebpf, "switch_board").fd(), size_of::<Switches>())
         .map_err(Error::io("map the switches"))?;
     let blocks_since = &switches.atomics()[offset_of!(Switches, blocks_since) / 8];
     let Programs { attached, tick, counters, mut user_probes } = Programs::load(&mut ebpf, options, || {
         blocks_since.store(stacktap_host::live().now(), Ordering::SeqCst)
     })?;
+    named.inspect(|(named, bits)| named.mark_descendants(bits.atomics()));
     user_probes.call_sites =
         options.probed_walker.is_some().then(|| typed_map(&mut ebpf, "probe_sites")).transpose()?;
     user_probes.watch = options.has_user_probes().then(|| crate::ProcessWatch::new(&mut ebpf)).transpose()?;
@@ -271,17 +271,6 @@ fn lift_memlock_limit() {
         let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None })
             .or_else(|_| setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum }));
     }
-}
-
-fn mark_targets(ebpf: &Ebpf, targets: &Targets) -> Result<SharedMemory, Error> {
-    let bits = SharedMemory::map(array(ebpf, "targets").fd(), MAX_PIDS as usize / 8)
-        .map_err(Error::io("map the list of targets"))?;
-    for &pid in &targets.pids {
-        if let Some(word) = bits.atomics().get(pid as usize / 64) {
-            word.fetch_or(1 << (pid % 64), Ordering::Relaxed);
-        }
-    }
-    Ok(bits)
 }
 
 pub(crate) fn typed_map<M: TryFrom<Map, Error = aya::maps::MapError>>(

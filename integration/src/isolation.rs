@@ -26,6 +26,12 @@ fn enter_prepared_host(
         std::env::set_current_dir(folder).unwrap();
         // A /run of its own hides the machine's Docker socket and service account.
         shell("ip link set lo up && chmod 755 . && mount -t tmpfs none /run");
+        // What the agent keeps by default must stay out of the machine's own folders.
+        shell(
+            "for name in lib cache; do mkdir -p /run/var/$name/upper /run/var/$name/work; mount -t overlay none \
+             -o lowerdir=/var/$name,upperdir=/run/var/$name/upper,workdir=/run/var/$name/work /var/$name; \
+             rm -rf /var/$name/stacktap; done",
+        );
         return None;
     }
     let folder = tempfile::Builder::new().prefix("stacktap-test-").tempdir().unwrap();

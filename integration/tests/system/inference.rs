@@ -106,7 +106,7 @@ fn assert_seldom_wrong(path: &str, verdicts: &[(Verdict, u64)], least_right: f64
     let [right, unknown, wrong] = [Verdict::Right, Verdict::Unknown, Verdict::Wrong].map(share);
     let shares = format!("{:.3}% are unknown and {:.3}% wrong", 100.0 * unknown, 100.0 * wrong);
     // The harness would hide what `println!` writes, and the manual quotes these.
-    writeln!(std::io::stdout(), "{path}: of {}, {shares}", verdicts.len()).unwrap();
+    std::io::stdout().write_all(format!("{path}: of {}, {shares}\n", verdicts.len()).as_bytes()).unwrap();
     let mut faults = BTreeMap::<_, usize>::new();
     for (verdict, address) in verdicts.iter().filter(|(verdict, _)| *verdict != Verdict::Right) {
         *faults.entry(format!("{verdict:?} at {address:x}")).or_default() += 1;

@@ -46,7 +46,6 @@ pub struct Executable {
     /// The file's metadata when it was opened. `None` for the vDSO.
     stamp: Option<Stamp>,
     pub(crate) go: Option<GoTable>,
-    pub(crate) path: String,
     /// Code that no table describes, and that is known to keep frame pointers.
     pub(crate) framed_code: OnceLock<Range<u64>>,
     mapping: Arc<Mapping>,
@@ -95,6 +94,7 @@ impl Executable {
         let notes = identity::read_notes(&elf, &mut build_ids);
         let go = GoTable::find(&elf);
         let file_name = clean_text(path.file_name().unwrap_or(path.as_os_str()).as_bytes());
+        let path = clean_text(path.as_os_str().as_bytes());
         static IDS: AtomicU64 = AtomicU64::new(0);
         let mut executable = Self {
             id: FileId(IDS.fetch_add(1, Ordering::Relaxed)),
@@ -106,8 +106,7 @@ impl Executable {
             supplement: None,
             roots: Vec::new(),
             go: None,
-            path: clean_text(path.as_os_str().as_bytes()),
-            mapping: Arc::new(Mapping { file_name, start, limit, file_offset, build_ids }),
+            mapping: Arc::new(Mapping { file_name, path, start, limit, file_offset, build_ids }),
             framed_code: OnceLock::new(),
             eh_frame: OnceLock::new(),
             debug_frame: OnceLock::new(),
@@ -283,7 +282,7 @@ impl Executable {
             Err(Error::Stalled) => Err(Error::Stalled),
             Err(error) => {
                 if !self.has_reported.swap(true, Ordering::Relaxed) {
-                    self.faults.report(&self.path, &error);
+                    self.faults.report(self.path(), &error);
                 }
                 Ok(None)
             }

@@ -28,6 +28,7 @@ pub use executable::{Executable, FileId, Hold};
 pub use lookup::Symbol;
 pub use machine::IS_ARM64;
 pub use symbols::{
-    DebuginfodOptions, Demangle, FunctionEntry, KernelSymbols, StaticProbe, Symbolizer, SymbolizerOptions,
+    DebuginfodOptions, Demangle, Downloads, FunctionEntry, KernelSymbols, StaticProbe, Symbolizer,
+    SymbolizerOptions, http_options,
 };
 pub use thread_local::{Relocation, ThreadBlock, ThreadVariable};

@@ -128,7 +128,7 @@ impl Executable {
     }
 
     pub fn path(&self) -> &str {
-        &self.path
+        &self.mapping().path
     }
 }
 

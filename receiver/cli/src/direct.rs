@@ -31,6 +31,12 @@ impl DirectExporter {
         }
     }
 
+    pub async fn flush(&self) {
+        if let Self::Viewer(viewer) = self {
+            viewer.flush().await;
+        }
+    }
+
     pub fn submit(&self, profile: &Profile, delivery: &mut Delivery) {
         let samples = profile.samples.len() as u64;
         match self {

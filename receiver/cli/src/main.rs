@@ -8,12 +8,16 @@ mod health;
 mod logging;
 mod manual;
 mod name_service;
+mod output;
 mod pipelines;
 mod process;
 mod record;
+mod report;
 mod run;
 mod sampling;
+mod sources;
 mod standard_error;
+mod top;
 mod view;
 
 use std::io::Write;
@@ -57,9 +61,13 @@ enum Command {
         #[arg(value_name = "FILE|PID")]
         target: PathBuf,
     },
+    /// Print the hottest functions of files, a history or an agent, or convert their profiles
+    Report(Box<report::Arguments>),
+    /// Show what is hot, live in the terminal
+    Top(Box<top::Arguments>),
     /// Show a saved profile as a flame graph
     View(view::ViewArguments),
-    /// Show what grew and what shrank between two saved profiles
+    /// Show what grew and what shrank between two saved profiles, and fail on a regression
     Diff(view::DiffArguments),
     /// Check a configuration file; needs no privileges
     Validate {
@@ -94,6 +102,10 @@ enum Command {
 #[error("{0}")]
 struct UsageError(String);
 
+fn usage(message: String) -> anyhow::Error {
+    UsageError(message).into()
+}
+
 fn main() -> ExitCode {
     process::tune_allocator();
     name_service::use_only_built_in_sources();
@@ -112,7 +124,11 @@ fn main() -> ExitCode {
     let code = outcome.unwrap_or_else(|error| {
         logging::report_fatal(&error);
         let is_about_event = error.downcast_ref().is_some_and(stacktap_sampler::StartError::is_about_event);
-        ExitCode::from(if error.is::<UsageError>() || is_about_event { 2 } else { 1 })
+        ExitCode::from(if error.is::<UsageError>() || error.is::<stacktap_query::Error>() || is_about_event {
+            2
+        } else {
+            1
+        })
     });
     standard_error::flush();
     code
@@ -131,6 +147,8 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
                 .map_err(UsageError)?;
             Ok(ExitCode::SUCCESS)
         }
+        Command::Report(arguments) => report::report(&arguments),
+        Command::Top(arguments) => top::top(*arguments).await,
         Command::View(arguments) => view::view(arguments).await,
         Command::Diff(arguments) => view::diff(arguments).await,
         Command::Validate { config } => {

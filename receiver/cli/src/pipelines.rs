@@ -132,9 +132,9 @@ impl Pipelines {
 
     /// Flushes every exporter, all at the same time.
     pub async fn finish(&mut self, deadline: Instant) {
-        let flushes = self.outputs.values_mut().filter_map(|output| match output {
-            Output::Queued(exporter) => Some(exporter.finish(deadline)),
-            Output::Direct(..) => None,
+        let flushes = self.outputs.values_mut().map(async |output| match output {
+            Output::Queued(exporter) => _ = exporter.finish(deadline).await,
+            Output::Direct(_, exporter, _) => _ = tokio::time::timeout_at(deadline, exporter.flush()).await,
         });
         futures_util::future::join_all(flushes).await;
         while let Ok(Some(_)) = tokio::time::timeout_at(deadline, self.ending.join_next()).await {}

@@ -11,14 +11,21 @@ use rustix::io::Errno;
 const MAX_WAITING_BYTES: usize = 256 << 10;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-static QUEUE: Mutex<Queue> =
-    Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, is_writing: false, dropped: 0, untold: 0 });
+static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+    lines: VecDeque::new(),
+    bytes: 0,
+    is_writing: false,
+    is_held: false,
+    dropped: 0,
+    untold: 0,
+});
 static CHANGED: Condvar = Condvar::new();
 
 struct Queue {
     lines: VecDeque<String>,
     bytes: usize,
     is_writing: bool,
+    is_held: bool,
     dropped: u64,
     /// The number of dropped lines that the log has not yet reported.
     untold: u64,
@@ -56,6 +63,12 @@ pub fn flush() {
     drop(CHANGED.wait_timeout_while(queue(), FLUSH_TIMEOUT, is_busy));
 }
 
+/// Lines wait while the terminal shows something else.
+pub fn hold(is_held: bool) {
+    queue().is_held = is_held;
+    CHANGED.notify_all();
+}
+
 pub fn dropped_lines() -> u64 {
     queue().dropped
 }
@@ -63,7 +76,7 @@ pub fn dropped_lines() -> u64 {
 fn write_for_ever(notice: fn(u64) -> String) {
     let mut waiting = queue();
     loop {
-        let Some(line) = waiting.pop() else {
+        let Some(line) = (!waiting.is_held).then(|| waiting.pop()).flatten() else {
             waiting.is_writing = false;
             CHANGED.notify_all();
             waiting = CHANGED.wait(waiting).unwrap_or_else(PoisonError::into_inner);

@@ -1,21 +1,27 @@
 //! `stacktap view` and `stacktap diff`: saved profiles, on a page.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{ExitCode, Stdio};
 
 use stacktap_formats::Recording;
-use stacktap_viewer::{Comparison, Page, Server, ServerOptions};
+use stacktap_model::clean_text;
+use stacktap_query::{Basis, Comparison, Format, Gate};
+use stacktap_viewer::{Page, Server, ServerOptions};
 use tempfile::NamedTempFile;
 
 use crate::UsageError;
 use crate::config::{FromText, ListenAddress, variable};
+use crate::output::Output;
 use crate::process::{self, StopSignals};
-use crate::record::output::{Format, Output};
+use crate::sources::read_file;
+
+/// The exit status of a comparison that fails its gate.
+const REGRESSION: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct ViewArguments {
-    /// OTLP, pprof, folded stacks or a page from `record`; - is standard input
+    /// OTLP, pprof, folded stacks, speedscope, a .cpuprofile, `perf script` output or a page; - is standard input
     file: PathBuf,
     #[command(flatten)]
     showing: Showing,
@@ -30,8 +36,24 @@ pub struct DiffArguments {
     /// Only print the table
     #[arg(long, conflicts_with_all = ["output", "listen", "no_open"])]
     text: bool,
+    /// Exit with 3 if the total or a function grew by more than this part of BEFORE's total, such as 5%
+    #[arg(long, value_name = "PERCENT", conflicts_with_all = ["listen", "no_open"])]
+    fail_above: Option<Gate>,
+    /// Compare shares of each side's total, for runs that did unequal amounts of work
+    #[arg(long)]
+    shares: bool,
+    /// Only print the table, in this format
+    #[arg(long, conflicts_with_all = ["listen", "no_open"])]
+    format: Option<TableFormat>,
     #[command(flatten)]
     showing: Showing,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum TableFormat {
+    Text,
+    Json,
+    Markdown,
 }
 
 #[derive(clap::Args)]
@@ -49,33 +71,38 @@ struct Showing {
 
 pub async fn view(arguments: ViewArguments) -> anyhow::Result<ExitCode> {
     let output = arguments.showing.prepare()?;
-    let page = Page::of_recording(&read(&arguments.file)?);
-    arguments.showing.show(page, output).await
+    let recording = read_file(&arguments.file)?;
+    arguments.showing.show(Page::of_recording(&recording), Some(recording), output).await?;
+    Ok(ExitCode::SUCCESS)
 }
 
 pub async fn diff(arguments: DiffArguments) -> anyhow::Result<ExitCode> {
     let output = arguments.showing.prepare()?;
-    let (mut before, mut after) = (read(&arguments.before)?, read(&arguments.after)?);
+    let (mut before, mut after) = (read_file(&arguments.before)?, read_file(&arguments.after)?);
     if before.title == after.title {
         [before.title, after.title] =
-            [&arguments.before, &arguments.after].map(|path| path.display().to_string());
+            [&arguments.before, &arguments.after].map(|path| clean_text(path.as_os_str().as_encoded_bytes()));
     }
-    let comparison = Comparison::new(before, after).map_err(|error| UsageError(error.to_string()))?;
+    let basis = if arguments.shares { Basis::Shares } else { Basis::Amounts };
+    let comparison = Comparison::new(before, after, basis, arguments.fail_above)?;
+    let table = match arguments.format {
+        None | Some(TableFormat::Text) => comparison.to_string(),
+        Some(TableFormat::Json) => comparison.json().to_string(),
+        Some(TableFormat::Markdown) => comparison.markdown()?,
+    };
     if output.as_ref().is_some_and(Output::is_stdout) {
-        process::say(&comparison);
+        process::say(table)
     } else {
-        process::print(&comparison);
+        process::print(table)
     }
-    if arguments.text {
-        return Ok(ExitCode::SUCCESS);
+    let status = ExitCode::from(if comparison.fails() { REGRESSION } else { 0 });
+    let is_for_a_program = arguments.text || arguments.format.is_some() || arguments.fail_above.is_some();
+    if output.is_some() || !is_for_a_program {
+        let page = Page::of_comparison(&comparison);
+        drop(comparison);
+        arguments.showing.show(page, None, output).await?;
     }
-    let page = comparison.page();
-    drop(comparison);
-    arguments.showing.show(page, output).await
-}
-
-fn read(path: &Path) -> Result<Recording, UsageError> {
-    Recording::read(path).map_err(|error| UsageError(format!("cannot read {}: {error}", path.display())))
+    Ok(status)
 }
 
 impl Showing {
@@ -85,24 +112,29 @@ impl Showing {
         if Format::of(path).is_some_and(|format| format != Format::Html) {
             return Err(UsageError(format!("-o writes a page, so end {} in .html", path.display())).into());
         }
-        Output::prepare(Some(path), Some(Format::Html), None).map(Some)
+        Output::prepare(path, Format::Html, None).map(Some)
     }
 
-    async fn show(self, page: Page, output: Option<Output>) -> anyhow::Result<ExitCode> {
+    async fn show(
+        self,
+        page: Page,
+        recording: Option<Recording>,
+        output: Option<Output>,
+    ) -> anyhow::Result<()> {
         if let Some(output) = output {
             let html = page.html();
-            output.write_with(&|out| out.write_all(html.as_bytes()).and_then(|()| out.flush()))?;
-            return Ok(ExitCode::SUCCESS);
+            return output.write_with(&|out| out.write_all(html.as_bytes()).and_then(|()| out.flush()));
         }
         let mut signals = StopSignals::new()?.or_hang_up()?;
         let endpoint = self.listen.map(|address| address.0);
-        let server = Server::start(&ServerOptions { endpoint, ..ServerOptions::default() }, &page)?;
+        let server =
+            Server::start(&ServerOptions { endpoint, ..ServerOptions::default() }, &page, recording)?;
         drop(page);
         process::release_free_memory();
         process::say(format_args!("the flame graph is at {} (Ctrl-C stops)", server.url()));
         let _redirection = (!self.no_open).then(|| open_browser(server.url()));
         signals.next().await;
-        Ok(ExitCode::SUCCESS)
+        Ok(())
     }
 }
 

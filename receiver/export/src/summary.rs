@@ -80,7 +80,9 @@ impl fmt::Display for Part<'_> {
             (_, 0) => return write!(out, "0 samples of {}", self.event.name),
             (Measure::Ticks { .. }, _) => format!("{seconds:.2} s of CPU time"),
             (Measure::Blocked, _) => format!("{seconds:.2} s off a CPU"),
-            (Measure::Count, _) => format!("{} times {}", self.total, self.event.name),
+            (Measure::Count | Measure::Bytes | Measure::Millionths, _) => {
+                format!("{} times {}", self.total, self.event.name)
+            }
         };
         let percent = |value: u64| 100.0 * value as f64 / self.total as f64;
         // Rounded down, so that 100% means all.

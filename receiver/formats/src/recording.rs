@@ -7,20 +7,19 @@ use std::path::Path;
 use flate2::read::MultiGzDecoder;
 use stacktap_model::{Profile, clean_text};
 
-use crate::reading::{Builder, MAX_MEMORY, Problem, wire};
-use crate::{folded, otlp, page, pprof};
+use crate::detection::Format;
+use crate::reading::{Builder, MAX_MEMORY, Problem};
+use crate::{cpuprofile, folded, otlp, page, perf_script, pprof, speedscope};
 
-const MAX_FILE_BYTES: u64 = 256 << 20;
+pub(crate) const MAX_FILE_BYTES: u64 = 256 << 20;
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
 /// A profile from a file.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Recording {
     /// The file's name, without its folder.
     pub title: String,
     pub profile: Profile,
-    /// The unit of each event. In another tool's file it may be one that stacktap never writes, such as `bytes`.
-    pub units: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -35,14 +34,17 @@ pub enum ReadError {
     Gzip(io::Error),
     #[error("it is not {0}: {1}")]
     Damaged(&'static str, String),
+    #[error("it is {0}, which stacktap does not read: {1}")]
+    Unsupported(&'static str, &'static str),
 }
 
-#[derive(Clone, Copy)]
-enum Format {
-    Folded,
-    Page,
-    Otlp,
-    Pprof,
+impl Problem {
+    pub(crate) fn in_format(self, format: &'static str) -> ReadError {
+        match self {
+            Self::Damage(damage) => ReadError::Damaged(format, damage),
+            Self::TooComplex => ReadError::TooComplex,
+        }
+    }
 }
 
 impl Recording {
@@ -63,38 +65,17 @@ impl Recording {
         let inflated = bytes.starts_with(GZIP_MAGIC).then(|| inflate(bytes)).transpose()?;
         let bytes = inflated.as_deref().unwrap_or(bytes);
         let mut builder = Builder::default();
-        let (format, outcome) = match Format::of(title, bytes) {
+        let (format, outcome) = match Format::of(title, bytes)? {
+            Format::CpuProfile => ("a valid `.cpuprofile`", cpuprofile::read(bytes, &mut builder)),
+            Format::PerfScript => ("the output of `perf script`", perf_script::read(bytes, &mut builder)),
+            Format::Speedscope => ("a valid speedscope file", speedscope::read(bytes, &mut builder)),
             Format::Folded => ("folded stacks", folded::read(bytes, &mut builder)),
             Format::Page => ("a page that stacktap can read", page::read(bytes, &mut builder)),
             Format::Otlp => ("valid OTLP profiles", otlp::read(bytes, &mut builder)),
             Format::Pprof => ("a valid pprof profile", pprof::read(bytes, &mut builder)),
         };
-        outcome.map_err(|problem| match problem {
-            Problem::Damage(damage) => ReadError::Damaged(format, damage),
-            Problem::TooComplex => ReadError::TooComplex,
-        })?;
-        let (profile, units) = builder.finish();
-        Ok(Self { title: title.into(), profile, units })
-    }
-}
-
-impl Format {
-    /// Tells the format by the name's ending, or else by the content, since other tools name files freely.
-    fn of(name: &str, bytes: &[u8]) -> Self {
-        let (start, ..) = encoding_rs::UTF_8.decode(&bytes[..bytes.len().min(512)]);
-        let is_text = start.chars().all(|letter| letter >= ' ' || letter.is_ascii_whitespace());
-        match name.trim_end_matches(".gz").rsplit_once('.').map(|(_, ending)| ending) {
-            Some("folded") => Self::Folded,
-            Some("html") => Self::Page,
-            Some("otlp") => Self::Otlp,
-            Some("pb" | "pprof") => Self::Pprof,
-            _ if start.starts_with("<!doctype html>") => Self::Page,
-            _ if is_text => Self::Folded,
-            _ if otlp::has_lengths(bytes) => Self::Otlp,
-            // A request has only fields 1 and 2, and pprof always has its strings in field 6.
-            _ if wire::fields(bytes).all(|field| field.is_ok_and(|field| field.number <= 2)) => Self::Otlp,
-            _ => Self::Pprof,
-        }
+        outcome.map_err(|problem| problem.in_format(format))?;
+        Ok(Self { title: title.into(), profile: builder.finish() })
     }
 }
 

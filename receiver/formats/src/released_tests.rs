@@ -43,12 +43,7 @@ fn folded_stacks_keep_every_line() {
     assert_eq!(profile.samples.iter().map(|sample| sample.value).collect::<Vec<_>>(), [61, 1, 1, 7, 1, 28]);
     let mut text = Vec::new();
     folded::write(&profile, &mut text).unwrap();
-    // The process is read as a frame, so the writer puts a nameless process before it.
-    let lines: Vec<_> = str::from_utf8(&text).unwrap().lines().map(|line| &line[1..]).collect();
-    assert_eq!(
-        lines,
-        Vec::from_iter(std::fs::read_to_string(format!("{FOLDER}/record.folded")).unwrap().lines())
-    );
+    assert_eq!(text, std::fs::read(format!("{FOLDER}/record.folded")).unwrap());
 }
 
 #[test]

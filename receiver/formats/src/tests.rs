@@ -18,7 +18,7 @@ fn files(profile: &Profile) -> [(&'static str, Vec<u8>); 4] {
         ("p.folded", folded),
         ("p.pb", inflate(&pprof).unwrap()),
         ("p.otlp", otlp::encode(profile)),
-        ("p.html", page_of(page::pack(profile, "", &[]))),
+        ("p.html", page_of(page::pack(profile, ""))),
     ]
 }
 
@@ -41,13 +41,13 @@ proptest! {
         profile in testing::mixed_profiles(),
         changes in vec((any::<Index>(), any::<u8>()), 12),
     ) {
-        let pack = inflate(&page::pack(&profile, "", &[])).unwrap();
+        let pack = inflate(&page::pack(&profile, "")).unwrap();
         for (name, bytes) in files(&profile) {
             for (position, byte) in &changes {
                 let mut bytes = if name == "p.html" { pack.clone() } else { bytes.clone() };
                 *position.get_mut(&mut bytes) = *byte;
                 let Ok(read) = Recording::decode(name, &if name == "p.html" { page_of(gzip(&bytes)) } else { bytes }) else { continue };
-                let page = page_of(page::pack(&read.profile, "", &read.units));
+                let page = page_of(page::pack(&read.profile, ""));
                 prop_assert!(Recording::decode("p.html", &page).unwrap().profile.samples.len() <= read.profile.samples.len());
             }
         }
@@ -58,7 +58,7 @@ proptest! {
 fn errors_name_their_cause() {
     assert_eq!(
         error_of("p.folded", b"a 1\r\n\r\nb -2"),
-        "it is not folded stacks: line 3 does not end in a space and a whole number"
+        "it is not folded stacks: line 3 does not end in a space and a count"
     );
     assert_eq!(error_of("p.otlp", b""), "it is not valid OTLP profiles: it has no dictionary");
     assert!(error_of("p.pb", b"\x32\x7f").contains("ends in the middle"));

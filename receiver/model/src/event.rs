@@ -10,11 +10,44 @@ pub struct Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Measure {
     /// Ticks of a CPU's clock, each of this much CPU time.
-    Ticks { period_nanos: u64 },
+    Ticks {
+        period_nanos: u64,
+    },
     /// Nanoseconds off a CPU.
     Blocked,
     /// Times that the event happened.
     Count,
+    Bytes,
+    /// Millionths of a count, for another tool's file whose counts have fractions.
+    Millionths,
+}
+
+impl Measure {
+    /// The name of the unit, as files spell it.
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Ticks { .. } | Self::Blocked => "nanoseconds",
+            Self::Count => "count",
+            Self::Bytes => "bytes",
+            Self::Millionths => "millionths",
+        }
+    }
+
+    /// The amount of the unit that a value of 1 stands for.
+    pub fn scale(self) -> u64 {
+        if let Self::Ticks { period_nanos } = self { period_nanos } else { 1 }
+    }
+}
+
+/// The largest amount that all the values are multiples of. In a sampler's file that is its period.
+pub fn common_divisor(values: impl IntoIterator<Item = u64>) -> u64 {
+    let divisor = values.into_iter().fold(0, |mut a, mut b| {
+        while a != 0 {
+            (a, b) = (b % a, a);
+        }
+        b
+    });
+    divisor.max(1)
 }
 
 impl Event {
@@ -28,12 +61,12 @@ impl Event {
         words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_")
     }
 
-    /// The time that a value stands for, unless it is a count.
+    /// The time that a value stands for, if the event measures time.
     pub fn nanos(&self, value: u64) -> Option<u64> {
         match self.measure {
             Measure::Ticks { period_nanos } => Some(value.saturating_mul(period_nanos)),
             Measure::Blocked => Some(value),
-            Measure::Count => None,
+            Measure::Count | Measure::Bytes | Measure::Millionths => None,
         }
     }
 }

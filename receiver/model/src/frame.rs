@@ -56,6 +56,9 @@ pub struct Function {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Mapping {
     pub file_name: String,
+    /// Where the process has the file; empty when unknown. Only saved files hold it, so that other tools find
+    /// the code.
+    pub path: String,
     pub start: u64,
     pub limit: u64,
     pub file_offset: u64,
@@ -122,6 +125,11 @@ impl Frame {
     /// A frame that belongs to no file.
     pub fn named(kind: FrameKind, name: impl Into<Box<str>>) -> Self {
         Self { kind, mapping: None, address: 0, lines: Line::only(Function::named(name)) }
+    }
+
+    /// The name of the file of code, or an empty text.
+    pub fn module(&self) -> &str {
+        self.mapping.as_ref().map_or("", |mapping| &mapping.file_name)
     }
 
     pub fn truncated(reason: &str) -> Self {

@@ -3,13 +3,18 @@
 mod event;
 mod frame;
 mod link;
+mod merger;
 mod profile;
 mod resource;
 mod stacks;
 
-pub use event::{Event, Measure};
+pub use event::{Event, Measure, common_divisor};
 pub use frame::{BuildIds, Frame, FrameKind, Function, Line, Lines, Mapping, ScriptKind};
 pub use link::Link;
+pub use merger::{Kept, Merger};
 pub use profile::{Profile, Sample};
 pub use resource::{Attribute, Resource, Thread, Value, clean_text};
 pub use stacks::{Stack, Stacks};
+
+/// Numbers distinct values in the order in which they are first inserted.
+pub type Interned<T> = indexmap::IndexSet<T, hashbrown::DefaultHashBuilder>;

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use crate::{Event, Frame, FrameKind, Line, Link, Resource, Stacks, Thread};
 
 /// The samples of one span of time. Its tables may hold equal entries; encoders merge them.
@@ -31,6 +33,15 @@ pub struct Sample {
 impl Profile {
     pub fn link(&self, sample: &Sample) -> Option<&Link> {
         sample.link.checked_sub(1).map(|index| &self.links[index as usize])
+    }
+
+    pub fn span(&self) -> Range<u64> {
+        self.start_unix_nanos..self.start_unix_nanos.saturating_add(self.duration_nanos)
+    }
+
+    /// Formats that keep no time for a sample put them all at the start.
+    pub fn has_times(&self) -> bool {
+        self.samples.iter().any(|sample| sample.unix_nanos > self.start_unix_nanos)
     }
 
     /// A stack's functions, inlined ones included, from the leaf to the root.
@@ -79,7 +90,7 @@ impl Profile {
     }
 
     /// Sets the profile's span, widened to hold every sample.
-    pub fn set_span(&mut self, unix_nanos: std::ops::Range<u64>) {
+    pub fn set_span(&mut self, unix_nanos: Range<u64>) {
         let times = || self.samples.iter().map(|sample| sample.unix_nanos);
         let start = times().fold(unix_nanos.start, u64::min);
         let end = times().map(|time| time + 1).fold(unix_nanos.end.max(start + 1), u64::max);

@@ -37,7 +37,21 @@ impl Attribute {
     }
 }
 
+impl std::fmt::Display for Value {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Text(text) => out.write_str(text),
+            Self::Integer(number) => number.fmt(out),
+            Self::List(texts) => out.write_str(&texts.join(",")),
+        }
+    }
+}
+
 impl Resource {
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.attributes.iter().find(|attribute| attribute.key == key).map(|attribute| &attribute.value)
+    }
+
     /// Adds the attribute unless its key is taken.
     pub fn insert(&mut self, attribute: Attribute) {
         if self.attributes.iter().all(|present| present.key != attribute.key) {

@@ -30,6 +30,11 @@ impl Stacks {
         self.frames.iter_mut().for_each(|frame| *frame = new_index(*frame));
     }
 
+    pub fn clear(&mut self) {
+        self.frames.clear();
+        self.ends.clear();
+    }
+
     pub fn len(&self) -> usize {
         self.ends.len()
     }

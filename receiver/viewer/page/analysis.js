@@ -3,8 +3,9 @@
 /**
  * A value for each node or function, without and with its callees.
  * @typedef {{self: Float64Array, total: Float64Array}} Weights
- * The samples that one query picked.
- * @typedef {{query: Query, sum: number, count: number, unit: string}} Side
+ * The samples that one query picked. Shares are parts of `whole`: the side's own sum or, where amounts are
+ * compared, the baseline's.
+ * @typedef {{query: Query, sum: number, whole: number, count: number, unit: string}} Side
  */
 
 /** A tree with the totals of the samples that are shown and, in a comparison, those of the baseline. */
@@ -27,6 +28,7 @@ class Graph {
     /** @type {Weights[]} */
     this.weights = selves.map((self) => ({ self, total: accumulate(self, tree.parent) }));
     this.isComparison = sides.length > 1;
+    this.comparesAmounts = sides.some(({ sum, whole }) => sum !== whole);
     const [shown, baseline] = this.weights;
     /** In a comparison it adds both shares, so that what has vanished can be seen too. */
     this.width = baseline
@@ -35,27 +37,28 @@ class Graph {
   }
 
   /** @param {Dataset} dataset @param {Query[]} queries */
-  static of({ tree }, queries) {
+  static of({ tree, comparesAmounts }, queries) {
     const selves = queries.map(() => new Float64Array(tree.size));
     const sides = queries.map((query, index) => {
       const self = selves[index];
       const unit = query.packs
         .flatMap((pack) => pack.events)
         .find((event) => event.name === query.type)?.unit;
-      const side = { query, sum: 0, count: 0, unit: unit ?? "count" };
+      const side = { query, sum: 0, whole: 0, count: 0, unit: unit ?? "count" };
       eachSample(query, ({ sites, samples }) => (sample) => {
-        self[sites.node[samples.site[sample]]] += samples.value[sample];
+        self[sites.leaf[samples.site[sample]]] += samples.value[sample];
         side.sum += samples.value[sample];
         side.count++;
       });
       return side;
     });
+    for (const side of sides) side.whole = (comparesAmounts ? sides[1] : side).sum;
     return new Graph(tree, sides, selves, "all");
   }
 
   /** @param {number} side @param {number} node */
   share(side, node) {
-    return this.weights[side].total[node] / (this.sides[side].sum || 1);
+    return this.weights[side].total[node] / (this.sides[side].whole || 1);
   }
 
   /** @param {number} node */
@@ -69,7 +72,7 @@ class Graph {
    */
   ownWidth(node) {
     if (!this.isComparison) return this.weights[0].self[node];
-    return this.weights.reduce((width, { self }, side) => width + self[node] / this.sides[side].sum, 0);
+    return this.weights.reduce((width, { self }, side) => width + self[node] / this.sides[side].whole, 0);
   }
 
   /**

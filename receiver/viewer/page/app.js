@@ -26,6 +26,13 @@ class App {
   #data;
   #isLive = byId("stacktap-data").dataset.mode === "live";
   #search = /** @type {HTMLInputElement} */ (byId("search"));
+  /** The field that is being typed in. One step back undoes all of that, not a letter of it. */
+  #editedField = "";
+  /** Whether a live profile, and not the reader, is the cause of the present drawing. */
+  #isUpdate = false;
+  #liveSource = new LiveSource();
+  #periods = this.#isLive ? new PeriodChooser((change) => this.choose(change)) : null;
+  #reading = new AbortController();
   flame = new Flame((change) => this.choose(change));
   #timeline = new Timeline((change) => this.choose(change));
   #table = new FunctionTable((change) => this.choose(change));
@@ -45,13 +52,31 @@ class App {
         ? [1, 0].map((side) => ({ ...query, packs: [dataset.packs[side]] }))
         : [range, ...(baseline ? [baseline] : [])].map((span) => ({ ...query, span }));
       const whole = Graph.of(dataset, queries);
-      showHeading(dataset, whole, this.#isLive);
-      showFilters(dataset.types, baseline ? query : { ...query, span: range });
+      showHeading(dataset, whole, dataset === this.#liveSource.dataset);
+      showFilters(dataset, { ...query, span: range }, this.#isUpdate);
       byId("download").onclick = () =>
         downloadPprof(whole.sides[0], range ?? (dataset.isDiff ? dataset.packs[1] : dataset).span);
       return whole;
     },
   );
+
+  #openPeriod = remembered((/** @type {string} */ choice) => {
+    /** @type {Span | null} */
+    const period = JSON.parse(choice);
+    this.#periods?.show(period);
+    this.#liveSource.isSuspended = !!period;
+    this.#reading.abort();
+    this.#data = period ? undefined : { dataset: this.#liveSource.dataset };
+    if (!period) return;
+    const { signal } = (this.#reading = new AbortController());
+    byId("time").hidden = true;
+    byId("summary").textContent = "";
+    showEmpty("Reading the history…", "");
+    datasetOfHistory(period, signal, this.view.frames).then(
+      (dataset) => signal.aborted || this.#show(dataset),
+      (error) => signal.aborted || showEmpty("The history cannot be read", error.message),
+    );
+  });
 
   #totals = remembered((/** @type {Graph} */ whole) => whole.byFunction());
 
@@ -82,31 +107,42 @@ class App {
   async start() {
     followTheme(() => this.#render());
     createFilters((change) => this.choose(change));
-    createTraceFilter((change, isStep) => this.choose(change, isStep));
+    createTraceFilter((change, field) => this.choose(change, field));
     this.#listen();
-    /** @param {Dataset} dataset */
-    const show = (dataset) => {
-      this.#data = { dataset };
+    if (this.#isLive) {
       this.#render();
-    };
-    if (this.#isLive) return new LiveSource().follow(show);
+      return this.#liveSource.follow((dataset) => this.view.period || this.#show(dataset, true));
+    }
     // The graph of a large profile is on the screen before the table's sums are begun.
     document.body.ariaBusy = "true";
-    show(await embeddedDataset());
+    this.#show(await embeddedDataset(this.view.frames));
     await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
     document.body.ariaBusy = null;
     this.#render();
   }
 
-  /** @param {Partial<View>} change @param {boolean} [isStep] Whether Back should undo it */
-  choose(change, isStep = true) {
+  /** @param {Dataset} dataset */
+  #show(dataset, isUpdate = false) {
+    this.#data = { dataset };
+    this.#render(isUpdate);
+  }
+
+  /** @param {Partial<View>} change @param {string} [field] The one that the change was typed in */
+  choose(change, field = "") {
     this.view = { ...this.view, ...change };
-    viewToUrl(this.view, isStep);
+    viewToUrl(this.view, !field || field !== this.#editedField);
+    this.#editedField = field;
     this.#render();
   }
 
-  #render() {
+  #render(isUpdate = false) {
+    this.#isUpdate = isUpdate;
+    if (this.#isLive) this.#openPeriod(JSON.stringify(this.view.period));
     if (!this.#data) return;
+    if (this.#data.dataset.frames !== this.view.frames) {
+      this.#data.dataset.showFrames(this.view.frames);
+      this.#data = { ...this.#data };
+    }
     const { view } = this,
       { dataset } = this.#data,
       { hasTimes } = dataset;
@@ -121,8 +157,9 @@ class App {
     showMatches(whole, search);
     byId("reset").hidden = !location.hash;
     byId("time").hidden = !hasTimes;
+    byId("open-range").hidden = dataset.stride === 1 || !view.range || !!view.baseline;
     if (hasTimes) this.#timeline.show(query, dataset.span, view);
-    if (whole.sides.some((side) => !side.sum)) return explainEmptiness(dataset, view, this.#isLive);
+    if (whole.sides.some((side) => !side.sum)) return explainEmptiness(dataset, view, this.#isLive && !view.period);
     showEmpty("", "");
 
     const named = dataset.functionsByKey.get(view.function) ?? 0;
@@ -153,17 +190,17 @@ class App {
 
   #listen() {
     addEventListener("popstate", () => {
-      this.view = viewFromUrl();
+      [this.view, this.#editedField] = [viewFromUrl(), ""];
       this.#render();
     });
+    addEventListener("focusout", () => (this.#editedField = ""));
     addEventListener("keydown", (event) => this.#press(event));
-    // One step back undoes a whole search, not a letter of it.
-    this.#search.oninput = () => this.choose({ search: this.#search.value }, !this.view.search);
+    this.#search.oninput = () => this.choose({ search: this.#search.value }, this.#search.id);
     const unfiltered = { filters: {}, range: null, baseline: null };
     /** @type {Record<string, Partial<View>>} */
     const changes = {
       "empty-reset": unfiltered,
-      reset: { ...unfiltered, type: "", search: "", function: "", graph: "", zoom: "", sort: "" },
+      reset: { ...unfiltered, period: null, type: "", frames: "", search: "", function: "", graph: "", zoom: "", sort: "" },
       unzoom: { zoom: "" },
       "show-all": { graph: "", zoom: "" },
       "show-callers": { graph: "callers", zoom: "" },
@@ -186,7 +223,9 @@ class App {
       ["?", "help"],
     ]).get(key);
     if (target instanceof HTMLInputElement && target !== this.#search) return;
-    if (target === this.#search && (key === "Escape" || key === "Enter")) {
+    if (target === this.#search && key === "Enter" && view.search) this.#table.goToCallers(view.search);
+    else if (target === this.#search && key === "ArrowDown") focusFirstIn(byId("functions"));
+    else if (target === this.#search && (key === "Escape" || key === "Enter")) {
       if (key === "Escape") this.choose({ search: "" });
       byId("scroller").focus();
     } else if (key === "Escape") {
@@ -194,7 +233,7 @@ class App {
       else if (view.function) this.choose({ function: "", graph: "" });
       else this.choose(view.search ? { search: "" } : { range: null, baseline: null });
     } else if (target === this.#search || target instanceof HTMLSelectElement) return;
-    else if (key === "/") this.#search.focus();
+    else if (key === "/") (this.#search.focus(), this.#search.select());
     else if (key === "g") byId("scroller").focus();
     else if (button) byId(button).click();
     else return;

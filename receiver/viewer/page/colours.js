@@ -2,7 +2,7 @@
 
 /**
  * The kinds of frame. Those before "other" stand at the numbers that the format gives them, and
- * `kindNamed` adds the rest. A script's functions are told apart by their file too.
+ * `kindNamed` adds the rest.
  */
 const KINDS = [
   { id: "process", label: "Process", hue: 220, saturation: 14, isScript: false },
@@ -19,6 +19,7 @@ const KINDS = [
 ];
 const PROCESS = 0;
 const NATIVE = 1;
+const TRUNCATED = 7;
 /** Never stored. It is shown for a native frame without a binary, which in another tool's file may be of any language. */
 const OTHER = KINDS.length - 1;
 

@@ -1,119 +1,7 @@
-// What surrounds the graph: the heading, the filters, the legend and the empty states.
-
-const MAX_OPTIONS = 500;
-const TYPE_LABELS = new Map([
-  ["cpu", "CPU"],
-  ["off_cpu", "Off CPU"],
-]);
-
-/**
- * @param {HTMLSelectElement} select
- * @param {[string, string][]} options Values and labels
- * @param {string} chosen
- */
-function fillSelect(select, options, chosen) {
-  // A list that is open must not change under the pointer when a live profile arrives.
-  if (document.activeElement !== select || select.value !== chosen) {
-    select.replaceChildren(...options.map(([value, label]) => new Option(label, value)));
-  }
-  select.value = chosen;
-}
-
-/** @param {(change: Partial<View>) => void} choose */
-function createFilters(choose) {
-  const type = /** @type {HTMLSelectElement} */ (byId("type"));
-  type.onchange = () => choose({ type: type.value, zoom: "" });
-  for (const { key, label } of FILTERS) {
-    const select = element("select", "");
-    select.id = `filter-${key}`;
-    select.onchange = () => choose({ filters: { ...viewFromUrl().filters, [key]: select.value } });
-    const choice = element("label", "choice", label, select);
-    choice.hidden = true;
-    byId("filters").append(choice);
-  }
-}
-
-/**
- * Each filter offers what the others leave, the busiest first.
- * @param {string[]} types
- * @param {Query} query
- */
-function showFilters(types, query) {
-  const typeSelect = /** @type {HTMLSelectElement} */ (byId("type"));
-  fillSelect(
-    typeSelect,
-    types.map((type) => [type, TYPE_LABELS.get(type) ?? type]),
-    query.type,
-  );
-  /** @type {HTMLElement} */ (typeSelect.parentElement).hidden = !types.length;
-  /** @type {{value: number, lists: string[][]}[]} */
-  const owners = [];
-  eachSample({ ...query, filters: { trace: query.filters.trace } }, ({ owners: own, samples }) => {
-    const first = owners.length;
-    for (const owner of own) owners.push({ value: 0, lists: filterValuesOf(owner) });
-    return (sample) => (owners[first + samples.owner[sample]].value += samples.value[sample]);
-  });
-  showTraceFilter(query);
-  const chosen = FILTERS.map(({ key }) => query.filters[key]);
-  FILTERS.forEach(({ key }, index) => {
-    const passing = owners.filter(({ value, lists }) => {
-      return (
-        value &&
-        lists.every((list, other) => other === index || !chosen[other] || list.includes(chosen[other]))
-      );
-    });
-    const options = optionsOf(
-      passing.map(({ value, lists }) => ({ value, list: lists[index] })),
-      chosen[index],
-    );
-    const select = /** @type {HTMLSelectElement} */ (byId(`filter-${key}`));
-    const choice = /** @type {HTMLElement} */ (select.parentElement);
-    fillSelect(select, [["", "all"], ...options], chosen[index]);
-    choice.hidden = !options.length;
-    choice.classList.toggle("set", !!chosen[index]);
-  });
-}
-
-/**
- * A process or thread that shares its name is also offered by its number, under that name.
- * @param {{value: number, list: string[]}[]} owners
- * @param {string} chosen
- * @returns {[string, string][]}
- */
-function optionsOf(owners, chosen) {
-  /** @type {Map<string, {value: number, instances: Map<string, number>}>} */
-  const groups = new Map();
-  for (const {
-    value,
-    list: [name, instance],
-  } of owners.filter(({ list }) => list.some(Boolean))) {
-    const group = groups.get(name || instance) ?? { value: 0, instances: new Map() };
-    groups.set(name || instance, group);
-    group.value += value;
-    if (instance) group.instances.set(instance, (group.instances.get(instance) ?? 0) + value);
-  }
-  const sum = owners.reduce((sum, { value }) => sum + value, 0);
-  /** @param {string} name @param {number} value @param {string} indent @returns {[string, string]} */
-  const option = (name, value, indent) => [
-    name,
-    name === chosen ? name : `${indent}${name} · ${formatShare(value / sum)}`,
-  ];
-  const options = [...groups]
-    .sort((a, b) => b[1].value - a[1].value)
-    .flatMap(([name, { value, instances }]) => {
-      const busiest =
-        instances.size > 1 ? [...instances].sort((a, b) => b[1] - a[1]).slice(0, MAX_OPTIONS / 10) : [];
-      return [
-        option(name, value, ""),
-        ...busiest.map(([instance, value]) => option(instance, value, "\u2003")),
-      ];
-    })
-    .slice(0, MAX_OPTIONS);
-  return chosen && options.every(([value]) => value !== chosen) ? [...options, [chosen, chosen]] : options;
-}
+// What surrounds the graph: the heading, the legend, the empty states and the theme.
 
 /** @param {Dataset} dataset @param {Graph} graph @param {boolean} isLive */
-function showHeading({ packs, span, isDiff }, { sides }, isLive) {
+function showHeading({ packs, span, isDiff, stride }, { sides }, isLive) {
   const subject = isDiff ? packs.map((pack) => pack.title).join(" → ") : (packs[0]?.title ?? "");
   const amounts = sides.map(({ sum, unit, query: { type } }) => {
     const what = type === "cpu" && unit === "nanoseconds" ? "of CPU" : type === "off_cpu" ? "off CPU" : type;
@@ -128,19 +16,20 @@ function showHeading({ packs, span, isDiff }, { sides }, isLive) {
       parts.push(`${formatCount(count)} samples`);
     if (span[0] > 0 && !isLive) parts.push(formatDate(span[0]));
   }
+  if (stride > 1) parts.push(`estimated from 1 sample in ${formatCount(stride)}`);
   byId("subject").textContent = subject;
   byId("summary").textContent = query.type ? parts.join(" · ") : "";
   document.title = subject ? `${subject} · stacktap` : "stacktap";
 }
 
 /** @param {Graph} graph @param {Weights[]} totals */
-function showLegend({ tree, isComparison }, [{ total }]) {
+function showLegend({ tree, isComparison, comparesAmounts }, [{ total }]) {
   const kinds = new Set(tree.functions.filter((_, func) => total[func]).map(({ kind }) => kind));
   const entries = isComparison
     ? [
-        [changeColour(-1), "Share shrank"],
+        [changeColour(-1), comparesAmounts ? "Shrank" : "Share shrank"],
         [changeColour(0), "Same"],
-        [changeColour(1), "Share grew"],
+        [changeColour(1), comparesAmounts ? "Grew" : "Share grew"],
       ]
     : [...kinds].sort((a, b) => a - b).map((kind) => [kindColour(kind), KINDS[kind].label]);
   byId("legend").replaceChildren(
@@ -151,11 +40,8 @@ function showLegend({ tree, isComparison }, [{ total }]) {
 /** @param {Graph} graph @param {Search | null} search */
 function showMatches(graph, search) {
   const shares = search?.isValid ? [...graph.matchedShares(search)].reverse().map(formatShare) : [];
-  byId("matched").textContent = !search
-    ? ""
-    : search.isValid
-      ? `${shares.join(" → ")} matched`
-      : "invalid regex";
+  const verdict = shares.every((share) => share === "0%") ? "no match" : `${shares.join(" → ")} matched`;
+  byId("matched").textContent = !search ? "" : search.isValid ? verdict : "invalid regex";
 }
 
 /**
@@ -175,8 +61,14 @@ function showEmpty(title, advice, offersReset = false) {
 }
 
 /** @param {Dataset} dataset @param {View} view @param {boolean} isLive */
-function explainEmptiness({ packs, isDiff }, { filters, range, baseline }, isLive) {
+function explainEmptiness({ packs, isDiff }, { filters, range, baseline, period }, isLive) {
   if (!packs.some((pack) => pack.samples.time.length)) {
+    if (period) {
+      return showEmpty(
+        "The history has nothing of this period",
+        "The agent did not run then, or those profiles have made way for newer ones. Choose another period above.",
+      );
+    }
     if (!isLive) {
       return showEmpty(
         "This recording has no samples",

@@ -55,25 +55,13 @@ const FILTERS = [
  */
 const filterValuesOf = (owner) => (owner.values ??= FILTERS.map(({ values }) => values(owner)));
 
-/** @param {Place} place */
-const exactKey = ({ kind, name, file }) =>
-  `${KINDS[kind].id}:${name}${KINDS[kind].isScript ? `@${file}` : ""}`;
-
 /**
- * How to tell functions apart in two files, which may come from other folders and other formats.
- * @param {Pack[]} packs
- * @returns {(place: Place) => string}
+ * A function is known by its name and its file, as it is to `stacktap report`.
+ * @param {Place} place
  */
-function keyAcrossFiles(packs) {
-  const allHave = (/** @type {(place: Place) => boolean} */ test) =>
-    packs.every((pack) => pack.places.some(test));
-  const hasProcesses = allHave((place) => place.kind === PROCESS);
-  const hasFiles = allHave((place) => KINDS[place.kind].isScript);
-  return ({ kind, name, file }) => {
-    if (hasProcesses && kind === PROCESS) return `process:${name}`;
-    return hasFiles && KINDS[kind].isScript ? `${name}@${baseName(file)}` : name;
-  };
-}
+const keyOf = ({ kind, name, file }) => (kind === PROCESS ? `process:${name}` : `${name}@${file}`);
+
+const FRAME_CHOICES = ["script", "native"];
 
 class Dataset {
   /** @type {Func[]} */
@@ -83,37 +71,68 @@ class Dataset {
   tree = new Tree(this.functions);
   /** @type {Pack[]} */
   packs = [];
-  /** Whether the packs are the two sides of `stacktap diff`. */
-  isDiff = false;
-  #keyOf = exactKey;
+  /** The packs hold one sample in this many. */
+  stride = 1;
 
-  /** @param {Pack[]} packs @param {boolean} isDiff */
-  constructor(packs, isDiff) {
-    this.isDiff = isDiff;
-    if (isDiff) this.#keyOf = keyAcrossFiles(packs);
+  /**
+   * @param {Pack[]} packs
+   * @param {string} mode Begins with `diff` if the packs are the two sides of `stacktap diff`
+   * @param {string} frames One of FRAME_CHOICES, or empty for all
+   */
+  constructor(packs, mode, frames) {
+    this.isDiff = mode.startsWith("diff");
+    this.comparesAmounts = mode === "diff-amounts";
+    this.frames = frames;
+    // Only one side may know a function's language.
+    if (this.isDiff) for (const pack of packs) pack.places.forEach((place) => this.#functionAt(place));
     for (const pack of packs) this.add(pack);
+  }
+
+  /** @param {string} frames */
+  showFrames(frames) {
+    this.frames = frames;
+    this.tree = new Tree(this.functions);
+    for (const pack of this.packs.splice(0)) this.add(pack);
   }
 
   /** @param {Pack} pack */
   add(pack) {
-    const { tree } = this,
-      { parent, place, node } = pack.sites;
+    const { tree, frames } = this,
+      { parent, place, node, leaf } = pack.sites;
     const funcOfPlace = Int32Array.from(pack.places.map((place) => this.#functionAt(place)));
+    const kinds = Array.from(funcOfPlace, (func) => this.functions[func].kind);
+    const isMark = kinds.map((kind) => kind === PROCESS || (!!frames && kind === TRUNCATED));
+    const isChosen = kinds.map(
+      (kind, place) => !isMark[place] && (!frames || KINDS[kind].isScript === (frames === "script")),
+    );
+    // A stack with none of the chosen frames still counts in the total.
+    const name = frames ? `[no ${frames} frames]` : "[no stack]";
+    const standIn = this.#functionAt({ kind: OTHER, name, file: "", module: "", line: 0 });
+    const reached = new Int32Array(node.length),
+      hasChosen = new Uint8Array(node.length);
     tree.reserve(node.length);
-    for (let site = 1; site < node.length; site++)
-      node[site] = tree.descend(node[parent[site]], funcOfPlace[place[site]]);
+    leaf[0] = tree.descend(0, standIn);
+    for (let site = 1; site < node.length; site++) {
+      const at = place[site],
+        above = reached[parent[site]];
+      node[site] = isChosen[at] || isMark[at] ? tree.descend(above, funcOfPlace[at]) : -1;
+      reached[site] = node[site] < 0 ? above : node[site];
+      hasChosen[site] = hasChosen[parent[site]] | +isChosen[at];
+      leaf[site] = hasChosen[site] ? reached[site] : tree.descend(reached[site], standIn);
+    }
     this.packs.push(pack);
   }
 
   /** @param {Place} place */
   #functionAt(place) {
-    const key = this.#keyOf(place),
+    const key = keyOf(place),
       { name, kind, file, module } = place;
     let index = this.functionsByKey.get(key);
     if (index === undefined) {
       this.functionsByKey.set(key, (index = this.functions.length));
       this.functions.push({ key, name, kind, file, module, hash: hashText(key) });
     }
+    if (this.functions[index].kind === OTHER) this.functions[index].kind = kind;
     return index;
   }
 

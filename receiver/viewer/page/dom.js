@@ -49,3 +49,28 @@ function freshContext(target, width, height, fontSize) {
   context.textBaseline = "middle";
   return context;
 }
+
+/**
+ * Says whether there was something to focus.
+ * @param {HTMLElement} container
+ */
+function focusFirstIn(container) {
+  const first = /** @type {HTMLElement | null} */ (container.querySelector("[tabindex]"));
+  first?.focus({ preventScroll: true });
+  return !!first;
+}
+
+/**
+ * Replaces the children. If one had the focus, it goes to the new one with that id, or else stays nearby.
+ * @param {HTMLElement} container
+ * @param {HTMLElement[]} children
+ */
+function refill(container, children) {
+  const focused = document.activeElement,
+    hadFocus = container.contains(focused);
+  container.replaceChildren(...children);
+  if (!hadFocus) return;
+  const successor = document.getElementById(focused?.id ?? "");
+  if (successor) successor.focus({ preventScroll: true });
+  else focusFirstIn(container) || byId("scroller").focus({ preventScroll: true });
+}

@@ -40,18 +40,21 @@ class Flame {
   /** @param {Scene} scene */
   show(scene) {
     const old = this.scene,
-      current = this.#current?.node,
       scroller = this.#scroller;
-    const isSameTree = old?.graph.tree === scene.graph.tree;
+    // A live profile may bring a new tree, in which the same frames have other numbers.
+    const successorOf = (/** @type {number | undefined} */ node) => {
+      if (!old || node === undefined || old.graph.shape !== scene.graph.shape) return undefined;
+      return old.graph.tree === scene.graph.tree ? node : scene.graph.tree.find(old.graph.tree.idOf(node));
+    };
+    const current = successorOf(this.#current?.node),
+      isSameZoom = successorOf(old?.zoom) === scene.zoom;
     this.scene = scene;
     const zoomRow = this.#layOut(scene, scroller.clientWidth);
     byId("extent").style.height = `${Math.max(this.rows.length * ROW_HEIGHT, scroller.clientHeight)}px`;
     const rowsInSight = Math.floor(scroller.clientHeight / ROW_HEIGHT);
-    if (old?.zoom !== scene.zoom || old.graph.shape !== scene.graph.shape) {
-      scroller.scrollTop = zoomRow > rowsInSight / 3 ? (zoomRow - 2) * ROW_HEIGHT : 0;
-    }
-    this.#current = isSameTree ? this.rows.flat().find((box) => box.node === current) : undefined;
-    if (!this.#current || old?.zoom !== scene.zoom) tooltip.hide();
+    if (!isSameZoom) scroller.scrollTop = zoomRow > rowsInSight / 3 ? (zoomRow - 2) * ROW_HEIGHT : 0;
+    this.#current = this.rows.flat().find((box) => box.node === current);
+    if (!this.#current || !isSameZoom) tooltip.hide();
     else tooltip.describe(scene.graph, this.#current.node, scene.whole);
     this.#paint();
   }

@@ -34,8 +34,11 @@ const COUNT_MAGNITUDES = [
 /** @param {number} count */
 const formatCount = (count) => String(Math.round(count)).replace(/\B(?=(\d{3})+$)/g, ",");
 
-/** @param {number} value @param {string} unit */
+/** @param {number} value @param {string} unit @returns {string} */
 function formatValue(value, unit) {
+  if (unit === "millionths") {
+    return value < 1e8 ? String(Number((value / 1e6).toPrecision(3))) : formatValue(value / 1e6, "count");
+  }
   const magnitude = (MAGNITUDES.get(unit) ?? COUNT_MAGNITUDES).find(([size]) => value >= size);
   if (!magnitude) return formatCount(value);
   const scaled = value / magnitude[0];
@@ -44,11 +47,11 @@ function formatValue(value, unit) {
 
 /**
  * Never rounds a part to nothing or to the whole.
- * @param {number} share From 0 to 1
+ * @param {number} share
  */
 function formatShare(share) {
   if (share > 0 && share < 0.0005) return "<0.1%";
-  if (share >= 0.9995) return share > 1 - 1e-12 ? "100%" : ">99.9%";
+  if (share >= 0.9995 && share < 1.0005) return share > 1 - 1e-12 ? "100%" : ">99.9%";
   return share > 0 ? `${(share * 100).toFixed(1)}%` : "0%";
 }
 

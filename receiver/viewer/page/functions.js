@@ -11,7 +11,7 @@ const NEIGHBOURS = 50;
 function columnsOf({ sides, isComparison }, totals) {
   /** @param {number} side @param {keyof Weights} measure */
   const shareOf = (side, measure) => (/** @type {number} */ func) =>
-    totals[side][measure][func] / sides[side].sum;
+    totals[side][measure][func] / sides[side].whole;
   return /** @type {const} */ ([
     ["self", "Self"],
     ["total", "Total"],
@@ -33,6 +33,10 @@ function columnsOf({ sides, isComparison }, totals) {
 
 class FunctionTable {
   #limit = ROWS_AT_A_TIME;
+  /** The order and the search of the rows. When they change, the table starts at its top. */
+  #choices = "";
+  /** @type {Func[]} */
+  #listed = [];
 
   /** @param {(change: Partial<View>) => void} choose */
   constructor(choose) {
@@ -58,6 +62,11 @@ class FunctionTable {
   show(graph, totals, search, sort, chosen) {
     const { functions } = graph.tree,
       columns = columnsOf(graph, totals);
+    const choices = `${sort}\n${search?.text}`;
+    if (choices !== this.#choices) {
+      [this.#choices, this.#limit] = [choices, ROWS_AT_A_TIME];
+      byId("table-box").scrollTop = 0;
+    }
     const isReversed = sort.startsWith("-"),
       id = sort.slice(+isReversed);
     const column = id === "name" ? undefined : (columns.find((column) => column.id === id) ?? columns[0]);
@@ -73,6 +82,8 @@ class FunctionTable {
       (a, b) => keys[b] - keys[a] || (column ? a - b : functions[a].name < functions[b].name ? -1 : 1),
     );
     if (isReversed) listed.reverse();
+    this.#listed = listed.map((func) => functions[func]);
+    byId("no-rows").hidden = !!listed.length;
 
     const headings = [{ id: "name", label: "Function" }, ...columns].map(({ id, label }) => {
       const button = element("button", "", label),
@@ -83,7 +94,10 @@ class FunctionTable {
       if (isSorted) heading.setAttribute("aria-sort", isReversed === !column ? "descending" : "ascending");
       return heading;
     });
-    const rows = listed.slice(0, this.#limit).map((func) => {
+    // The row that has the focus stays, even if it has fallen past the limit.
+    const isShown = (/** @type {number} */ func, /** @type {number} */ index) =>
+      index < this.#limit || document.activeElement?.id === `function-${functions[func].key}`;
+    const rows = listed.filter(isShown).map((func) => {
       const cells = columns.map(({ value, cell }) => element("td", "", ...cell(value(func))));
       if (graph.isComparison) {
         cells.forEach((cell, index) => {
@@ -96,15 +110,13 @@ class FunctionTable {
         });
       }
       const row = element("tr", "", nameElement("td", functions[func]), ...cells);
-      row.id = `function-${func}`;
+      row.id = `function-${functions[func].key}`;
       row.setAttribute("aria-current", String(func === chosen));
       return this.#link(row, func === chosen ? "" : functions[func].key);
     });
-    const table = /** @type {HTMLTableElement} */ (byId("functions")),
-      focused = document.activeElement?.id;
-    table.tHead?.replaceChildren(element("tr", "", ...headings));
-    table.tBodies[0].replaceChildren(...rows);
-    if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+    const table = /** @type {HTMLTableElement} */ (byId("functions"));
+    refill(/** @type {HTMLElement} */ (table.tHead), [element("tr", "", ...headings)]);
+    refill(table.tBodies[0], rows);
 
     const more = byId("more");
     more.hidden = listed.length <= this.#limit;
@@ -141,10 +153,23 @@ class FunctionTable {
                 element("span", "faint", formatValue(value, graph.sides[0].unit)),
                 element("span", "share", formatShare(graph.share(0, node))),
               ];
-          return this.#link(element("li", "", nameElement("span", neighbour), ...figures), neighbour.key);
+          const item = element("li", "", nameElement("span", neighbour), ...figures);
+          item.id = `${graph.shape}-${neighbour.key}`;
+          return this.#link(item, neighbour.key);
         });
-      byId(graph.shape).replaceChildren(...(items.length ? items : [element("li", "faint", "None")]));
+      refill(byId(graph.shape), items.length ? items : [element("li", "faint", "None")]);
     }
+  }
+
+  /**
+   * Shows the callers of the function that has this name, or else of the first in the table.
+   * @param {string} name
+   */
+  goToCallers(name) {
+    const found = this.#listed.find((func) => func.name === name) ?? this.#listed[0];
+    if (!found) return;
+    this.choose({ function: found.key, graph: "callers", zoom: "" });
+    focusFirstIn(byId("callers")) || byId("scroller").focus();
   }
 
   /** @param {HTMLElement} item @param {string} key */

@@ -129,7 +129,8 @@ function encodePprof({ query, unit }, span) {
       const stack = [];
       for (let site = samples.site[first]; site; site = sites.parent[site]) {
         const place = sites.place[site];
-        if (places[place].kind !== PROCESS) stack.push((ids[place] ??= locationOf(places[place])));
+        if (places[place].kind === PROCESS || sites.node[site] < 0) continue;
+        stack.push((ids[place] ??= locationOf(places[place])));
       }
       const sample = messageOf(stack, [value]);
       for (const label of labelsOf(owners[samples.owner[first]], links[samples.link[first] - 1]))

@@ -1,6 +1,8 @@
 // Where the profiles come from: the page itself, or the agent.
 
 const POLL_MILLIS = 1000;
+/** An agent that is stopped still has its connections accepted, so only a time limit notices it. */
+const ANSWER_MILLIS = 4000;
 
 /** @param {string} base64 */
 function bytesOf(base64) {
@@ -11,15 +13,18 @@ function bytesOf(base64) {
   return bytes;
 }
 
-async function embeddedDataset() {
+/** @param {string} frames */
+async function embeddedDataset(frames) {
   const data = byId("stacktap-data");
   const packs = (data.textContent ?? "").trim().split("\n").map(bytesOf).map(inflateAndUnpack);
-  return new Dataset(await Promise.all(packs), data.dataset.mode === "diff");
+  return new Dataset(await Promise.all(packs), data.dataset.mode ?? "", frames);
 }
 
 /** Keeps a dataset equal to the agent's window, and fetches each profile once. */
 class LiveSource {
-  dataset = new Dataset([], false);
+  dataset = new Dataset([], "live", "");
+  /** While the history is shown in its place. */
+  isSuspended = false;
   #isPaused = false;
   #failure = "";
   /** The number of the next profile to fetch. */
@@ -31,18 +36,17 @@ class LiveSource {
 
   /** @param {(dataset: Dataset) => void} onChange */
   async follow(onChange) {
-    byId("live").hidden = false;
     byId("live").onclick = () => {
       this.#isPaused = !this.#isPaused;
       this.#showState();
     };
     for (onChange(this.dataset); ; await new Promise((resolve) => setTimeout(resolve, POLL_MILLIS))) {
-      if (this.#isPaused || document.hidden) continue;
+      if (this.#isPaused || this.isSuspended || document.hidden) continue;
       try {
         if (await this.#catchUp()) onChange(this.dataset);
         this.#failure = "";
       } catch (error) {
-        this.#failure = error instanceof Refusal ? error.message : "The agent does not answer. Retrying.";
+        this.#failure = error instanceof Refusal ? error.message : "Stale: the agent does not answer";
       }
       this.#showState();
     }
@@ -61,7 +65,9 @@ class LiveSource {
     let next = this.#next,
       oldest = 0;
     for (let end = Infinity; next < end;) {
-      const response = await fetchProfiles(next);
+      const patience = new AbortController();
+      setTimeout(() => patience.abort(), ANSWER_MILLIS);
+      const response = await askAgent(`profiles?from=${next}`, patience.signal);
       [oldest, next, end] = ["oldest", "first", "end"].map((name) =>
         Number(response.headers.get(`stacktap-${name}`)),
       );
@@ -83,7 +89,8 @@ class LiveSource {
     const departed = this.dataset.packs.length - kept.length;
     this.dataset.packs = kept;
     this.#departed += departed;
-    if (this.#departed > kept.length) [this.dataset, this.#departed] = [new Dataset(kept, false), 0];
+    if (this.#departed > kept.length)
+      [this.dataset, this.#departed] = [new Dataset(kept, "live", this.dataset.frames), 0];
     for (const pack of arrived) this.dataset.add(pack);
     return departed + arrived.length > 0;
   }
@@ -91,12 +98,21 @@ class LiveSource {
 
 class Refusal extends Error {}
 
-/** @param {number} from */
-async function fetchProfiles(from) {
+/** @param {Span} period @param {AbortSignal} signal @param {string} frames */
+async function datasetOfHistory(period, signal, frames) {
+  const [from, to] = period.map((micros) => new Date(micros / 1000).toISOString());
+  const response = await askAgent(`history?from=${from}&to=${to}`, signal);
+  const dataset = new Dataset([await inflateAndUnpack(new Uint8Array(await response.arrayBuffer()))], "single", frames);
+  dataset.stride = Number(response.headers.get("stacktap-stride"));
+  return dataset;
+}
+
+/** @param {string} path @param {AbortSignal} signal */
+async function askAgent(path, signal) {
   const headers = { authorization: `Bearer ${new URLSearchParams(location.search).get("token")}` };
-  const response = await fetch(`profiles?from=${from}`, { headers });
+  const response = await fetch(path, { headers, signal });
   if (response.status === 401) throw new Refusal("The token has changed. Open the URL in the agent's log.");
-  if (!response.ok) throw new Error(response.statusText);
+  if (!response.ok) throw new Error(await response.text());
   if (response.headers.get("stacktap-version") !== PACK_VERSION)
     throw new Refusal("The agent was upgraded. Reload this page.");
   return response;

@@ -53,15 +53,18 @@ class Timeline {
     else this.#count();
   }
 
-  /** Starts from the chosen range as the baseline, or else from the two halves. */
+  /** Starts from the chosen range as the baseline, or else from the two halves of the chosen samples. */
   toggleComparison() {
     if (!this.#scene) return;
-    const {
-      span: [start, end],
-      range,
-      baseline,
-    } = this.#scene;
+    const { query, span, range, baseline } = this.#scene;
     if (baseline) return this.choose({ baseline: null, range: null });
+    // What the filters leave may have run for only a part of the time.
+    let [start, end] = [span[1], span[0]];
+    eachSample(query, ({ samples: { time } }) => (sample) => {
+      start = Math.min(start, time[sample] - 500);
+      end = Math.max(end, time[sample] + 1000);
+    });
+    if (start >= end) return;
     const [from, to] = range ?? [start, (start + end) / 2];
     const rest = end - to >= from - start ? wholeMillis(to, end) : wholeMillis(start, from);
     this.choose({ baseline: wholeMillis(from, to), range: rest });
@@ -159,6 +162,8 @@ class Timeline {
     }
     context.fillStyle = themeColour("--faint");
     const tick = 1000 * (TICK_MILLIS.find((millis) => xOf(span[0] + millis * 1000) > 110) ?? Infinity);
+    const clock = (/** @type {number} */ time, /** @type {number} */ decimals) =>
+      span[1] - span[0] > 12 * 3600e6 ? formatDate(time).slice(5, -3) : formatClock(time, decimals);
     const decimals = Math.max(0, Math.ceil(6 - Math.log10(tick)));
     for (
       let time = Math.ceil(span[0] / tick) * tick;
@@ -166,11 +171,11 @@ class Timeline {
       time += tick
     ) {
       context.fillRect(xOf(time), height + 2, 1, 5);
-      context.fillText(formatClock(time, decimals), xOf(time) + 4, height + AXIS_HEIGHT / 2 + 1);
+      context.fillText(clock(time, decimals), xOf(time) + 4, height + AXIS_HEIGHT / 2 + 1);
     }
     const describe = (/** @type {Span | null} */ span) =>
       span
-        ? `${span.map((time) => formatClock(time, decimals + 1)).join(" – ")} (${formatLength(span)})`
+        ? `${span.map((time) => clock(time, decimals + 1)).join(" – ")} (${formatLength(span)})`
         : "all";
     byId("range").textContent = baseline
       ? `Baseline: ${describe(baseline)}, compared with ${describe(range)}`

@@ -10,7 +10,8 @@ const tooltip = {
   describe(graph, node, whole) {
     const index = graph.tree.func[node],
       { name, kind, module } = graph.tree.functions[index];
-    const clipped = name.length > TOOLTIP_LETTERS ? `${name.slice(0, TOOLTIP_LETTERS)}…` : name;
+    const rest = "… (Shift and a click show the whole name)";
+    const clipped = name.length > TOOLTIP_LETTERS ? name.slice(0, TOOLTIP_LETTERS) + rest : name;
     const origin = node ? [KINDS[kind].label, baseName(module)].filter(Boolean).join(" · ") : "";
     const { func, outermost } = whole.tree;
     // A node in the graph of callers or callees stands for many nodes of the whole graph.
@@ -73,7 +74,7 @@ function figuresOf(graph, node) {
     return [
       ["Before", figure(1, "total")],
       ["After", figure(0, "total")],
-      ["Change", change, " points"],
+      ["Change", change, graph.comparesAmounts ? "% of the earlier total" : " points"],
     ];
   }
   return [["Total", figure(0, "total")], ...(graph.shape === "callers" ? [] : [["Self", figure(0, "self")]])];

@@ -18,13 +18,10 @@ function linksPassing({ links }, text = "") {
   return [false, ...links.map(({ trace, span }) => trace.startsWith(wanted) || span.startsWith(wanted))];
 }
 
-/** @param {(change: Partial<View>, isStep: boolean) => void} choose */
+/** @param {(change: Partial<View>, field: string) => void} choose */
 function createTraceFilter(choose) {
   const input = /** @type {HTMLInputElement} */ (byId("filter-trace"));
-  input.oninput = () => {
-    const { filters } = viewFromUrl();
-    choose({ filters: { ...filters, trace: input.value } }, !filters.trace);
-  };
+  input.oninput = () => choose({ filters: { ...viewFromUrl().filters, trace: input.value } }, input.id);
 }
 
 /**

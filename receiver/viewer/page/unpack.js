@@ -110,7 +110,14 @@ function unpackStacks(reader) {
     }
     leaves[stack] = path[depth];
   }
-  const sites = { parent: parent.slice(0, count), place: place.slice(0, count), node: new Int32Array(count) };
+  const sites = {
+    parent: parent.slice(0, count),
+    place: place.slice(0, count),
+    /** The site's node in the dataset's tree, or -1 if its frame is hidden. */
+    node: new Int32Array(count),
+    /** The node of a sample that ends here. */
+    leaf: new Int32Array(count),
+  };
   return { sites, leaves };
 }
 

@@ -16,6 +16,9 @@ function viewFromUrl() {
     type: text("type"),
     /** @type {Record<string, string>} */
     filters: { ...Object.fromEntries(FILTERS.map(({ key }) => [key, text(key)])), trace: text("trace") },
+    frames: FRAME_CHOICES.find((choice) => choice === text("frames")) ?? "",
+    /** The part of the history that is open in place of the live view. */
+    period: span("period"),
     range: span("range"),
     baseline: span("baseline"),
     search: text("search"),
@@ -32,9 +35,10 @@ function viewFromUrl() {
  * @param {View} view
  * @param {boolean} isStep Whether Back should return to the view before
  */
-function viewToUrl({ filters, range, baseline, ...texts }, isStep) {
+function viewToUrl({ filters, period, range, baseline, ...texts }, isStep) {
   const span = (/** @type {Span | null} */ span) => span?.map((micros) => micros / 1000).join("-") ?? "";
-  const entries = Object.entries({ ...filters, range: span(range), baseline: span(baseline), ...texts });
+  const spans = { period: span(period), range: span(range), baseline: span(baseline) };
+  const entries = Object.entries({ ...filters, ...spans, ...texts });
   const fragment = new URLSearchParams(entries.filter(([, value]) => value)).toString();
   if (fragment !== location.hash.slice(1))
     history[isStep ? "pushState" : "replaceState"](null, "", `#${fragment}`);

@@ -1,16 +1,16 @@
-//! The flame graph page, its server, and the comparison of two profiles.
+//! The flame graph page and its server.
 //!
-//! A profile is packed once, and all the rest happens in the browser. So one page serves as a file and
-//! as the live view, and a client can make the agent do no more than copy bytes.
+//! The page gets packed profiles, and does its sums in the browser. So one page serves as a file and as the
+//! live view. What the server must work out itself runs on a few [`workers`] of low priority.
 
 mod access;
-mod comparison;
 mod live;
 mod page;
+mod routes;
 mod server;
 mod window;
+mod workers;
 
-pub use comparison::{Comparison, NothingInCommon};
-pub use live::{LiveOptions, LiveViewer};
+pub use live::{Directory, LiveOptions, LiveViewer};
 pub use page::Page;
 pub use server::{Server, ServerOptions, StartError};

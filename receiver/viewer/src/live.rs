@@ -1,31 +1,54 @@
-//! The `viewer` exporter: the page, served from a window of recent profiles.
+//! The `viewer` exporter: the page, a window of recent profiles, and the history.
 
 use std::cell::Cell;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use stacktap_formats::chunk::Chunk;
+use stacktap_history::{Archive, DEFAULT_DIRECTORY, Limits};
 use stacktap_model::Profile;
 
-use crate::window::{SharedWindow, Window};
+use crate::routes::{Live, Profiles};
+use crate::window::Window;
 use crate::{Page, Server, ServerOptions, StartError};
-use stacktap_formats::page::pack;
 
 #[derive(Clone, PartialEq)]
 pub struct LiveOptions {
     pub server: ServerOptions,
     pub window_bytes: usize,
     pub retention: Duration,
+    pub directory: Directory,
+    pub limits: Limits,
+}
+
+/// Where the history is kept.
+#[derive(Clone, PartialEq)]
+pub enum Directory {
+    /// If it cannot be used, the viewer does without.
+    Default,
+    Chosen(PathBuf),
+    None,
 }
 
 impl Default for LiveOptions {
     fn default() -> Self {
-        Self { server: ServerOptions::default(), window_bytes: 8 << 20, retention: Duration::from_secs(3600) }
+        Self {
+            server: ServerOptions::default(),
+            window_bytes: 8 << 20,
+            retention: Duration::from_secs(3600),
+            directory: Directory::Default,
+            limits: Limits::default(),
+        }
     }
 }
 
 /// Serves until it is dropped.
 pub struct LiveViewer {
     server: Server,
-    window: SharedWindow,
+    profiles: Live,
+    directory: Directory,
+    limits: Limits,
     has_warned: Cell<bool>,
 }
 
@@ -38,28 +61,72 @@ impl LiveViewer {
     /// Makes the viewer that replaces this one on a reload. It has the same profiles, and the same port and
     /// random token unless `options` say otherwise.
     pub fn successor(&self, options: &LiveOptions) -> Result<Self, StartError> {
-        let window = self.window.lock().with_limits(options.window_bytes, options.retention);
-        Self::serve(options, window, Some(&self.server))
+        let window = self.profiles.window.lock().with_limits(options.window_bytes, options.retention);
+        Self::serve(options, window, Some(self))
     }
 
-    fn serve(options: &LiveOptions, window: Window, previous: Option<&Server>) -> Result<Self, StartError> {
-        let window = SharedWindow::from(window);
-        let server = Server::serve(&options.server, &Page::live(), Some(window.clone()), previous)?;
-        Ok(Self { server, window, has_warned: false.into() })
+    fn serve(options: &LiveOptions, window: Window, previous: Option<&Self>) -> Result<Self, StartError> {
+        let profiles = Live { window: window.into(), archive: open_archive(&options.directory, previous)? };
+        let previous = previous.map(|previous| &previous.server);
+        let server =
+            Server::serve(&options.server, &Page::live(), Profiles::Live(profiles.clone()), previous)?;
+        Ok(Self {
+            server,
+            profiles,
+            directory: options.directory.clone(),
+            limits: options.limits,
+            has_warned: false.into(),
+        })
     }
 
     pub fn url(&self) -> &str {
         self.server.url()
     }
 
-    /// Packs the profile into the window, without waiting for any client. Returns false if it is larger than
-    /// the window.
+    /// Waits neither for a client nor for the disk. Returns false if the profile is kept nowhere.
     pub fn submit(&self, profile: &Profile) -> bool {
-        let pack = pack(profile, "", &[]);
-        let fits = self.window.lock().push(&pack, Instant::now());
+        let chunk = Arc::new(Chunk::of(profile));
+        let fits = self.profiles.window.lock().push(&chunk, Instant::now());
         if !fits && !self.has_warned.replace(true) {
-            tracing::warn!("the viewer drops a profile of {} bytes: raise its `window_mib`", pack.len());
+            tracing::warn!(
+                "the live view lacks a profile of {} bytes: raise `window_mib`",
+                chunk.bytes.len()
+            );
         }
-        fits
+        self.profiles.archive.as_ref().map(|archive| archive.submit(chunk, self.limits)).is_some() || fits
+    }
+
+    /// Waits until the disk has all that it will take.
+    pub async fn flush(&self) {
+        while self.profiles.archive.as_ref().is_some_and(|archive| archive.is_writing()) {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    }
+}
+
+fn open_archive(
+    directory: &Directory,
+    previous: Option<&LiveViewer>,
+) -> Result<Option<Arc<Archive>>, StartError> {
+    let path = match directory {
+        Directory::Default => Path::new(DEFAULT_DIRECTORY),
+        Directory::Chosen(path) => path,
+        Directory::None => return Ok(None),
+    };
+    let running = previous.and_then(|previous| previous.profiles.archive.clone());
+    match running
+        .filter(|archive| archive.directory() == path)
+        .map_or_else(|| Archive::open(path).map(Arc::new), Ok)
+    {
+        Ok(archive) => Ok(Some(archive)),
+        Err(error) if *directory != Directory::Default => Err(StartError::History(path.into(), error)),
+        Err(_) if previous.is_some_and(|previous| previous.directory == Directory::Default) => Ok(None),
+        Err(error) => {
+            tracing::warn!(
+                "{}, so the viewer keeps profiles only in memory",
+                StartError::History(path.into(), error)
+            );
+            Ok(None)
+        }
     }
 }

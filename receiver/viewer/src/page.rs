@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 use stacktap_formats::Recording;
 use stacktap_formats::page::{data_element, pack};
 use stacktap_model::Profile;
+use stacktap_query::{Basis, Comparison};
 
 macro_rules! joined {
     ($($file:literal),+) => { concat!($(include_str!(concat!("../page/", $file))),+) };
@@ -26,10 +27,12 @@ const SCRIPT: &str = joined!(
     "flame.js",
     "timeline.js",
     "functions.js",
+    "filters.js",
     "controls.js",
     "traces.js",
     "pprof.js",
     "source.js",
+    "period.js",
     "app.js"
 );
 
@@ -39,18 +42,26 @@ pub struct Page {
 }
 
 impl Page {
-    pub fn of(profile: &Profile) -> Self {
-        Self { mode: "single", packs: vec![pack(profile, "", &[])] }
+    pub fn html_of(profile: &Profile) -> String {
+        Self { mode: "single", packs: vec![pack(profile, "")] }.html()
     }
 
     pub fn of_recording(recording: &Recording) -> Self {
-        Self::of_recordings("single", &[recording])
+        Self::of_recordings("single", std::slice::from_ref(recording))
     }
 
-    pub(crate) fn of_recordings(mode: &'static str, recordings: &[&Recording]) -> Self {
-        let packs =
-            recordings.iter().map(|recording| pack(&recording.profile, &recording.title, &recording.units));
-        Self { mode, packs: packs.collect() }
+    pub fn of_comparison(comparison: &Comparison) -> Self {
+        Self::of_recordings(
+            if comparison.basis == Basis::Shares { "diff" } else { "diff-amounts" },
+            &comparison.sides,
+        )
+    }
+
+    fn of_recordings(mode: &'static str, recordings: &[Recording]) -> Self {
+        Self {
+            mode,
+            packs: recordings.iter().map(|recording| pack(&recording.profile, &recording.title)).collect(),
+        }
     }
 
     /// Asks its server for the profiles.

@@ -1,27 +1,26 @@
-//! A read-only HTTP server for one page, and for the window of a live one. Whatever clients do, it
+//! A read-only HTTP server for one page and its profiles. Whatever clients do, it
 //! holds a bounded number of connections, each for a bounded time.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bytes::Bytes;
-use http::response::Builder;
-use http::{Method, Request, Response, StatusCode, header};
-use http_body_util::Full;
+use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use stacktap_formats::Recording;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::Page;
-use crate::access::{Access, parameter, random_token};
-use crate::window::SharedWindow;
+use crate::access::{Access, random_token};
+use crate::routes::{Profiles, Site};
 
 const USUAL_PORT: u16 = 7117;
 const MAX_CONNECTIONS: usize = 64;
@@ -47,6 +46,8 @@ pub enum StartError {
     Listen(String, io::Error),
     #[error("cannot make a token: {0}")]
     Token(getrandom::Error),
+    #[error("cannot keep a history in {}: {}", .0.display(), .1)]
+    History(PathBuf, stacktap_history::Error),
 }
 
 /// Serves until it is dropped.
@@ -56,12 +57,6 @@ pub struct Server {
     random_token: Option<String>,
     url: String,
     _task: Task,
-}
-
-struct Site {
-    access: Access,
-    page: Bytes,
-    window: Option<SharedWindow>,
 }
 
 /// Ends when it is dropped.
@@ -74,16 +69,25 @@ impl Drop for Task {
 }
 
 impl Server {
-    /// Must be called inside a tokio runtime.
-    pub fn start(options: &ServerOptions, page: &Page) -> Result<Self, StartError> {
-        Self::serve(options, page, None, None)
+    /// Must be called inside a tokio runtime. The API answers from `recording`.
+    pub fn start(
+        options: &ServerOptions,
+        page: &Page,
+        recording: Option<Recording>,
+    ) -> Result<Self, StartError> {
+        Self::serve(
+            options,
+            page,
+            recording.map_or(Profiles::InPage, |recording| Profiles::Saved(recording.into())),
+            None,
+        )
     }
 
     /// Takes over the socket and the random token of `previous`, if they are still what is asked for.
     pub(crate) fn serve(
         options: &ServerOptions,
         page: &Page,
-        window: Option<SharedWindow>,
+        profiles: Profiles,
         previous: Option<&Self>,
     ) -> Result<Self, StartError> {
         let endpoint = options.endpoint.as_deref();
@@ -107,7 +111,7 @@ impl Server {
         let own_name =
             endpoint.and_then(|endpoint| endpoint.rsplit_once(':')).map(|(host, _)| host.to_owned());
         let access = Access::new(token, options.allowed_hosts.iter().cloned().chain(own_name).collect());
-        let site = Arc::new(Site { access, page: page.html().into(), window });
+        let site = Arc::new(Site::new(access, page, profiles));
         let task = Task(tokio::spawn(accept(listener.clone(), site)));
         Ok(Self { endpoint: options.endpoint.clone(), listener, random_token, url, _task: task })
     }
@@ -147,8 +151,7 @@ async fn accept(listener: Arc<TcpListener>, site: Arc<Site>) {
 
 async fn converse(stream: TcpStream, site: Arc<Site>) {
     let Ok(local) = stream.local_addr() else { return };
-    let service =
-        service_fn(|request| std::future::ready(Ok::<_, Infallible>(site.answer(&request, local.ip()))));
+    let service = service_fn(|request| site.answer(request.map(drop), local.ip()).map(Ok::<_, Infallible>));
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(REQUEST_TIME)
@@ -157,48 +160,4 @@ async fn converse(stream: TcpStream, site: Arc<Site>) {
         .serve_connection(TokioIo::new(stream), service);
     // A client that fails harms only itself, and must not be able to fill the log.
     let _ = timeout(CONNECTION_TIME, connection).await;
-}
-
-impl Site {
-    fn answer<B>(&self, request: &Request<B>, local: IpAddr) -> Response<Full<Bytes>> {
-        let (response, body) = self.route(request, local);
-        response
-            .header(header::CACHE_CONTROL, "no-store")
-            .header(header::REFERRER_POLICY, "no-referrer")
-            .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
-            .header(header::X_FRAME_OPTIONS, "DENY")
-            .body(Full::new(body))
-            .expect("every header is a constant or a number")
-    }
-
-    fn route<B>(&self, request: &Request<B>, local: IpAddr) -> (Builder, Bytes) {
-        let of_type = |media_type| Response::builder().header(header::CONTENT_TYPE, media_type);
-        let refuse = |status, why: &str| {
-            let response =
-                of_type("text/plain; charset=utf-8").status(status).header(header::ALLOW, "GET, HEAD");
-            (response.header(header::WWW_AUTHENTICATE, "Bearer"), format!("{why}\n").into())
-        };
-        if let Err((status, why)) = self.access.check(request, local) {
-            return refuse(status, why);
-        }
-        if ![Method::GET, Method::HEAD].contains(request.method()) {
-            return refuse(StatusCode::METHOD_NOT_ALLOWED, "This server is read-only.");
-        }
-        match (request.uri().path(), &self.window) {
-            ("/", _) => (of_type("text/html; charset=utf-8"), self.page.clone()),
-            ("/profiles", Some(window)) => {
-                let Ok(from) = parameter(request, "from").map_or(Ok(0), |from| from.parse()) else {
-                    return refuse(StatusCode::BAD_REQUEST, "`from` must be a whole number.");
-                };
-                let answer = window.lock().read(from, Instant::now());
-                let response = of_type("application/octet-stream")
-                    .header("stacktap-version", stacktap_formats::page::VERSION)
-                    .header("stacktap-oldest", answer.oldest)
-                    .header("stacktap-first", answer.first)
-                    .header("stacktap-end", answer.end);
-                (response, answer.body)
-            }
-            _ => refuse(StatusCode::NOT_FOUND, "There is no such page."),
-        }
-    }
 }

@@ -1,10 +1,10 @@
-//! The most recent packed profiles, bounded by total size and by age.
+//! The most recent profiles, bounded by total size and by age.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
-use bytes::Bytes;
+use stacktap_formats::chunk::Chunk;
 use stacktap_memory::{Portion, Share};
 
 /// What an entry takes beside its bytes.
@@ -13,8 +13,7 @@ const OVERHEAD: usize = 128;
 const ANSWER_BYTES: usize = 256 << 10;
 
 pub struct Window {
-    /// Each is its length, in four little-endian bytes, and a packed profile.
-    entries: VecDeque<(Instant, Bytes)>,
+    entries: VecDeque<(Instant, Arc<Chunk>)>,
     /// The number of the oldest entry. The others count on from it.
     oldest: u64,
     bytes: usize,
@@ -40,11 +39,11 @@ impl SharedWindow {
 
 pub struct Answer {
     pub oldest: u64,
-    /// The number of the first profile in `body`.
+    /// The number of the first of `chunks`.
     pub first: u64,
     /// The number that the next profile to arrive will get.
     pub end: u64,
-    pub body: Bytes,
+    pub chunks: Vec<Arc<Chunk>>,
 }
 
 impl Window {
@@ -67,14 +66,20 @@ impl Window {
     }
 
     /// False if the profile alone is larger than the window.
-    pub fn push(&mut self, pack: &[u8], now: Instant) -> bool {
-        let size = 4 + pack.len() + OVERHEAD;
-        let length = u32::try_from(pack.len()).ok().filter(|_| size <= self.max_bytes);
-        let Some(length) = length else { return false };
+    pub fn push(&mut self, chunk: &Arc<Chunk>, now: Instant) -> bool {
+        let size = chunk.bytes.len() + OVERHEAD;
+        if size > self.max_bytes {
+            return false;
+        }
         self.bytes += size;
-        self.entries.push_back((now, [&length.to_le_bytes(), pack].concat().into()));
+        self.entries.push_back((now, chunk.clone()));
         self.evict(now);
         true
+    }
+
+    pub fn all(&mut self, now: Instant) -> Vec<Arc<Chunk>> {
+        self.evict(now);
+        self.entries.iter().map(|(_, chunk)| chunk.clone()).collect()
     }
 
     /// The first profiles whose number is `from` or more.
@@ -82,16 +87,15 @@ impl Window {
         self.evict(now);
         let end = self.oldest + self.entries.len() as u64;
         let first = if (self.oldest..=end).contains(&from) { from } else { self.oldest };
-        let (mut parts, mut size) = (Vec::new(), 0);
+        let (mut chunks, mut size) = (Vec::new(), 0);
         for (_, entry) in self.entries.range((first - self.oldest) as usize..) {
-            size += entry.len();
-            if size > ANSWER_BYTES && !parts.is_empty() {
+            size += entry.bytes.len();
+            if size > ANSWER_BYTES && !chunks.is_empty() {
                 break;
             }
-            parts.push(entry.clone());
+            chunks.push(entry.clone());
         }
-        let body = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
-        Answer { oldest: self.oldest, first, end, body }
+        Answer { oldest: self.oldest, first, end, chunks }
     }
 
     fn evict(&mut self, now: Instant) {
@@ -100,7 +104,7 @@ impl Window {
                 || now.duration_since(*arrival) > self.max_age
                 || (self.entries.len() > 1 && self.memory.is_exceeded_by(self.bytes)))
         {
-            self.bytes -= entry.len() + OVERHEAD;
+            self.bytes -= entry.bytes.len() + OVERHEAD;
             self.oldest += 1;
             self.entries.pop_front();
         }
@@ -115,14 +119,22 @@ mod tests {
 
     const HOUR: Duration = Duration::from_secs(3600);
 
+    fn chunk(size: usize) -> Arc<Chunk> {
+        Arc::new(Chunk { span: 0..1, samples: 0, bytes: vec![0; size] })
+    }
+
+    fn sizes_in(answer: Answer) -> Vec<usize> {
+        answer.chunks.iter().map(|chunk| chunk.bytes.len()).collect()
+    }
+
     #[test]
     fn old_profiles_leave() {
         let (mut window, start) = (Window::new(1 << 20, HOUR), Instant::now());
-        window.push(b"old", start);
-        window.push(b"new", start + HOUR);
-        assert_eq!(window.read(0, start + HOUR).body, &b"\x03\0\0\0old\x03\0\0\0new"[..]);
-        assert_eq!(window.read(0, start + 2 * HOUR).body, &b"\x03\0\0\0new"[..]);
-        assert!(window.read(u64::MAX, start + 3 * HOUR).body.is_empty());
+        window.push(&chunk(1), start);
+        window.push(&chunk(2), start + HOUR);
+        assert_eq!(sizes_in(window.read(0, start + HOUR)), [1, 2]);
+        assert_eq!(sizes_in(window.read(0, start + 2 * HOUR)), [2]);
+        assert!(window.read(u64::MAX, start + 3 * HOUR).chunks.is_empty());
     }
 
     proptest! {
@@ -132,22 +144,18 @@ mod tests {
         fn a_reader_gets_the_newest_profiles_that_fit(sizes in prop::collection::vec(0..600_000usize, 0..12)) {
             const LIMIT: usize = 500_000;
             let (mut window, now) = (Window::new(LIMIT, HOUR), Instant::now());
-            let kept: Vec<_> = sizes.into_iter().filter(|&size| window.push(&vec![0; size], now)).collect();
+            let kept: Vec<_> = sizes.into_iter().filter(|&size| window.push(&chunk(size), now)).collect();
             let mut room = Some(LIMIT);
             let fits = |size: &&usize| {
-                room = room.and_then(|room| room.checked_sub(**size + 4 + OVERHEAD));
+                room = room.and_then(|room| room.checked_sub(**size + OVERHEAD));
                 room.is_some()
             };
             let expected: Vec<_> = kept.iter().rev().take_while(fits).copied().collect();
 
             let (mut read, mut from) = (Vec::new(), 0);
             while let answer = window.read(from, now) && answer.first < answer.end {
-                let mut rest = &answer.body[..];
-                from = answer.first;
-                while let Some((length, tail)) = rest.split_first_chunk() {
-                    read.insert(0, u32::from_le_bytes(*length) as usize);
-                    (rest, from) = (&tail[read[0]..], from + 1);
-                }
+                from = answer.first + answer.chunks.len() as u64;
+                sizes_in(answer).into_iter().for_each(|size| read.insert(0, size));
             }
             prop_assert_eq!(read, expected);
         }

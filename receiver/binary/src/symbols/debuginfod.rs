@@ -6,15 +6,20 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, SystemTime};
 
-use ureq::tls::{RootCerts, TlsConfig};
-
 use stacktap_host::OpenFile;
+use ureq::config::ConfigBuilder;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
 
+use super::downloads::{Counted, Downloads};
 use crate::debug_file;
 use crate::elf::Elf;
 
 /// The shortest time between two requests for one build id.
 const RETRY_AFTER: Duration = Duration::from_secs(600);
+/// For a download that is awaited. A server may have to unpack a package before it answers.
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+const ANSWER_TIME: Duration = Duration::from_secs(90);
 const MAX_QUEUED: usize = 256;
 const MAX_REMEMBERED: u64 = 4096;
 const EXTENSION: &str = "debug";
@@ -26,12 +31,24 @@ pub struct DebuginfodOptions {
     pub cache_bytes: u64,
     /// For one download.
     pub timeout: Duration,
+    /// With these, naming waits for a file, and a server that does not answer is asked no more.
+    pub awaited: Option<Downloads>,
+}
+
+/// The options of an HTTP client that trusts the host's certificates.
+pub fn http_options() -> ConfigBuilder<AgentScope> {
+    // This fails only if a provider is installed already.
+    #[allow(deprecated, reason = "ring is what tonic and kube use here, and two providers conflict")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    ureq::Agent::config_builder()
+        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
 }
 
 pub(super) struct Debuginfod {
     folder: PathBuf,
     requests: SyncSender<String>,
     asked: moka::sync::Cache<String, ()>,
+    awaited: Option<Downloads>,
 }
 
 impl Debuginfod {
@@ -44,21 +61,19 @@ impl Debuginfod {
             )
         })?;
         let (requests, queue) = mpsc::sync_channel::<String>(MAX_QUEUED);
-        // This fails only if a provider is installed already.
-        #[allow(deprecated, reason = "ring is what tonic and kube use here, and two providers conflict")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
-        let agent = ureq::Agent::config_builder()
-            .timeout_global(Some(options.timeout))
-            .tls_config(tls)
-            .build()
-            .into();
-        let mut downloader = Downloader { agent, options, has_warned: false };
+        let awaited = options.awaited.clone();
+        let patience = |limit| awaited.as_ref().map(|_| limit);
+        let client = http_options()
+            .timeout_connect(patience(CONNECT_TIME))
+            .timeout_recv_response(patience(ANSWER_TIME));
+        let agent = client.timeout_global(Some(options.timeout)).build().into();
+        let downloads = awaited.clone().unwrap_or_default();
+        let mut downloader = Downloader { agent, options, downloads, has_warned: false };
         let serve = move || queue.into_iter().for_each(|id| downloader.fetch(&id));
         std::thread::Builder::new().name("stacktap-fetch".into()).spawn(serve)?;
         let asked =
             moka::sync::Cache::builder().max_capacity(MAX_REMEMBERED).time_to_live(RETRY_AFTER).build();
-        Ok(Self { folder, requests, asked })
+        Ok(Self { folder, requests, asked, awaited })
     }
 
     /// The debug file if it has arrived. Otherwise asks for it, and never waits.
@@ -66,11 +81,22 @@ impl Debuginfod {
         let file = OpenFile::open(stacktap_host::live(), path_of(&self.folder, gnu_id), 0)
             .ok()
             .and_then(|file| debug_file::with_build_id(file, gnu_id));
-        if file.is_none() && !self.asked.contains_key(gnu_id) && self.requests.try_send(gnu_id.into()).is_ok()
-        {
-            self.asked.insert(gnu_id.into(), ());
+        if file.is_none() && !self.asked.contains_key(gnu_id) {
+            self.awaited.iter().for_each(|downloads| downloads.begin(gnu_id));
+            match self.requests.try_send(gnu_id.into()) {
+                Ok(()) => self.asked.insert(gnu_id.into(), ()),
+                Err(_) => self.awaited.iter().for_each(|downloads| downloads.end(gnu_id)),
+            }
         }
         file
+    }
+
+    /// As [`Self::debug_file`], but waits if the options say so.
+    pub fn awaited_debug_file(&self, gnu_id: &str) -> Option<Elf> {
+        self.debug_file(gnu_id).or_else(|| {
+            self.awaited.as_ref()?.wait_for(gnu_id);
+            self.debug_file(gnu_id)
+        })
     }
 }
 
@@ -81,21 +107,31 @@ fn path_of(folder: &Path, gnu_id: &str) -> PathBuf {
 struct Downloader {
     agent: ureq::Agent,
     options: DebuginfodOptions,
+    downloads: Downloads,
     has_warned: bool,
 }
 
 impl Downloader {
     fn fetch(&mut self, gnu_id: &str) {
-        for url in &self.options.urls {
-            match self.download(url, gnu_id) {
-                Ok(()) => return self.has_warned = false,
-                Err(ureq::Error::StatusCode(404)) => tracing::debug!("debuginfod does not have {gnu_id}"),
-                Err(error) if std::mem::replace(&mut self.has_warned, true) => {
-                    tracing::debug!("debuginfod: {error}")
-                }
-                Err(error) => tracing::warn!("cannot fetch the debug file {gnu_id} from debuginfod: {error}"),
+        for url in self.options.urls.clone() {
+            let Err(error) = self.download(&url, gnu_id) else {
+                self.has_warned = false;
+                break;
+            };
+            match &error {
+                ureq::Error::StatusCode(404) => tracing::debug!("debuginfod does not have {gnu_id}"),
+                _ if std::mem::replace(&mut self.has_warned, true) => tracing::debug!("debuginfod: {error}"),
+                _ => tracing::warn!("cannot fetch the debug file {gnu_id} from debuginfod: {error}"),
+            }
+            let is_silent = matches!(
+                error,
+                ureq::Error::Timeout(_) | ureq::Error::HostNotFound | ureq::Error::ConnectionFailed
+            );
+            if is_silent && self.options.awaited.is_some() {
+                self.options.urls.retain(|other| *other != url);
             }
         }
+        self.downloads.end(gnu_id);
     }
 
     fn download(&self, url: &str, gnu_id: &str) -> Result<(), ureq::Error> {
@@ -103,7 +139,8 @@ impl Downloader {
         let response =
             self.agent.get(format!("{}/buildid/{gnu_id}/debuginfo", url.trim_end_matches('/'))).call()?;
         let mut partial = tempfile::NamedTempFile::new_in(folder)?;
-        let size = io::copy(&mut response.into_body().into_reader().take(cache_bytes + 1), &mut partial)?;
+        let body = Counted(response.into_body().into_reader(), &self.downloads);
+        let size = io::copy(&mut body.take(cache_bytes + 1), &mut partial)?;
         if size > *cache_bytes {
             return Err(io::Error::other("it is larger than the cache").into());
         }

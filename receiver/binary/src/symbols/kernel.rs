@@ -230,13 +230,8 @@ impl ImageBuilder {
         let mut build_ids = BuildIds::default();
         let _ = identity::parse_notes(notes, 4, &mut build_ids);
         let file_name = if owner.is_empty() { "vmlinux".into() } else { clean_text(owner.as_bytes()) };
-        let mapping = Mapping {
-            file_name,
-            start: 0,
-            limit: addresses.end - addresses.start,
-            file_offset: 0,
-            build_ids,
-        };
+        let mapping =
+            Mapping { file_name, limit: addresses.end - addresses.start, build_ids, ..Mapping::default() };
         self.starts.shrink_to_fit();
         self.names.shrink_to_fit();
         Some(Image {

@@ -3,6 +3,7 @@
 mod cache;
 mod debuginfod;
 mod demangle;
+mod downloads;
 mod dwarf;
 mod kernel;
 mod known;
@@ -14,8 +15,9 @@ mod symbolizer;
 mod table;
 
 pub(crate) use cache::TableKeys;
-pub use debuginfod::DebuginfodOptions;
+pub use debuginfod::{DebuginfodOptions, http_options};
 pub use demangle::Demangle;
+pub use downloads::Downloads;
 pub use kernel::KernelSymbols;
 pub use probe_points::{FunctionEntry, StaticProbe};
 pub use symbolizer::{Symbolizer, SymbolizerOptions};

@@ -112,9 +112,10 @@ impl Symbolizer {
 
     /// One frame for each address. What has not been learnt is looked up now, if the file can still be read.
     pub fn frames(&mut self, executable: &Executable, addresses: &[u64]) -> Vec<Frame> {
-        if self.files.get(&executable.id()).is_some_and(|file| file.downloaded.is_none())
-            && let Some(downloaded) =
-                self.download_debug_file(executable).filter(|_| executable.is_unchanged())
+        if self.files.get(&executable.id()).is_none_or(|file| file.downloaded.is_none())
+            && let Some(downloaded) = self
+                .download_debug_file(executable, Debuginfod::awaited_debug_file)
+                .filter(|_| executable.is_unchanged())
         {
             self.take(executable);
             self.put(executable, FileNames::new(Origin::Downloaded, Some(downloaded)));
@@ -155,7 +156,7 @@ impl Symbolizer {
     }
 
     fn begin(&self, executable: &Executable) -> FileNames {
-        let downloaded = self.download_debug_file(executable);
+        let downloaded = self.download_debug_file(executable, Debuginfod::debug_file);
         let origin = match (&downloaded, executable.borrowed.get()) {
             (Some(_), _) => Origin::Downloaded,
             (None, Some(_)) => Origin::Borrowed,
@@ -216,11 +217,15 @@ impl Symbolizer {
         Ok(())
     }
 
-    fn download_debug_file(&self, executable: &Executable) -> Option<Elf> {
+    fn download_debug_file(
+        &self,
+        executable: &Executable,
+        get: fn(&Debuginfod, &str) -> Option<Elf>,
+    ) -> Option<Elf> {
         let debuginfod = self.debuginfod.as_ref()?;
         let is_complete =
             executable.has_all_symbols() && (!self.wants_dwarf || has_dwarf(executable, executable.debug()));
-        let file = debuginfod.debug_file(executable.build_ids().gnu.as_deref().filter(|_| !is_complete)?)?;
+        let file = get(debuginfod, executable.build_ids().gnu.as_deref().filter(|_| !is_complete)?)?;
         debug_file::has_layout_of(&file, &executable.elf).then_some(file)
     }
 

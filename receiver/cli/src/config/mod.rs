@@ -72,6 +72,9 @@ pub struct Pipeline {
     pub exporters: Vec<String>,
 }
 
+pub const DEBUGINFOD_CACHE: &str = "/var/cache/stacktap/debuginfod";
+pub const DEBUGINFOD_CACHE_BYTES: u64 = 1024 * MIB;
+
 pub fn default_sampler() -> stacktap_sampler::Options {
     stacktap_sampler::Options {
         kernel: stacktap_ebpf::Options {

@@ -15,7 +15,7 @@ use super::mistake::{Location, Mistake};
 use super::reader::{Located, Reader};
 use super::runtimes::Runtimes;
 use super::value::{Frequency, HttpUrl, Interval, Mebibytes, Value, or};
-use super::{MIB, default_sampler};
+use super::{DEBUGINFOD_CACHE, DEBUGINFOD_CACHE_BYTES, MIB, default_sampler};
 
 #[derive(Default, Deserialize)]
 pub struct Receiver {
@@ -108,9 +108,10 @@ impl Receiver {
             symbols.debuginfod.filter(|debuginfod| !debuginfod.urls.is_empty()).map(|debuginfod| {
                 DebuginfodOptions {
                     urls: debuginfod.urls.into_iter().map(|Value(HttpUrl(url))| url).collect(),
-                    cache_directory: or(debuginfod.cache_directory, "/var/cache/stacktap/debuginfod".into()),
-                    cache_bytes: or(debuginfod.cache_size_mib, Mebibytes(1024 * MIB)).0,
+                    cache_directory: or(debuginfod.cache_directory, DEBUGINFOD_CACHE.into()),
+                    cache_bytes: or(debuginfod.cache_size_mib, Mebibytes(DEBUGINFOD_CACHE_BYTES)).0,
                     timeout: or(debuginfod.timeout, Duration::from_secs(90)),
+                    awaited: None,
                 }
             });
         Ok(options)

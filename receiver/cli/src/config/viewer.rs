@@ -1,9 +1,11 @@
 //! The block of the `viewer` exporter.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
-use stacktap_viewer::{LiveOptions, ServerOptions};
+use stacktap_history::Limits;
+use stacktap_viewer::{Directory, LiveOptions, ServerOptions};
 
 use super::value::{FromText, Mebibytes, Value, or};
 
@@ -16,11 +18,19 @@ pub struct Viewer {
     allowed_hosts: Option<Vec<Value<HostName>>>,
     window_mib: Option<Value<Mebibytes>>,
     retention: Option<Value<Duration>>,
+    storage: Option<Storage>,
+}
+
+#[derive(Default, Deserialize)]
+struct Storage {
+    directory: Option<Value<PathBuf>>,
+    size_mib: Option<Value<Mebibytes>>,
+    retention: Option<Value<Duration>>,
 }
 
 impl Viewer {
     pub fn into_options(self) -> LiveOptions {
-        let defaults = LiveOptions::default();
+        let (defaults, storage) = (LiveOptions::default(), self.storage.unwrap_or_default());
         LiveOptions {
             server: ServerOptions {
                 endpoint: self.endpoint.map(|Value(address)| address.0),
@@ -29,6 +39,15 @@ impl Viewer {
             },
             window_bytes: self.window_mib.map_or(defaults.window_bytes, |Value(size)| size.0 as usize),
             retention: or(self.retention, defaults.retention),
+            directory: match storage.directory {
+                None => Directory::Default,
+                Some(Value(path)) if path == Path::new("none") => Directory::None,
+                Some(Value(path)) => Directory::Chosen(path),
+            },
+            limits: Limits {
+                bytes: storage.size_mib.map_or(defaults.limits.bytes, |Value(size)| size.0),
+                retention: or(storage.retention, defaults.limits.retention),
+            },
         }
     }
 }

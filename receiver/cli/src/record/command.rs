@@ -16,8 +16,8 @@ use tokio::io::unix::AsyncFd;
 use tokio::process::{Child, Command};
 
 use self::escort::Escort;
-use super::usage;
 use super::user::User;
+use crate::usage;
 
 /// How long a command that was told to end is waited for.
 const GRACE: Duration = Duration::from_secs(5);

@@ -1,8 +1,8 @@
 //! `stacktap record`: one profile, into a file.
 
 mod command;
+mod debuginfod;
 mod languages;
-pub mod output;
 mod selection;
 mod user;
 
@@ -12,23 +12,26 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use stacktap_binary::Demangle;
+use stacktap_binary::{Demangle, Downloads};
 use stacktap_ebpf::{EventOptions, EventSource, Targets};
 use stacktap_export::Summary;
 use stacktap_model::Profile;
+use stacktap_query::{Answer, Format};
 use stacktap_sampler::{GroupBy, Sampler};
 use tokio::time::{Instant, interval, sleep_until};
 
 use self::command::Subjects;
 use self::languages::LanguageFlags;
-use self::output::{Format, Output};
 use self::selection::Selection;
 use self::user::User;
-use crate::UsageError;
 use crate::config::{Every, Frequency, FromText, RateLimit, check_events, default_sampler, parse_duration};
+use crate::output::Output;
 use crate::process::{self, StopSignals};
+use crate::usage;
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
+/// Without a terminal, the progress of downloads is told in lines.
+const PROGRESS_LINE_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -48,7 +51,7 @@ pub struct Arguments {
     /// Stop after this long: 30s, 1m30s, or a number of seconds
     #[arg(short, long, value_parser = duration)]
     duration: Option<Duration>,
-    /// Record this process and the children that it starts; may be repeated
+    /// Record this process and its descendants; may be repeated
     #[arg(short, long = "pid", value_name = "PID", value_delimiter = ',')]
     pids: Vec<u32>,
     #[command(flatten)]
@@ -56,7 +59,7 @@ pub struct Arguments {
     /// The file to write, or - for standard output [default: profile.html]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// [default: by FILE's ending: .html, .folded, .pb.gz or .otlp]
+    /// [default: by FILE's ending]
     #[arg(long)]
     format: Option<Format>,
     /// Who runs COMMAND and owns FILE [default: whoever called sudo]
@@ -137,10 +140,15 @@ impl Arguments {
 pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     check_events(&arguments.events).map_err(|problem| usage(format!("--event: {problem}")))?;
     let user = User::choose(arguments.user.as_deref())?;
-    let output = Output::prepare(arguments.output.as_deref(), arguments.format, user.as_ref())?;
+    let default_path = || format!("profile{}", arguments.format.unwrap_or(Format::Html).ending()).into();
+    let path = arguments.output.clone().unwrap_or_else(default_path);
+    let format = Output::format_of(&path, arguments.format, Format::Folded)?;
+    let output =
+        Output::prepare(&path, format, user.as_ref().map(|user| (user.uid.into(), user.gid.into())))?;
     let mut subjects = Subjects::of(&arguments.pids)?;
     let mut signals = StopSignals::new()?.or_hang_up()?;
-    let options = arguments.sampler_options(&subjects.pids());
+    let (mut options, downloads) = (arguments.sampler_options(&subjects.pids()), Downloads::default());
+    options.symbols.debuginfod = debuginfod::options(&downloads);
     let handover = options.discovery.handover.clone();
     process::raise_descriptor_limit();
     let mut sampler = Sampler::start(options)?;
@@ -172,14 +180,23 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     sampler.stopped().await;
     subjects.terminate();
 
+    let mut next_line = Instant::now();
     loop {
         tokio::select! {
             part = sampler.next() => match part {
                 Some(part) => profile.append(part),
                 None => break,
             },
-            _ = ticks.tick(), if !progress.is_hidden() => progress.set_message("naming frames"),
-            _ = signals.next() => {
+            now = ticks.tick() => match debuginfod::progress(&downloads) {
+                Some(line) if progress.is_hidden() && now >= next_line => {
+                    process::say(line);
+                    next_line = now + PROGRESS_LINE_PERIOD;
+                }
+                line => progress.set_message(line.unwrap_or("naming frames".into())),
+            },
+            _ = signals.next() => if downloads.progress().is_some() {
+                downloads.abandon();
+            } else {
                 progress.finish_and_clear();
                 process::say("interrupted: the samples that have no names yet are left out");
                 break;
@@ -216,7 +233,7 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     } else if profile.samples.is_empty() && !arguments.selection.is_empty() {
         process::say("no busy process matched --container or --target");
     }
-    output.write(&profile)?;
+    output.write(&Answer::of_recording(profile, format)?)?;
     Ok(subjects.exit_code().await)
 }
 
@@ -225,8 +242,4 @@ fn progress_bar() -> ProgressBar {
     let style =
         ProgressStyle::with_template("{spinner} {elapsed:>3} {wide_msg}").expect("the template is valid");
     ProgressBar::new_spinner().with_style(style)
-}
-
-fn usage(message: String) -> anyhow::Error {
-    UsageError(message).into()
 }

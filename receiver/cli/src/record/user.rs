@@ -5,9 +5,9 @@ use std::io;
 use nix::unistd::{self, Gid, Uid};
 use tokio::process::Command;
 
-use super::usage;
 use crate::config::variable;
 use crate::name_service;
+use crate::usage;
 
 pub struct User {
     pub uid: Uid,

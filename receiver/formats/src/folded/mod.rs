@@ -10,3 +10,14 @@ mod write;
 
 pub(crate) use read::read;
 pub use write::write;
+
+const MILLION: u64 = 1_000_000;
+
+/// The event that a frame such as `[cpu]` stands for.
+fn event_in(frame: &str) -> Option<&str> {
+    let name = frame.strip_prefix('[')?.strip_suffix(']')?;
+    let source = name.split_once(':').map(|(source, _)| source);
+    (matches!(name, "cpu" | "off_cpu")
+        || matches!(source, Some("tracepoint" | "kprobe" | "uprobe" | "usdt" | "perf")))
+    .then_some(name)
+}

@@ -1,12 +1,13 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use stacktap_model::Profile;
+use stacktap_model::{Measure, Profile};
 
+use super::MILLION;
 use crate::writing::{differ_only_in_time_and_link, sorted_samples, total};
 
 pub fn write(profile: &Profile, mut out: impl Write) -> io::Result<()> {
-    let mut counts = BTreeMap::<String, u64>::new();
+    let mut counts = BTreeMap::<String, u128>::new();
     for equal in sorted_samples(profile).chunk_by(differ_only_in_time_and_link) {
         let process = &*profile.resources[equal[0].resource as usize].name;
         let functions = profile.lines(equal[0].stack).rev().map(|(_, line)| &*line.function.name);
@@ -15,11 +16,17 @@ pub fn write(profile: &Profile, mut out: impl Write) -> io::Result<()> {
         // The format has no escapes, and Rust's `[u8; 4]` holds its separator.
         let names: Vec<_> = [process]
             .into_iter()
+            .filter(|process| !process.is_empty() || event.is_some())
             .chain(event.as_deref())
             .chain(functions)
             .map(|name| name.replace(';', ":"))
             .collect();
-        *counts.entry(names.join(";")).or_default() += total(equal);
+        let is_fraction = profile.events[equal[0].event as usize].measure == Measure::Millionths;
+        let millionths = u128::from(total(equal)) * u128::from(if is_fraction { 1 } else { MILLION });
+        *counts.entry(names.join(";")).or_default() += millionths;
     }
-    counts.iter().try_for_each(|(stack, count)| writeln!(out, "{stack} {count}"))
+    counts.iter().try_for_each(|(stack, millionths)| {
+        let count = format!("{}.{:06}", millionths / u128::from(MILLION), millionths % u128::from(MILLION));
+        writeln!(out, "{stack} {}", count.trim_end_matches('0').trim_end_matches('.'))
+    })
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, ArrayValue, any_value};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
-use stacktap_model::{FrameKind, Function, Mapping, Profile, Sample, Value};
+use stacktap_model::{BuildIds, FrameKind, Function, Mapping, Profile, Sample, Value};
 
+use super::MAPPING_KEYS;
 use super::table::Table;
 
 /// A value that owns nothing.
@@ -42,6 +43,7 @@ impl From<Any<'_>> for AnyValue {
 
 pub struct Dictionary<'a> {
     profile: &'a Profile,
+    has_paths: bool,
     // Kept apart because like entries compress best together.
     mappings: Table,
     locations: Table,
@@ -63,9 +65,10 @@ pub struct Dictionary<'a> {
 }
 
 impl<'a> Dictionary<'a> {
-    pub fn new(profile: &'a Profile) -> Self {
+    pub fn new(profile: &'a Profile, has_paths: bool) -> Self {
         Self {
             profile,
+            has_paths,
             mappings: Table::new(1),
             locations: Table::new(2),
             functions: Table::new(3),
@@ -124,19 +127,16 @@ impl<'a> Dictionary<'a> {
         if let Some(&index) = self.index_of_mapping.get(&Arc::as_ptr(mapping)) {
             return index;
         }
-        let ids = [
-            ("process.executable.build_id.gnu", &mapping.build_ids.gnu),
-            ("process.executable.build_id.go", &mapping.build_ids.go),
-            ("process.executable.build_id.htlhash", &mapping.build_ids.htlhash),
-        ];
+        let BuildIds { gnu, go, htlhash } = &mapping.build_ids;
+        let path = Some(&mapping.path).filter(|path| self.has_paths && !path.is_empty());
+        let attributes = MAPPING_KEYS.into_iter().zip([gnu.as_ref(), go.as_ref(), htlhash.as_ref(), path]);
         let entry = proto::Mapping {
             memory_start: mapping.start,
             memory_limit: mapping.limit,
             file_offset: mapping.file_offset,
             filename_strindex: self.strings.index_of_text(&mapping.file_name),
-            attribute_indices: ids
-                .into_iter()
-                .filter_map(|(key, id)| Some(self.attribute(key, Any::Text(id.as_ref()?))))
+            attribute_indices: attributes
+                .filter_map(|(key, text)| Some(self.attribute(key, Any::Text(text?))))
                 .collect(),
         };
         *self.index_of_mapping.entry(Arc::as_ptr(mapping)).or_insert(self.mappings.index_of(&entry))

@@ -10,3 +10,11 @@ mod write;
 
 pub(crate) use read::{has_lengths, read};
 pub use write::{ForServer, encode, encode_samples, is_one_entry, stands_alone};
+
+/// The attributes of a mapping.
+const MAPPING_KEYS: [&str; 4] = [
+    "process.executable.build_id.gnu",
+    "process.executable.build_id.go",
+    "process.executable.build_id.htlhash",
+    "file.path",
+];

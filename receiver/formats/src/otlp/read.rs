@@ -4,8 +4,9 @@ use hashbrown::HashMap;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource;
-use stacktap_model::{Attribute, FrameKind, Line, Lines, Link, Mapping, Value};
+use stacktap_model::{Attribute, BuildIds, FrameKind, Line, Lines, Link, Mapping, Value};
 
+use super::MAPPING_KEYS;
 use crate::reading::wire::{self, each, fields};
 use crate::reading::{Builder, Column, Decoded, entry};
 
@@ -117,10 +118,15 @@ impl Dictionary {
                 memory_limit: limit,
                 file_offset,
                 filename_strindex,
-                ..
+                attribute_indices,
             } = mapping.message()?;
             let file_name = builder.text(self.string(filename_strindex)?.as_bytes())?;
-            mappings.push(Arc::new(Mapping { file_name, start, limit, file_offset, ..Mapping::default() }));
+            let [gnu, go, htlhash, path] = MAPPING_KEYS.map(|key| {
+                self.text_of(key, &attribute_indices)?.map(|text| builder.text(text.as_bytes())).transpose()
+            });
+            let (path, build_ids) =
+                (path?.unwrap_or_default(), BuildIds { gnu: gnu?, go: go?, htlhash: htlhash? });
+            mappings.push(Arc::new(Mapping { file_name, path, start, limit, file_offset, build_ids }));
             Ok(())
         })?;
         each(bytes, field::FUNCTIONS, |function| {

@@ -6,10 +6,10 @@ use opentelemetry_proto::tonic::common::v1::{InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
 use prost::encoding::{bytes, message};
-use stacktap_model::{Attribute, Event, Measure, Profile, Resource, Sample, Value};
+use stacktap_model::{Attribute, Event, Interned, Measure, Profile, Resource, Sample, Value};
 
 use super::dictionary::{Any, Dictionary};
-use crate::{Interned, differ_only_in_time};
+use crate::differ_only_in_time;
 
 /// Field numbers of the request.
 const RESOURCE_PROFILES: u32 = 1;
@@ -43,7 +43,7 @@ pub fn is_one_entry(profile: &Profile, a: &Sample, b: &Sample) -> bool {
 
 /// One request, with a dictionary of its own.
 pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForServer<'_>>) -> Vec<u8> {
-    let mut dictionary = Dictionary::new(profile);
+    let mut dictionary = Dictionary::new(profile, server.is_none());
     // Entries of equal value are merged, so each sample is renumbered before it is grouped.
     let mut resources = Interned::default();
     let resource_numbers: Vec<_> =
@@ -113,7 +113,7 @@ fn profile_of(
     let (sample_type, period_type, period) = match event.measure {
         Measure::Ticks { period_nanos } => (["samples", "count"], [name, "nanoseconds"], period_nanos),
         Measure::Blocked => ([name, "nanoseconds"], [name, "nanoseconds"], 0),
-        Measure::Count => ([name, "count"], [name, "count"], 1),
+        other => ([name, other.unit()], [name, other.unit()], 1),
     };
     let may_merge = !entries[0].stands_alone;
     let has_values = event.measure == Measure::Blocked || !may_merge;

@@ -6,7 +6,7 @@ use prost::encoding::decode_varint;
 use stacktap_model::{Attribute, FrameKind, Line, Link, Mapping, clean_text};
 
 use super::{DATA_ELEMENT, Header, Label, NUMBERED_KINDS, PROCESS, VERSION};
-use crate::reading::{Builder, Decoded, Owner, entry};
+use crate::reading::{Builder, Decoded, Owner, entry, json};
 use crate::recording::inflate;
 
 pub fn read(bytes: &[u8], builder: &mut Builder) -> Decoded {
@@ -35,9 +35,7 @@ pub(super) fn unpack(mut bytes: &[u8], builder: &mut Builder) -> Decoded {
     let rest = &mut bytes;
     let length = usize::try_from(decode_varint(rest)?)?;
     let header = rest.split_off(..length).ok_or("it is truncated")?;
-    // Three bytes of JSON can make an entry of 24.
-    builder.charge(8 * header.len())?;
-    let header: Header = serde_json::from_slice(header)?;
+    let header: Header = json(header, builder)?;
     builder.cover(
         header.start_micros.saturating_mul(1000),
         header.duration_micros.saturating_sub(1).saturating_mul(1000),

@@ -18,14 +18,14 @@ proptest! {
 
     #[test]
     fn a_written_profile_reads_back(profile in testing::mixed_profiles()) {
-        let page = page_of(pack(&profile, "", &[]));
+        let page = page_of(pack(&profile, ""));
         prop_assert_eq!(totals(&testing::read("p.html", &page), Detail::All), totals(&profile, Detail::All));
     }
 }
 
 #[test]
 fn fuzz_page() {
-    let seed = inflate(&pack(&testing::example(), "", &[])).unwrap();
+    let seed = inflate(&pack(&testing::example(), "")).unwrap();
     stacktap_fuzz::run("page", &[seed], |bytes| unpack(bytes, &mut Builder::default()).is_ok());
 }
 
@@ -48,7 +48,7 @@ fn kinds_past_the_numbered_ones_are_read_by_their_names() {
 
 #[test]
 fn other_versions_are_refused() {
-    let page = String::from_utf8(page_of(pack(&testing::example(), "", &[]))).unwrap();
+    let page = String::from_utf8(page_of(pack(&testing::example(), ""))).unwrap();
     for version in ["\"1\"", "\"3\"", "\"21\""] {
         let error = Recording::decode("p.html", page.replace("\"2\"", version).as_bytes()).unwrap_err();
         assert_eq!(

@@ -6,10 +6,9 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use flate2::write::GzEncoder;
 use prost::encoding::encode_varint;
-use stacktap_model::{Event, Measure, Profile, Resource, Value};
+use stacktap_model::{Event, Interned, Profile, Resource, Value};
 
 use super::{DATA_ELEMENT, Header, Label, NUMBERED_KINDS, PROCESS, PackedEvent, PackedResource, VERSION};
-use crate::Interned;
 
 /// The HTML element that holds a page's packed profiles. `mode` tells the page's script how to show them.
 pub fn data_element(mode: &str, packs: &[Vec<u8>]) -> String {
@@ -17,8 +16,7 @@ pub fn data_element(mode: &str, packs: &[Vec<u8>]) -> String {
     format!("{DATA_ELEMENT}{VERSION}\" data-mode=\"{mode}\">\n{data}\n</script>")
 }
 
-/// `units` says what the events count, where a file has said so.
-pub fn pack(profile: &Profile, title: &str, units: &[String]) -> Vec<u8> {
+pub fn pack(profile: &Profile, title: &str) -> Vec<u8> {
     let mut places = Places::new(profile);
     let mut keys = Interned::default();
     let key_of_sample: Vec<_> = profile
@@ -40,12 +38,7 @@ pub fn pack(profile: &Profile, title: &str, units: &[String]) -> Vec<u8> {
         title: title.into(),
         start_micros: profile.start_unix_nanos / 1000,
         duration_micros: profile.duration_nanos.div_ceil(1000) + 1,
-        events: profile
-            .events
-            .iter()
-            .enumerate()
-            .map(|(index, event)| pack_event(event, units.get(index)))
-            .collect(),
+        events: profile.events.iter().map(pack_event).collect(),
         resources: profile.resources.iter().map(pack_resource).collect(),
         threads: profile.threads.iter().map(|thread| (thread.id, Cow::from(&thread.name))).collect(),
         kinds: places.kinds.into_iter().skip(NUMBERED_KINDS.len()).map(Cow::from).collect(),
@@ -98,10 +91,8 @@ fn put_samples(out: &mut Vec<u8>, profile: &Profile, stacks: impl Iterator<Item 
     }
 }
 
-fn pack_event(event: &Event, unit: Option<&String>) -> PackedEvent {
-    let unit =
-        if event.measure == Measure::Count { unit.map_or("count", |unit| unit) } else { "nanoseconds" };
-    PackedEvent { name: event.name.clone(), unit: unit.into(), scale: event.nanos(1).unwrap_or(1) }
+fn pack_event(Event { name, measure }: &Event) -> PackedEvent {
+    PackedEvent { name: name.clone(), unit: measure.unit().into(), scale: measure.scale() }
 }
 
 fn pack_resource(resource: &Resource) -> PackedResource<'_> {
@@ -151,10 +142,7 @@ impl<'a> Places<'a> {
             let (frame, known) = (&self.profile.frames[index as usize], &mut self.of_frame[index as usize]);
             if known.is_empty() {
                 let kind = 1 + index_in(&mut self.kinds, frame.kind.as_str());
-                let module = index_in(
-                    &mut self.texts,
-                    frame.mapping.as_ref().map_or("", |mapping| &mapping.file_name),
-                );
+                let module = index_in(&mut self.texts, frame.module());
                 known.extend(frame.lines.iter().rev().map(|line| {
                     let [name, file] = [&line.function.name, &line.function.file]
                         .map(|text| index_in(&mut self.texts, text));

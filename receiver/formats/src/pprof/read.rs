@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use stacktap_model::{Attribute, Line, Link, Mapping};
+use stacktap_model::{Attribute, BuildIds, Line, Link, Mapping};
 
 use crate::reading::wire::{each, fields};
 use crate::reading::{Builder, Column, Decoded, entry, nanos_in};
@@ -165,9 +165,12 @@ fn period(bytes: &[u8], time_index: usize) -> Decoded<Option<u64>> {
 fn frames(bytes: &[u8], strings: &Strings, builder: &mut Builder) -> Decoded<HashMap<u64, u32>> {
     let (mut mappings, mut functions, mut frames) = (HashMap::new(), HashMap::new(), HashMap::new());
     each(bytes, field::MAPPING, |entry| {
-        let [id, start, limit, file_offset, file] = numbers(entry.bytes)?;
-        let file_name = builder.text(strings.get(file)?.as_bytes())?;
-        mappings.insert(id, Arc::new(Mapping { file_name, start, limit, file_offset, ..Mapping::default() }));
+        let [id, start, limit, file_offset, file, build_id] = numbers(entry.bytes)?;
+        let path = builder.text(strings.get(file)?.as_bytes())?;
+        let file_name = builder.text(path.rsplit('/').next().unwrap_or_default().as_bytes())?;
+        let gnu = Some(builder.text(strings.get(build_id)?.as_bytes())?).filter(|id| !id.is_empty());
+        let build_ids = BuildIds { gnu, ..BuildIds::default() };
+        mappings.insert(id, Arc::new(Mapping { file_name, path, start, limit, file_offset, build_ids }));
         Ok(())
     })?;
     each(bytes, field::FUNCTION, |entry| {

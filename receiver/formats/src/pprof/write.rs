@@ -7,31 +7,25 @@ use std::sync::LazyLock;
 
 use flate2::write::GzEncoder;
 use prost::Message;
-use stacktap_model::{Frame, Function, Link, Mapping, Measure, Profile, Sample, Value};
+use stacktap_model::{Frame, Function, Interned, Link, Mapping, Measure, Profile, Sample, Value};
 
 use super::proto;
-use crate::Interned;
 use crate::writing::{differ_only_in_time, differ_only_in_time_and_link, sorted_samples, total};
 
 static MIDDLE: LazyLock<Frame> = LazyLock::new(|| Frame::truncated("middle frames"));
 
 pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
     let type_names: Vec<_> = profile.events.iter().map(|event| event.type_name()).collect();
-    let mut builder = Builder::new(profile);
+    let mut builder = Builder { has_paths: true, ..Builder::new(profile) };
     // pprof shows the last column unless it is asked for another.
     for (event, name) in profile.events.iter().zip(&type_names).rev() {
-        let (unit, period) = match event.measure {
-            Measure::Ticks { period_nanos } => {
-                let ticks = builder.value_type("samples", "count");
-                builder.out.sample_type.push(ticks);
-                ("nanoseconds", period_nanos)
-            }
-            Measure::Blocked => ("nanoseconds", 1),
-            Measure::Count => ("count", 1),
-        };
-        let column = builder.value_type(name, unit);
+        if matches!(event.measure, Measure::Ticks { .. }) {
+            let ticks = builder.value_type("samples", "count");
+            builder.out.sample_type.push(ticks);
+        }
+        let column = builder.value_type(name, event.measure.unit());
         builder.out.sample_type.push(column);
-        (builder.out.period_type, builder.out.period) = (Some(column), period);
+        (builder.out.period_type, builder.out.period) = (Some(column), event.measure.scale());
     }
     (builder.out.time_nanos, builder.out.duration_nanos) = (profile.start_unix_nanos, profile.duration_nanos);
     // pprof takes the first mapping for the program.
@@ -72,10 +66,9 @@ pub struct Column<'a> {
 pub fn encode_column(profile: &Profile, samples: &[Sample], column: &Column<'_>) -> Vec<u8> {
     let mut builder = Builder::new(profile);
     let event = &profile.events[samples[0].event as usize];
-    let kind = builder
-        .value_type(column.name, if event.measure == Measure::Count { "count" } else { "nanoseconds" });
+    let kind = builder.value_type(column.name, event.measure.unit());
     (builder.out.sample_type, builder.out.period_type) = (vec![kind], Some(kind));
-    builder.out.period = event.nanos(1).unwrap_or(1);
+    builder.out.period = event.measure.scale();
     (builder.out.time_nanos, builder.out.duration_nanos) = (column.time_nanos, profile.duration_nanos);
     let is_equal = if column.has_spans { differ_only_in_time } else { differ_only_in_time_and_link };
     for equal in samples.chunk_by(is_equal) {
@@ -95,6 +88,8 @@ pub fn encode_column(profile: &Profile, samples: &[Sample], column: &Column<'_>)
 
 struct Builder<'a> {
     profile: &'a Profile,
+    /// Whether mappings have their whole paths, by which pprof finds their code.
+    has_paths: bool,
     out: proto::Profile,
     strings: Interned<Cow<'a, str>>,
     mappings: Interned<&'a Mapping>,
@@ -106,6 +101,7 @@ impl<'a> Builder<'a> {
     fn new(profile: &'a Profile) -> Self {
         Self {
             profile,
+            has_paths: false,
             out: proto::Profile::default(),
             strings: Interned::from_iter([Cow::from("")]),
             mappings: Interned::default(),
@@ -176,12 +172,13 @@ impl<'a> Builder<'a> {
     fn mapping(&mut self, mapping: &'a Mapping) -> u32 {
         let (id, is_new) = id_in(&mut self.mappings, mapping);
         if is_new {
+            let has_path = self.has_paths && !mapping.path.is_empty();
             let entry = proto::Mapping {
                 id,
                 memory_start: mapping.start,
                 memory_limit: mapping.limit,
                 file_offset: mapping.file_offset,
-                filename: self.string(&mapping.file_name),
+                filename: self.string(if has_path { &mapping.path } else { &mapping.file_name }),
                 build_id: self.string(mapping.build_ids.gnu.as_deref().unwrap_or_default()),
                 // Otherwise pprof looks for the file, to name the frames again.
                 has_functions: true,

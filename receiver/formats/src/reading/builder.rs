@@ -7,7 +7,6 @@ use hashbrown::HashSet;
 use stacktap_model::*;
 
 use super::{Decoded, Problem, kinds};
-use crate::Interned;
 
 pub const MAX_MEMORY: usize = 1 << 30;
 const MAX_EVENTS: usize = 256;
@@ -19,7 +18,6 @@ const PROCESS_KEYS: [&str; 3] = ["process.executable.name", "comm", "service.nam
 #[derive(Default)]
 pub struct Builder {
     profile: Profile,
-    units: Vec<String>,
     resources: Interned<Resource>,
     threads: Interned<Thread>,
     links: Interned<Link>,
@@ -57,19 +55,20 @@ impl Builder {
     /// `period` is the amount of `unit` that a value of 1 stands for.
     pub fn column(&mut self, name: &str, unit: &str, period: u64) -> Decoded<Column> {
         self.charge(name.len() + unit.len())?;
-        let (measure, unit, factor) = match nanos_in(unit) {
-            Some(nanos) if period > 1 => {
-                (Measure::Ticks { period_nanos: period.saturating_mul(nanos) }, "", 1)
+        let (measure, factor) = match (nanos_in(unit), unit) {
+            (Some(nanos), _) if period > 1 => {
+                (Measure::Ticks { period_nanos: period.saturating_mul(nanos) }, 1)
             }
-            Some(nanos) => (Measure::Blocked, "", nanos),
-            None => (Measure::Count, if unit.is_empty() { "count" } else { unit }, period.max(1)),
+            (Some(nanos), _) => (Measure::Blocked, nanos),
+            (None, "bytes") => (Measure::Bytes, period.max(1)),
+            (None, "millionths") => (Measure::Millionths, period.max(1)),
+            (None, _) => (Measure::Count, period.max(1)),
         };
         let event = Event { name: if name.is_empty() { super::UNNAMED_EVENT } else { name }.into(), measure };
-        let mut known = self.profile.events.iter().zip(&self.units);
-        let index = known.position(|known| known.0 == &event && known.1 == unit).unwrap_or_else(|| {
-            self.profile.events.push(event);
-            self.units.push(unit.into());
-            self.units.len() - 1
+        let events = &mut self.profile.events;
+        let index = events.iter().position(|known| *known == event).unwrap_or_else(|| {
+            events.push(event);
+            events.len() - 1
         });
         if index >= MAX_EVENTS {
             return Err(format!("it has more than {MAX_EVENTS} profile types").into());
@@ -156,6 +155,19 @@ impl Builder {
         Ok(self.profile.frames.len() as u32 - 1)
     }
 
+    /// A frame of one line, whose texts come straight from the file.
+    pub fn source_frame(
+        &mut self,
+        kind: Option<FrameKind>,
+        name: &str,
+        file: &str,
+        number: u32,
+    ) -> Decoded<u32> {
+        let [name, file] = [name, file].map(|text| clean_text(text.as_bytes()));
+        let line = Line { function: self.function([&name, "", &file], 0)?, number };
+        self.frame(kind, None, 0, [line].into())
+    }
+
     /// Takes indices that [`Self::frame`] gave, leaf first.
     pub fn stack(&mut self, frames: &[u32]) -> Decoded<u32> {
         self.spend(8 + size_of_val(frames))?;
@@ -209,7 +221,7 @@ impl Builder {
         self.span = Some(self.span.map_or((start, end), |known| (known.0.min(start), known.1.max(end))));
     }
 
-    pub fn finish(self) -> (Profile, Vec<String>) {
+    pub fn finish(self) -> Profile {
         let mut profile = Profile {
             resources: self.resources.into_iter().collect(),
             threads: self.threads.into_iter().collect(),
@@ -218,7 +230,7 @@ impl Builder {
         };
         let (start, end) = self.span.unwrap_or_default();
         profile.set_span(start..end);
-        (profile, self.units)
+        profile
     }
 }
 

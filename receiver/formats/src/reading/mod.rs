@@ -24,6 +24,21 @@ impl<T: std::fmt::Display> From<T> for Problem {
     }
 }
 
+/// The lines that are not blank, trimmed at their ends, each with its number. Files that were joined have a
+/// byte order mark each.
+pub fn numbered_lines(text: &str) -> impl Iterator<Item = (&str, usize)> {
+    let lines = text.lines().flat_map(|line| line.split('\r')).zip(1..);
+    lines
+        .map(|(line, number)| (line.trim_start_matches('\u{feff}').trim(), number))
+        .filter(|line| !line.0.is_empty())
+}
+
+/// Three bytes of JSON can make an entry of 24.
+pub fn json<T: serde::de::DeserializeOwned>(bytes: &[u8], builder: &mut Builder) -> Decoded<T> {
+    builder.charge(8 * bytes.len())?;
+    Ok(serde_json::from_str(&encoding_rs::UTF_8.decode(bytes).0)?)
+}
+
 /// The entry of a table that a file refers to.
 pub fn entry<'a, T>(table: &'a [T], index: impl TryInto<usize>, what: &str) -> Decoded<&'a T> {
     let found = index.try_into().ok().and_then(|index| table.get(index));

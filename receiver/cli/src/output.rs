@@ -1,58 +1,16 @@
-//! Where a recording goes, and in which format.
+//! Where a profile or a report goes.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use clap::ValueEnum;
-use stacktap_formats::{folded, otlp, pprof};
-use stacktap_model::Profile;
+use stacktap_query::{Answer, Format};
 use stacktap_viewer::Page;
 use tempfile::NamedTempFile;
 
-use super::usage;
-use super::user::User;
-use crate::process;
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Format {
-    Html,
-    Folded,
-    #[value(alias = "pb.gz")]
-    Pprof,
-    Otlp,
-}
-
-impl Format {
-    pub fn of(path: &Path) -> Option<Self> {
-        Self::value_variants()
-            .iter()
-            .copied()
-            .find(|format| path.to_string_lossy().ends_with(format.ending()))
-    }
-
-    fn ending(self) -> &'static str {
-        match self {
-            Self::Html => ".html",
-            Self::Folded => ".folded",
-            Self::Pprof => ".pb.gz",
-            Self::Otlp => ".otlp",
-        }
-    }
-
-    fn write(self, profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-        let mut out = BufWriter::new(out);
-        match self {
-            Self::Html => out.write_all(Page::of(profile).html().as_bytes()),
-            Self::Folded => folded::write(profile, &mut out),
-            Self::Pprof => pprof::write(profile, &mut out),
-            Self::Otlp => out.write_all(&otlp::encode(profile)),
-        }?;
-        out.flush()
-    }
-}
+use crate::{process, usage};
 
 /// Writes the whole file. It is called a second time, for a temporary file, if the first write fails.
 type Content<'a> = &'a dyn Fn(&mut dyn Write) -> io::Result<()>;
@@ -73,28 +31,25 @@ enum Destination {
 }
 
 impl Output {
-    /// Refuses now what could not be written later.
-    pub fn prepare(
-        path: Option<&Path>,
-        format: Option<Format>,
-        owner: Option<&User>,
-    ) -> anyhow::Result<Self> {
-        let default_path = || format!("profile{}", format.unwrap_or(Format::Html).ending()).into();
-        let path = path.map_or_else(default_path, Path::to_owned);
-        let is_stdout = path == Path::new("-");
-        let Some(format) = format.or(Format::of(&path)).or(is_stdout.then_some(Format::Folded)) else {
-            return Err(usage(format!(
-                "cannot tell the format of {}: end it in .html, .folded, .pb.gz or .otlp, or give --format",
+    /// The format that was given, or else that of the path's ending, or else that for standard output.
+    pub fn format_of(path: &Path, given: Option<Format>, for_stdout: Format) -> anyhow::Result<Format> {
+        given.or(Format::of(path)).or((path == Path::new("-")).then_some(for_stdout)).ok_or_else(|| {
+            let endings = ".html, .folded, .pb.gz, .otlp or .speedscope.json";
+            usage(format!(
+                "cannot tell the format of {}: end it in {endings}, or give --format",
                 path.display()
-            )));
-        };
-        if is_stdout && format != Format::Folded && io::stdout().is_terminal() {
+            ))
+        })
+    }
+
+    /// Refuses now what could not be written later. `owner` is a user and a group.
+    pub fn prepare(path: &Path, format: Format, owner: Option<(u32, u32)>) -> anyhow::Result<Self> {
+        let (path, is_stdout) = (path.to_owned(), path == Path::new("-"));
+        if is_stdout && format != Format::Folded && !format.is_table() && io::stdout().is_terminal() {
             return Err(usage(
                 "this format is not for a terminal: redirect standard output, or give -o FILE".into(),
             ));
         }
-
-        let owner = owner.map(|user| (user.uid.into(), user.gid.into()));
         let destination = if is_stdout { Ok(Destination::Stdout) } else { Destination::open(&path, owner) };
         let destination =
             destination.map_err(|error| usage(format!("cannot write {}: {error}", path.display())))?;
@@ -105,9 +60,9 @@ impl Output {
         matches!(self.destination, Destination::Stdout)
     }
 
-    pub fn write(self, profile: &Profile) -> anyhow::Result<()> {
+    pub fn write(self, answer: &Answer) -> anyhow::Result<()> {
         let format = self.format;
-        self.write_with(&|out| format.write(profile, out))
+        self.write_with(&|out| answer.write(format, Page::html_of, out))
     }
 
     pub fn write_with(self, content: Content<'_>) -> anyhow::Result<()> {

@@ -1,0 +1,102 @@
+//! A table as text and as JSON.
+
+use std::fmt;
+
+use serde_json::{Value, json};
+use stacktap_model::clean_text;
+
+use super::{Row, Table};
+use crate::words::{self, json_number};
+
+impl Table {
+    fn printed_rows(&self) -> &[Row] {
+        &self.rows[..self.limit.unwrap_or(usize::MAX).min(self.rows.len())]
+    }
+
+    /// What the table is of, in one line.
+    pub fn heading(&self) -> String {
+        let amount = |amount| words::amount(amount, self.unit);
+        if self.total.amount == 0.0 {
+            return "There are no such samples.".into();
+        }
+        let mut heading = format!("{}: {}", self.event, amount(self.total.amount));
+        if self.span.start > 0 {
+            heading += &format!(" {}", words::span(&self.span));
+        }
+        if self.is_narrowed {
+            let verb = self
+                .callee
+                .as_ref()
+                .map_or("match".into(), |callee| format!("are in {}", clean_text(callee.as_bytes())));
+            heading += &format!(
+                ", of which {} ({}) {verb}",
+                amount(self.matched),
+                words::share(self.share(self.matched))
+            );
+        }
+        heading
+    }
+
+    /// The title of the column of names.
+    pub fn subject(&self) -> String {
+        let is_caller = self.callee.is_some() && !matches!(self.by, crate::By::Attribute(_));
+        clean_text(format!("{}{}", if is_caller { "calling " } else { "" }, self.by.name()).as_bytes())
+    }
+
+    pub(crate) fn json(&self) -> Value {
+        let time = |time: u64| (self.span.start > 0).then(|| words::timestamp(time).to_string());
+        let row = |Row { label, own, total }: &Row| {
+            json!({
+                "name": label.name,
+                "file": Some(&label.file).filter(|file| !file.is_empty()),
+                "line": Some(label.line).filter(|&line| line > 0),
+                "self": json_number(own.amount),
+                "self_share": self.share(own.amount),
+                "total": json_number(total.amount),
+                "total_share": self.share(total.amount),
+            })
+        };
+        json!({
+            "type": self.event,
+            "unit": self.unit,
+            "other_types": self.other_events,
+            "from": time(self.span.start),
+            "to": time(self.span.end),
+            "total": json_number(self.total.amount),
+            "matched": json_number(self.matched),
+            "by": self.by.name(),
+            "callers_of": self.callee,
+            "rows": Value::from_iter(self.printed_rows().iter().map(row)),
+        })
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{}", self.heading())?;
+        let own = |text: String| if self.has_own_amounts() { text } else { String::new() };
+        if !self.rows.is_empty() {
+            writeln!(out, "\n{}{:>17}  {}", own(format!("{:>17}", "self")), "total", self.subject())?;
+        }
+        let cell = |amount| {
+            format!("{:>10}{:>7}", words::amount(amount, self.unit), words::share(self.share(amount)))
+        };
+        for Row { label, own: own_sum, total } in self.printed_rows() {
+            let line = format!(
+                "{}{}  {}  {}",
+                own(cell(own_sum.amount)),
+                cell(total.amount),
+                label.name,
+                label.place()
+            );
+            writeln!(out, "{}", line.trim_end())?;
+        }
+        if self.rows.len() > self.printed_rows().len() {
+            writeln!(out, "\n{} more rows are past the limit.", self.rows.len() - self.printed_rows().len())?;
+        }
+        if !self.other_events.is_empty() {
+            writeln!(out, "\nOther types: {}", self.other_events.join(", "))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+use clap::Parser;
+use proptest::prelude::*;
+use stacktap_formats::chunk::Chunk;
+use stacktap_formats::{Recording, testing};
+use stacktap_history::Snapshot;
+use stacktap_model::{Event, Profile};
+
+use crate::*;
+
+const SHOP: &str = "\
+cart;[cpu];main;serve (shop.py:9);price (shop.py:3);round 40
+cart;[cpu];main;serve (shop.py:10);render (page.py:6);render (page.py:7);price (shop.py:4) 20
+mail;[cpu];main;send (mail.py:2);render (mail.py:5) 30
+mail;[cpu];[truncated: why];poll 10
+mail;[off_cpu];main;poll 7000";
+
+fn file(profile: Profile) -> Source {
+    Source::File(Recording { title: "shop".into(), profile }.into())
+}
+
+fn shop() -> Source {
+    file(testing::read("shop.folded", SHOP.as_bytes()))
+}
+
+fn ask(words: &str, sources: Vec<Source>) -> std::result::Result<String, String> {
+    let question = Question::parse_from(["report"].into_iter().chain(words.split_whitespace()));
+    let (format, mut out) = (question.format.unwrap_or(Format::Text), Vec::new());
+    let answer = Query::new(&question.filter)
+        .and_then(|query| query.answer(&question, format, &mut sources.into_iter().map(Ok)));
+    answer.map_err(|error| error.to_string())?.write(format, |_| String::new(), &mut out).unwrap();
+    Ok(String::from_utf8(out).unwrap())
+}
+
+/// Each row's name, place, own amount and total.
+fn rows(words: &str) -> Vec<String> {
+    let json: serde_json::Value =
+        serde_json::from_str(&ask(&format!("--format json {words}"), vec![shop()]).unwrap()).unwrap();
+    let cells = |row: &serde_json::Value| {
+        let cells = ["name", "file", "line", "self", "total"]
+            .map(|key| &row[key])
+            .into_iter()
+            .filter(|cell| !cell.is_null());
+        cells.map(|cell| cell.to_string().replace('"', "")).collect::<Vec<_>>().join(" ")
+    };
+    json["rows"].as_array().unwrap().iter().map(cells).collect()
+}
+
+#[test]
+fn the_text_has_the_hottest_functions() {
+    let expected = "\
+cpu: 100, of which 50 (50.0%) match
+
+             self            total  function
+        30  30.0%        30  30.0%  render  mail.py
+        20  20.0%        20  20.0%  price  shop.py
+
+4 more rows are past the limit.
+
+Other types: off_cpu
+";
+    assert_eq!(ask("--match ^rend --limit 2", vec![shop()]).unwrap(), expected);
+}
+
+#[test]
+fn rows_are_functions_lines_files_or_attributes() {
+    assert_eq!(
+        rows("--limit 4"),
+        ["round 40 40", "render mail.py 30 30", "price shop.py 20 60", "poll 10 10"]
+    );
+    assert!(rows("").contains(&"render page.py 0 20".into()), "recursion counts once");
+    assert_eq!(
+        rows("--by line --where process=c* --limit 2 --frames script"),
+        ["price shop.py 3 40 40", "price shop.py 4 20 20"]
+    );
+    assert_eq!(rows("--by file"), ["[none] 50 100", "mail.py 30 30", "shop.py 20 60", "page.py 0 20"]);
+    assert_eq!(rows("--by process"), ["cart 60 60", "mail 40 40"]);
+    assert_eq!(rows("--type off_cpu"), ["poll 7000 7000", "main 0 7000"]);
+}
+
+#[test]
+fn callers_are_those_of_the_outermost_call() {
+    assert_eq!(rows("--callers price"), ["serve shop.py 40 40", "render page.py 20 20"]);
+    assert_eq!(rows("--callers rend* --by line"), ["send mail.py 2 30 30", "serve shop.py 10 20 20"]);
+    assert_eq!(rows("--callers main"), ["[no caller] 90 90"]);
+    assert_eq!(rows("--callers render --by process"), ["mail 30 30", "cart 20 20"]);
+}
+
+#[test]
+fn hiding_frames_keeps_the_total_and_the_marks() {
+    let folded = |frames| {
+        ask(&format!("--format folded --type cpu --where process=mail --frames {frames}"), vec![shop()])
+            .unwrap()
+    };
+    assert_eq!(folded("script"), "mail;[truncated: why];[no script frames] 10\nmail;send;render 30\n");
+    assert_eq!(folded("native"), "mail;[truncated: why];poll 10\nmail;main 30\n");
+}
+
+#[test]
+fn a_mistaken_question_is_told_what_there_is() {
+    for (words, cause) in [
+        ("--type heap", "there is no type \"heap\"; the types are cpu, off_cpu"),
+        ("--where proces=cart", "no sample has the attribute \"proces\"; they have process"),
+        ("--by pod", "no sample has the attribute \"pod\""),
+        ("--callers prize", "no stack has a function named \"prize\""),
+        ("--from 5m", "shop does not say when each of its samples was taken"),
+        ("--by line --format pprof", "need the format text or json"),
+    ] {
+        assert!(ask(words, vec![shop()]).unwrap_err().contains(cause), "{words}");
+    }
+    let of_parameter = |key: &str, value: &str| {
+        Question::of_parameters([(key.into(), value.into())].into_iter()).unwrap_err().to_string()
+    };
+    assert_eq!(of_parameter("output", "x"), "unexpected parameter 'output' found");
+    assert!(of_parameter("limit", "x").starts_with("invalid value 'x' for 'limit <N>'"));
+}
+
+#[test]
+fn sources_of_different_rates_add_up_as_time() {
+    let at_period = |period_nanos| {
+        let profile = testing::read("p.folded", b"f 3");
+        file(Profile { events: vec![Event::cpu(period_nanos)], ..profile })
+    };
+    assert_eq!(ask("--format folded", vec![at_period(10), at_period(10)]).unwrap(), "f 6\n");
+    assert_eq!(ask("--format folded", vec![at_period(10), at_period(7)]).unwrap(), "f 51\n");
+    for format in ["text", "pprof"] {
+        let error = ask(&format!("--format {format}"), vec![at_period(10), shop()]).unwrap_err();
+        assert!(error.starts_with("the unit of cpu is nanoseconds in one source and count in another"));
+    }
+}
+
+proptest! {
+    #![proptest_config(testing::seeded())]
+
+    #[test]
+    fn a_file_a_history_and_a_stream_give_one_answer(mut profile in testing::mixed_profiles(), cut: prop::sample::Index) {
+        profile.samples.iter_mut().for_each(|sample| sample.unix_nanos = 1_001_000_000 + 1000 * sample.unix_nanos);
+        profile.set_span(1_000_000_000..2_000_000_000);
+        let history = || Snapshot::in_memory(vec![Chunk::of(&profile).into()]);
+        let mut stream = Vec::new();
+        write_chunks(&history(), &(0..u64::MAX), |bytes| { stream.extend(bytes); Ok(()) }).unwrap();
+        let streamed = |bytes: &[u8]| Source::Chunks("agent".into(), Box::new(std::io::Cursor::new(bytes.to_vec())));
+        for words in ["--format json --by line", "--format folded --frames script", "--to 1970-01-01T00:00:01.5Z --by process"] {
+            let expected = ask(words, vec![file(profile.clone())]);
+            prop_assert!(expected.is_ok());
+            prop_assert_eq!(&ask(words, vec![Source::History("here".into(), history())]), &expected);
+            prop_assert_eq!(&ask(words, vec![streamed(&stream)]), &expected);
+        }
+        let error = ask("", vec![streamed(&stream[..cut.index(stream.len())])]);
+        prop_assert_eq!(error, Err("cannot read agent: its answer was cut short".into()));
+    }
+}
