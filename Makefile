@@ -82,7 +82,7 @@ test: test-tools
 include integration/traces.mk
 
 test-all: override ARGS += --include-ignored
-test-all: all-guests $(RIG)/gospin-1.19 $(patsubst %,$(RIG)/%/.done,sudo ocaml zig numerics) \
+test-all: all-guests $(RIG)/gospin-1.19 $(patsubst %,$(RIG)/%/.done,sudo ocaml zig numerics perf spies) \
 	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done) test
 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1", or BASELINE=/path/to/stacktap

@@ -78,6 +78,19 @@ pub fn record(command: &[&str]) -> Recording {
     Recorder::start(&[&["--"], command].concat()).finish()
 }
 
+/// What `stacktap report` prints as JSON.
+pub fn report(arguments: &[&str]) -> serde_json::Value {
+    serde_json::from_str(&crate::run(stacktap(&["report", "--format=json"]).args(arguments))).unwrap()
+}
+
+/// The message of a command that must be refused as a mistake of its user's.
+#[track_caller]
+pub fn refusal(command: &mut Command) -> String {
+    let mut running = Running::start(command);
+    assert_eq!(running.wait().code(), Some(2), "{}", running.output());
+    running.output()
+}
+
 pub struct Agent(pub Running);
 
 impl Agent {

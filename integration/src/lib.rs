@@ -6,6 +6,7 @@ mod batch;
 mod browser;
 mod cgroups;
 mod collector;
+mod debuginfod;
 mod docker;
 mod flame_graph;
 mod guest;
@@ -18,16 +19,18 @@ mod oracle;
 mod process;
 mod profile;
 pub mod telemetry;
+mod terminal;
 pub mod web_apps;
 pub mod workloads;
 
 use std::path::{Path, PathBuf};
 
-pub use agent::{Agent, Recorder, Recording, record, stacktap};
+pub use agent::{Agent, Recorder, Recording, record, refusal, report, stacktap};
 pub use batch::{Batch, deliver};
 pub use browser::Browser;
 pub use cgroups::{Cgroups, container_id};
 pub use collector::Collector;
+pub use debuginfod::Debuginfod;
 pub use docker::Docker;
 pub use flame_graph::DrawnFrame;
 pub use guest::{Guest, Machine};
@@ -40,6 +43,7 @@ pub use oracle::{
 };
 pub use process::{Running, command, run, shell, wait_until};
 pub use profile::{Frame, Sample, Samples, decode_request, stack_count};
+pub use terminal::Terminal;
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

@@ -76,7 +76,11 @@ impl Running {
 
     /// Writes a line to its input.
     pub fn say(&mut self, line: &str) {
-        self.child.stdin.as_ref().unwrap().write_all(format!("{line}\n").as_bytes()).unwrap();
+        self.write(&format!("{line}\n"));
+    }
+
+    pub fn write(&mut self, text: &str) {
+        self.child.stdin.as_ref().unwrap().write_all(text.as_bytes()).unwrap();
     }
 
     pub fn pid(&self) -> u32 {

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::process::Signal;
 use stacktap_integration::workloads::{compile, library_with_leaf, source, spin_with_leaf};
 use stacktap_integration::*;
 
@@ -207,23 +208,7 @@ fn debuginfod_fills_in_names_in_the_background() {
         shell("mkdir served");
         compile("spin.c", "served/spin", &["-g"]);
         shell("strip -o spin served/spin");
-        let mut server = Running::start(
-            command(&[
-                &built("rig/debuginfod/usr/bin/debuginfod"),
-                "-p",
-                "8002",
-                "-d",
-                ":memory:",
-                "-F",
-                "served",
-            ])
-            .env("LD_LIBRARY_PATH", built("rig/debuginfod/usr/lib/x86_64-linux-gnu")),
-        );
-        let url = format!("http://127.0.0.1:8002/buildid/{}/debuginfo", build_id("spin"));
-        wait_until("debuginfod has scanned its folder", || {
-            assert!(server.is_alive(), "{}", server.output());
-            command(&["busybox", "wget", "-qO", "/dev/null", &url]).output().unwrap().status.success()
-        });
+        let _server = Debuginfod::start(&build_id("spin"));
 
         // The first server accepts connections and never answers.
         let _silent = std::net::TcpListener::bind("127.0.0.1:8001").unwrap();
@@ -240,6 +225,36 @@ fn debuginfod_fills_in_names_in_the_background() {
         assert!(samples.within("c").iter().all(|sample| sample.frame("b").unwrap().file.ends_with("spin.c")));
         assert!(samples.len() - samples.within("c").len() > 50, "export waited for the download");
         assert!(fs::exists(format!("cache/{}.debug", build_id("spin"))).unwrap());
+    });
+}
+
+#[test]
+fn record_waits_for_the_servers_in_debuginfod_urls() {
+    isolated(|| {
+        shell("mkdir served");
+        compile("spin.c", "served/spin", &["-g"]);
+        shell("strip -o spin served/spin");
+        let server = Debuginfod::start(&build_id("spin"));
+        let start = || {
+            let mut record = stacktap(&["record", "-o", "spin.folded", "--", "./spin", "200"]);
+            let mut record = Running::start(
+                record.env("DEBUGINFOD_URLS", format!("ima:ignore http://127.0.0.1:1 {}", Debuginfod::URL)),
+            );
+            record.wait_for_output("from debuginfod, 0 so far");
+            record
+        };
+        let stacks = || fs::read_to_string("spin.folded").unwrap();
+
+        server.0.signal(Signal::STOP);
+        let impatient = start();
+        impatient.signal(Signal::INT);
+        impatient.finish();
+        assert!(stacks().contains(";spin+0x") && !stacks().contains(";main;"), "{}", stacks());
+
+        let patient = start();
+        server.0.signal(Signal::CONT);
+        patient.finish();
+        assert!(stacks().contains(";main;a;b;c") && !stacks().contains(";spin+0x"), "{}", stacks());
     });
 }
 

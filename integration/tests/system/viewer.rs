@@ -293,13 +293,13 @@ fn diff_compares_shares_across_lengths_and_formats() {
                 "-c",
                 "./early 300; ./late 100",
             ]));
-            let table = run(&mut stacktap(&["diff", "--text", "profile.html", after]));
+            let table = run(&mut stacktap(&["diff", "--shares", "--text", "profile.html", after]));
             let shrank = table.split("cpu: what shrank").nth(1).unwrap().lines().nth(2).unwrap();
             let cells: Vec<_> = shrank.split_whitespace().collect();
             assert_eq!(cells[3], "late_leaf", "{table}");
             assert_near(cells[2].parse().unwrap(), -50.0, 10.0);
 
-            let mut diff = Running::start(&mut stacktap(&["diff", "profile.html", after]));
+            let mut diff = Running::start(&mut stacktap(&["diff", "--shares", "profile.html", after]));
             let mut browser = open(&diff.viewer_url());
             assert_near(browser.figures_of("late_leaf")[0], cells[2].parse().unwrap(), 0.11);
             assert_near(browser.figures_of("early_leaf")[1], 50.0, 10.0);

@@ -68,11 +68,13 @@ impl<'a> Selection<'a> {
             }
         };
         part.events.iter().for_each(|event| note(&mut self.events, &event.name));
+        if part.samples.is_empty() {
+            return;
+        }
         let attributes = part.resources.iter().flat_map(|resource| &resource.attributes);
-        let process = (!part.samples.is_empty()).then_some(PROCESS);
         let thread = THREAD_KEYS.into_iter().filter(|_| !part.threads.is_empty());
         let link = [Link::TRACE_LABEL, Link::SPAN_LABEL].into_iter().filter(|_| !part.links.is_empty());
-        let keys = attributes.map(|attribute| &*attribute.key).chain(process).chain(thread).chain(link);
+        let keys = attributes.map(|attribute| &*attribute.key).chain([PROCESS]).chain(thread).chain(link);
         keys.for_each(|key| note(&mut self.keys, key));
     }
 

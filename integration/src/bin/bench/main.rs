@@ -4,6 +4,8 @@
 mod contender;
 mod depth;
 mod events;
+mod gate;
+mod history;
 mod metadata;
 mod mix;
 mod record;
@@ -54,7 +56,7 @@ struct Arguments {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "cost,start,slowdown,depth,record,pods,churn,scale,events,traffic,viewer"
+        default_value = "cost,start,slowdown,depth,record,pods,churn,scale,events,traffic,viewer,history,gate"
     )]
     parts: Vec<Part>,
     /// The length of the soak
@@ -88,6 +90,10 @@ enum Part {
     Traffic,
     /// The first draw and a zoom, for a profile of 100,000 distinct stacks
     Viewer,
+    /// The size of a day's history, and the time and memory of a report on an hour of a week
+    History,
+    /// How often `diff --fail-above` fails equal runs, and passes slower ones
+    Gate,
 }
 
 fn main() -> ExitCode {
@@ -117,6 +123,8 @@ fn main() -> ExitCode {
             Part::Soak => println!("\n{}", soak::soak(arguments.minutes.into())),
             Part::Events => println!("\n{}", events::costs(arguments.runs)),
             Part::Traffic => println!("\n{}", traffic::per_hour(&arguments.mixes, &arguments.rates)),
+            Part::History => println!("\n{}", history::costs()),
+            Part::Gate => println!("\n{}", gate::verdicts()),
             Part::Viewer => println!("\n{}", viewer::drawing(arguments.runs)),
         }
     }
