@@ -81,10 +81,10 @@ fn every_format_and_the_page_give_the_same_table() {
 fn pprof_finds_the_binary_of_a_recording() {
     isolated(|| {
         shell("mkdir far");
-        compile("spin.c", "far/spin", &["-g"]);
+        compile("spin.c", "far/spin", &["-g", "-DLEAF=price"]);
         run(&mut stacktap(&["record", "-o", "spin.pprof", "--", "far/spin", "200"]));
-        let listing = pprof(&["-disasm=^c$", "spin.pprof"]);
-        assert!(listing.contains("ROUTINE ======================== c"), "{listing}");
+        let listing = pprof(&["-disasm=price", "spin.pprof"]);
+        assert!(listing.contains("ROUTINE ======================== price"), "{listing}");
     });
 }
 
@@ -171,7 +171,7 @@ fn what_perf_and_py_spy_write_is_read() {
         );
         for flags in ["-g", "--call-graph dwarf", ""] {
             shell(&format!(
-                "{perf} record -q {flags} -F 499 -e cpu-clock -N --no-bpf-event ./spin 300; {perf} script --header >out"
+                "{perf} record -q {flags} -F 499 -e cpu-clock -N -o perf.data --no-bpf-event ./spin 300; {perf} script -i perf.data --header >out"
             ));
             let table = report(&["out"]);
             assert!((2.5e8..3.5e8).contains(&table["total"].as_f64().unwrap()), "{table}");

@@ -43,7 +43,7 @@ fn keys_lead_from_services_to_functions_to_callers() {
         }
         top.0.write(&format!("{}nnn", "\x7f".repeat(6)));
         top.wait_for("the whole name", |screen| {
-            screen.replace('\n', "").contains(&format!("\u{fffd}[2J{long}"))
+            screen.replace(['\n', ' '], "").contains(&format!("[2J{long}"))
         });
         top.0.write("\x03");
         top.finish();

@@ -75,7 +75,7 @@ fn a_recording_is_one_page_to_zoom_search_and_filter() {
             &browser.text("#matched").trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()
         ));
         browser.type_text("x");
-        assert_eq!(matched(&mut browser), 0.0);
+        assert_eq!(browser.text("#matched"), "no match");
         browser.click("#reset");
 
         for (filter, value) in
@@ -354,7 +354,7 @@ fn a_bad_file_gets_one_clear_line() {
         for (arguments, message) in [
             ("view cut.otlp", "cannot read cut.otlp: it is not valid OTLP profiles: it ends in the middle"),
             ("view cut.pb.gz", "its compression is damaged"),
-            ("view words.folded", "line 1 does not end in a space and a whole number"),
+            ("view words.folded", "line 1 does not end in a space and a count"),
             ("view huge.otlp", "it is larger than 256 MiB\n"),
             ("view bomb.pb.gz", "it is larger than 256 MiB when decompressed"),
             ("view entries.pb", "it would take more than 1 GiB of memory"),

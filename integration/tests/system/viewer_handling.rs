@@ -115,7 +115,8 @@ fn filters_and_ranges_follow_each_other() {
         let (from, to) = (browser.point("#timeline", 0.6), browser.point("#timeline", 0.9));
         browser.evaluate("document.querySelector('#filter-service').focus()");
         browser.drag(from, to, false);
-        assert_eq!(browser.texts("#filter-service option"), ["all", "second · 100%"]);
+        let options = "[...document.querySelector('#filter-service').options].map((option) => option.text)";
+        assert_eq!(browser.evaluate(options), json!(["all", "second · 100%"]));
 
         browser.press("Escape");
         browser.select("#filter-service", "first");

@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use stacktap_formats::chunk::Chunk;
 use stacktap_formats::{Recording, testing};
 use stacktap_history::Snapshot;
-use stacktap_model::{Event, Profile};
+use stacktap_model::{Event, Mapping, Profile};
 
 use crate::*;
 
@@ -78,6 +78,20 @@ fn rows_are_functions_lines_files_or_attributes() {
 }
 
 #[test]
+fn a_compiled_function_is_one_row_whatever_it_includes() {
+    let mut profile =
+        testing::read("p.folded", b"print (print.c:1) 2\nprint (cases.h:9) 3\nprint (other.c:1) 4");
+    for (frame, module) in profile.frames.iter_mut().zip(["libc.so", "libc.so", "shop"]) {
+        frame.mapping = Some(Mapping { file_name: module.into(), ..Mapping::default() }.into());
+    }
+    let text = ask("", vec![file(profile)]).unwrap();
+    assert!(
+        text.contains("5  55.6%  print  libc.so\n") && text.ends_with("4  44.4%  print  shop\n"),
+        "{text}"
+    );
+}
+
+#[test]
 fn callers_are_those_of_the_outermost_call() {
     assert_eq!(rows("--callers price"), ["serve shop.py 40 40", "render page.py 20 20"]);
     assert_eq!(rows("--callers rend* --by line"), ["send mail.py 2 30 30", "serve shop.py 10 20 20"]);
@@ -134,7 +148,7 @@ proptest! {
     #[test]
     fn a_file_a_history_and_a_stream_give_one_answer(mut profile in testing::mixed_profiles(), cut: prop::sample::Index) {
         profile.samples.iter_mut().for_each(|sample| sample.unix_nanos = 1_001_000_000 + 1000 * sample.unix_nanos);
-        profile.set_span(1_000_000_000..2_000_000_000);
+        profile.set_span(1_000_000_000..3_000_000_000);
         let history = || Snapshot::in_memory(vec![Chunk::of(&profile).into()]);
         let mut stream = Vec::new();
         write_chunks(&history(), &(0..u64::MAX), |bytes| { stream.extend(bytes); Ok(()) }).unwrap();

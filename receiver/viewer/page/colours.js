@@ -19,6 +19,7 @@ const KINDS = [
 ];
 const PROCESS = 0;
 const NATIVE = 1;
+const RUST = 4;
 const TRUNCATED = 7;
 /** Never stored. It is shown for a native frame without a binary, which in another tool's file may be of any language. */
 const OTHER = KINDS.length - 1;

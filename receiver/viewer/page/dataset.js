@@ -56,10 +56,13 @@ const FILTERS = [
 const filterValuesOf = (owner) => (owner.values ??= FILTERS.map(({ values }) => values(owner)));
 
 /**
- * A function is known by its name and its file, as it is to `stacktap report`.
+ * A function is known by its name and its source file or, for C, C++ and Rust, its binary, as in `stacktap report`.
  * @param {Place} place
  */
-const keyOf = ({ kind, name, file }) => (kind === PROCESS ? `process:${name}` : `${name}@${file}`);
+function keyOf({ kind, name, file, module }) {
+  if (kind === PROCESS) return `process:${name}`;
+  return `${name}@${((kind === NATIVE || kind === RUST) && module) || file}`;
+}
 
 const FRAME_CHOICES = ["script", "native"];
 

@@ -20,9 +20,14 @@ pub fn verdicts() -> String {
     let (mut equal, mut slower) = (Vec::new(), Vec::new());
     for _ in 0..PAIRS {
         for (file, extra) in [("equal.otlp", None), ("before.otlp", None), ("slower.otlp", Some("audit"))] {
-            run(stacktap(&["record", "-o", file, "--", "./orders", ROUNDS]).args(extra));
+            // Where the stack happens to lie can make one function of libc's several times slower.
+            run(stacktap(&["record", "-o", file, "--", "setarch", "-R", "./orders", ROUNDS]).args(extra));
         }
         equal.push(compare("equal.otlp"));
+        if equal.last().is_some_and(|pair| pair["fails"] == true) {
+            let table = stacktap(&["diff", "--fail-above=5%", "before.otlp", "equal.otlp"]).output().unwrap();
+            eprintln!("Equal pair {} fails. {}", equal.len(), String::from_utf8_lossy(&table.stdout));
+        }
         slower.push(compare("slower.otlp"));
     }
     let row = |name: &str, pairs: &[Value]| {

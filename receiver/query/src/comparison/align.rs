@@ -76,6 +76,8 @@ fn align_functions(profiles: [&mut Profile; 2]) {
         }
     }
     for (side, profile) in profiles.into_iter().enumerate() {
+        // Two builds may have any names, so only source files tell namesakes apart.
+        profile.frames.iter_mut().for_each(|frame| frame.mapping = None);
         let mut aligned = HashMap::<Arc<Function>, Arc<Function>>::new();
         for line in profile.frames.iter_mut().flat_map(|frame| &mut frame.lines) {
             let function = aligned.entry(line.function.clone()).or_insert_with_key(|function| {

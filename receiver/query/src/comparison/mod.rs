@@ -69,6 +69,7 @@ struct Change {
     growth: f64,
     /// The growth, in standard deviations of sampling.
     deviations: f64,
+    fails: bool,
 }
 
 impl Change {
@@ -78,20 +79,28 @@ impl Change {
         // Rounding must not decide whether something has changed, or has passed the gate.
         let growth = (growth * 1e12).round() / 1e12 + 0.0;
         let variance = sums[0].variance / wholes[0].powi(2) + sums[1].variance / wholes[1].powi(2);
-        Self { amounts: sums.map(|sum| sum.amount), growth, deviations: growth / variance.sqrt() }
+        Self {
+            amounts: sums.map(|sum| sum.amount),
+            growth,
+            deviations: growth / variance.sqrt(),
+            fails: false,
+        }
     }
 
-    fn fails(&self, gate: Option<Gate>) -> bool {
-        gate.is_some_and(|Gate(limit)| self.growth > limit && self.deviations > NOISE_DEVIATIONS)
+    /// The more changes are judged together, the further the largest of them strays by chance. The bound keeps
+    /// the odds of any false alarm among them near those of a single one.
+    fn judge(&mut self, Gate(limit): Gate, judged_together: usize) {
+        let noise = (NOISE_DEVIATIONS.powi(2) + 2.0 * (judged_together.max(1) as f64).ln()).sqrt();
+        self.fails = self.growth > limit && self.deviations > noise;
     }
 }
 
 impl FunctionChange {
     /// Of the two changes, the one that fails most surely.
-    fn failure(&self, gate: Option<Gate>) -> Option<&Change> {
+    fn failure(&self) -> Option<&Change> {
         [&self.total, &self.own]
             .into_iter()
-            .filter(|change| change.fails(gate))
+            .filter(|change| change.fails)
             .max_by(|a, b| a.deviations.total_cmp(&b.deviations))
     }
 }
@@ -119,13 +128,13 @@ impl Comparison {
                     format!("the unit of {event} is {} in {before} and {} in {after}", units[0], units[1]);
                 return Err(Error::Question(format!("{units}, so only --shares can compare them")));
             }
-            types.extend(TypeChange::of(event, tables, basis));
+            types.extend(TypeChange::of(event, tables, basis, gate));
         }
         Ok(Self { sides, basis, gate, types })
     }
 
     pub fn fails(&self) -> bool {
-        self.types.iter().any(|change| change.fails(self.gate))
+        self.types.iter().any(TypeChange::fails)
     }
 }
 
@@ -174,7 +183,7 @@ fn common_events([before, after]: &mut [Recording; 2]) -> Result<Vec<String>> {
 
 impl TypeChange {
     /// `None` if neither side has a sample.
-    fn of(event: String, tables: [Table; 2], basis: Basis) -> Option<Self> {
+    fn of(event: String, tables: [Table; 2], basis: Basis, gate: Option<Gate>) -> Option<Self> {
         let (totals, units) =
             (tables.each_ref().map(|table| table.total), tables.each_ref().map(|table| table.unit));
         let first = totals.iter().map(|total| total.amount).find(|&amount| amount > 0.0)?;
@@ -197,10 +206,19 @@ impl TypeChange {
         functions.sort_by(|a, b| {
             b.own.growth.total_cmp(&a.own.growth).then(b.total.growth.total_cmp(&a.total.growth))
         });
-        Some(Self { event, units, total: Change::of(totals, wholes), functions })
+        let mut total = Change::of(totals, wholes);
+        if let Some(gate) = gate {
+            total.judge(gate, 1);
+            let changes = functions.iter_mut().flat_map(|function| [&mut function.own, &mut function.total]);
+            let candidates: Vec<_> =
+                changes.filter(|change| change.amounts[1] / wholes[1] > gate.0).collect();
+            let count = candidates.len();
+            candidates.into_iter().for_each(|change| change.judge(gate, count));
+        }
+        Some(Self { event, units, total, functions })
     }
 
-    fn fails(&self, gate: Option<Gate>) -> bool {
-        self.total.fails(gate) || self.functions.iter().any(|function| function.failure(gate).is_some())
+    fn fails(&self) -> bool {
+        self.total.fails || self.functions.iter().any(|function| function.failure().is_some())
     }
 }

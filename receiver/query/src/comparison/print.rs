@@ -31,7 +31,7 @@ impl Comparison {
     fn totals(&self, TypeChange { event, units, total, .. }: &TypeChange) -> String {
         let [before, after] = [0, 1].map(|side| words::amount(total.amounts[side], units[side]));
         let growth = match self.basis {
-            Basis::Amounts if total.fails(self.gate) => {
+            Basis::Amounts if total.fails => {
                 format!(" ({:+.1}%, which fails)", 100.0 * total.growth)
             }
             Basis::Amounts => format!(" ({:+.1}%)", 100.0 * total.growth),
@@ -44,10 +44,8 @@ impl Comparison {
         let own = change.functions.iter().map(|function| (&function.label, &function.own));
         let grown: Vec<_> = own.clone().filter(|(_, own)| own.growth >= LEAST_GROWTH).collect();
         let shrunk: Vec<_> = own.rev().filter(|(_, own)| own.growth <= -LEAST_GROWTH).collect();
-        let failures = change
-            .functions
-            .iter()
-            .filter_map(|function| Some((&function.label, function.failure(self.gate)?)));
+        let failures =
+            change.functions.iter().filter_map(|function| Some((&function.label, function.failure()?)));
         // The function at fault grows as much as its callers do, but from less, so it comes first.
         let mut failures: Vec<_> = failures.collect();
         failures.sort_by(|a, b| b.1.deviations.total_cmp(&a.1.deviations));
@@ -112,7 +110,7 @@ impl Comparison {
     pub fn json(&self) -> Value {
         let change = |change: &Change| {
             let [before, after] = change.amounts.map(json_number);
-            json!({ "before": before, "after": after, "growth": change.growth, "fails": change.fails(self.gate) })
+            json!({ "before": before, "after": after, "growth": change.growth, "fails": change.fails })
         };
         let function = |FunctionChange { label, own, total }: &FunctionChange| {
             let file = Some(&label.file).filter(|file| !file.is_empty());
@@ -122,7 +120,7 @@ impl Comparison {
             json!({
                 "type": of_type.event,
                 "units": of_type.units,
-                "fails": of_type.fails(self.gate),
+                "fails": of_type.fails(),
                 "total": change(&of_type.total),
                 "functions": Value::from_iter(of_type.functions.iter().map(function)),
             })

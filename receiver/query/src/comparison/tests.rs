@@ -53,6 +53,19 @@ fn growth_fails_only_past_both_the_gate_and_the_noise() {
 }
 
 #[test]
+fn among_many_functions_one_must_stray_further() {
+    let fails = |steady_functions: usize| {
+        let stack = |extra: u32| {
+            (0..steady_functions).map(|number| format!("f{number};")).collect::<String>()
+                + &format!("b {extra}")
+        };
+        let side = |own: u32, other: u32| format!("a {own}\n{}\nc {}", stack(other), 600 - own - other);
+        compare(&side(25, 300), &side(59, 299), Basis::Amounts).unwrap().fails()
+    };
+    assert_eq!([fails(0), fails(40)], [true, false]);
+}
+
+#[test]
 fn namesakes_are_told_apart_by_their_files_wherever_they_were_built() {
     let before = "run (/ci/1/cart/job.py:1) 1000\nrun (/ci/1/mail/job.py:1) 3000\napp+0x10 500";
     let after = "run (/ci/2/cart/job.py:2) 3000\nrun (/ci/2/mail/job.py:1) 1000\napp+0x20 500";

@@ -32,7 +32,7 @@ pub struct Table {
     pub limit: Option<usize>,
 }
 
-/// A function is known by its name and its file together.
+/// A function is known by its name and its file together: its source file or, for C, C++ and Rust, its binary.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Label {
     pub name: Box<str>,

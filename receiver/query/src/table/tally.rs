@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hashbrown::HashMap;
-use stacktap_model::{Frame, Interned, Line, Measure, Profile, Sample};
+use stacktap_model::{Frame, FrameKind, Interned, Line, Measure, Profile, Sample};
 
 use super::{Label, Row, Sum, Table};
 use crate::selection::{type_name, value_of};
@@ -183,8 +183,12 @@ impl<'a> Tally<'a> {
 
     fn place_of(&mut self, frame: &Frame, Line { function, number }: &Line) -> (u32, bool) {
         let (name, file) = (&*function.name, &*function.file);
+        // Includes and macros spread the lines of one compiled function over several source files.
+        let is_compiled =
+            matches!(frame.kind, FrameKind::Native | FrameKind::Rust) && !frame.module().is_empty();
+        let home = if is_compiled { frame.module() } else { file };
         let label = match self.by {
-            By::Function => self.label(name, file, 0),
+            By::Function => self.label(name, home, 0),
             By::Line => self.label(name, file, *number),
             By::File => self.label(
                 [file, frame.module()].into_iter().find(|name| !name.is_empty()).unwrap_or(Label::NONE),
@@ -194,7 +198,7 @@ impl<'a> Tally<'a> {
             By::Attribute(_) => 0,
         };
         let is_callee = |callee: &Callee| {
-            callee.name.matches(name) && callee.file.as_ref().is_none_or(|wanted| wanted == file)
+            callee.name.matches(name) && callee.file.as_ref().is_none_or(|wanted| wanted == home)
         };
         (label, self.callee.is_some_and(is_callee))
     }
