@@ -8,7 +8,8 @@ receivers:
 
 exporters:
   otlp_grpc: { endpoint: "127.0.0.1:4317", tls: { insecure: true } }
-  viewer: { endpoint: "0.0.0.0:7117" }
+  # The container's root is read-only.
+  viewer: { endpoint: "0.0.0.0:7117", storage: { directory: none } }
 
 service:
   pipelines:

@@ -65,17 +65,19 @@ pub struct Dictionary<'a> {
 }
 
 impl<'a> Dictionary<'a> {
-    pub fn new(profile: &'a Profile, has_paths: bool) -> Self {
+    pub fn new(profile: &'a Profile, has_paths: bool, samples: usize) -> Self {
+        // A request may hold only a few of the profile's samples.
+        let (frames, stacks) = (profile.frames.len().min(8 * samples), profile.stacks.len().min(samples));
         Self {
             profile,
             has_paths,
-            mappings: Table::new(1),
-            locations: Table::new(2),
-            functions: Table::new(3),
-            links: Table::new(4),
-            strings: Table::new(5),
-            attributes: Table::new(6),
-            stacks: Table::new(7),
+            mappings: Table::new(1, 0),
+            locations: Table::new(2, frames),
+            functions: Table::new(3, frames / 2),
+            links: Table::new(4, 0),
+            strings: Table::new(5, frames / 2),
+            attributes: Table::new(6, 0),
+            stacks: Table::new(7, stacks),
             location_of_frame: vec![0; profile.frames.len()],
             index_of_stack: vec![0; profile.stacks.len()],
             attributes_of_thread: vec![[0; 2]; profile.threads.len()],

@@ -22,8 +22,10 @@ struct Known {
 }
 
 impl Table {
-    pub fn new(field: u32) -> Self {
-        let (bytes, hasher, known) = Default::default();
+    /// `count` is about how many entries there will be.
+    pub fn new(field: u32, count: usize) -> Self {
+        let (bytes, hasher, known) =
+            (Vec::new(), DefaultHashBuilder::default(), HashTable::with_capacity(count));
         let mut table = Self { field, bytes, hasher, known };
         // Entry 0 of every table is its zero value, which encodes as an empty field.
         table.index_of(&());

@@ -43,7 +43,7 @@ pub fn is_one_entry(profile: &Profile, a: &Sample, b: &Sample) -> bool {
 
 /// One request, with a dictionary of its own.
 pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForServer<'_>>) -> Vec<u8> {
-    let mut dictionary = Dictionary::new(profile, server.is_none());
+    let mut dictionary = Dictionary::new(profile, server.is_none(), samples.len());
     // Entries of equal value are merged, so each sample is renumbered before it is grouped.
     let mut resources = Interned::default();
     let resource_numbers: Vec<_> =

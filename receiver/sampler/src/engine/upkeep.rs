@@ -11,6 +11,7 @@ use crate::SECOND;
 use crate::aggregate::Work;
 use crate::attach::{attach_to_running, executable_key, keep_configs_of_live_processes};
 use crate::common::procfs;
+use crate::files::NAMING_DELAY;
 use crate::ingest::ProcessEvent;
 use crate::probes::FollowerHandle;
 use crate::processes::SampleContext;
@@ -128,7 +129,7 @@ impl Engine {
         }
         if is_due(&mut self.schedule.release, RELEASE_PERIOD, now) {
             self.processes.forget_ended(self.replayed_until, &mut self.tables);
-            self.locator.files.close_idle(self.replayed_until);
+            self.close_idle_files();
         }
         if is_due(&mut self.schedule.sweep, SWEEP_PERIOD, now) {
             self.sweep(now);
@@ -136,6 +137,15 @@ impl Engine {
         if self.read_blocked_until.is_none() && is_due(&mut self.schedule.hotplug, HOTPLUG_PERIOD, now) {
             self.timeline.follow_hotplug();
         }
+    }
+
+    fn close_idle_files(&mut self) {
+        let idle = self.locator.files.idle(self.replayed_until);
+        // Only a file that was sampled lately can still have addresses that wait for their names.
+        if idle.iter().any(|(code, _)| self.interval.is_naming_due(code.used_at.get() + NAMING_DELAY)) {
+            self.send_new_addresses();
+        }
+        idle.iter().filter(|(_, is_due)| *is_due).for_each(|(code, _)| code.release());
     }
 
     fn sweep(&mut self, now: u64) {

@@ -13,6 +13,7 @@ use crate::SECOND;
 
 /// For how long after its last sample a file stays open.
 pub const KEEP_OPEN: u64 = SECOND;
+pub const NAMING_DELAY: u64 = 5 * SECOND;
 const SETTLING_TIME: u64 = 10 * SECOND;
 
 /// Compared by address: each file, and each label, has one.
@@ -102,12 +103,12 @@ impl Code {
 
     /// By when an address that was sampled at `time` is to be named. A file that has just appeared
     /// may be overwritten as soon as its process ends. The others can share a wake-up of the naming
-    /// thread, until they might be closed.
+    /// thread.
     pub fn naming_deadline(&self, time: u64) -> u64 {
         match self.executable() {
             None => u64::MAX,
             Some(_) if time.saturating_sub(self.first_used_at.get()) < SETTLING_TIME => 0,
-            Some(_) => time + KEEP_OPEN,
+            Some(_) => time + NAMING_DELAY,
         }
     }
 

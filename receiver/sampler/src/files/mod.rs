@@ -8,7 +8,7 @@ mod open_files;
 mod opening;
 
 pub use chunks::{end_rule, pack_rule};
-pub use code::{Code, KEEP_OPEN, RawFrame, ScriptAddress, Source};
+pub use code::{Code, KEEP_OPEN, NAMING_DELAY, RawFrame, ScriptAddress, Source};
 pub use held::{Held, Loan};
 pub use mapped::{MappedFile, Opened, VDSO};
 pub use open_files::{Files, Mapper};

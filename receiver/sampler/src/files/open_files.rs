@@ -314,13 +314,15 @@ impl Files {
         self.open_after_closing = OpenFile::count();
     }
 
-    pub fn close_idle(&mut self, now: u64) {
-        for entry in self.entries.values().filter(|entry| entry.code.is_open.get()) {
-            let idle = now.saturating_sub(entry.code.used_at.get());
-            if idle > KEEP_OPEN && (idle > KEEP_OPEN_IF_HARMLESS || !entry.is_harmless(&self.own_root, now)) {
-                entry.code.release();
-            }
-        }
+    /// The idle files that may soon be unreadable: those that are due to be closed, which come with `true`, and
+    /// those that no process maps, which may be overwritten.
+    pub fn idle(&self, now: u64) -> Vec<(Rc<Code>, bool)> {
+        let judge = |entry: &Entry| {
+            let idle = Some(now.saturating_sub(entry.code.used_at.get())).filter(|&idle| idle > KEEP_OPEN)?;
+            let is_due = idle > KEEP_OPEN_IF_HARMLESS || !entry.is_harmless(&self.own_root, now);
+            (is_due || !entry.is_mapped()).then(|| (Rc::clone(&entry.code), is_due))
+        };
+        self.entries.values().filter(|entry| entry.code.is_open.get()).filter_map(judge).collect()
     }
 
     /// Forgets the files that have been out of use for a while, or the oldest if there are many.
