@@ -56,6 +56,9 @@ static void name_some(FILE *map, char *code)
 		usleep(1000);
 	run("early", code + 64);
 	fprintf(map, "%p 10 late\n", code + 128);
+	// The agent has found no map so far, and looks less and less often.
+	if (awaited_file)
+		milliseconds = 600;
 	run("late", code + 128);
 }
 

@@ -27,7 +27,7 @@ impl DirectExporter {
     /// Call this once the start or the reload can no longer fail.
     pub fn announce(&self, id: &str) {
         if let Self::Viewer(viewer) = self {
-            tracing::info!("{id}: the flame graph is at {}", viewer.url());
+            viewer.announce(id);
         }
     }
 

@@ -42,7 +42,7 @@ pub struct DiffArguments {
     /// Compare shares of each side's total, for runs that did unequal amounts of work
     #[arg(long)]
     shares: bool,
-    /// Only print the table, in this format
+    /// Only print the table, in this format, or write it to -o FILE
     #[arg(long, conflicts_with_all = ["listen", "no_open"])]
     format: Option<TableFormat>,
     #[command(flatten)]
@@ -76,7 +76,11 @@ pub async fn view(arguments: ViewArguments) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub async fn diff(arguments: DiffArguments) -> anyhow::Result<ExitCode> {
+pub async fn diff(mut arguments: DiffArguments) -> anyhow::Result<ExitCode> {
+    let is_for_table =
+        |path: &mut PathBuf| arguments.format.is_some() && Format::of(path).is_none_or(Format::is_table);
+    let table_path = arguments.showing.output.take_if(is_for_table);
+    let table_output = table_path.map(|path| Output::prepare(&path, Format::Text, None)).transpose()?;
     let output = arguments.showing.prepare()?;
     let (mut before, mut after) = (read_file(&arguments.before)?, read_file(&arguments.after)?);
     if before.title == after.title {
@@ -90,10 +94,10 @@ pub async fn diff(arguments: DiffArguments) -> anyhow::Result<ExitCode> {
         Some(TableFormat::Json) => comparison.json().to_string(),
         Some(TableFormat::Markdown) => comparison.markdown()?,
     };
-    if output.as_ref().is_some_and(Output::is_stdout) {
-        process::say(table)
-    } else {
-        process::print(table)
+    match table_output {
+        Some(output) => output.write_with(&|out| writeln!(out, "{table}").and_then(|()| out.flush()))?,
+        None if output.as_ref().is_some_and(Output::is_stdout) => process::say(table),
+        None => process::print(table),
     }
     let status = ExitCode::from(if comparison.fails() { REGRESSION } else { 0 });
     let is_for_a_program = arguments.text || arguments.format.is_some() || arguments.fail_above.is_some();

@@ -8,9 +8,13 @@
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use stacktap_model::{Attribute, Line, Mapping, common_divisor};
+use stacktap_model::{Attribute, FrameKind, Line, Mapping, common_divisor};
 
 use crate::reading::{Builder, Decoded, Owner, numbered_lines};
+
+const UNKNOWN: &str = "[unknown]";
+/// Far more than the kernel gives perf.
+const MAX_DEPTH: usize = 100_000;
 
 struct Heading<'a> {
     command: &'a str,
@@ -99,16 +103,18 @@ pub fn read(bytes: &[u8], builder: &mut Builder) -> Decoded {
         let heading = Heading::of(line).ok_or_else(|| {
             format!("line {number} is neither a sample nor a frame, as they are with the default fields")
         })?;
-        let mut stack = Vec::new();
-        while let Some(&(line, _)) = lines.peek()
-            && let Some(frame) = frames.of(line, builder)?
-        {
-            stack.push(frame);
+        let mut places = Vec::new();
+        while let Some(place) = lines.peek().and_then(|(line, _)| Place::of(line)) {
+            places.push(place);
             lines.next();
+            if places.len() > MAX_DEPTH {
+                return Err(format!("the sample in line {number} has more than {MAX_DEPTH} frames").into());
+            }
         }
-        if stack.is_empty() {
-            stack.extend(frames.of(heading.rest, builder)?);
+        if places.is_empty() {
+            places.extend(Place::of(heading.rest));
         }
+        let stack = frames.of_stack(&places, builder)?;
         let owner = match owners.get(&(heading.command, heading.ids)) {
             Some(&owner) => owner,
             None => *owners.entry((heading.command, heading.ids)).or_insert(heading.owner(builder)?),
@@ -132,34 +138,53 @@ pub fn read(bytes: &[u8], builder: &mut Builder) -> Decoded {
     Ok(())
 }
 
-/// By the text of the line.
-#[derive(Default)]
-struct Frames<'a>(HashMap<&'a str, u32>);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Place<'a> {
+    is_in_kernel: bool,
+    symbol: &'a str,
+    path: &'a str,
+}
 
-impl<'a> Frames<'a> {
+impl<'a> Place<'a> {
     /// Reads `ADDRESS SYMBOL+OFFSET (FILE)`.
-    fn of(&mut self, line: &'a str, builder: &mut Builder) -> Decoded<Option<u32>> {
-        if let Some(&frame) = self.0.get(line) {
-            return Ok(Some(frame));
-        }
-        let parts = line.strip_suffix(')').filter(|_| Heading::of(line).is_none()).and_then(|line| {
-            let (address, rest) = line.split_once(' ')?;
-            let (symbol, path) = rest.trim_end_matches(" (deleted)").rsplit_once(" (")?;
-            Some((u64::from_str_radix(address, 16).ok()?, symbol.trim(), path))
-        });
-        let Some((address, symbol, path)) = parts else { return Ok(None) };
-        let path =
-            builder.text(if ["inlined", "[unknown]"].contains(&path) { b"" } else { path.as_bytes() })?;
+    fn of(line: &'a str) -> Option<Self> {
+        let (address, rest) =
+            line.strip_suffix(')').filter(|_| Heading::of(line).is_none())?.split_once(' ')?;
+        let (symbol, path) = rest.trim_end_matches(" (deleted)").rsplit_once(" (")?;
+        let symbol = symbol.rsplit_once("+0x").map_or(symbol, |pair| pair.0).trim();
+        Some(Self { is_in_kernel: u64::from_str_radix(address, 16).ok()? >> 63 == 1, symbol, path })
+    }
+
+    fn frame(self, builder: &mut Builder) -> Decoded<u32> {
+        let path = builder.text(if self.path == UNKNOWN { b"" } else { self.path.as_bytes() })?;
         let file_name = builder.text(path.rsplit('/').next().unwrap_or_default().as_bytes())?;
-        let name = match symbol.rsplit_once("+0x").map_or(symbol, |pair| pair.0) {
+        let name = match self.symbol {
             // Whether the address is one in the file or in the process depends on perf's version.
-            "[unknown]" if file_name.starts_with('[') => file_name.clone(),
-            "[unknown]" if !file_name.is_empty() => format!("[{file_name}]"),
+            UNKNOWN if file_name.starts_with('[') => file_name.clone(),
+            UNKNOWN if !file_name.is_empty() => format!("[{file_name}]"),
             name => builder.text(name.as_bytes())?,
         };
         let lines = Line::only(builder.function([&name, "", ""], 0)?);
-        let kind = (address >> 63 == 1).then_some(stacktap_model::FrameKind::Kernel);
         let mapping = (!path.is_empty()).then(|| Arc::new(Mapping { file_name, path, ..Mapping::default() }));
-        Ok(Some(*self.0.entry(line).or_insert(builder.frame(kind, mapping, 0, lines)?)))
+        builder.frame(self.is_in_kernel.then_some(FrameKind::Kernel), mapping, 0, lines)
+    }
+}
+
+#[derive(Default)]
+struct Frames<'a>(HashMap<Place<'a>, u32>);
+
+impl<'a> Frames<'a> {
+    /// Both are leaf first. An inlined function lies in the file of its caller.
+    fn of_stack(&mut self, places: &[Place<'a>], builder: &mut Builder) -> Decoded<Vec<u32>> {
+        let (mut frames, mut path) = (vec![0; places.len()], UNKNOWN);
+        for (frame, place) in frames.iter_mut().zip(places).rev() {
+            path = if place.path == "inlined" { path } else { place.path };
+            let place = Place { path, ..*place };
+            *frame = match self.0.get(&place) {
+                Some(&known) => known,
+                None => *self.0.entry(place).or_insert(place.frame(builder)?),
+            };
+        }
+        Ok(frames)
     }
 }

@@ -107,14 +107,11 @@ impl Drop for Archive {
 }
 
 impl Shared {
-    fn write_until_closed(&self, mut store: Store) {
-        let (mut is_failing, folder) = (false, self.directory.display());
+    fn write_until_closed(&self, store: Store) {
+        let (mut store, mut is_failing, folder) = (Some(store), false, self.directory.display());
         while let Some((chunk, limits)) = self.next() {
-            let outcome = self.write(&mut store, &chunk, &limits).and_then(|()| {
-                let is_idle = || {
-                    Some(lock(&self.queue)).is_some_and(|queue| queue.chunks.is_empty() && !queue.is_closed)
-                };
-                while is_idle() && store.compact(chunk.span.end, &limits)? {}
+            let outcome = self.write(&mut store, &chunk, &limits).and_then(|store| {
+                while self.is_idle() && store.compact(chunk.span.end, &limits)? {}
                 Ok(())
             });
             match (std::mem::replace(&mut is_failing, outcome.is_err()), outcome) {
@@ -133,12 +130,26 @@ impl Shared {
         Some((queue.chunks.front().filter(|_| queue.is_worth_trying)?.clone(), queue.limits))
     }
 
-    fn write(&self, store: &mut Store, chunk: &Arc<Chunk>, limits: &Limits) -> Result {
+    fn is_idle(&self) -> bool {
+        let queue = lock(&self.queue);
+        queue.chunks.is_empty() && !queue.is_closed
+    }
+
+    fn write<'a>(
+        &self,
+        store: &'a mut Option<Store>,
+        chunk: &Arc<Chunk>,
+        limits: &Limits,
+    ) -> Result<&'a mut Store> {
         let _moving = lock(&self.moving);
-        let outcome = store.add(chunk, limits);
+        let present = store.take().filter(|store| !store.is_deleted());
+        let outcome = present.map_or_else(|| Store::open(&self.directory), Ok).and_then(|opened| {
+            let store = store.insert(opened);
+            store.add(chunk, limits).map(|()| store)
+        });
         let mut queue = lock(&self.queue);
         match outcome {
-            Ok(()) | Err(Error::TooLarge(_)) => queue.chunks.retain(|waiting| !Arc::ptr_eq(waiting, chunk)),
+            Ok(_) | Err(Error::TooLarge(_)) => queue.chunks.retain(|waiting| !Arc::ptr_eq(waiting, chunk)),
             Err(_) => queue.is_worth_trying = false,
         }
         queue.has_dropped &= !queue.chunks.is_empty();

@@ -21,6 +21,7 @@ pub struct Store {
     pub(crate) connection: Connection,
     directory: PathBuf,
     page_bytes: u64,
+    inode: u64,
     /// Also holds the lock.
     folder: File,
 }
@@ -52,7 +53,13 @@ impl Store {
         // A reader is never waited for.
         connection.busy_timeout(Duration::ZERO)?;
         let page_bytes = pragma(&connection, "page_size")? as u64;
-        Ok(Self { connection, directory: directory.into(), page_bytes, folder })
+        let inode = directory.join(FILE).metadata()?.ino();
+        Ok(Self { connection, directory: directory.into(), page_bytes, inode, folder })
+    }
+
+    /// Someone who needs the room may remove the files. Writing on would fill the disk unseen.
+    pub(crate) fn is_deleted(&self) -> bool {
+        !self.directory.join(FILE).metadata().is_ok_and(|status| status.ino() == self.inode)
     }
 
     /// The chunk's end is taken for the present time.

@@ -136,6 +136,25 @@ fn a_snapshot_has_each_submitted_chunk_once() {
 }
 
 #[test]
+fn a_history_that_is_deleted_starts_again() {
+    let (folder, example) = (tempfile::tempdir().unwrap(), testing::example());
+    let archive = Archive::open(folder.path()).unwrap();
+    for minute in 0..2 {
+        folder
+            .path()
+            .read_dir()
+            .unwrap()
+            .for_each(|file| std::fs::remove_file(file.unwrap().path()).unwrap());
+        archive.submit(Arc::new(Chunk::of(&batch(&example, minute))), Limits::default());
+        while archive.is_writing() {
+            std::thread::yield_now();
+        }
+        let extent = Snapshot::open(folder.path()).unwrap().extent(&ALL).unwrap().unwrap();
+        assert_eq!(extent.span, batch(&example, minute).span());
+    }
+}
+
+#[test]
 fn only_the_owner_can_read_and_only_one_can_write() {
     let parent = tempfile::tempdir().unwrap();
     let folder = parent.path().join("history");

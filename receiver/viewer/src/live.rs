@@ -49,6 +49,8 @@ pub struct LiveViewer {
     profiles: Live,
     directory: Directory,
     limits: Limits,
+    /// Why the default folder is not used, unless the viewer before this one has said so.
+    shortfall: Option<StartError>,
     has_warned: Cell<bool>,
 }
 
@@ -66,7 +68,12 @@ impl LiveViewer {
     }
 
     fn serve(options: &LiveOptions, window: Window, previous: Option<&Self>) -> Result<Self, StartError> {
-        let profiles = Live { window: window.into(), archive: open_archive(&options.directory, previous)? };
+        let was_default = previous.is_some_and(|previous| previous.directory == Directory::Default);
+        let (archive, shortfall) = match open_archive(&options.directory, previous) {
+            Err(error) if options.directory == Directory::Default => (None, (!was_default).then_some(error)),
+            archive => (archive?, None),
+        };
+        let profiles = Live { window: window.into(), archive };
         let previous = previous.map(|previous| &previous.server);
         let server =
             Server::serve(&options.server, &Page::live(), Profiles::Live(profiles.clone()), previous)?;
@@ -75,12 +82,16 @@ impl LiveViewer {
             profiles,
             directory: options.directory.clone(),
             limits: options.limits,
+            shortfall,
             has_warned: false.into(),
         })
     }
 
-    pub fn url(&self) -> &str {
-        self.server.url()
+    pub fn announce(&self, id: &str) {
+        if let Some(error) = &self.shortfall {
+            tracing::warn!("{id}: {error}, so the viewer keeps profiles only in memory");
+        }
+        tracing::info!("{id}: the flame graph is at {}", self.server.url());
     }
 
     /// Waits neither for a client nor for the disk. Returns false if the profile is kept nowhere.
@@ -114,19 +125,7 @@ fn open_archive(
         Directory::None => return Ok(None),
     };
     let running = previous.and_then(|previous| previous.profiles.archive.clone());
-    match running
-        .filter(|archive| archive.directory() == path)
-        .map_or_else(|| Archive::open(path).map(Arc::new), Ok)
-    {
-        Ok(archive) => Ok(Some(archive)),
-        Err(error) if *directory != Directory::Default => Err(StartError::History(path.into(), error)),
-        Err(_) if previous.is_some_and(|previous| previous.directory == Directory::Default) => Ok(None),
-        Err(error) => {
-            tracing::warn!(
-                "{}, so the viewer keeps profiles only in memory",
-                StartError::History(path.into(), error)
-            );
-            Ok(None)
-        }
-    }
+    let running = running.filter(|archive| archive.directory() == path);
+    let archive = running.map_or_else(|| Archive::open(path).map(Arc::new), Ok);
+    archive.map(Some).map_err(|error| StartError::History(path.into(), error))
 }
