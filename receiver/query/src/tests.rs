@@ -142,6 +142,19 @@ fn sources_of_different_rates_add_up_as_time() {
     }
 }
 
+#[test]
+fn thinning_keeps_the_amounts() {
+    let text = ["a 1\n".repeat(900), "b 1\n".repeat(300)].concat();
+    let history = Snapshot::in_memory(vec![Chunk::of(&testing::read("p.folded", text.as_bytes())).into()]);
+    let filter = Filter::default();
+    let mut query = Query::new(&filter).unwrap();
+    query.stride = 30;
+    let source = Source::History("here".into(), history);
+    let thinned = query.profile(stacktap_formats::chunk::KEPT, &mut source.alone()).unwrap();
+    assert_eq!(thinned.samples.len(), 40);
+    assert_eq!(ask("--format folded", vec![file(thinned)]).unwrap(), "a 900\nb 300\n");
+}
+
 proptest! {
     #![proptest_config(testing::seeded())]
 
