@@ -26,6 +26,10 @@ impl Store {
             let oldest =
                 self.connection.query_row(sql, (level, end), |row| row.get::<_, i64>(0)).optional()?;
             if let Some(oldest) = oldest {
+                // A full disk would refuse the result, after every batch again.
+                if !self.disk_has_room_for(0)? {
+                    return Ok(false);
+                }
                 self.bound_log(limits)?;
                 return self.merge(level, (oldest / period + 1) * period, limits);
             }
