@@ -202,13 +202,18 @@ fn a_hundred_processes_of_one_binary_cost_one_table() {
     });
 }
 
+/// Builds `spin` stripped, and serves its full copy.
+fn serve_symbols_of_spin() -> Debuginfod {
+    shell("mkdir served");
+    compile("spin.c", "served/spin", &["-g"]);
+    shell("strip -o spin served/spin");
+    Debuginfod::start(&build_id("spin"))
+}
+
 #[test]
 fn debuginfod_fills_in_names_in_the_background() {
     isolated(|| {
-        shell("mkdir served");
-        compile("spin.c", "served/spin", &["-g"]);
-        shell("strip -o spin served/spin");
-        let _server = Debuginfod::start(&build_id("spin"));
+        let _server = serve_symbols_of_spin();
 
         // The first server accepts connections and never answers.
         let _silent = std::net::TcpListener::bind("127.0.0.1:8001").unwrap();
@@ -231,10 +236,7 @@ fn debuginfod_fills_in_names_in_the_background() {
 #[test]
 fn record_waits_for_the_servers_in_debuginfod_urls() {
     isolated(|| {
-        shell("mkdir served");
-        compile("spin.c", "served/spin", &["-g"]);
-        shell("strip -o spin served/spin");
-        let server = Debuginfod::start(&build_id("spin"));
+        let server = serve_symbols_of_spin();
         let start = || {
             let mut record = stacktap(&["record", "-o", "spin.folded", "--", "./spin", "200"]);
             let mut record = Running::start(

@@ -34,9 +34,8 @@ impl Output {
     /// The format that was given, or else that of the path's ending, or else that for standard output.
     pub fn format_of(path: &Path, given: Option<Format>, for_stdout: Format) -> anyhow::Result<Format> {
         given.or(Format::of(path)).or((path == Path::new("-")).then_some(for_stdout)).ok_or_else(|| {
-            let endings = ".html, .folded, .pb.gz or .otlp";
             usage(format!(
-                "cannot tell the format of {}: end it in {endings}, or give --format",
+                "cannot tell the format of {}: end it in .html, .folded, .pb.gz or .otlp, or give --format",
                 path.display()
             ))
         })

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use stacktap_query::{Format, Query, Question};
+use stacktap_query::{Answer, Format, Query, Question};
 
 use crate::output::Output;
 use crate::process;
@@ -27,7 +27,7 @@ pub fn report(Arguments { sources, question, output }: &Arguments) -> anyhow::Re
     let origins = if sources.is_empty() { &[Origin::ThisHost][..] } else { sources };
     let answer =
         query.answer(question, format, &mut origins.iter().map(|origin| origin.open(&query.range)))?;
-    if answer.is_empty() && !format.is_table() {
+    if matches!(&answer, Answer::Profile(profile) if profile.samples.is_empty()) {
         process::say("There are no such samples, so the profile is empty.");
     }
     output.write(&answer)?;

@@ -10,11 +10,11 @@ use stacktap_query::{Basis, Comparison, Format, Gate};
 use stacktap_viewer::{Page, Server, ServerOptions};
 use tempfile::NamedTempFile;
 
-use crate::UsageError;
 use crate::config::{FromText, ListenAddress, variable};
 use crate::output::Output;
 use crate::process::{self, StopSignals};
 use crate::sources::read_file;
+use crate::usage;
 
 /// The exit status of a comparison that fails its gate.
 const REGRESSION: u8 = 3;
@@ -114,7 +114,7 @@ impl Showing {
         let Some(path) = &self.output else { return Ok(None) };
         // Otherwise a mistyped command would overwrite a recording with a page.
         if Format::of(path).is_some_and(|format| format != Format::Html) {
-            return Err(UsageError(format!("-o writes a page, so end {} in .html", path.display())).into());
+            return Err(usage(format!("-o writes a page, so end {} in .html", path.display())));
         }
         Output::prepare(path, Format::Html, None).map(Some)
     }

@@ -202,14 +202,11 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn lookup(&self, key: &str) -> Lookup {
-        let value =
-            self.list.iter().find(|(attribute, _)| attribute.key == key).map(
-                |(attribute, _)| match &attribute.value {
-                    Value::Text(text) => text.clone(),
-                    Value::Integer(number) => number.to_string(),
-                    Value::List(texts) => texts.join(","),
-                },
-            );
+        let value = self
+            .list
+            .iter()
+            .find(|(attribute, _)| attribute.key == key)
+            .map(|(attribute, _)| attribute.value.to_string());
         if self.may_change(key, value.is_some()) {
             Lookup::Unknown
         } else {

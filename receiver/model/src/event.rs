@@ -50,15 +50,19 @@ pub fn common_divisor(values: impl IntoIterator<Item = u64>) -> u64 {
     divisor.max(1)
 }
 
+/// An event's name in letters, digits and single underscores, which is all that some backends accept.
+pub fn type_name(event: &str) -> String {
+    let words = event.split(|letter: char| !letter.is_ascii_alphanumeric());
+    words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_")
+}
+
 impl Event {
     pub fn cpu(period_nanos: u64) -> Self {
         Self { name: "cpu".into(), measure: Measure::Ticks { period_nanos } }
     }
 
-    /// The name in letters, digits and single underscores, which is all that some backends accept.
     pub fn type_name(&self) -> String {
-        let words = self.name.split(|letter: char| !letter.is_ascii_alphanumeric());
-        words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_")
+        type_name(&self.name)
     }
 
     /// The time that a value stands for, if the event measures time.

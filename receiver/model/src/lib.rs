@@ -8,7 +8,7 @@ mod profile;
 mod resource;
 mod stacks;
 
-pub use event::{Event, Measure, common_divisor};
+pub use event::{Event, Measure, common_divisor, type_name};
 pub use frame::{BuildIds, Frame, FrameKind, Function, Line, Lines, Mapping, ScriptKind};
 pub use link::Link;
 pub use merger::{Kept, Merger};

@@ -12,7 +12,7 @@ use crate::{Event, Frame, Function, Interned, Link, Mapping, Profile, Resource, 
 const ENTRY_BYTES: usize = 112;
 
 /// What a merged profile keeps, beside names and values.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Kept {
     /// Without them, samples that differ in nothing else become one.
     pub times: bool,
@@ -20,6 +20,7 @@ pub struct Kept {
     pub addresses: bool,
 }
 
+#[derive(Default)]
 pub struct Merger {
     kept: Kept,
     span: Option<Range<u64>>,
@@ -50,23 +51,7 @@ impl Indices {
 
 impl Merger {
     pub fn new(kept: Kept) -> Self {
-        let (events, resources, threads, links, frames, functions, mappings, nodes, positions) =
-            Default::default();
-        Self {
-            kept,
-            span: None,
-            events,
-            resources,
-            threads,
-            links,
-            frames,
-            functions,
-            mappings,
-            nodes,
-            samples: Vec::new(),
-            positions,
-            table_bytes: 0,
-        }
+        Self { kept, ..Self::default() }
     }
 
     pub fn add(&mut self, profile: &Profile) {

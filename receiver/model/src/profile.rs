@@ -103,8 +103,7 @@ impl Profile {
             *self = other;
             return;
         }
-        let end =
-            (self.start_unix_nanos + self.duration_nanos).max(other.start_unix_nanos + other.duration_nanos);
+        let end = self.span().end.max(other.span().end);
         self.start_unix_nanos = self.start_unix_nanos.min(other.start_unix_nanos);
         self.duration_nanos = end - self.start_unix_nanos;
 

@@ -165,13 +165,6 @@ impl Answer {
         Query::new(&question.filter)?.answer(&question, format, &mut source.alone())
     }
 
-    pub fn is_empty(&self) -> bool {
-        match self {
-            Self::Table(table) => table.rows.is_empty(),
-            Self::Profile(profile) => profile.samples.is_empty(),
-        }
-    }
-
     /// `page` makes the HTML, which only the viewer can.
     pub fn write(&self, format: Format, page: fn(&Profile) -> String, out: &mut dyn Write) -> io::Result<()> {
         let mut out = io::BufWriter::new(out);

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use stacktap_model::{Event, Frame, FrameKind, Link, Profile, Sample, Stacks};
+use stacktap_model::{Frame, FrameKind, Link, Profile, Sample, Stacks, type_name};
 
 use crate::{Condition, Error, Filter, Frames, Result};
 
@@ -137,12 +137,8 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// pprof keeps only the letters and digits of an event's name.
-pub fn type_name(name: &str) -> String {
-    Event { name: name.into(), measure: stacktap_model::Measure::Count }.type_name()
-}
-
 impl Filter {
+    /// pprof keeps only the letters and digits of an event's name.
     pub(crate) fn wants(&self, event: &str) -> bool {
         self.event.as_ref().is_none_or(|wanted| type_name(wanted) == type_name(event))
     }

@@ -58,7 +58,7 @@ impl Attributor {
         is_last: bool,
         counts: &mut Counts,
     ) -> Profile {
-        let span = profile.start_unix_nanos..profile.start_unix_nanos + profile.duration_nanos;
+        let span = profile.span();
         profile.resources = vec![Resource::default(); owners.len()];
         self.events.clone_from(&profile.events);
         let owners = owners.into_iter().map(|owner| (owner.subject, owner.first_seen)).collect();

@@ -119,8 +119,7 @@ fn without_internal_frames<'a>(batch: &Batch, frame_at: impl Fn(usize) -> &'a Fr
                 .is_some_and(|rest| rest.starts_with("+0x"))
         };
         let is_module = |language: &&&Language| {
-            let file = frame.mapping.as_ref().map_or("", |file| &file.file_name);
-            language.internal_modules.iter().any(|module| file.starts_with(module))
+            language.internal_modules.iter().any(|module| frame.module().starts_with(module))
         };
         let languages = batch.languages[source as usize].iter().chain(LANGUAGES.iter().filter(is_module));
         let mut languages = languages.filter(|language| language.frame_kind.is_script());

@@ -20,7 +20,7 @@ const IMPLIED: [&str; 8] =
 
 pub fn encode(profile: &Profile, samples: &[Sample], limit_bytes: usize) -> Vec<Request> {
     // Coroot reads the time as the end of the window.
-    let time_nanos = profile.start_unix_nanos + profile.duration_nanos;
+    let time_nanos = profile.span().end;
     let column = Column {
         name: "ebpf:cpu:nanoseconds",
         time_nanos,

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceResponse as Reply;
 use prost::Message;
-use stacktap_model::{Event, Measure, Profile, Resource, Sample, Value};
+use stacktap_model::{Event, Measure, Profile, Resource, Sample};
 
 use crate::file::{FileOptions, RotatingFile};
 use crate::queue::{Request, blocking};
@@ -186,11 +186,7 @@ fn series(
 
 /// The attributes that have a value, as text.
 fn texts(resource: &Resource) -> impl Iterator<Item = (&str, String)> {
-    let texts = resource.attributes.iter().map(|attribute| match &attribute.value {
-        Value::Text(text) => (&*attribute.key, text.clone()),
-        Value::Integer(number) => (&*attribute.key, number.to_string()),
-        Value::List(texts) => (&*attribute.key, texts.join(",")),
-    });
+    let texts = resource.attributes.iter().map(|attribute| (&*attribute.key, attribute.value.to_string()));
     texts.filter(|(key, text)| !key.is_empty() && !text.is_empty())
 }
 

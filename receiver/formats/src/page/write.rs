@@ -100,7 +100,7 @@ fn pack_resource(resource: &Resource) -> PackedResource<'_> {
         let label = match &attribute.value {
             Value::Text(text) => Label::Text(text.into()),
             Value::Integer(number) => Label::Integer(*number),
-            Value::List(texts) => Label::Text(texts.join(",").into()),
+            list @ Value::List(_) => Label::Text(list.to_string().into()),
         };
         (Cow::from(&attribute.key), label)
     });

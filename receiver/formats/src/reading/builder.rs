@@ -100,11 +100,9 @@ impl Builder {
                 _ => {}
             }
         }
-        let text_of = |key: &&str| {
-            resource.attributes.iter().find_map(|attribute| match &attribute.value {
-                Value::Text(text) if attribute.key == *key => Some(&**text),
-                _ => None,
-            })
+        let text_of = |key: &&str| match resource.get(key) {
+            Some(Value::Text(text)) => Some(&**text),
+            _ => None,
         };
         resource.name = name.or_else(|| PROCESS_KEYS.iter().find_map(text_of)).unwrap_or_default().into();
 

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use hashbrown::HashMap;
-use stacktap_model::{Frame, FrameKind, Interned, Line, Measure, Profile, Sample};
+use stacktap_model::{Frame, FrameKind, Interned, Line, Measure, Profile, Sample, type_name};
 
 use super::{Label, Row, Sum, Table};
-use crate::selection::{type_name, value_of};
+use crate::selection::value_of;
 use crate::{By, Callee, Error, Result};
 
 /// The unit in which amounts are shown, and how much of it a value of 1 is.
