@@ -50,7 +50,8 @@ fn a_map_that_is_not_the_process_s_own_names_nothing() {
     alone(|| {
         let (lines, future) = (WRONG_LINES, "touch -d tomorrow perf-1.map");
         // The same lines are believed once they are written while the program runs.
-        let once_started = "until [ $(cat /proc/1/comm) = unnamed ]; do :; done";
+        // Files are dated by the last tick, so one that is made at once can seem older than the program.
+        let once_started = "until [ $(cat /proc/1/comm) = unnamed ]; do :; done; sleep 0.05";
         let writer = format!("{{ ({once_started}; {lines} >/tmp/perf-1.map; touch /tmp/written) & }}");
         let control = record_after("true", &writer, "silent /tmp/written");
         in_loop(&control)
