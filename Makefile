@@ -49,11 +49,11 @@ lint: rust-lint other-lint
 rust-lint: test-tools
 	cargo fmt --all --check
 	$(CARGO_FOR_TESTS) clippy $(TESTS) --all-targets -- -D warnings
-	rustfmt --check --edition 2024 $(WORKLOADS)/names.rs docs/examples/service.rs
+	rustfmt --check --edition 2024 $(WORKLOADS)/{names,memory/leaks}.rs docs/examples/service.rs
 
 other-lint: test-tools
 	test -z "$$(gofmt -l $(WORKLOADS) docs/examples receiver/collector docker | tee /dev/stderr)"
-	for module in $(WORKLOADS)/{gospin,gospans} docs/examples/go; do (cd $$module && go vet ./...) || exit; done
+	for module in $(WORKLOADS)/{gospin,gospans,memory/go} docs/examples/go; do (cd $$module && go vet ./...) || exit; done
 	for module in receiver/collector docker/demo/search; do (cd $$module && $(GO) vet ./...) || exit; done
 	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run packaging/deb/{postinst,prerm,postrm}
 	shellcheck --shell=bash integration/survey/{common.sh,programs/*}
@@ -80,6 +80,7 @@ test: test-tools
 	$(CARGO_FOR_TESTS) test $(TESTS) --test system -- $(ARGS)
 
 include integration/traces.mk
+include integration/memory.mk
 
 test-all: override ARGS += --include-ignored
 test-all: all-guests $(RIG)/gospin-1.19 $(patsubst %,$(RIG)/%/.done,sudo ocaml zig numerics perf spies) \

@@ -25,6 +25,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         table_bytes: 0,
         has_cpu_limit: true,
         allow_unsafe_kernel: false,
+        memory: Default::default(),
     };
     stacktap_ebpf::load_object(&options, &object)?;
     println!("loaded");

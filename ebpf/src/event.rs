@@ -27,9 +27,12 @@ const COUNTERS: [(&str, u32, u32); 17] = [
     ("stalled-cycles-backend", perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_STALLED_CYCLES_BACKEND),
 ];
 
-const FORMS: [&str; 7] = [
+const FORMS: [&str; 10] = [
     "cpu",
     "off_cpu",
+    "alloc",
+    "heap",
+    "resident",
     "tracepoint:CATEGORY:NAME",
     "kprobe:SYMBOL",
     "uprobe:FILE:SYMBOL",
@@ -42,6 +45,9 @@ const MAX_NEAREST: usize = 5;
 pub enum EventSource {
     Cpu,
     OffCpu,
+    Alloc,
+    Heap,
+    Resident,
     Tracepoint { category: String, name: String },
     Kprobe { symbol: String },
     Uprobe { file: PathBuf, symbol: String },
@@ -59,10 +65,15 @@ pub struct EventOptions {
 }
 
 impl EventOptions {
-    pub const DEFAULT_RATE_LIMIT: u32 = 1000;
-
     pub fn of(source: EventSource) -> Self {
-        Self { source, every: None, rate_limit: Self::DEFAULT_RATE_LIMIT }
+        // Memory is meant to be left on, and a busy allocator would always run at the limit.
+        Self { every: None, rate_limit: if source.is_of_memory() { 100 } else { 1000 }, source }
+    }
+}
+
+impl EventSource {
+    pub fn is_of_memory(&self) -> bool {
+        matches!(self, Self::Alloc | Self::Heap | Self::Resident)
     }
 }
 
@@ -81,6 +92,9 @@ impl FromStr for EventSource {
             _ if parts.contains(&"") || text.contains(char::is_control) => None,
             ["cpu"] => Some(Self::Cpu),
             ["off_cpu"] => Some(Self::OffCpu),
+            ["alloc"] => Some(Self::Alloc),
+            ["heap"] => Some(Self::Heap),
+            ["resident"] => Some(Self::Resident),
             ["tracepoint", category, name] => (is_plain(category) && is_plain(name))
                 .then(|| Self::Tracepoint { category: category.into(), name: name.into() }),
             ["kprobe", symbol] => Some(Self::Kprobe { symbol: symbol.into() }),
@@ -107,6 +121,9 @@ impl fmt::Display for EventSource {
         match self {
             Self::Cpu => write!(out, "cpu"),
             Self::OffCpu => write!(out, "off_cpu"),
+            Self::Alloc => write!(out, "alloc"),
+            Self::Heap => write!(out, "heap"),
+            Self::Resident => write!(out, "resident"),
             Self::Tracepoint { category, name } => write!(out, "tracepoint:{category}:{name}"),
             Self::Kprobe { symbol } => write!(out, "kprobe:{symbol}"),
             Self::Uprobe { file, symbol } => write!(out, "uprobe:{}:{symbol}", file.display()),
@@ -178,7 +195,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn what_is_accepted_is_written_as_it_was_given(text in "(cpu|off_cpu|tracepoint|kprobe|uprobe|usdt|perf)(:(cycles|[a/é.]{0,2})){0,4}") {
+        fn what_is_accepted_is_written_as_it_was_given(text in "(cpu|off_cpu|alloc|heap|resident|tracepoint|kprobe|uprobe|usdt|perf)(:(cycles|[a/é.]{0,2})){0,4}") {
             prop_assert!(text.parse::<EventSource>().ok().is_none_or(|source| source.to_string() == text));
         }
     }

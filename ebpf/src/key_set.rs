@@ -6,7 +6,7 @@ use aya::maps::MapData;
 
 use crate::Error;
 use crate::abi::{Bucket, DIRECTORY_WAYS, KNOWN_KEY_BUCKETS};
-use crate::memory::SharedMemory;
+use crate::shared_memory::SharedMemory;
 
 /// It may forget a key, so the answer must only save work. 0 is no key.
 pub struct KeySet {

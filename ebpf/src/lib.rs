@@ -1,5 +1,6 @@
 //! The kernel side of stacktap and its loader: typed tables in, raw events out.
 
+mod calls;
 mod chunk;
 mod configs;
 mod description;
@@ -17,6 +18,7 @@ mod perf;
 mod programs;
 mod records;
 mod refusal;
+mod shared_memory;
 mod sideband;
 mod stack_copy;
 mod store;
@@ -39,6 +41,7 @@ pub use key_set::KeySet;
 pub use limits::Brake;
 pub use loader::{Control, Kernel, Options, load, load_object};
 pub use losses::{Losses, Lost};
+pub use memory::{AllocatorProbe, GoHeapList, LiveTable, MemoryOptions, MemoryTables};
 pub use perf::CpuClocks;
 pub use records::{RawSample, Record, RecordParser, SampleRing};
 pub use sideband::{Change, Event, InodeId, KernelSymbol, Mmap};

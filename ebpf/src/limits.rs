@@ -10,7 +10,7 @@ use stacktap_memory::KernelMemory;
 
 use crate::Error;
 use crate::abi::Slowdowns;
-use crate::memory::SharedMemory;
+use crate::shared_memory::SharedMemory;
 
 /// Has the kernel side take one sample in so many, with a value that makes up for the others.
 pub struct Brake(SharedMemory);

@@ -17,12 +17,13 @@ use crate::abi::{
 };
 use crate::kernel_code::KernelCode;
 use crate::limits::{self, Brake, CountedMaps};
-use crate::memory::SharedMemory;
 use crate::programs::{Attached, Programs};
+use crate::shared_memory::SharedMemory;
 use crate::store::SLAB_BYTES;
 use crate::targets::Targets;
 use crate::{
-    CpuClocks, Error, EventOptions, EventSource, KeySet, Losses, SampleRing, TableStore, UserProbes, host,
+    CpuClocks, Error, EventOptions, EventSource, KeySet, Losses, MemoryOptions, MemoryTables, SampleRing,
+    TableStore, UserProbes, host,
 };
 
 /// What a 32-bit position can address, less the position that means "none".
@@ -61,6 +62,7 @@ pub struct Options {
     /// Whether the programs time themselves, and obey the [`Brake`].
     pub has_cpu_limit: bool,
     pub allow_unsafe_kernel: bool,
+    pub memory: MemoryOptions,
 }
 
 impl Options {
@@ -85,6 +87,9 @@ impl Options {
             EventSource::Perf { .. } => (abi::EVENT_COUNTER, every),
             EventSource::Tracepoint { .. } | EventSource::Kprobe { .. } => (abi::EVENT_KERNEL_PROBE, every),
             EventSource::Uprobe { .. } | EventSource::Usdt { .. } => (abi::EVENT_USER_PROBE, every),
+            EventSource::Alloc | EventSource::Heap | EventSource::Resident => {
+                (abi::EVENT_MEMORY, self.memory_unit(event))
+            }
         };
         let cost_nanos =
             if kind == abi::EVENT_TICK { 0 } else { SECOND / u64::from(event.rate_limit.max(1)) };
@@ -122,6 +127,7 @@ pub struct Kernel {
     pub described: KeySet,
     pub losses: Losses,
     pub user_probes: UserProbes,
+    pub memory: MemoryTables,
     pub control: Control,
 }
 
@@ -188,7 +194,10 @@ pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
     let namespace =
         std::fs::metadata("/proc/self/ns/pid").map_err(Error::io("identify the PID namespace"))?;
     let has_task_pt_regs = is_helper_supported(ProgramType::PerfEvent, BpfHelper::BPF_FUNC_task_pt_regs);
-    let off_cpu = options.events.iter().position(|event| event.source == EventSource::OffCpu);
+    let off_cpu = options.index_of(&EventSource::OffCpu);
+    let [alloc_event, heap_event, resident_event] =
+        [EventSource::Alloc, EventSource::Heap, EventSource::Resident]
+            .map(|source| options.index_of(&source).unwrap_or(abi::NO_EVENT as usize) as u8);
     let settings = Settings {
         thin_at_bytes: u64::from(ring_bytes) / 16 * 15,
         lose_at_bytes: u64::from(ring_bytes) / 32 * 31,
@@ -198,6 +207,12 @@ pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
         probed_walker: options.probed_walker.unwrap_or(0) as u8,
         wake_on_exec: options.needs_early_notice().into(),
         off_cpu_event: off_cpu.unwrap_or(0) as u8,
+        alloc_event,
+        heap_event,
+        resident_event,
+        keeps_ended: options.memory.is_recording.into(),
+        live_entries: options.live_entries(),
+        page_stratum_shift: options.page_stratum_shift(),
         events: std::array::from_fn(|index| {
             options.events.get(index).map(|event| options.event_settings(event)).unwrap_or_default()
         }),
@@ -225,6 +240,13 @@ pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
             if options.probed_walker.is_some() { abi::MAX_PROBED_THREADS } else { 1 },
         )
         .map_max_entries("probed_processes", if options.has_user_probes() { abi::MAX_USER_PROBES } else { 1 })
+        .map_max_entries("live", options.live_entries())
+        .map_max_entries("live_records", options.live_entries().min(abi::LIVE_RECORDS_AT_ONCE))
+        .map_max_entries("go_heaps", if options.reads_go_heaps() { abi::MAX_GO_HEAPS } else { 1 })
+        .map_max_entries(
+            "allocating_threads",
+            if options.memory.traps_malloc { abi::MAX_ALLOCATING_THREADS } else { 1 },
+        )
         .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
         .load(object)
         .map_err(Error::aya("create the eBPF maps"))?;
@@ -242,9 +264,10 @@ pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
     let switches = SharedMemory::map(array(&ebpf, "switch_board").fd(), size_of::<Switches>())
         .map_err(Error::io("map the switches"))?;
     let blocks_since = &switches.atomics()[offset_of!(Switches, blocks_since) / 8];
-    let Programs { attached, tick, counters, mut user_probes } = Programs::load(&mut ebpf, options, || {
-        blocks_since.store(stacktap_host::live().now(), Ordering::SeqCst)
-    })?;
+    let Programs { attached, tick, counters, mut user_probes, memory } =
+        Programs::load(&mut ebpf, options, || {
+            blocks_since.store(stacktap_host::live().now(), Ordering::SeqCst)
+        })?;
     named.inspect(|(named, bits)| named.mark_descendants(bits.atomics()));
     user_probes.call_sites =
         options.probed_walker.is_some().then(|| typed_map(&mut ebpf, "probe_sites")).transpose()?;
@@ -261,7 +284,7 @@ pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
     let (counters, kernel_code) = (typed_map(&mut ebpf, "counters")?, KernelCode::load(&mut ebpf)?);
     kernel_code.list().map_err(Error::io("list the eBPF code that is loaded"))?;
     let control = Control { counters, switches, targets, attached, kernel_code, brake, _maps };
-    Ok(Kernel { samples, clocks, tables, exclusions, described, losses, user_probes, control })
+    Ok(Kernel { samples, clocks, tables, exclusions, described, losses, user_probes, memory, control })
 }
 
 /// Linux 5.10 charges maps to this limit. Later kernels do not, so failure is no error.
@@ -281,7 +304,7 @@ pub(crate) fn typed_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
     map.try_into().map_err(Error::aya("open an eBPF map"))
 }
 
-fn array<'a>(ebpf: &'a Ebpf, name: &str) -> &'a MapData {
+pub(crate) fn array<'a>(ebpf: &'a Ebpf, name: &str) -> &'a MapData {
     match ebpf.map(name) {
         Some(Map::Array(array)) => array,
         _ => unreachable!("the embedded object has this array"),

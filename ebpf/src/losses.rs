@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 
 use crate::Error;
 use crate::abi::{LOSS_REASONS, Loss, LossBoard, LossKey, LossReason, SampleHeader};
-use crate::memory::SharedMemory;
+use crate::shared_memory::SharedMemory;
 
 // SAFETY: the struct is integers with no padding.
 unsafe impl aya::Pod for LossKey {}

@@ -12,7 +12,7 @@ use rustix::param::page_size;
 use stacktap_memory::KernelMemory;
 use zerocopy::FromBytes;
 
-use crate::memory::SharedMemory;
+use crate::shared_memory::SharedMemory;
 use crate::{Change, Error, Event, sideband};
 
 /// An mmap record with the longest path.

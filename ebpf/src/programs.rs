@@ -1,21 +1,19 @@
 //! Loads the program of each event, and attaches those that belong to the kernel.
 
-use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 
 use aya::programs::raw_trace_point::RawTracePointLink;
-use aya::programs::{
-    Iter, KProbe, PerfEvent, Program, ProgramError, ProgramFd, RawTracePoint, TracePoint, UProbe,
-};
+use aya::programs::{KProbe, PerfEvent, Program, ProgramError, ProgramFd, RawTracePoint, TracePoint, UProbe};
 use aya::{Btf, Ebpf};
 use perf_event_open_sys::bindings as perf;
 
+use crate::calls::ForEachTask;
 use crate::perf::Counter;
-use crate::{Error, EventSource, Handler, Options, UserProbes, kernel_probes};
+use crate::{Error, EventSource, Handler, MemoryTables, Options, UserProbes, kernel_probes};
 
 /// A shorter one floods the host with interrupts, and makes the kernel lower its limit for everyone.
 const MIN_HARDWARE_PERIOD: u64 = 1_000_000;
-const LOAD: &str = "load the eBPF sampler";
+pub(crate) const LOAD: &str = "load the eBPF sampler";
 
 /// Dropping this detaches everything in it.
 #[derive(Default)]
@@ -23,7 +21,7 @@ pub(crate) struct Attached {
     probes: Vec<OwnedFd>,
     hooks: Vec<RawTracePointLink>,
     /// Samples the threads that are off a CPU, each time it is read.
-    blocked_threads: Option<std::fs::File>,
+    blocked_threads: Option<ForEachTask>,
 }
 
 #[derive(Default)]
@@ -33,6 +31,7 @@ pub(crate) struct Programs {
     pub tick: Option<ProgramFd>,
     pub counters: Vec<Counter>,
     pub user_probes: UserProbes,
+    pub memory: MemoryTables,
 }
 
 /// Loads one of the object's programs, and gives a descriptor that outlasts the object.
@@ -47,7 +46,9 @@ macro_rules! load {
 impl Options {
     pub(crate) fn has_user_probes(&self) -> bool {
         let is_in_file = |source: &_| matches!(source, EventSource::Uprobe { .. } | EventSource::Usdt { .. });
-        self.probed_walker.is_some() || self.events.iter().any(|event| is_in_file(&event.source))
+        self.probed_walker.is_some()
+            || !self.allocator_probes().is_empty()
+            || self.events.iter().any(|event| is_in_file(&event.source))
     }
 }
 
@@ -77,6 +78,12 @@ impl Programs {
             match &event.source {
                 EventSource::Cpu => programs.tick = Some(load!(ebpf, PerfEvent, &on_overflow)),
                 EventSource::OffCpu => programs.attached.follow_blocks(ebpf, &on_recording_blocks)?,
+                // They share their programs.
+                EventSource::Alloc | EventSource::Heap => {}
+                EventSource::Resident => {
+                    programs.attached.hook(ebpf, "on_page_free", "mm_page_free")?;
+                    programs.attached.hook(ebpf, "on_page_alloc", "mm_page_alloc")?;
+                }
                 EventSource::Tracepoint { category, name } => {
                     let program = load!(ebpf, TracePoint, &on_tracepoint);
                     programs
@@ -118,7 +125,25 @@ impl Programs {
             programs.attached.hook(ebpf, "on_probed_move", "cgroup_attach_task")?;
             programs.attached.hook(ebpf, "on_probed_exit", "sched_process_exit")?;
         }
+        if options.events.iter().any(|event| event.source.is_of_memory()) {
+            programs.follow_memory(ebpf, options)?;
+        }
         Ok(programs)
+    }
+
+    fn follow_memory(&mut self, ebpf: &mut Ebpf, options: &Options) -> Result<(), Error> {
+        for (probe, name) in options.allocator_probes() {
+            self.user_probes.programs.push((Handler::Allocator(probe), load!(ebpf, KProbe, name).into()));
+        }
+        if options.has_levels() {
+            self.attached.hook(ebpf, "on_signal", "signal_generate")?;
+            self.attached.hook(ebpf, "on_victim", "mark_victim")?;
+        }
+        if options.reads_go_heaps() {
+            self.attached.hook(ebpf, "on_delivery", "signal_deliver")?;
+        }
+        self.memory = MemoryTables::load(ebpf, options)?;
+        Ok(())
     }
 }
 
@@ -132,12 +157,7 @@ impl Attached {
 
     fn follow_blocks(&mut self, ebpf: &mut Ebpf, on_recording: impl Fn()) -> Result<(), Error> {
         let btf = Btf::from_sys_fs().map_err(Error::aya(LOAD))?;
-        let threads: &mut Iter = program(ebpf, "on_each_thread")?;
-        let link = threads
-            .load("task", &btf)
-            .and_then(|()| threads.attach())
-            .and_then(|link| threads.take_link(link));
-        self.blocked_threads = Some(link.map_err(Error::aya(LOAD))?.into_file().map_err(Error::aya(LOAD))?);
+        self.blocked_threads = Some(ForEachTask::load(ebpf, &btf, "on_each_thread")?);
 
         self.hook(ebpf, "on_switch_out", "sched_switch")?;
         let has_function = |name| btf.id_by_type_name_kind(name, aya_obj::btf::BtfKind::Func).is_ok();
@@ -163,9 +183,9 @@ impl Attached {
     }
 
     pub fn sample_blocked_threads(&mut self) {
-        let Some(mut threads) = self.blocked_threads.take() else { return };
-        // The program writes nothing, so a read runs it for every thread, or says to go on.
-        while threads.read(&mut [0; 8]).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock) {}
+        if let Some(threads) = self.blocked_threads.take() {
+            let _ = threads.run();
+        }
     }
 }
 

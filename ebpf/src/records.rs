@@ -9,10 +9,10 @@ use aya::maps::{MapData, RingBuf};
 use zerocopy::FromBytes;
 
 use crate::abi::{
-    CgroupPath, GeneratedSymbol, RECORD_CGROUP_PATH, RECORD_DESCRIPTION, RECORD_GENERATED_SYMBOL,
-    RECORD_SAMPLE, RECORD_SCRIPT_STACK, RECORD_SPAN, RECORD_STACK_PIECE, RECORD_STACK_POINTERS,
-    RECORD_VARIABLE, Registers, SampleFlag, SampleHeader, ScriptHeader, SpanRecord, StackPiece,
-    StackPointersHeader, VariableHeader,
+    CgroupPath, GeneratedSymbol, ProcessHeader, RECORD_BUCKET, RECORD_CGROUP_PATH, RECORD_DESCRIPTION,
+    RECORD_GENERATED_SYMBOL, RECORD_OOM_KILL, RECORD_SAMPLE, RECORD_SCRIPT_STACK, RECORD_SPAN,
+    RECORD_STACK_PIECE, RECORD_STACK_POINTERS, RECORD_VARIABLE, Registers, SampleFlag, SampleHeader,
+    ScriptHeader, SpanRecord, StackPiece, StackPointersHeader,
 };
 use crate::walks::add_frames;
 use crate::{Description, KernelSymbol, ScriptFrames, StackCopy};
@@ -32,6 +32,18 @@ pub enum Record<'a> {
         entry: &'a [u8],
     },
     KernelSymbol(KernelSymbol),
+    /// The kernel has killed a process for lack of memory.
+    OomKill {
+        pid: u32,
+        time: u64,
+    },
+    /// A copy of one bucket of the heap profile of a Go process that is ending.
+    Bucket {
+        pid: u32,
+        time: u64,
+        address: u64,
+        words: &'a [u64],
+    },
 }
 
 pub struct RawSample<'a> {
@@ -117,6 +129,15 @@ impl RecordParser {
             RECORD_CGROUP_PATH => return parse_cgroup_path(record),
             RECORD_VARIABLE => return parse_variable(record),
             RECORD_GENERATED_SYMBOL => return parse_symbol(record),
+            RECORD_OOM_KILL => {
+                let ProcessHeader { pid, time, .. } = ProcessHeader::read_from_bytes(record).ok()?;
+                return Some(Record::OomKill { pid, time });
+            }
+            RECORD_BUCKET => {
+                let (ProcessHeader { pid, time, .. }, rest) = ProcessHeader::read_from_prefix(record).ok()?;
+                let (&address, words) = <[u64]>::ref_from_bytes(rest).ok()?.split_first()?;
+                return Some(Record::Bucket { pid, time, address, words });
+            }
             RECORD_STACK_PIECE => {
                 let piece = StackPiece::ref_from_bytes(record).ok()?;
                 self.slot(piece.cpu, piece.time).stack.add(piece.address, &piece.bytes);
@@ -179,7 +200,7 @@ fn parse_cgroup_path(record: &[u8]) -> Option<Record<'static>> {
 }
 
 fn parse_variable(record: &[u8]) -> Option<Record<'_>> {
-    let (VariableHeader { pid, time, .. }, rest) = VariableHeader::read_from_prefix(record).ok()?;
+    let (ProcessHeader { pid, time, .. }, rest) = ProcessHeader::read_from_prefix(record).ok()?;
     Some(Record::Variable { pid, time, entry: CStr::from_bytes_until_nul(rest).ok()?.to_bytes_with_nul() })
 }
 

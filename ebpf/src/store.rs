@@ -15,7 +15,7 @@ use crate::abi::{
     MAX_MAPPINGS, Mapping, MappingList, SLAB_SHIFT, SLAB_SLACK_WORDS, SLAB_WORDS, TraceConfig,
 };
 use crate::configs::Uses;
-use crate::memory::SharedMemory;
+use crate::shared_memory::SharedMemory;
 use crate::{Chunk, Error};
 
 const BPF_F_MMAPABLE: u32 = 1 << 10;

@@ -12,6 +12,7 @@ use aya::programs::ProgramFd;
 use perf_event_open_sys::bindings as perf;
 
 pub use self::watch::ProcessWatch;
+use crate::AllocatorProbe;
 use crate::abi::{ProbeArgument, ProbeSite};
 use crate::kernel_probes::{explain, probe_type};
 use crate::perf::{Scope, open_with_program};
@@ -30,6 +31,7 @@ unsafe impl aya::Pod for ProbeSite {}
 pub enum Handler {
     /// Takes a sample of the event with this index.
     Sample(usize),
+    Allocator(AllocatorProbe),
     CallEntry,
     CallReturn,
     /// For a probe that is only there for its semaphore.

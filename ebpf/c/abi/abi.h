@@ -160,6 +160,8 @@ enum record_kind {
 	RECORD_VARIABLE,
 	RECORD_GENERATED_SYMBOL,
 	RECORD_STACK_POINTERS,
+	RECORD_OOM_KILL,
+	RECORD_BUCKET,
 };
 
 enum sample_flag {
@@ -171,6 +173,10 @@ enum sample_flag {
 	FLAG_TARGET = 8,
 	// Taken from outside the thread, at the end. Its memory is for user space to read.
 	FLAG_STILL_BLOCKED = 16,
+	// It has no stack, and says that the process's Go heap may be read.
+	FLAG_GO_HEAP = 32,
+	// With that: the process is ending, and the buckets of its heap have come before.
+	FLAG_BUCKETS_SENT = 64,
 };
 
 // Followed by the kernel frames, then the user frames, each leaf first. On a miss the
@@ -201,7 +207,9 @@ struct sample_header {
 	u32 event;
 	u16 block_state;
 	u16 switch_count; // of a thread that is still blocked; wraps
-	u64 value; // ticks, nanoseconds or occurrences, with those that were skipped
+	u64 value; // ticks, nanoseconds, bytes or occurrences, with those that were skipped
+	// For `alloc` the size of the object, for a level the time of its entries, and after buckets their rate.
+	u64 detail;
 };
 
 #define PIECE_BYTES 2048
@@ -230,8 +238,9 @@ struct cgroup_path {
 	u8 names[CGROUP_PATH_BYTES + CGROUP_NAME_BYTES]; // innermost first, each ending in NUL
 };
 
-// A variable that a program was started with. Followed by `NAME=value`, a NUL, and bytes with no meaning.
-struct variable_header {
+// Starts what is said of a process. For a variable that its program was started with, `NAME=value` follows,
+// then a NUL and bytes with no meaning.
+struct process_header {
 	u32 kind;
 	u32 pid;
 	u64 time;
@@ -246,6 +255,7 @@ struct generated_symbol {
 };
 
 #include "abi/losses.h"
+#include "abi/memory.h"
 
 // Of `struct bucket`, each entry a process key or a cgroup key. For one event alone, that key
 // plus this much for each event up to and including it.
@@ -275,6 +285,10 @@ struct settings {
 	u8 probed_walker; // whose stacks come from probes, if those are there; or 0
 	u8 wake_on_exec;
 	u8 off_cpu_event;
+	u8 alloc_event, heap_event, resident_event; // or NO_EVENT
+	u8 keeps_ended; // whether a process's memory is still wanted once it has exited
+	u32 live_entries;
+	u64 page_stratum_shift; // one page is sampled in each run of 2 to this power
 	struct event_settings events[MAX_EVENTS];
 };
 

@@ -11,12 +11,14 @@ enum event_kind {
 	// A perf counter, which says how many occurrences each of its samples stands for.
 	EVENT_COUNTER,
 	EVENT_KERNEL_PROBE,
-	// The only kind whose program can be preempted.
+	// From here on, the programs can be preempted.
 	EVENT_USER_PROBE,
+	// Bytes, which are thinned before their sample is begun.
+	EVENT_MEMORY,
 };
 
 struct event_settings {
-	// One sample stands for at least this many occurrences, or nanoseconds off a CPU.
+	// One sample stands for at least this many occurrences, bytes, or nanoseconds off a CPU.
 	u64 unit;
 	// The rate limit: what each sample costs a CPU in time, and how much it may owe. 0 is no limit.
 	u64 cost_nanos;

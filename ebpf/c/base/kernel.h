@@ -22,7 +22,7 @@
 struct task_struct;
 
 #define MAP_NUMBER(name, value) int(*name)[value]
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_ARRAY_OF_MAPS = 12, MAP_RINGBUF = 27 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_LRU_HASH = 9, MAP_ARRAY_OF_MAPS = 12, MAP_RINGBUF = 27 };
 enum { MAP_MMAPABLE = 1 << 10 };
 enum { ONLY_IF_NEW = 1 };
 enum { RING_NO_WAKEUP = 1, RING_FORCE_WAKEUP = 2 };
@@ -35,8 +35,9 @@ enum { RING_BYTES_UNREAD = 0 };
 	MAP_NUMBER(max_entries, entries);                                                          \
 	MAP_NUMBER(map_flags, flags)
 
-#define HASH_FIELDS(key_type, value_type, entries)                                                 \
-	MAP_NUMBER(type, MAP_HASH);                                                                \
+#define HASH_FIELDS(...) TABLE_FIELDS(MAP_HASH, __VA_ARGS__)
+#define TABLE_FIELDS(map_type, key_type, value_type, entries)                                      \
+	MAP_NUMBER(type, map_type);                                                                \
 	MAP_NUMBER(key_size, sizeof(key_type));                                                    \
 	MAP_NUMBER(value_size, sizeof(value_type));                                                \
 	MAP_NUMBER(max_entries, entries)
@@ -90,6 +91,7 @@ INLINE u64 user_word(u64 address)
 #define HAS_FIELD(field) __builtin_preserve_field_info(field, 2)
 
 #define PF_FORKNOEXEC 0x00000040
+#define PF_MEMALLOC 0x00000800
 #define PF_KTHREAD 0x00200000
 
 #ifdef __bpf__
@@ -209,6 +211,7 @@ struct thread_struct {
 
 struct pt_regs {
 	u64 orig_x0;
+	s32 syscallno;
 };
 #else
 struct thread_struct {
@@ -238,6 +241,17 @@ struct sched_entity {
 	struct cfs_rq *cfs_rq;
 };
 
+struct page {
+	void *mapping;
+};
+
+struct signal_struct {
+	struct {
+		int counter;
+	} live;
+	struct mm_struct *oom_mm;
+};
+
 struct task_struct___before_5_14 {
 	long state;
 };
@@ -251,7 +265,10 @@ struct task_struct {
 	struct sched_info sched_info;
 	void *stack;
 	unsigned int flags;
+	int exit_state;
+	int pid;
 	struct mm_struct *mm;
+	struct signal_struct *signal;
 	struct files_struct *files;
 	struct task_struct *real_parent;
 	struct task_struct *group_leader;

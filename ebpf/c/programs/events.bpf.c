@@ -1,5 +1,9 @@
 // The programs for any mix of events. Each event has a program of its own, which knows its index.
 #define WITH_EVENTS 1
+#include "memory/allocators.h"
+#include "memory/go_heaps.h"
+#include "memory/pages.h"
+#include "memory/reading.h"
 #include "programs/off_cpu.h"
 
 // What a perf event's program is given.

@@ -26,11 +26,11 @@ struct {
 // Returns 0 if the variable is longer than `bytes`.
 INLINE int send_variable(u64 address, u32 pid, const u32 bytes)
 {
-	struct variable_header *header = ring_reserve(&ring, sizeof *header + bytes, 0);
+	struct process_header *header = ring_reserve(&ring, sizeof *header + bytes, 0);
 
 	if (!header)
 		return 1;
-	*header = (struct variable_header){ .kind = RECORD_VARIABLE, .pid = pid, .time = monotonic_time() };
+	*header = (struct process_header){ .kind = RECORD_VARIABLE, .pid = pid, .time = monotonic_time() };
 
 	long length = read_user_string(header + 1, bytes, address);
 

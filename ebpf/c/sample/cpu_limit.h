@@ -32,7 +32,7 @@ GLOBAL u64 begin_limited(u32 index, u64 value)
 	u64 slowdown = event->kind == EVENT_TICK ? READ_ONCE(wanted->of_ticks) : READ_ONCE(wanted->of_others);
 
 	pace->started_at = monotonic_time();
-	if (slowdown <= 1)
+	if (slowdown <= 1 || event->kind == EVENT_MEMORY)
 		return value;
 	if (pace->slowdown != slowdown)
 		pace->strata = (struct strata){};

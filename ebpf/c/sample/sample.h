@@ -26,15 +26,12 @@ INLINE struct switches *running_switches(void)
 	return switches && !READ_ONCE(switches->is_stopped) ? switches : 0;
 }
 
-// The registers that the task had when it last left user space. `typed` is the task as the
+// Where the registers are that the task had when it last left user space. `typed` is the task as the
 // verifier knows it, or null for the current one.
-INLINE void read_user_registers(struct task_struct *task, struct task_struct *typed, struct saved_registers *saved)
+INLINE void *user_registers(struct task_struct *task, struct task_struct *typed)
 {
-	void *address = settings.has_task_pt_regs
-				? task_pt_regs(typed ?: current_task_btf())
-				: KERNEL(task->stack) + KERNEL_STACK_BYTES - KERNEL_REGISTERS_BYTES;
-
-	read_kernel(saved, sizeof *saved, address);
+	return settings.has_task_pt_regs ? task_pt_regs(typed ?: current_task_btf())
+					 : KERNEL(task->stack) + KERNEL_STACK_BYTES - KERNEL_REGISTERS_BYTES;
 }
 
 // Leaves the user registers in `saved`, if the task has any. Returns the sample's flags.
@@ -50,7 +47,7 @@ INLINE u32 enter_user_side(struct task_struct *task, struct task_struct *typed, 
 	// There is no program late in exit, nor while exec builds the new address space.
 	if (!mm || !KERNEL(mm->start_code))
 		return 0;
-	read_user_registers(task, typed, saved);
+	read_kernel(saved, sizeof *saved, user_registers(task, typed));
 	// At the end of exec the registers are still the old program's; the new one is known by its
 	// empty heap.
 	return IN_EXEC_CALL(saved) && KERNEL(mm->brk) == KERNEL(mm->start_brk) ? 0 : FLAG_HAS_PROGRAM;
@@ -151,15 +148,15 @@ INLINE struct recent_process *admit(struct scratch *state, struct counters *coun
 	return recent;
 }
 
-// In `detail`: the context starts with the registers. Any other value is an `enum block_state`.
+// In `origin`: the context starts with the registers. Any other value is an `enum block_state`.
 #define HAS_REGISTERS 0x100
 
 // Returns the count of frames.
-INLINE u64 add_kernel_stack(void *context, struct scratch *state, u32 event, u32 detail)
+INLINE u64 add_kernel_stack(void *context, struct scratch *state, u32 event, u32 origin)
 {
 #ifdef TARGET_ARM64
 	// At a function's first instruction only the link register has its caller.
-	if (WITH_EVENTS && detail == HAS_REGISTERS && event_settings(event)->kind == EVENT_KERNEL_PROBE) {
+	if (WITH_EVENTS && origin == HAS_REGISTERS && event_settings(event)->kind == EVENT_KERNEL_PROBE) {
 		long bytes = get_stack(context, state->frames + 1, (MAX_KERNEL_FRAMES - 1) * sizeof(u64), 0);
 
 		state->frames[0] = state->frames[1];
@@ -173,10 +170,10 @@ INLINE u64 add_kernel_stack(void *context, struct scratch *state, u32 event, u32
 }
 
 // How far `begin_sample` has got.
-enum progress { NOT_RUNNING, HAS_COLLIDED, NOTHING_TO_SEND, READY_TO_SEND, LACKS_USER_SIDE };
+enum progress { NOT_RUNNING, HAS_COLLIDED, NOT_ADMITTED, NOTHING_TO_SEND, READY_TO_SEND, LACKS_USER_SIDE };
 
 // Fills in all but the user side.
-INLINE enum progress build_sample(void *context, u32 event, u64 value, u32 detail)
+INLINE enum progress build_sample(void *context, u32 event, u64 value, u32 origin, u64 detail)
 {
 	struct task_struct *task = current_task();
 	struct scratch *state = this_cpu();
@@ -184,24 +181,28 @@ INLINE enum progress build_sample(void *context, u32 event, u64 value, u32 detai
 	struct recent_process *recent = state && counts ? admit(state, counts, task, event, value) : 0;
 
 	if (!recent)
-		return NOTHING_TO_SEND;
+		return NOT_ADMITTED;
 
 	struct sample_header *header = &state->header;
 	struct saved_registers *saved = &state->saved;
 
 	if (WITH_EVENTS && !thin(event))
 		return NOTHING_TO_SEND;
-	count_one(&counts->taken);
-	if (detail == HAS_REGISTERS) {
+	// User space counts the samples that it makes of a level.
+	if (!WITH_EVENTS || (event != settings.heap_event && event != settings.resident_event))
+		count_one(&counts->taken);
+	header->detail = detail;
+	if (origin == HAS_REGISTERS) {
 #pragma unroll
 		for (u32 word = 0; word < sizeof *saved / sizeof(u64); word++)
 			((u64 *)saved)[word] = ((const volatile u64 *)context)[word];
 	} else {
 		SET_KERNEL_MODE(saved);
-		header->block_state = detail;
+		header->block_state = origin;
 	}
-	if (settings.kernel_stacks && !IN_USER_MODE(saved))
-		header->kernel_frames = add_kernel_stack(context, state, event, detail);
+	// Those of a page would be the same for all.
+	if (settings.kernel_stacks && !IN_USER_MODE(saved) && !(WITH_EVENTS && event == settings.resident_event))
+		header->kernel_frames = add_kernel_stack(context, state, event, origin);
 	header->tid = header->tid ?: visible_id(task);
 	current_comm(header->thread_name, sizeof header->thread_name);
 	header->flags |= enter_user_side(task, 0, saved);
@@ -222,13 +223,13 @@ INLINE enum progress build_sample(void *context, u32 event, u64 value, u32 detai
 
 INLINE u32 can_be_preempted(u32 event)
 {
-	u32 is_preemptible = WITH_EVENTS && event_settings(event)->kind == EVENT_USER_PROBE;
+	u32 is_preemptible = WITH_EVENTS && event_settings(event)->kind >= EVENT_USER_PROBE;
 
 	OPAQUE(is_preemptible);
 	return is_preemptible;
 }
 
-static __attribute__((noinline)) enum progress begin_sample(void *context, u32 event, u64 value, u32 detail)
+static __attribute__((noinline)) enum progress begin_sample(void *context, u32 event, u64 value, u32 origin, u64 detail)
 {
 	if (WITH_EVENTS && !running_switches())
 		return NOT_RUNNING;
@@ -240,7 +241,7 @@ static __attribute__((noinline)) enum progress begin_sample(void *context, u32 e
 	}
 	if (settings.has_cpu_limit && !(value = begin_limited(event, value)))
 		return NOTHING_TO_SEND;
-	return build_sample(context, event, value, detail);
+	return build_sample(context, event, value, origin, detail);
 }
 
 INLINE void send_sample(u32 event)
@@ -280,14 +281,21 @@ GLOBAL int finish_sample(u32 event, u32 progress)
 }
 
 // The program calls the three parts itself, so that the walks have its whole depth of calls and its
-// whole stack. Returns 0, which keeps perf from writing a sample of its own.
-INLINE int sample(void *context, u32 event, u64 value, u32 detail)
+// whole stack.
+INLINE enum progress sample_with(void *context, u32 event, u64 value, u32 origin, u64 detail)
 {
-	enum progress progress = begin_sample(context, event, value, detail);
+	enum progress progress = begin_sample(context, event, value, origin, detail);
 
 	if (progress == LACKS_USER_SIDE)
 		walk_user_side();
 	if (progress != NOT_RUNNING)
 		finish_sample(event, progress);
+	return progress;
+}
+
+// Returns 0, which keeps perf from writing a sample of its own.
+INLINE int sample(void *context, u32 event, u64 value, u32 origin)
+{
+	sample_with(context, event, value, origin, 0);
 	return 0;
 }

@@ -47,6 +47,12 @@ INLINE u64 stratify(struct strata *strata, u64 amount, u64 unit)
 	return value;
 }
 
+// Either 0 or at least `least`, and `value` on average.
+INLINE u64 raise_to(u64 value, u64 least)
+{
+	return value >= least ? value : random_below(least) < value ? least : 0;
+}
+
 // The chance of being taken depends only on the past, and the value makes up for it. A value
 // that is large for the present rate, such as one long block, is always taken.
 INLINE u64 limit_rate(struct limiter *limiter, const volatile struct event_settings *event, u64 value, u64 now)
@@ -61,12 +67,12 @@ INLINE u64 limit_rate(struct limiter *limiter, const volatile struct event_setti
 	if (ring_query(&ring, RING_BYTES_UNREAD) > settings.thin_at_bytes)
 		halvings += 6;
 
-	u64 least = (event->kind == EVENT_OFF_CPU ? event->unit : value) << (halvings < MAX_HALVINGS ? halvings : MAX_HALVINGS);
+	u64 unit = event->kind == EVENT_OFF_CPU || event->kind == EVENT_MEMORY ? event->unit : value;
 
-	if (value < least && random_below(least) >= value)
-		return 0;
-	limiter->debt += event->cost_nanos;
-	return value < least ? least : value;
+	value = raise_to(value, unit << (halvings < MAX_HALVINGS ? halvings : MAX_HALVINGS));
+	if (value)
+		limiter->debt += event->cost_nanos;
+	return value;
 }
 
 // Scales the value of the sample in the making. Returns 0 if it is skipped.
@@ -82,6 +88,8 @@ GLOBAL int thin(u32 index)
 	struct sample_header *header = &state->header;
 	const volatile struct event_settings *event = event_settings(index);
 
+	if (event->kind == EVENT_MEMORY)
+		return 1;
 	// Blocks have been through the strata of their threads.
 	if (event->kind != EVENT_OFF_CPU && !(header->value = stratify(&limiter->strata, header->value, event->unit))) {
 		count_one(&counts->skipped_by_every);

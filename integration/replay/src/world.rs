@@ -56,6 +56,7 @@ pub fn default_options() -> Options {
             table_bytes: 0,
             has_cpu_limit: false,
             allow_unsafe_kernel: false,
+            memory: Default::default(),
         },
         symbols: SymbolizerOptions {
             demangle: Demangle::Full,

@@ -8,6 +8,7 @@ mod debug_file;
 mod elf;
 mod error;
 mod executable;
+mod flow;
 #[cfg(test)]
 mod fuzz;
 mod go;

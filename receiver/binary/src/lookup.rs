@@ -28,10 +28,15 @@ pub struct Symbol {
 impl Executable {
     /// The definitions of these names, exported or not.
     pub fn symbols<const N: usize>(&self, names: [&str; N]) -> [Option<Symbol>; N] {
-        let mut found = [None; N];
+        let found = self.symbols_among(&names);
+        std::array::from_fn(|index| found[index])
+    }
+
+    pub fn symbols_among(&self, names: &[&str]) -> Vec<Option<Symbol>> {
+        let mut found = vec![None; names.len()];
         for tables in [[".dynsym", ".dynstr"], [".symtab", ".strtab"]] {
             if found.contains(&None) {
-                let _ = self.tolerate(self.search(tables, &names, &mut found));
+                let _ = self.tolerate(self.search(tables, names, &mut found));
             }
         }
         found

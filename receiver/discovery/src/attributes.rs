@@ -31,6 +31,8 @@ pub struct Subject {
     pub membership: Arc<Membership>,
     /// The user named the process, so no rule applies to it.
     pub is_target: bool,
+    /// The kernel has killed it for lack of memory.
+    pub is_oom_killed: bool,
 }
 
 impl Subject {

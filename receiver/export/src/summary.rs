@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use stacktap_model::{Event, FrameKind, Measure, Profile};
+use stacktap_model::{Event, FrameKind, Measure, Profile, Sample};
 
 const HOTTEST_COUNT: usize = 10;
 const MAX_NAME_CHARACTERS: usize = 90;
@@ -16,6 +16,7 @@ struct Part<'a> {
     event: &'a Event,
     samples: u64,
     total: u64,
+    objects: Option<u64>,
     /// By function and process: the value of the samples in the function itself.
     hottest: Vec<((&'a str, &'a str), u64)>,
     truncations: Vec<(&'a str, u64)>,
@@ -23,14 +24,23 @@ struct Part<'a> {
 
 impl<'a> Summary<'a> {
     pub fn of(profile: &'a Profile) -> Self {
-        Self((0..).zip(&profile.events).map(|(index, event)| Part::of(profile, index, event)).collect())
+        let (samples, events) = (profile.summable_samples(), || (0..).zip(&profile.events));
+        let of_event =
+            |index: u32| samples.iter().filter(move |sample| sample.event == index && sample.value > 0);
+        let part = |(index, event): (u32, &'a Event)| {
+            let objects = event.objects().and_then(|objects| events().find(|(_, other)| **other == objects));
+            let objects = objects
+                .map(|(index, _)| of_event(index).fold(0u64, |sum, sample| sum.saturating_add(sample.value)));
+            Part { objects, ..Part::of(profile, of_event(index), event) }
+        };
+        Self(events().filter(|(_, event)| event.name_of_bytes() == event.name).map(part).collect())
     }
 }
 
 impl<'a> Part<'a> {
-    fn of(profile: &'a Profile, index: u32, event: &'a Event) -> Self {
+    fn of<'b>(profile: &'a Profile, own: impl Iterator<Item = &'b Sample>, event: &'a Event) -> Self {
         let (mut leaves, mut truncations, mut samples, mut total) = (HashMap::new(), HashMap::new(), 0, 0u64);
-        for sample in profile.samples.iter().filter(|sample| sample.event == index) {
+        for sample in own {
             let lines =
                 || profile.lines(sample.stack).filter(|(frame, _)| frame.kind != FrameKind::Truncated);
             // Other events always end in the same place, in the kernel or in the probed function.
@@ -54,7 +64,7 @@ impl<'a> Part<'a> {
         }
         let mut hottest = most_first(leaves);
         hottest.truncate(HOTTEST_COUNT);
-        Self { event, samples, total, hottest, truncations: most_first(truncations) }
+        Self { event, samples, total, objects: None, hottest, truncations: most_first(truncations) }
     }
 }
 
@@ -80,7 +90,11 @@ impl fmt::Display for Part<'_> {
             (_, 0) => return write!(out, "0 samples of {}", self.event.name),
             (Measure::Ticks { .. }, _) => format!("{seconds:.2} s of CPU time"),
             (Measure::Blocked, _) => format!("{seconds:.2} s off a CPU"),
-            (Measure::Count | Measure::Bytes | Measure::Millionths, _) => {
+            (Measure::Bytes, _) => {
+                let objects = self.objects.map(|count| format!(" in {count} objects")).unwrap_or_default();
+                format!("{:.1} MiB of {}{objects}", self.total as f64 / f64::from(1 << 20), self.event.name)
+            }
+            (Measure::Count | Measure::Millionths, _) => {
                 format!("{} times {}", self.total, self.event.name)
             }
         };

@@ -2,9 +2,9 @@
 
 use stacktap_model::{Profile, Sample};
 
-/// The samples in order of event, resource, thread, stack and link, so that equal ones are neighbours.
+/// For a format without times: the samples that may be added up, with equal ones as neighbours.
 pub fn sorted_samples(profile: &Profile) -> Vec<Sample> {
-    let mut samples = profile.samples.clone();
+    let mut samples = profile.summable_samples();
     samples.sort_unstable();
     samples
 }

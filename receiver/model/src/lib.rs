@@ -2,14 +2,16 @@
 
 mod event;
 mod frame;
+mod levels;
 mod link;
 mod merger;
 mod profile;
 mod resource;
 mod stacks;
 
-pub use event::{Event, Measure, common_divisor, type_name};
+pub use event::{Event, Measure, common_divisor, event_name, type_name};
 pub use frame::{BuildIds, Frame, FrameKind, Function, Line, Lines, Mapping, ScriptKind};
+pub use levels::{Moments, OOM_KILLED};
 pub use link::Link;
 pub use merger::{Kept, Merger};
 pub use profile::{Profile, Sample};

@@ -14,7 +14,7 @@ const ENTRY_BYTES: usize = 112;
 /// What a merged profile keeps, beside names and values.
 #[derive(Clone, Copy, Default)]
 pub struct Kept {
-    /// Without them, samples that differ in nothing else become one.
+    /// Without them, samples that differ in nothing else become one, unless they are of a level.
     pub times: bool,
     /// Without them, the frames of one line become one.
     pub addresses: bool,
@@ -96,7 +96,8 @@ impl Merger {
     }
 
     fn push(&mut self, sample: Sample) {
-        if self.kept.times {
+        // Two readings of a level must stay apart.
+        if self.kept.times || self.events[sample.event as usize].is_level() {
             return self.samples.push(sample);
         }
         let Sample { event, resource, thread, stack, link, .. } = sample;

@@ -39,9 +39,9 @@ impl Profile {
         self.start_unix_nanos..self.start_unix_nanos.saturating_add(self.duration_nanos)
     }
 
-    /// Formats that keep no time for a sample put them all at the start.
+    /// Formats that keep no time for a sample put them all at the start, and those of a level at the end.
     pub fn has_times(&self) -> bool {
-        self.samples.iter().any(|sample| sample.unix_nanos > self.start_unix_nanos)
+        self.samples.iter().any(|sample| sample.unix_nanos > self.start_unix_nanos && !self.is_level(sample))
     }
 
     /// A stack's functions, inlined ones included, from the leaf to the root.

@@ -7,6 +7,7 @@
 mod comparison;
 mod options;
 mod query;
+mod readings;
 mod selection;
 mod source;
 mod table;
@@ -18,6 +19,7 @@ pub mod words;
 pub use comparison::{Basis, Comparison, Gate};
 pub use options::{By, Callee, Condition, Filter, Format, Frames, Question};
 pub use query::{Answer, Query};
+pub use readings::Kill;
 pub use source::{Source, Sources, write_chunks};
 pub use table::{Label, Row, Sum, Table};
 pub use time::Moment;

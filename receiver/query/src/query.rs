@@ -7,6 +7,7 @@ use jiff::Zoned;
 use stacktap_formats::{Recording, folded, otlp, pprof, speedscope};
 use stacktap_model::{Event, Kept, Measure, Merger, Profile};
 
+use crate::readings::{LastReadings, Thinning};
 use crate::selection::Selection;
 use crate::table::{Tally, unit_of};
 use crate::{By, Callee, Error, Filter, Format, Question, Result, Source, Sources, Table, time};
@@ -21,7 +22,7 @@ pub struct Query<'a> {
     pub max_bytes: usize,
     /// Asked between parts.
     pub is_wanted: &'a dyn Fn() -> bool,
-    /// Takes only one in this many samples, and scales its value.
+    /// Takes only one in this many samples, and scales its value. Of a level it then takes only some readings.
     pub stride: u64,
 }
 
@@ -54,35 +55,48 @@ impl<'a> Query<'a> {
         self.profile(kept, sources).map(Answer::Profile)
     }
 
-    /// `visit` gets each part after its samples have been chosen, and returns the memory that it holds.
+    /// `visit` gets each part after its samples have been chosen, and returns the memory that it holds. With
+    /// `readings`, it gets only the last reading of each level, and gets those last.
     fn run(
         &self,
+        mut readings: Option<&mut LastReadings>,
         sources: Sources<'_>,
         mut visit: impl FnMut(&Selection<'_>, &mut Profile) -> Result<usize>,
     ) -> Result<Selection<'a>> {
         let (mut selection, mut seen) = (Selection::new(self.filter), 0u64);
+        let mut thinning = Thinning::of(&self.range);
         for source in sources {
-            let keeps = |sample: &mut stacktap_model::Sample| {
+            let keeps = |event: &Event, sample: &mut stacktap_model::Sample| {
+                if event.is_level() {
+                    return self.stride == 1 || thinning.keeps(sample);
+                }
                 (seen, sample.value) = (seen + 1, sample.value.saturating_mul(self.stride));
                 seen.is_multiple_of(self.stride)
             };
             source?.each_part(&self.range, keeps, |part| {
                 (self.is_wanted)().then_some(()).ok_or(Error::Abandoned)?;
                 selection.choose_samples(part);
-                if visit(&selection, part)? > self.max_bytes {
+                let held_bytes = readings.as_mut().map_or(0, |readings| {
+                    readings.take_from(part);
+                    readings.size_bytes()
+                });
+                if visit(&selection, part)? + held_bytes > self.max_bytes {
                     Err(Error::TooLarge(self.max_bytes))
                 } else {
                     Ok(())
                 }
             })?;
         }
+        for part in readings.into_iter().flat_map(|readings| readings.take_parts(self.max_bytes)) {
+            visit(&selection, &mut part.ok_or(Error::TooLarge(self.max_bytes))?)?;
+        }
         Ok(selection)
     }
 
     /// Of the chosen type, or else of CPU time or the first type.
     pub fn table(&self, by: &By, callee: Option<&Callee>, sources: Sources<'_>) -> Result<Table> {
-        let mut tally = Tally::new(by, callee);
-        let selection = self.run(sources, |selection, part| {
+        let (mut tally, mut readings) = (Tally::new(by, callee), LastReadings::default());
+        let selection = self.run(Some(&mut readings), sources, |selection, part| {
             tally.add_to_totals(part)?;
             selection.choose_stacks(part);
             tally.add_to_rows(part);
@@ -91,6 +105,7 @@ impl<'a> Query<'a> {
         selection.check(matches!(by, By::Attribute(_)).then(|| by.name()))?;
         let mut table = tally.table(|event| self.filter.wants(event));
         table.other_events = selection.events().filter(|&event| *event != table.event).cloned().collect();
+        table.kills = readings.kills.into_iter().collect();
         table.is_narrowed = callee.is_some() || !self.filter.patterns.is_empty();
         match callee
             .filter(|callee| callee.file.is_none() && table.rows.is_empty() && table.total.amount > 0.0)
@@ -101,8 +116,8 @@ impl<'a> Query<'a> {
     }
 
     pub fn profile(&self, kept: Kept, sources: Sources<'_>) -> Result<Profile> {
-        let mut merger = Merger::new(kept);
-        let selection = self.run(sources, |selection, part| {
+        let (mut merger, mut readings) = (Merger::new(kept), (!kept.times).then(LastReadings::default));
+        let selection = self.run(readings.as_mut(), sources, |selection, part| {
             selection.choose_stacks(part);
             merger.add(part);
             Ok(merger.size_bytes())

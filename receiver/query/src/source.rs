@@ -6,7 +6,7 @@ use std::ops::Range;
 use stacktap_formats::Recording;
 use stacktap_formats::chunk::ChunkReader;
 use stacktap_history::Snapshot;
-use stacktap_model::{Profile, Sample};
+use stacktap_model::{Event, Profile, Sample};
 
 use crate::{Error, Result, words};
 
@@ -56,10 +56,11 @@ impl Source {
     pub(crate) fn each_part(
         self,
         range: &Range<u64>,
-        mut keeps: impl FnMut(&mut Sample) -> bool,
+        mut keeps: impl FnMut(&Event, &mut Sample) -> bool,
         mut visit: impl FnMut(&mut Profile) -> Result,
     ) -> Result {
-        let mut keeps = |sample: &mut Sample| range.contains(&sample.unix_nanos) && keeps(sample);
+        let mut keeps =
+            |event: &Event, sample: &mut Sample| range.contains(&sample.unix_nanos) && keeps(event, sample);
         let mut visit = |part: &mut Profile| {
             let (start, end) = (part.span().start.max(range.start), part.span().end.min(range.end));
             (part.start_unix_nanos, part.duration_nanos) = (start, end.saturating_sub(start));
@@ -76,7 +77,8 @@ impl Source {
         match self {
             Self::File(mut recording) => {
                 if reaches_into(&recording, range)? {
-                    recording.profile.samples.retain_mut(keeps);
+                    let Profile { samples, events, .. } = &mut recording.profile;
+                    samples.retain_mut(|sample| keeps(&events[sample.event as usize], sample));
                     visit(&mut recording.profile)?;
                 }
                 Ok(())
@@ -113,7 +115,8 @@ fn reaches_into(Recording { title, profile }: &Recording, range: &Range<u64>) ->
         range.start <= span.start && span.end <= range.end,
         span.end <= range.start || range.end <= span.start,
     );
-    if *range == (0..u64::MAX) || (span.start > 0 && (is_inside || is_outside || profile.has_times())) {
+    let has_times = || profile.has_times() || profile.samples.iter().all(|sample| profile.is_level(sample));
+    if *range == (0..u64::MAX) || (span.start > 0 && (is_inside || is_outside || has_times())) {
         return Ok(!is_outside);
     }
     Err(Error::Question(format!(

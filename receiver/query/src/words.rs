@@ -47,6 +47,11 @@ pub fn span(span: &Range<u64>) -> String {
     format!("from {} to {}", start.strftime("%F %T"), end.strftime(end_form))
 }
 
+/// In the local time zone.
+pub fn moment(unix_nanos: u64) -> String {
+    timestamp(unix_nanos).to_zoned(TimeZone::system()).strftime("%F %T %Z").to_string()
+}
+
 /// A whole number has no decimal point.
 pub(crate) fn json_number(value: f64) -> serde_json::Value {
     if value.fract() == 0.0 && value.abs() < 9e18 { (value as i64).into() } else { value.into() }

@@ -32,6 +32,7 @@ pub struct Language {
     /// Whether a perf map names the generated code of its processes. Otherwise the runtime does.
     pub reads_perf_maps: bool,
     pub call_probes: Option<CallProbes>,
+    pub own_heap: Option<OwnHeap>,
     pub start: fn(&Options) -> Box<dyn Runtime>,
 }
 
@@ -46,6 +47,24 @@ pub struct CallProbes {
     /// For a file whose entry probe is reached only while the semaphore of another probe is raised: that
     /// probe, and a function that is hardly ever called, where it can be raised for free.
     pub guard: fn(&Executable) -> Option<(&'static str, &'static str)>,
+}
+
+/// Memory that a runtime hands out without calling `malloc`.
+pub struct OwnHeap {
+    /// What lies there, as a sentence has it.
+    pub contents: &'static str,
+    /// The variable and the value with which the runtime uses `malloc` for that too.
+    pub switch: Option<(&'static str, &'static str)>,
+    /// The symbols of the functions that are told when a thread gets more of it. See `AllocatorProbe::Refill`.
+    pub refills: &'static [&'static str],
+    /// The function that frees every object before the process exits.
+    pub shutdown: Option<&'static str>,
+}
+
+impl OwnHeap {
+    pub(crate) const fn of(contents: &'static str) -> Self {
+        Self { contents, switch: None, refills: &[], shutdown: None }
+    }
 }
 
 /// A kind of runtime, with what it keeps for all processes.

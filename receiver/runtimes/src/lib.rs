@@ -10,6 +10,7 @@ mod api;
 mod common;
 mod gdb_jit;
 mod hotspot;
+pub mod memory;
 mod options;
 mod perf_map;
 mod placement;
@@ -19,7 +20,9 @@ mod ruby;
 pub mod traces;
 mod v8;
 
-pub use api::{CallProbes, GeneratedCode, Image, Instance, Language, Runtime, Unsupported, Unwinder};
+pub use api::{
+    CallProbes, GeneratedCode, Image, Instance, Language, OwnHeap, Runtime, Unsupported, Unwinder,
+};
 pub use common::code::{Lines, Named, ScriptCode};
 pub use common::compiled::Compiled;
 pub use common::memory::with_cached_reads;

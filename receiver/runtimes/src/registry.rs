@@ -52,7 +52,11 @@ impl Runtimes {
 
 /// Whether a file's path suggests a runtime.
 pub fn may_hold_runtime(path: &[u8]) -> bool {
+    LANGUAGES.iter().any(|language| (language.is_likely_name)(library_name(path)))
+}
+
+/// Without its folder and without `lib`.
+pub(crate) fn library_name(path: &[u8]) -> &[u8] {
     let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    let name = name.strip_prefix(b"lib").unwrap_or(name);
-    LANGUAGES.iter().any(|language| (language.is_likely_name)(name))
+    name.strip_prefix(b"lib").unwrap_or(name)
 }

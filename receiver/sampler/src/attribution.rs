@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use stacktap_discovery::{Decision, Description, Discovery, Doubt, Held, Released, Subject};
 use stacktap_host::Host;
 use stacktap_memory::Share;
-use stacktap_model::{Attribute, Event, Profile, Resource};
+use stacktap_model::{Attribute, Event, OOM_KILLED, Profile, Resource};
 
 use crate::GroupBy;
 use crate::naming::Unattributed;
@@ -123,7 +123,7 @@ impl Attributor {
             }
         };
         let judged: Vec<_> = owners.iter().map(&mut judge).collect();
-        let own_index = |event: &Event| self.events.iter().position(|own| own.name == event.name);
+        let own_index = |event: &Event| self.events.iter().position(|own| own.name == event.name_of_bytes());
         let events: Vec<_> = profile.events.iter().map(own_index).collect();
 
         let (now, targets) = (self.host.now(), self.discovery.targets());
@@ -204,8 +204,13 @@ impl Attributor {
         let name = if self.group_by == GroupBy::Service { subject.program() } else { &subject.name };
         let mut resource =
             Resource { name: name.into(), attributes: Vec::with_capacity(description.attributes.len() + 1) };
-        let pid = (self.group_by != GroupBy::Service).then(|| Attribute::integer("process.pid", subject.pid));
-        pid.into_iter().chain(description.attributes).for_each(|attribute| resource.insert(attribute));
+        let has_pid = self.group_by != GroupBy::Service || subject.is_oom_killed;
+        let pid = has_pid.then(|| Attribute::integer("process.pid", subject.pid));
+        let kill = subject.is_oom_killed.then(|| Attribute::text(OOM_KILLED, "true"));
+        pid.into_iter()
+            .chain(kill)
+            .chain(description.attributes)
+            .for_each(|attribute| resource.insert(attribute));
         resource
     }
 }

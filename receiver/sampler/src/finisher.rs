@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use stacktap_binary::{KernelSymbols, Symbolizer};
 use stacktap_discovery::Discovery;
-use stacktap_ebpf::EventSource;
 use stacktap_host::Host;
-use stacktap_model::{Event, Measure, Profile};
+use stacktap_model::Profile;
 
 use crate::aggregate::Work;
 use crate::attribution::{Attributor, Counts};
@@ -20,27 +19,21 @@ pub struct Finisher {
     attributor: Attributor,
     /// Since the last report.
     counts: Counts,
+    of_readings: u64,
     reported: u64,
 }
 
 impl Finisher {
     pub fn new(host: Host, options: &Options, discovery: Arc<Discovery>) -> io::Result<Self> {
-        let events = options.kernel.events.iter().map(|event| Event {
-            name: event.source.to_string(),
-            measure: match event.source {
-                EventSource::Cpu => Measure::Ticks { period_nanos: options.kernel.period_nanos() },
-                EventSource::OffCpu => Measure::Blocked,
-                _ => Measure::Count,
-            },
-        });
         let namer = Namer {
             kernel: KernelSymbols::new(host, options.symbols.demangle),
             symbolizer: Symbolizer::new(options.symbols.clone())?,
-            events: events.collect(),
+            events: options.profile_events(),
+            sites: Default::default(),
             hides_interpreter_frames: options.runtimes.hide_interpreter_frames,
         };
         let attributor = Attributor::new(host, discovery, options.group_by);
-        Ok(Self { namer, attributor, counts: Counts::default(), reported: 0 })
+        Ok(Self { namer, attributor, counts: Counts::default(), of_readings: 0, reported: 0 })
     }
 
     /// Gives a profile for each batch.
@@ -55,8 +48,9 @@ impl Finisher {
             }
             Work::Name(batch) => {
                 let is_last = batch.is_last;
-                let profile =
-                    self.attributor.attribute(self.namer.profile(*batch), is_last, &mut self.counts);
+                let (others, named) = (batch.samples.len(), self.namer.profile(*batch));
+                self.of_readings += (named.profile.samples.len() - others) as u64;
+                let profile = self.attributor.attribute(named, is_last, &mut self.counts);
                 self.reported += profile.samples.len() as u64;
                 return Some(profile);
             }
@@ -68,6 +62,7 @@ impl Finisher {
         let (counts, symbolizer) = (std::mem::take(&mut self.counts), &self.namer.symbolizer);
         statistics.excluded += counts.excluded;
         statistics.dropped_undecided += counts.dropped_undecided;
+        statistics.taken += std::mem::take(&mut self.of_readings);
         statistics.reported = self.reported;
         statistics.symbol_tables_built = symbolizer.tables_built();
         statistics.symbol_table_hits = symbolizer.table_hits();

@@ -14,6 +14,7 @@
 //! | `merge` | Puts script frames among the native ones |
 //! | `traces` | Finds the span that the thread was in |
 //! | `aggregate` | Stores each distinct stack of an interval once |
+//! | `memory` | Follows what is allocated and still in use, and takes readings of it |
 //! | `naming` | Turns addresses into functions |
 //! | `attribution` | Adds services, containers and pods |
 //!
@@ -30,6 +31,7 @@ mod filter;
 mod finisher;
 mod ingest;
 mod limiter;
+mod memory;
 mod merge;
 mod naming;
 mod options;

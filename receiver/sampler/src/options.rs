@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use stacktap_binary::SymbolizerOptions;
+use stacktap_ebpf::EventSource;
 use stacktap_memory::{Allowance, Limit};
+use stacktap_model::{Event, Measure};
 use stacktap_runtimes::Language;
 
 #[derive(Clone, Debug)]
@@ -24,6 +26,34 @@ pub struct Options {
 }
 
 impl Options {
+    /// The kernel side's, and then those that count the objects of one of them.
+    pub(crate) fn profile_events(&self) -> Vec<Event> {
+        let events = self.kernel.events.iter().map(|event| Event {
+            name: event.source.to_string(),
+            measure: match &event.source {
+                EventSource::Cpu => Measure::Ticks { period_nanos: self.kernel.period_nanos() },
+                EventSource::OffCpu => Measure::Blocked,
+                source if source.is_of_memory() => Measure::Bytes,
+                _ => Measure::Count,
+            },
+        });
+        events.clone().chain(events.filter_map(|event| event.objects())).collect()
+    }
+
+    /// The events whose targets get probes on `malloc`. Only those that someone has chosen may be slowed so much.
+    pub(crate) fn malloc_events(&self) -> Vec<usize> {
+        let is_narrowed = self.kernel.targets.is_some() || !self.discovery.targets.include.is_empty();
+        let has_targets = |&event: &usize| {
+            (self.kernel.memory.is_recording && is_narrowed)
+                || matches!(self.discovery.event_targets.get(event), Some(Some(_)))
+        };
+        [EventSource::Alloc, EventSource::Heap]
+            .iter()
+            .filter_map(|source| self.kernel.index_of(source))
+            .filter(has_targets)
+            .collect()
+    }
+
     /// Has the call probes in these files give a language's stacks.
     pub fn probe_calls(&mut self, language: &'static Language, files: Vec<PathBuf>) {
         if !files.is_empty() {

@@ -40,6 +40,7 @@ impl Replay {
             tables: TableStore::in_memory(SLABS)?,
             exclusions: KeySet::in_memory(EXCLUSION_BUCKETS)?,
             described: KeySet::in_memory(KNOWN_KEY_BUCKETS)?,
+            memory: Default::default(),
             discovery,
             follower: None,
             faults: Default::default(),

@@ -51,11 +51,12 @@ impl Sampler {
     pub fn start(mut options: Options) -> Result<Self, StartError> {
         let _memory_limit = options.limits.memory.impose();
         options.kernel.has_cpu_limit = options.limits.cpu.is_some();
+        options.kernel.memory.traps_malloc = !options.malloc_events().is_empty();
         let (host, runtimes) = (stacktap_host::live(), &options.runtimes);
         options.kernel.probed_walker =
             runtimes.probed.and_then(|language| Some(language.call_probes.as_ref()?.walker));
         options.kernel.script_stacks &= options.kernel.user_stacks && runtimes.has_any_language();
-        let Kernel { samples, clocks, tables, exclusions, described, losses, user_probes, control } =
+        let Kernel { samples, clocks, tables, exclusions, described, losses, user_probes, memory, control } =
             stacktap_ebpf::load(&options.kernel)?;
         let discovery = Arc::new(Discovery::start(options.discovery.clone(), options.interval));
         let finisher = Finisher::new(host, &options, Arc::clone(&discovery))?;
@@ -87,6 +88,7 @@ impl Sampler {
                 tables,
                 exclusions,
                 described,
+                memory,
                 discovery,
                 follower,
                 faults,
@@ -152,7 +154,7 @@ fn sample(
             }
         }
         let overdue = host.now().checked_sub(deadline);
-        let is_over = overdue.is_some() || engine.is_full();
+        let is_over = engine.attend_to_memory(overdue.is_some()) || overdue.is_some() || engine.is_full();
         limiter.adjust_rate(&feed.control.borrow());
         if limiter.is_short_of_memory() {
             engine.sweep_soon();
@@ -178,8 +180,11 @@ fn sample(
     engine.note_stop();
     loop {
         engine.drain();
-        report(&mut engine, feed, &mut statistics.lock());
         let is_last = !engine.is_full();
+        if is_last {
+            engine.take_last_reading();
+        }
+        report(&mut engine, feed, &mut statistics.lock());
         // Also if there is more, since whoever waits for this is not taking profiles.
         is_sampling.close();
         if !backlog.send(Work::Name(Batch { is_last, ..engine.end_interval() }.into())) || is_last {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may use only those before it, and what the crate's root exports of `options` and `statistics`.
-const ORDER: [&str; 21] = [
+const ORDER: [&str; 22] = [
     "common",
     "options",
     "statistics",
@@ -19,6 +19,7 @@ const ORDER: [&str; 21] = [
     "merge",
     "traces",
     "aggregate",
+    "memory",
     "naming",
     "attribution",
     "probes",

@@ -29,6 +29,8 @@ class Graph {
     this.weights = selves.map((self) => ({ self, total: accumulate(self, tree.parent) }));
     this.isComparison = sides.length > 1;
     this.comparesAmounts = sides.some(({ sum, whole }) => sum !== whole);
+    /** Whether a change is given in bytes or objects. */
+    this.showsGrowth = this.isComparison && LEVELS.has(sides[0].query.type) && sides[0].whole === sides[1].whole;
     const [shown, baseline] = this.weights;
     /** In a comparison it adds both shares, so that what has vanished can be seen too. */
     this.width = baseline
@@ -37,9 +39,9 @@ class Graph {
   }
 
   /** @param {Dataset} dataset @param {Query[]} queries */
-  static of({ tree, comparesAmounts }, queries) {
+  static of({ tree, isDiff, comparesAmounts }, queries) {
     const selves = queries.map(() => new Float64Array(tree.size));
-    const sides = queries.map((query, index) => {
+    const sides = queries.map(atLastReading).map((query, index) => {
       const self = selves[index];
       const unit = query.packs
         .flatMap((pack) => pack.events)
@@ -52,7 +54,8 @@ class Graph {
       });
       return side;
     });
-    for (const side of sides) side.whole = (comparesAmounts ? sides[1] : side).sum;
+    const isGrowth = !isDiff && sides.length > 1 && LEVELS.has(queries[0].type);
+    for (const side of sides) side.whole = (comparesAmounts || isGrowth ? sides[1] : side).sum || side.sum;
     return new Graph(tree, sides, selves, "all");
   }
 

@@ -159,7 +159,8 @@ class App {
     byId("time").hidden = !hasTimes;
     byId("open-range").hidden = dataset.stride === 1 || !view.range || !!view.baseline;
     if (hasTimes) this.#timeline.show(query, dataset.span, view);
-    if (whole.sides.some((side) => !side.sum)) return explainEmptiness(dataset, view, this.#isLive && !view.period);
+    if (whole.sides.some((side) => !side.sum))
+      return explainEmptiness(dataset, view, this.#isLive && !view.period, whole.sides);
     showEmpty("", "");
 
     const named = dataset.functionsByKey.get(view.function) ?? 0;

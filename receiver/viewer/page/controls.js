@@ -10,7 +10,10 @@ function showHeading({ packs, span, isDiff, stride }, { sides }, isLive) {
   const [{ count, query }] = sides,
     shown = query.span ?? span;
   const parts = [amounts.reverse().join(" → ")];
-  if (sides.length === 1) {
+  if (LEVELS.has(query.type)) {
+    const moments = sides.map((side) => momentOf(side.query)).reverse();
+    if (moments.every(Boolean)) parts[0] += ` at ${moments.map(formatDate).join(" → ")}`;
+  } else if (sides.length === 1) {
     if (span[1] - span[0] >= 1000) parts[0] += ` in ${formatLength(shown)}`;
     if (query.type !== "samples" && packs.some((pack) => pack.hasTimes))
       parts.push(`${formatCount(count)} samples`);
@@ -60,8 +63,11 @@ function showEmpty(title, advice, offersReset = false) {
   if (title) tooltip.hide();
 }
 
-/** @param {Dataset} dataset @param {View} view @param {boolean} isLive */
-function explainEmptiness({ packs, isDiff }, { filters, range, baseline, period }, isLive) {
+/** @param {Dataset} dataset @param {View} view @param {boolean} isLive @param {Side[]} sides */
+function explainEmptiness({ packs, isDiff }, { filters, range, baseline, period }, isLive, [{ query, sum }]) {
+  if (momentOf(query) && !sum) {
+    return showEmpty("Nothing was in use at this reading", "Drag on the timeline to choose an earlier one.");
+  }
   if (!packs.some((pack) => pack.samples.time.length)) {
     if (period) {
       return showEmpty(

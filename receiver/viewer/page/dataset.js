@@ -43,6 +43,14 @@ const FILTERS = [
     values: (owner) => nameAndInstance(owner.resource.name, attributeOf(owner, "process.pid")),
   },
   {
+    key: "killed",
+    label: "Killed",
+    values: (owner) =>
+      attributeOf(owner, "stacktap.oom_killed")
+        ? nameAndInstance("for lack of memory", attributeOf(owner, "process.pid"))
+        : [],
+  },
+  {
     key: "thread",
     label: "Thread",
     values: ({ thread }) => (thread ? nameAndInstance(thread[1], thread[0]) : []),
@@ -159,7 +167,8 @@ class Dataset {
 }
 
 /**
- * @typedef {{packs: Pack[], type: string, filters: Record<string, string>, span: Span | null}} Query
+ * @typedef {{packs: Pack[], type: string, filters: Record<string, string>, span: Span | null,
+ *   moments?: Map<string, number>}} Query With `moments`, only one reading of each host counts
  */
 
 /**
@@ -167,7 +176,7 @@ class Dataset {
  * @param {Query} query
  * @param {(pack: Pack) => (sample: number) => void} visitorFor
  */
-function eachSample({ packs, type, filters, span }, visitorFor) {
+function eachSample({ packs, type, filters, span, moments }, visitorFor) {
   const [from, to] = span ?? [-Infinity, Infinity];
   const chosen = FILTERS.map(({ key }) => filters[key]);
   for (const pack of packs.filter((pack) => pack.span[0] < to && pack.span[1] >= from)) {
@@ -178,7 +187,9 @@ function eachSample({ packs, type, filters, span }, visitorFor) {
     const passes = pack.owners.map((owner) =>
       chosen.every((value, filter) => !value || filterValuesOf(owner)[filter].includes(value)),
     );
+    const momentOfOwner = moments && pack.owners.map((owner) => moments.get(hostOf(owner)));
     for (let sample = 0; sample < time.length; sample++) {
+      if (momentOfOwner && momentOfOwner[owner[sample]] !== time[sample]) continue;
       if (isInTrace && !isInTrace[link[sample]]) continue;
       if (isOfType[event[sample]] && passes[owner[sample]] && time[sample] >= from && time[sample] < to)
         visit(sample);

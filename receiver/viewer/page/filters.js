@@ -4,6 +4,11 @@ const MAX_OPTIONS = 500;
 const TYPE_LABELS = new Map([
   ["cpu", "CPU"],
   ["off_cpu", "Off CPU"],
+  ["alloc", "Allocated bytes"],
+  ["alloc_objects", "Allocated objects"],
+  ["heap", "Live bytes"],
+  ["heap_objects", "Live objects"],
+  ["resident", "Resident bytes"],
 ]);
 
 /**
@@ -60,11 +65,17 @@ function showFilters({ types, functions, frames }, query, isUpdate) {
   framesChoice.classList.toggle("set", !!frames);
   /** @type {{value: number, lists: string[][]}[]} */
   const owners = [];
-  eachSample({ ...query, filters: { trace: query.filters.trace } }, ({ owners: own, samples }) => {
-    const first = owners.length;
-    for (const owner of own) owners.push({ value: 0, lists: filterValuesOf(owner) });
-    return (sample) => (owners[first + samples.owner[sample]].value += samples.value[sample]);
-  });
+  /** @param {Query} query @param {number} weight */
+  const addOwners = (query, weight) =>
+    eachSample(query, ({ owners: own, samples }) => {
+      const first = owners.length;
+      for (const owner of own) owners.push({ value: 0, lists: filterValuesOf(owner) });
+      return (sample) => (owners[first + samples.owner[sample]].value += samples.value[sample] * weight);
+    });
+  const unfiltered = { ...query, filters: { trace: query.filters.trace } };
+  addOwners(atLastReading(unfiltered), 1);
+  // What has ended before the last reading has no share in it, and can still be chosen.
+  if (LEVELS.has(query.type)) addOwners(unfiltered, 1e-30);
   showTraceFilter(query);
   const chosen = FILTERS.map(({ key }) => query.filters[key]);
   FILTERS.forEach(({ key }, index) => {

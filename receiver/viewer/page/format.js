@@ -56,13 +56,14 @@ function formatShare(share) {
 }
 
 /**
- * A change of share, in percentage points.
+ * A change of share, in percentage points. That of a level is an amount.
  * @param {number} change
+ * @param {Graph} graph
  */
-function changeElement(change) {
-  const points = Math.abs(change * 100).toFixed(1);
-  if (points === "0.0") return element("span", "faint", points);
-  return element("span", change > 0 ? "grew" : "shrank", (change > 0 ? "+" : "−") + points);
+function changeElement(change, { showsGrowth, sides: [{ whole, unit }] }) {
+  const size = showsGrowth ? formatValue(Math.abs(change * whole), unit) : Math.abs(change * 100).toFixed(1);
+  if (Number(size) === 0) return element("span", "faint", size);
+  return element("span", change > 0 ? "grew" : "shrank", (change > 0 ? "+" : "−") + size);
 }
 
 /**

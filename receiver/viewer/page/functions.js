@@ -8,7 +8,8 @@ const NEIGHBOURS = 50;
  */
 
 /** @param {Graph} graph @param {Weights[]} totals @returns {Column[]} The first is the default order */
-function columnsOf({ sides, isComparison }, totals) {
+function columnsOf(graph, totals) {
+  const { sides, isComparison } = graph;
   /** @param {number} side @param {keyof Weights} measure */
   const shareOf = (side, measure) => (/** @type {number} */ func) =>
     totals[side][measure][func] / sides[side].whole;
@@ -26,7 +27,7 @@ function columnsOf({ sides, isComparison }, totals) {
     }
     const [after, before] = [shareOf(0, id), shareOf(1, id)];
     /** @param {number} change */
-    const cell = (change) => [element("span", "share", changeElement(change))];
+    const cell = (change) => [element("span", "share", changeElement(change, graph))];
     return { id, label: `${label} change`, value: (func) => after(func) - before(func), cell };
   });
 }
@@ -103,7 +104,9 @@ class FunctionTable {
         cells.forEach((cell, index) => {
           const measure = index ? "total" : "self";
           const [after, before] = totals.map((weights, side) =>
-            formatShare(weights[measure][func] / graph.sides[side].sum),
+            graph.showsGrowth
+              ? formatValue(weights[measure][func], graph.sides[side].unit)
+              : formatShare(weights[measure][func] / graph.sides[side].sum),
           );
           cell.prepend(element("span", "faint", after));
           cell.title = `${before} before, ${after} after`;
@@ -147,7 +150,7 @@ class FunctionTable {
           const figures = graph.isComparison
             ? [
                 element("span", "faint", formatShare(graph.share(0, node))),
-                element("span", "share", changeElement(graph.change(node))),
+                element("span", "share", changeElement(graph.change(node), graph)),
               ]
             : [
                 element("span", "faint", formatValue(value, graph.sides[0].unit)),

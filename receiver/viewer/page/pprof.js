@@ -46,6 +46,12 @@ class Protobuf {
 const messageOf = (...values) =>
   values.reduce((/** @type {Protobuf} */ out, value, index) => out.add(index + 1, value), new Protobuf());
 
+const PPROF_TYPES = new Map([
+  ["alloc", "alloc_space"],
+  ["heap", "inuse_space"],
+  ["heap_objects", "inuse_objects"],
+]);
+
 const PPROF = {
   sampleType: 1,
   sample: 2,
@@ -108,7 +114,7 @@ function encodePprof({ query, unit }, span) {
   };
 
   string("");
-  profile.add(PPROF.sampleType, messageOf(string(query.type), string(unit)));
+  profile.add(PPROF.sampleType, messageOf(string(PPROF_TYPES.get(query.type) ?? query.type), string(unit)));
   profile.add(PPROF.time, span[0] * 1000).add(PPROF.duration, (span[1] - span[0]) * 1000);
   for (const pack of query.packs) {
     const { sites, places, owners, links, samples } = pack;

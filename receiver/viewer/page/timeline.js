@@ -53,11 +53,20 @@ class Timeline {
     else this.#count();
   }
 
-  /** Starts from the chosen range as the baseline, or else from the two halves of the chosen samples. */
+  /**
+   * Starts from the chosen range as the baseline, or else from the two halves of the chosen samples.
+   * Of a level, it compares the first reading in the range with the last.
+   */
   toggleComparison() {
     if (!this.#scene) return;
     const { query, span, range, baseline } = this.#scene;
     if (baseline) return this.choose({ baseline: null, range: null });
+    const moments = LEVELS.has(query.type) ? readingsOf({ ...query, span: range }).map(([moment]) => moment) : [];
+    if (moments.length) {
+      /** @param {number} moment */
+      const around = (moment) => wholeMillis(moment - 1000, moment + 1000);
+      return this.choose({ baseline: around(moments[0]), range: around(moments[moments.length - 1]) });
+    }
     // What the filters leave may have run for only a part of the time.
     let [start, end] = [span[1], span[0]];
     eachSample(query, ({ samples: { time } }) => (sample) => {
@@ -117,6 +126,10 @@ class Timeline {
       query,
       span: [start, end],
     } = this.#scene;
+    if (LEVELS.has(query.type)) {
+      this.#bars = barsOfLevel(readingsOf(query), [start, end], Math.ceil(this.#canvas.clientWidth / BAR_PITCH));
+      return this.#paint();
+    }
     let samples = 0;
     eachSample(query, () => () => samples++);
     const count = Math.ceil(
@@ -181,8 +194,23 @@ class Timeline {
       ? `Baseline: ${describe(baseline)}, compared with ${describe(range)}`
       : range
         ? `${describe(range)}. Click to show all again.`
-        : "Drag on the timeline to choose a range";
+        : LEVELS.has(scene.query.type)
+          ? "Drag on the timeline to see the last reading in a range"
+          : "Drag on the timeline to choose a range";
   }
+}
+
+/**
+ * Each bar has the reading that holds at its end. One that no other follows, as of a process that has ended, holds no longer.
+ * @param {[number, number][]} readings
+ * @param {Span} span
+ * @param {number} count
+ */
+function barsOfLevel(readings, [start, end], count) {
+  const bars = new Float64Array(count);
+  const barOf = (/** @type {number} */ time) => Math.min(count - 1, Math.floor(((time - start) / (end - start)) * count));
+  readings.forEach(([moment, sum], index) => bars.fill(sum, barOf(moment), barOf(readings[index + 1]?.[0] ?? moment) + 1));
+  return bars;
 }
 
 /**

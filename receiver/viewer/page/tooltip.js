@@ -70,11 +70,11 @@ function figuresOf(graph, node) {
     return `${formatShare(value / sum)} · ${formatValue(value, unit)}`;
   };
   if (graph.isComparison) {
-    const change = changeElement(graph.change(node));
+    const change = changeElement(graph.change(node), graph);
     return [
       ["Before", figure(1, "total")],
       ["After", figure(0, "total")],
-      ["Change", change, graph.comparesAmounts ? "% of the earlier total" : " points"],
+      ["Change", change, graph.showsGrowth ? "" : graph.comparesAmounts ? "% of the earlier total" : " points"],
     ];
   }
   return [["Total", figure(0, "total")], ...(graph.shape === "callers" ? [] : [["Self", figure(0, "self")]])];

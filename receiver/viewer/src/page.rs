@@ -21,6 +21,7 @@ const SCRIPT: &str = joined!(
     "unpack.js",
     "tree.js",
     "dataset.js",
+    "levels.js",
     "view.js",
     "analysis.js",
     "tooltip.js",

@@ -211,8 +211,12 @@ impl Site {
     async fn pack_of_history(&self, filter: Filter, live: Live) -> Outcome {
         let work = move |is_wanted: &dyn Fn() -> bool| {
             let mut query = query_of(&filter, is_wanted)?;
-            let samples =
-                live.snapshot()?.extent(&query.range)?.map_or(0, |extent| samples_in(&query.range, &extent));
+            let extent = live.snapshot()?.extent(&query.range)?;
+            let samples = extent.as_ref().map_or(0, |extent| samples_in(&query.range, extent));
+            // Readings are thinned over the range, of which the history may have only a part.
+            if let Some(extent) = extent {
+                query.range = query.range.start.max(extent.span.start)..query.range.end.min(extent.span.end);
+            }
             query.stride = samples.div_ceil(PAGE_SAMPLES).max(1);
             loop {
                 match query.profile(chunk::KEPT, &mut live.source()?.alone()) {

@@ -35,6 +35,14 @@ struct saved_registers {
 #define SET_KERNEL_MODE(saved) ((saved)->pstate = 5)
 #define IS_32_BIT(saved) ((saved)->pstate & 0x10)
 #define IN_EXEC_CALL(saved) ((saved)->x[8] == 221 || (saved)->x[8] == 281)
+#define IN_SYSTEM_CALL(address) (KERNEL(((struct pt_regs *)(address))->syscallno) != -1)
+
+// At the first instruction of a function, and at its last.
+#define FIRST_ARGUMENT(saved) ((saved)->x[0])
+#define SECOND_ARGUMENT(saved) ((saved)->x[1])
+#define THIRD_ARGUMENT(saved) ((saved)->x[2])
+#define FOURTH_ARGUMENT(saved) ((saved)->x[3])
+#define RETURN_VALUE(saved) ((saved)->x[0])
 
 // The kernel notes it when the thread is created and whenever it leaves a CPU.
 #define THREAD_POINTER_FIELD thread.uw.tp_value

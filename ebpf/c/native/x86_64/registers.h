@@ -44,6 +44,14 @@ struct saved_registers {
 #define SET_KERNEL_MODE(saved) ((saved)->cs = 0)
 #define IS_32_BIT(saved) ((u16)(saved)->cs == 0x23)
 #define IN_EXEC_CALL(saved) ((saved)->orig_ax == 59 || (saved)->orig_ax == 322)
+#define IN_SYSTEM_CALL(address) (KERNEL(((struct saved_registers *)(address))->orig_ax) != -1)
+
+// At the first instruction of a function, and at its last.
+#define FIRST_ARGUMENT(saved) ((saved)->di)
+#define SECOND_ARGUMENT(saved) ((saved)->si)
+#define THIRD_ARGUMENT(saved) ((saved)->dx)
+#define FOURTH_ARGUMENT(saved) ((saved)->cx)
+#define RETURN_VALUE(saved) ((saved)->ax)
 
 #define THREAD_POINTER_FIELD thread.fsbase
 // The C library's record of a thread, whose address is the thread's id, starts at the thread pointer.

@@ -15,6 +15,7 @@ const STATIC_PROBE_NOTE: u32 = 3;
 
 pub struct FunctionEntry<'a> {
     pub symbol: &'a [u8],
+    pub address: u64,
     pub file_offset: u64,
     /// The symbol is an indirect function's resolver, which runs once to choose the real function.
     pub is_indirect: bool,
@@ -63,11 +64,21 @@ impl Executable {
                     // These are jumped to, or called by the function that they were split from.
                     && [&b".cold"[..], b".part."].iter().all(|part| memchr::memmem::find(symbol, part).is_none())
                 {
-                    visit(FunctionEntry { symbol, file_offset, is_indirect: entry.st_type() == elf::STT_GNU_IFUNC });
+                    visit(FunctionEntry { symbol, address, file_offset, is_indirect: entry.st_type() == elf::STT_GNU_IFUNC });
                 }
             })?;
         }
         Ok(())
+    }
+
+    /// Where in the file the code at this address is.
+    pub fn offset_of_code(&self, address: u64) -> Option<u64> {
+        file_offset(&self.elf, address, true)
+    }
+
+    /// Whether it is a program that the dynamic linker starts.
+    pub fn has_interpreter(&self) -> bool {
+        self.elf.segments.iter().any(|segment| segment.kind == elf::PT_INTERP)
     }
 
     pub fn static_probes(&self) -> Result<Vec<StaticProbe>> {

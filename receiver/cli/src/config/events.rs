@@ -88,7 +88,8 @@ pub fn apply(entries: Located<Vec<EventEntry>>, options: &mut Options) -> Result
     check_events(&sources).map_err(|problem| Mistake::at(entries.location, problem))?;
     options.kernel.events.clear();
     for EventEntry(entry) in entries.value {
-        let rate_limit = or(entry.rate_limit, RateLimit(EventOptions::DEFAULT_RATE_LIMIT)).0;
+        let rate_limit =
+            or(entry.rate_limit, RateLimit(EventOptions::of(entry.event.0.clone()).rate_limit)).0;
         options.kernel.events.push(EventOptions {
             source: entry.event.0,
             every: entry.every.map(|every| every.0.0),

@@ -89,6 +89,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
             table_bytes: 32 * MIB as usize,
             has_cpu_limit: false,
             allow_unsafe_kernel: false,
+            memory: Default::default(),
         },
         symbols: SymbolizerOptions {
             demangle: Demangle::Full,

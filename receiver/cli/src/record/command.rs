@@ -57,13 +57,14 @@ impl Subjects {
     pub fn launch(
         &mut self,
         command: &[OsString],
+        variable: Option<(&str, &str)>,
         user: Option<&User>,
         is_stdout_taken: bool,
         prober: Option<Prober>,
     ) -> io::Result<()> {
         let Some((program, arguments)) = command.split_first() else { return Ok(()) };
         let mut command = Command::new(program);
-        command.args(arguments);
+        command.args(arguments).envs(variable);
         crate::process::restore_descriptor_limit(&mut command);
         if is_stdout_taken {
             command.stdout(io::stderr());

@@ -4,6 +4,7 @@ mod command;
 mod debuginfod;
 mod languages;
 mod selection;
+mod small_objects;
 mod user;
 
 use std::ffi::OsString;
@@ -38,8 +39,8 @@ pub struct Arguments {
     /// Samples per second on each CPU
     #[arg(short = 'F', long, value_name = "HZ", default_value = "499", value_parser = Frequency::parse)]
     frequency: Frequency,
-    /// What to sample; may be repeated: cpu, off_cpu, tracepoint:CATEGORY:NAME, kprobe:SYMBOL,
-    /// uprobe:FILE:SYMBOL, usdt:FILE:PROVIDER:NAME or perf:NAME
+    /// What to sample; may be repeated: cpu, off_cpu, alloc, heap, resident, tracepoint:CATEGORY:NAME,
+    /// kprobe:SYMBOL, uprobe:FILE:SYMBOL, usdt:FILE:PROVIDER:NAME or perf:NAME
     #[arg(short, long = "event", value_name = "EVENT", default_value = "cpu")]
     events: Vec<EventSource>,
     /// Sample one in N occurrences of each event but cpu, and scale its value
@@ -113,7 +114,7 @@ impl Arguments {
             every: self.every.filter(|_| *source != EventSource::Cpu).map(|every| every.0),
             rate_limit: self.rate_limit.0,
         };
-        kernel.events = self.events.iter().map(event).collect();
+        (kernel.events, kernel.memory.is_recording) = (self.events.iter().map(event).collect(), true);
         // A probed file must exist now, unless containers are selected: one that starts later may bring the file.
         options.probes.requires_files = self.selection.is_empty();
         let own_children = !self.command.is_empty();
@@ -151,9 +152,13 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     options.symbols.debuginfod = debuginfod::options(&downloads);
     let handover = options.discovery.handover.clone();
     process::raise_descriptor_limit();
+    let traps_malloc =
+        [EventSource::Alloc, EventSource::Heap].iter().any(|event| arguments.events.contains(event));
+    let variable =
+        if traps_malloc { small_objects::setting_for(&arguments.command, user.as_ref()).await } else { None };
     let mut sampler = Sampler::start(options)?;
     if let Err(failure) =
-        subjects.launch(&arguments.command, user.as_ref(), output.is_stdout(), sampler.prober())
+        subjects.launch(&arguments.command, variable, user.as_ref(), output.is_stdout(), sampler.prober())
     {
         process::say(format_args!("stacktap: cannot run {}: {failure}", arguments.command[0].display()));
         // These are the exit statuses that a shell gives.
@@ -211,6 +216,10 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
         profile.append(late.profile);
     }
     tracing::debug!("{statistics}");
+    // Only the page shows a level over time.
+    if format != Format::Html {
+        profile.keep_last_readings();
+    }
     process::say(Summary::of(&profile));
     if statistics.dropped_behind() > 0 {
         process::say(format_args!(

@@ -2,7 +2,7 @@
 //! the profile type, and keeps labels apart from any syntax.
 
 use prost::Message;
-use stacktap_model::{Measure, Profile, Resource};
+use stacktap_model::{Event, Measure, Profile, Resource};
 
 use super::{Labels, Part, request, series, service_name, split, texts};
 use crate::queue::Request;
@@ -53,8 +53,18 @@ pub fn encode(profile: &Profile, batch: Part<'_>, limit_bytes: usize) -> Vec<Req
     let (mut requests, mut place) = (Vec::new(), batch.place);
     for (mut labels, samples) in series(profile, batch.samples, labels_of) {
         let event = &profile.events[samples[0].event as usize];
-        let (name, is_cpu) = (event.type_name(), matches!(event.measure, Measure::Ticks { .. }));
-        labels.insert("__name__".into(), if is_cpu { "process_cpu".into() } else { name.clone() });
+        let (name, is_memory) = (event.sample_type(), event.is_of_memory() && event.name != Event::RESIDENT);
+        let is_cpu = matches!(event.measure, Measure::Ticks { .. });
+        let series_name = if is_cpu {
+            "process_cpu".into()
+        } else if is_memory {
+            "memory".into()
+        } else {
+            event.type_name()
+        };
+        labels.insert("__name__".into(), series_name);
+        // Otherwise Pyroscope takes allocations to be counted from the program's start, as Go's are.
+        labels.extend(is_memory.then(|| ("__delta__".into(), "false".into())));
         let labels: Vec<_> = labels.into_iter().map(|(name, value)| Label { name, value }).collect();
         let parts = split(Part { samples: &samples, place }, limit_bytes, |part| {
             // Pyroscope keeps `span_id` out of the labels that identify a series. A trace id might create a

@@ -1,18 +1,25 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use stacktap_model::{Measure, Profile};
+use stacktap_model::{Event, Measure, Profile};
 
 use super::MILLION;
 use crate::writing::{differ_only_in_time_and_link, sorted_samples, total};
 
 pub fn write(profile: &Profile, mut out: impl Write) -> io::Result<()> {
     let mut counts = BTreeMap::<String, u128>::new();
-    for equal in sorted_samples(profile).chunk_by(differ_only_in_time_and_link) {
+    // Its readers add all lines up, so objects must not stand beside their bytes.
+    let is_written = |event: &Event| {
+        event.name_of_bytes() == event.name
+            || profile.events.iter().all(|other| other.name != event.name_of_bytes())
+    };
+    let (has_several, mut samples) =
+        (profile.events.iter().filter(|event| is_written(event)).count() > 1, sorted_samples(profile));
+    samples.retain(|sample| sample.value > 0 && is_written(&profile.events[sample.event as usize]));
+    for equal in samples.chunk_by(differ_only_in_time_and_link) {
         let process = &*profile.resources[equal[0].resource as usize].name;
         let functions = profile.lines(equal[0].stack).rev().map(|(_, line)| &*line.function.name);
-        let event =
-            (profile.events.len() > 1).then(|| format!("[{}]", profile.events[equal[0].event as usize].name));
+        let event = has_several.then(|| format!("[{}]", profile.events[equal[0].event as usize].name));
         // The format has no escapes, and Rust's `[u8; 4]` holds its separator.
         let names: Vec<_> = [process]
             .into_iter()

@@ -33,7 +33,8 @@ pub struct ForServer<'a> {
 /// Pyroscope takes several values in one sample only for `off_cpu`. Any other sample that has a weight
 /// is therefore never merged, and goes into a separate Profile with the other weighted samples.
 pub fn stands_alone(profile: &Profile, sample: &Sample) -> bool {
-    sample.value != 1 && profile.events[sample.event as usize].measure != Measure::Blocked
+    let event = &profile.events[sample.event as usize];
+    (sample.value != 1 && event.measure != Measure::Blocked) || event.is_level()
 }
 
 /// Whether the two samples are encoded as one, with two timestamps.
@@ -57,6 +58,7 @@ pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForS
         group.push(Entry {
             event: sample.event,
             stands_alone: stands_alone(profile, sample),
+            moment: if profile.is_level(sample) { sample.unix_nanos } else { 0 },
             stack,
             thread,
             link: dictionary.link(sample),
@@ -71,15 +73,16 @@ pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForS
         let repeated: Vec<_> =
             repeated.map(|pair| dictionary.attribute(&pair.key, (&pair.value).into())).collect();
         group.sort_unstable();
-        let profiles =
-            group.chunk_by(|a, b| (a.event, a.stands_alone) == (b.event, b.stands_alone)).map(|entries| {
+        let profiles = group
+            .chunk_by(|a, b| (a.event, a.stands_alone, a.moment) == (b.event, b.stands_alone, b.moment))
+            .map(|entries| {
                 let event = &profile.events[entries[0].event as usize];
                 let early =
                     places.as_mut().and_then(Iterator::next).unwrap_or(0).min(profile.start_unix_nanos);
                 proto::Profile {
                     time_unix_nano: profile.start_unix_nanos - early,
                     duration_nano: profile.duration_nanos + early,
-                    ..profile_of(event, &event.type_name(), entries, &repeated, &mut dictionary)
+                    ..profile_of(event, &event.sample_type(), entries, &repeated, &mut dictionary)
                 }
             });
         let entry = resource_profiles(&profile.resources[resource], profiles.collect(), server.is_some());
@@ -94,6 +97,8 @@ pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForS
 struct Entry {
     event: u32,
     stands_alone: bool,
+    /// Each reading of a level is a Profile of its own.
+    moment: u64,
     stack: i32,
     thread: Option<[i32; 2]>,
     link: i32,
@@ -113,6 +118,8 @@ fn profile_of(
     let (sample_type, period_type, period) = match event.measure {
         Measure::Ticks { period_nanos } => (["samples", "count"], [name, "nanoseconds"], period_nanos),
         Measure::Blocked => ([name, "nanoseconds"], [name, "nanoseconds"], 0),
+        other if event.name == Event::RESIDENT => ([name, other.unit()], [Event::RESIDENT, "bytes"], 1),
+        other if event.is_of_memory() => ([name, other.unit()], ["space", "bytes"], 1),
         other => ([name, other.unit()], [name, other.unit()], 1),
     };
     let may_merge = !entries[0].stands_alone;

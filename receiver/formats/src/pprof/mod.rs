@@ -8,3 +8,6 @@ mod write;
 
 pub(crate) use read::read;
 pub use write::{Column, encode_column, write};
+
+/// A file that has no heap gives resident memory the sample type that pprof knows, and this comment.
+const IS_RESIDENT: &str = "inuse_space is resident memory";

@@ -25,6 +25,8 @@ pub struct Profile {
     pub period_type: Option<ValueType>,
     #[prost(uint64, tag = "12")]
     pub period: u64,
+    #[prost(uint32, repeated, tag = "13")]
+    pub comment: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Message)]

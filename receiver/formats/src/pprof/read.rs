@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use stacktap_model::{Attribute, BuildIds, Line, Link, Mapping};
+use stacktap_model::{Attribute, BuildIds, Event, Line, Link, Mapping, event_name};
 
+use super::IS_RESIDENT;
 use crate::reading::wire::{each, fields};
 use crate::reading::{Builder, Column, Decoded, entry, nanos_in};
 
@@ -96,6 +97,8 @@ pub fn read(bytes: &[u8], builder: &mut Builder) -> Decoded {
             sample.locations.iter().map(|&id| by_id(&frames, id, "a location")).collect();
         let stack = builder.stack(&stack?)?;
         columns.iter().try_for_each(|&(index, column)| {
+            let time =
+                if builder.is_level(column) { time.saturating_add(duration.saturating_sub(1)) } else { time };
             builder.sample(column, owner, stack, link, time, sample.values[index])
         })
     })
@@ -137,6 +140,8 @@ fn columns(
     let mut columns: Vec<(usize, Column)> = Vec::new();
     for index in order {
         let (name, unit) = types[index];
+        let is_resident = event_name(name) == Event::HEAP && strings.0.iter().any(|text| text == IS_RESIDENT);
+        let name = if is_resident { Event::RESIDENT } else { name };
         let follows_ticks = index > 0 && types[index - 1] == ("samples", "count") && nanos_in(unit).is_some();
         let period = if follows_ticks { period(bytes, index)? } else { None };
         let (index, period) = period.map_or((index, 1), |period| (index - 1, period));

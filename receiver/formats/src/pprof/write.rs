@@ -7,16 +7,20 @@ use std::sync::LazyLock;
 
 use flate2::write::GzEncoder;
 use prost::Message;
-use stacktap_model::{Frame, Function, Interned, Link, Mapping, Measure, Profile, Sample, Value};
+use stacktap_model::{Event, Frame, Function, Interned, Link, Mapping, Measure, Profile, Sample, Value};
 
-use super::proto;
+use super::{IS_RESIDENT, proto};
 use crate::writing::{differ_only_in_time, differ_only_in_time_and_link, sorted_samples, total};
 
 static MIDDLE: LazyLock<Frame> = LazyLock::new(|| Frame::truncated("middle frames"));
 
 pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
-    let type_names: Vec<_> = profile.events.iter().map(|event| event.type_name()).collect();
+    let has = |name| profile.events.iter().any(|event| event.name == name);
+    let is_resident = has(Event::RESIDENT) && !has(Event::HEAP);
+    let name_of = |event: &Event| if is_resident { event.sample_type() } else { event.type_name() };
+    let type_names: Vec<_> = profile.events.iter().map(name_of).collect();
     let mut builder = Builder { has_paths: true, ..Builder::new(profile) };
+    builder.out.comment = is_resident.then(|| builder.string(IS_RESIDENT)).into_iter().collect();
     // pprof shows the last column unless it is asked for another.
     for (event, name) in profile.events.iter().zip(&type_names).rev() {
         if matches!(event.measure, Measure::Ticks { .. }) {
@@ -25,7 +29,7 @@ pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
         }
         let column = builder.value_type(name, event.measure.unit());
         builder.out.sample_type.push(column);
-        (builder.out.period_type, builder.out.period) = (Some(column), event.measure.scale());
+        builder.set_period(event, column);
     }
     (builder.out.time_nanos, builder.out.duration_nanos) = (profile.start_unix_nanos, profile.duration_nanos);
     // pprof takes the first mapping for the program.
@@ -67,8 +71,8 @@ pub fn encode_column(profile: &Profile, samples: &[Sample], column: &Column<'_>)
     let mut builder = Builder::new(profile);
     let event = &profile.events[samples[0].event as usize];
     let kind = builder.value_type(column.name, event.measure.unit());
-    (builder.out.sample_type, builder.out.period_type) = (vec![kind], Some(kind));
-    builder.out.period = event.measure.scale();
+    builder.out.sample_type = vec![kind];
+    builder.set_period(event, kind);
     (builder.out.time_nanos, builder.out.duration_nanos) = (column.time_nanos, profile.duration_nanos);
     let is_equal = if column.has_spans { differ_only_in_time } else { differ_only_in_time_and_link };
     for equal in samples.chunk_by(is_equal) {
@@ -108,6 +112,11 @@ impl<'a> Builder<'a> {
             functions: Interned::default(),
             locations: Interned::default(),
         }
+    }
+
+    fn set_period(&mut self, event: &Event, column: proto::ValueType) {
+        let kind = if event.is_of_memory() { self.value_type("space", "bytes") } else { column };
+        (self.out.period_type, self.out.period) = (Some(kind), event.measure.scale());
     }
 
     fn finish(self) -> Vec<u8> {

@@ -64,7 +64,10 @@ impl Builder {
             (None, "millionths") => (Measure::Millionths, period.max(1)),
             (None, _) => (Measure::Count, period.max(1)),
         };
-        let event = Event { name: if name.is_empty() { super::UNNAMED_EVENT } else { name }.into(), measure };
+        let event = Event {
+            name: if name.is_empty() { super::UNNAMED_EVENT } else { event_name(name) }.into(),
+            measure,
+        };
         let events = &mut self.profile.events;
         let index = events.iter().position(|known| *known == event).unwrap_or_else(|| {
             events.push(event);
@@ -74,6 +77,10 @@ impl Builder {
             return Err(format!("it has more than {MAX_EVENTS} profile types").into());
         }
         Ok(Column { event: index as u32, factor })
+    }
+
+    pub fn is_level(&self, column: Column) -> bool {
+        self.profile.events[column.event as usize].is_level()
     }
 
     /// Of two attributes with one key, the first counts.
@@ -201,7 +208,9 @@ impl Builder {
         }
         let ((resource, thread), event) = (owner, column.event);
         let (unix_nanos, value) = (unix_nanos.min(i64::MAX as u64), value.saturating_mul(column.factor));
-        self.profile.samples.extend((value > 0).then_some(Sample {
+        // That is how a reading says that it has found nothing.
+        let is_empty_reading = self.profile.stacks.get(stack).is_empty() && self.is_level(column);
+        self.profile.samples.extend((value > 0 || is_empty_reading).then_some(Sample {
             event,
             resource,
             thread,

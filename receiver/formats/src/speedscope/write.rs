@@ -10,7 +10,7 @@ const SCHEMA: &str = "https://www.speedscope.app/file-format-schema.json";
 
 pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
     let mut totals = BTreeMap::<_, BTreeMap<u32, f64>>::new();
-    for sample in &profile.samples {
+    for sample in profile.summable_samples() {
         let stacks = totals.entry((sample.event, &*profile.resources[sample.resource as usize].name));
         *stacks.or_default().entry(sample.stack).or_default() += sample.value as f64;
     }

@@ -108,6 +108,7 @@ impl FunctionChange {
 impl Comparison {
     pub fn new(before: Recording, after: Recording, basis: Basis, gate: Option<Gate>) -> Result<Self> {
         let mut sides = [before, after];
+        sides.iter_mut().for_each(|side| side.profile.keep_last_readings());
         if let Some(empty) = sides.iter().find(|side| side.profile.samples.is_empty()) {
             return Err(Error::Question(format!(
                 "{} has no samples, so there is nothing to compare",

@@ -7,7 +7,7 @@ use std::ops::{AddAssign, Range};
 
 pub(crate) use tally::{Tally, unit_of};
 
-use crate::By;
+use crate::{By, Kill};
 
 /// Of one profile type.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +18,10 @@ pub struct Table {
     pub other_events: Vec<String>,
     /// Starts at 0 if the sources do not say when they were made.
     pub span: Range<u64>,
+    /// For a level: when its reading was taken, or the latest of several hosts' readings.
+    pub moment: Option<u64>,
+    /// Among the chosen samples, the oldest first.
+    pub kills: Vec<Kill>,
     /// What shares are relative to.
     pub total: Sum,
     /// Whether a pattern or a callee has chosen among the stacks.

@@ -3,10 +3,13 @@
 use std::fmt;
 
 use serde_json::{Value, json};
-use stacktap_model::clean_text;
+use stacktap_model::{OOM_KILLED, clean_text};
 
 use super::{Row, Table};
+use crate::Kill;
 use crate::words::{self, json_number};
+
+const PRINTED_KILLS: usize = 10;
 
 impl Table {
     fn printed_rows(&self) -> &[Row] {
@@ -16,12 +19,14 @@ impl Table {
     /// What the table is of, in one line.
     pub fn heading(&self) -> String {
         let amount = |amount| words::amount(amount, self.unit);
-        if self.total.amount == 0.0 {
+        if self.total.amount == 0.0 && self.moment.is_none() {
             return "There are no such samples.".into();
         }
         let mut heading = format!("{}: {}", self.event, amount(self.total.amount));
-        if self.span.start > 0 {
-            heading += &format!(" {}", words::span(&self.span));
+        match self.moment {
+            _ if self.span.start == 0 => {}
+            Some(moment) => heading += &format!(" at {}", words::moment(moment)),
+            None => heading += &format!(" {}", words::span(&self.span)),
         }
         if self.is_narrowed {
             let verb = self
@@ -56,12 +61,15 @@ impl Table {
                 "total_share": self.share(total.amount),
             })
         };
+        let kill = |Kill { unix_nanos, pid, process, service }: &Kill| json!({ "at": time(*unix_nanos), "pid": pid.parse::<u32>().ok(), "process": process, "service": service });
         json!({
             "type": self.event,
             "unit": self.unit,
             "other_types": self.other_events,
             "from": time(self.span.start),
             "to": time(self.span.end),
+            "at": self.moment.and_then(time),
+            "oom_kills": Value::from_iter(self.kills.iter().map(kill)),
             "total": json_number(self.total.amount),
             "matched": json_number(self.matched),
             "by": self.by.name(),
@@ -93,6 +101,19 @@ impl fmt::Display for Table {
         }
         if self.rows.len() > self.printed_rows().len() {
             writeln!(out, "\n{} more rows are past the limit.", self.rows.len() - self.printed_rows().len())?;
+        }
+        if !self.kills.is_empty() {
+            let earlier = self.kills.len().saturating_sub(PRINTED_KILLS);
+            writeln!(
+                out,
+                "\nKilled for lack of memory (--where {OOM_KILLED}=true shows the last, and process.pid another):"
+            )?;
+            for Kill { unix_nanos, pid, process, service } in &self.kills[earlier..] {
+                writeln!(out, "  {}  {pid:>7}  {process}  {service}", words::moment(*unix_nanos))?;
+            }
+            if earlier > 0 {
+                writeln!(out, "  and {earlier} before those")?;
+            }
         }
         if !self.other_events.is_empty() {
             writeln!(out, "\nOther types: {}", self.other_events.join(", "))?;

@@ -9,6 +9,9 @@ use super::{Label, Row, Sum, Table};
 use crate::selection::value_of;
 use crate::{By, Callee, Error, Result};
 
+/// A value of memory may stand for many samples, and no file says for how many. This is the coarsest usual rate.
+const BYTES_PER_SAMPLE: f64 = (512 << 10) as f64;
+
 /// The unit in which amounts are shown, and how much of it a value of 1 is.
 pub fn unit_of(measure: Measure) -> (&'static str, f64) {
     match measure {
@@ -34,6 +37,7 @@ pub struct Tally<'a> {
 struct Column {
     event: String,
     unit: &'static str,
+    moment: Option<u64>,
     total: Sum,
     matched: f64,
     /// By label: its own sum, and its total.
@@ -47,13 +51,14 @@ struct Scale {
     factor: f64,
     /// The amount of one sample, unless each value is one sample.
     quantum: Option<f64>,
+    is_level: bool,
 }
 
 impl Scale {
     /// Samples fall at random, so the variance of a sum is the sum of their squares.
     fn of(self, sample: &Sample) -> Sum {
         let amount = sample.value as f64 * self.factor;
-        Sum { amount, variance: amount * self.quantum.unwrap_or(amount) }
+        Sum { amount, variance: amount * self.quantum.map_or(amount, |quantum| quantum.min(amount)) }
     }
 }
 
@@ -90,7 +95,9 @@ impl<'a> Tally<'a> {
         );
         for sample in &part.samples {
             let scale = scales[sample.event as usize];
-            self.columns[scale.column].total += scale.of(sample);
+            let column = &mut self.columns[scale.column];
+            column.total += scale.of(sample);
+            column.moment = column.moment.max(scale.is_level.then_some(sample.unix_nanos));
         }
         Ok(())
     }
@@ -107,7 +114,17 @@ impl<'a> Tally<'a> {
             // A format without times has added up equal samples.
             let quantum =
                 (!has_times || matches!(event.measure, Measure::Ticks { .. })).then_some(factor.max(1.0));
-            Scale { column: self.column_of(&event.name).expect("the totals come first"), factor, quantum }
+            let quantum = match event.measure {
+                _ if !event.is_of_memory() => quantum,
+                Measure::Bytes => Some(BYTES_PER_SAMPLE),
+                _ => None,
+            };
+            Scale {
+                column: self.column_of(&event.name).expect("the totals come first"),
+                factor,
+                quantum,
+                is_level: event.is_level(),
+            }
         };
         part.events.iter().map(scale).collect()
     }
@@ -227,6 +244,7 @@ impl<'a> Tally<'a> {
             event: column.event.clone(),
             unit: column.unit,
             span: self.span.clone().unwrap_or_default(),
+            moment: column.moment,
             total: column.total,
             matched: column.matched,
             by: self.by.clone(),

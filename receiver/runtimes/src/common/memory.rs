@@ -71,30 +71,35 @@ pub fn with_cached_reads<T>(
 /// Reads each block once. It is for one short job, since it never learns of a change.
 pub(crate) struct Cached<'a, M> {
     memory: &'a M,
+    /// It divides a page.
+    block_bytes: u64,
     blocks: RefCell<HashMap<u64, Option<Vec<u8>>>>,
 }
 
 impl<'a, M: Memory> Cached<'a, M> {
-    /// It divides a page.
-    const BLOCK_BYTES: u64 = 1024;
     const MAX_BLOCKS: usize = 256;
 
     pub fn new(memory: &'a M) -> Self {
-        Self { memory, blocks: RefCell::default() }
+        Self { memory, block_bytes: 1024, blocks: RefCell::default() }
+    }
+
+    /// For a job that reads most of the pages that it touches.
+    pub fn by_pages(memory: &'a M) -> Self {
+        Self { block_bytes: PAGE_BYTES, ..Self::new(memory) }
     }
 }
 
 impl<M: Memory> Memory for Cached<'_, M> {
     fn read(&self, address: u64, out: &mut [u8]) -> usize {
-        let start = address - address % Self::BLOCK_BYTES;
-        if address - start + out.len() as u64 > Self::BLOCK_BYTES {
+        let start = address - address % self.block_bytes;
+        if address - start + out.len() as u64 > self.block_bytes {
             return self.memory.read(address, out);
         }
         let mut blocks = self.blocks.borrow_mut();
         if blocks.len() == Self::MAX_BLOCKS {
             blocks.clear();
         }
-        let block = blocks.entry(start).or_insert_with(|| self.memory.bytes(start, Self::BLOCK_BYTES));
+        let block = blocks.entry(start).or_insert_with(|| self.memory.bytes(start, self.block_bytes));
         block.as_ref().map_or(0, |bytes| Snapshot { start, bytes }.read(address, out))
     }
 }

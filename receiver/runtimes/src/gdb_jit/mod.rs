@@ -31,6 +31,7 @@ pub static LANGUAGE: Language = Language {
     internal_modules: &[],
     reads_perf_maps: true,
     call_probes: None,
+    own_heap: None,
     start: |_| Box::<GdbJit>::default(),
 };
 

@@ -17,7 +17,7 @@ use stacktap_model::{FrameKind, clean_text};
 use self::layout::Layout;
 use self::tables::Tables;
 use crate::common::memory::{Cached, Described, Memory};
-use crate::{Language, Named, ScriptCode, Unsupported};
+use crate::{Language, Named, OwnHeap, ScriptCode, Unsupported};
 
 pub static LANGUAGE: Language = Language {
     key: "java",
@@ -29,9 +29,21 @@ pub static LANGUAGE: Language = Language {
     internal_modules: &[],
     reads_perf_maps: false,
     call_probes: None,
+    own_heap: Some(OwnHeap { refills: &REFILLS, ..OwnHeap::of("objects") }),
     start: |_| Box::new(instance::HotSpotRuntime),
 };
 
+/// `AllocTracer::send_allocation_in_new_tlab` and `_outside_tlab`, as 8u262, 11, 13 and 17 mangle them.
+const REFILLS: [&str; 8] = [
+    "_ZN11AllocTracer33send_allocation_in_new_tlab_eventE11KlassHandleP8HeapWordmmP6Thread",
+    "_ZN11AllocTracer34send_allocation_outside_tlab_eventE11KlassHandleP8HeapWordmP6Thread",
+    "_ZN11AllocTracer27send_allocation_in_new_tlabEP5KlassP8HeapWordmmP6Thread",
+    "_ZN11AllocTracer28send_allocation_outside_tlabEP5KlassP8HeapWordmP6Thread",
+    "_ZN11AllocTracer27send_allocation_in_new_tlabEP5KlassPP12HeapWordImplmmP6Thread",
+    "_ZN11AllocTracer28send_allocation_outside_tlabEP5KlassPP12HeapWordImplmP6Thread",
+    "_ZN11AllocTracer27send_allocation_in_new_tlabEP5KlassPP12HeapWordImplmmP10JavaThread",
+    "_ZN11AllocTracer28send_allocation_outside_tlabEP5KlassPP12HeapWordImplmP10JavaThread",
+];
 const STRUCT_TABLE: &str = "gHotSpotVMStructs";
 /// The tables say where fields are, but not how frames and debug information are encoded.
 const RELEASES: [RangeInclusive<u32>; 2] = [8..=8, 11..=25];

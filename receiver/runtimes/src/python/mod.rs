@@ -15,7 +15,7 @@ use self::lines::LineFormat;
 use crate::common::interleave::Role;
 use crate::common::memory::{Described, MAX_TEXT_BYTES, Memory, is_pointer};
 use crate::common::threads::is_thread_at;
-use crate::{CallProbes, Language, Named, ScriptCode, Unsupported};
+use crate::{CallProbes, Language, Named, OwnHeap, ScriptCode, Unsupported};
 
 pub static LANGUAGE: Language = Language {
     key: "python",
@@ -26,6 +26,11 @@ pub static LANGUAGE: Language = Language {
     is_internal,
     internal_modules: &["_asyncio."],
     reads_perf_maps: true,
+    own_heap: Some(OwnHeap {
+        switch: Some(("PYTHONMALLOC", "malloc")),
+        shutdown: Some("Py_FinalizeEx"),
+        ..OwnHeap::of("small objects")
+    }),
     call_probes: Some(CallProbes {
         walker: WALKER_PYTHON,
         provider: "python",

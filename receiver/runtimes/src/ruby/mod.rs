@@ -17,7 +17,7 @@ use stacktap_model::FrameKind;
 use self::objects::Objects;
 use self::tables::TableFinder;
 use crate::common::memory::{Cached, Described, Memory, is_pointer};
-use crate::{Language, Named, ScriptCode, Unsupported};
+use crate::{Language, Named, OwnHeap, ScriptCode, Unsupported};
 
 pub static LANGUAGE: Language = Language {
     key: "ruby",
@@ -29,6 +29,7 @@ pub static LANGUAGE: Language = Language {
     internal_modules: &[],
     reads_perf_maps: false,
     call_probes: None,
+    own_heap: Some(OwnHeap::of("objects that fit in a slot")),
     start: |_| Box::new(instance::RubyRuntime),
 };
 

@@ -24,7 +24,7 @@ pub fn go_config(file: &Loaded, memory: ProcessMemory) -> Result<Option<TraceCon
         Some(GoroutinePlace::OffsetAt(address)) => checked(memory.word(address.wrapping_sub(file.bias), 0)),
         None => None,
     };
-    match (layout_of(&version), offset) {
+    match (executable.go_release().and_then(layout_of), offset) {
         (Some(layout), Some(offset)) => Ok(Some(TraceConfig {
             variable: ThreadVariable { offset: offset as i64, ..layout.variable },
             ..layout
@@ -34,9 +34,8 @@ pub fn go_config(file: &Loaded, memory: ProcessMemory) -> Result<Option<TraceCon
 }
 
 /// A release that is not listed is not guessed at.
-fn layout_of(version: &str) -> Option<TraceConfig> {
-    let minor = version.strip_prefix("go1.")?.split(|letter: char| !letter.is_ascii_digit()).next()?;
-    let (source, go_current_at, go_labels_at) = match minor.parse().ok()? {
+fn layout_of(release: u32) -> Option<TraceConfig> {
+    let (source, go_current_at, go_labels_at) = match release {
         18..=20 => (TRACES_GO_MAP, 192, 360),
         21..=22 => (TRACES_GO_MAP, 192, 344),
         23 => (TRACES_GO_MAP, 192, 352),
@@ -74,8 +73,7 @@ mod tests {
             label.bytes.fill(b'a');
             label.length = length;
         }
-        stacktap_fuzz::run("go_labels", &[seed.as_bytes(), b"go1.24.1"], |bytes| {
-            layout_of(&String::from_utf8_lossy(bytes));
+        stacktap_fuzz::run("go_labels", &[seed.as_bytes()], |bytes| {
             SpanRecord::read_from_prefix(bytes)
                 .is_ok_and(|(record, _)| matches!(link_in(&record), Ok(Some(_))))
         });
@@ -83,9 +81,7 @@ mod tests {
 
     #[test]
     fn only_known_releases_have_a_layout() {
-        let source = |version| layout_of(version).map(|layout| layout.source);
-        assert_eq!(source("go1.23.4 X:boringcrypto"), Some(TRACES_GO_MAP));
-        assert_eq!(source("go1.24rc1"), Some(TRACES_GO_SLICE));
-        assert_eq!(["go1.2", "go1.99.0", "go1.", "devel +abc"].map(source), [None; 4]);
+        let source = |release| layout_of(release).map(|layout| layout.source);
+        assert_eq!([2, 23, 24, 99].map(source), [None, Some(TRACES_GO_MAP), Some(TRACES_GO_SLICE), None]);
     }
 }

@@ -23,7 +23,7 @@ use self::heap::Object;
 use self::layout::Layout;
 use self::sources::LineIndexes;
 use crate::common::memory::{Cached, Described};
-use crate::{Language, Named, Unsupported};
+use crate::{Language, Named, OwnHeap, Unsupported};
 
 pub static LANGUAGE: Language = Language {
     key: "javascript",
@@ -35,6 +35,7 @@ pub static LANGUAGE: Language = Language {
     internal_modules: &[],
     reads_perf_maps: false,
     call_probes: None,
+    own_heap: Some(OwnHeap::of("objects")),
     start: instance::V8Runtime::start,
 };
 

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
 use stacktap_ebpf::abi::SampleHeader;
 use stacktap_memory::Share;
 use stacktap_model::{FrameKind, Link, Sample, Stacks, Thread, clean_text};
@@ -32,7 +32,7 @@ pub enum LossReason {
 
 impl LossReason {
     /// The only frame of the samples that stand for such a loss.
-    fn frame_name(self) -> &'static str {
+    pub fn frame_name(self) -> &'static str {
         match self {
             Self::RingFull => "[lost: ring full]",
             Self::Collision => "[lost: collision]",
@@ -41,6 +41,16 @@ impl LossReason {
         }
     }
 }
+
+/// A stack that the readings of later intervals may refer to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Site {
+    pub interval: u32,
+    pub stack: u32,
+}
+
+/// The thread of a sample, as the kernel side gave it.
+pub type RawThread = (u32, [u8; 16]);
 
 /// A finished interval, on its way to be named.
 #[derive(Default)]
@@ -62,6 +72,14 @@ pub struct Batch {
     pub threads: Vec<Thread>,
     pub links: Vec<Link>,
     pub samples: Vec<Sample>,
+    /// Counts the intervals.
+    pub number: u32,
+    /// The stacks that end in a request for memory.
+    pub requests: HashSet<u32>,
+    /// Samples of levels, whose stacks are given by their sites.
+    pub readings: Vec<(Site, Sample)>,
+    /// Those that are still needed after this batch.
+    pub lasting_sites: HashSet<Site>,
 }
 
 #[derive(Default)]
@@ -78,8 +96,8 @@ pub struct Interval {
     loss_stacks: HashMap<LossReason, u32>,
     /// By resource, event and stack: the latest sample that stands for a loss.
     loss_samples: HashMap<(u32, u32, u32), usize>,
-    /// The samples that have been made for losses since this was last taken.
-    pub loss_count: u64,
+    /// The samples that user space has made by itself, such as those for losses, since this was last taken.
+    pub made_count: u64,
     identities: Shared<Rc<Identity>>,
     scripts: Shared<Arc<ScriptCode>>,
     /// Of script code and command lines, which the interval keeps alive.
@@ -87,7 +105,7 @@ pub struct Interval {
     location_index: HashTable<u32>,
     stack_index: HashTable<u32>,
     link_index: HashTable<u32>,
-    thread_index: HashMap<(u32, [u8; 16]), u32>,
+    thread_index: HashMap<RawThread, u32>,
     /// For the sample at hand: its locations, and the index of each piece of its script code.
     stack: Vec<u32>,
     script_indices: Vec<u32>,
@@ -139,21 +157,22 @@ impl Interval {
         index
     }
 
-    pub fn add(
-        &mut self,
-        header: &SampleHeader,
-        unix_nanos: u64,
-        identity: &Rc<Identity>,
-        with_thread: bool,
-        Stack { frames, script_code, .. }: &Stack,
-    ) {
+    /// An empty one that comes after this.
+    pub fn successor(&self) -> Self {
+        Self {
+            batch: Batch { number: self.batch.number.wrapping_add(1), ..Batch::default() },
+            ..Self::default()
+        }
+    }
+
+    /// `time` is that of its sample.
+    pub fn add_stack(&mut self, Stack { frames, script_code, .. }: &Stack, time: u64) -> Site {
         self.script_indices.clear();
         for code in script_code {
             let index = self.script_index(code);
             self.script_indices.push(index);
         }
-        let resource = self.resource_of(identity);
-        let Batch { sources, languages, locations, stacks, threads, samples, .. } = &mut self.batch;
+        let Batch { sources, languages, locations, stacks, .. } = &mut self.batch;
         self.stack.clear();
         for run in frames.chunk_by(|a, b| Rc::ptr_eq(&a.0, &b.0)) {
             let code = &run[0].0;
@@ -182,7 +201,7 @@ impl Interval {
                 self.stack.push(index);
             }
             if locations.len() > known_locations {
-                let deadline = code.naming_deadline(header.time);
+                let deadline = code.naming_deadline(time);
                 self.naming_deadline = Some(deadline.min(self.naming_deadline.unwrap_or(deadline)));
             }
         }
@@ -192,21 +211,53 @@ impl Interval {
         if stack == next {
             stacks.push(self.stack.iter().copied());
         }
-        let thread = with_thread.then(|| {
-            *self.thread_index.entry((header.tid, header.thread_name)).or_insert_with(|| {
-                threads.push(Thread { id: header.tid, name: clean_text(header.name()) });
+        Site { interval: self.batch.number, stack }
+    }
+
+    /// One of this owner, for the caller to fill in.
+    pub fn blank_sample(
+        &mut self,
+        identity: &Rc<Identity>,
+        thread: Option<RawThread>,
+        unix_nanos: u64,
+    ) -> Sample {
+        let (resource, threads) = (self.resource_of(identity), &mut self.batch.threads);
+        let thread = thread.map(|(id, name)| {
+            *self.thread_index.entry((id, name)).or_insert_with(|| {
+                threads.push(Thread {
+                    id,
+                    name: clean_text(name.split(|&byte| byte == 0).next().unwrap_or_default()),
+                });
                 threads.len() as u32 - 1
             })
         });
-        samples.push(Sample {
-            event: header.event,
-            value: header.value,
-            resource,
-            thread,
-            stack,
-            link: 0,
-            unix_nanos,
+        Sample { event: 0, resource, thread, stack: 0, link: 0, unix_nanos, value: 0 }
+    }
+
+    pub fn add(
+        &mut self,
+        header: &SampleHeader,
+        unix_nanos: u64,
+        identity: &Rc<Identity>,
+        with_thread: bool,
+        stack: &Stack,
+    ) {
+        let stack = self.add_stack(stack, header.time).stack;
+        let sample =
+            self.blank_sample(identity, with_thread.then_some((header.tid, header.thread_name)), unix_nanos);
+        self.batch.samples.push(Sample { event: header.event, value: header.value, stack, ..sample });
+    }
+
+    /// The stack whose only frame names the reason.
+    pub fn site_of_loss(&mut self, reason: LossReason) -> Site {
+        let Batch { sources, languages, locations, stacks, number, .. } = &mut self.batch;
+        let stack = *self.loss_stacks.entry(reason).or_insert_with(|| {
+            locations.push((sources.len() as u32, 0));
+            sources.push(Source::Label(FrameKind::Truncated, reason.frame_name().into()));
+            languages.push(Vec::new());
+            stacks.push([locations.len() as u32 - 1])
         });
+        Site { interval: *number, stack }
     }
 
     fn resource_of(&mut self, identity: &Rc<Identity>) -> u32 {
@@ -229,29 +280,23 @@ impl Interval {
         if value == 0 {
             return;
         }
-        let resource = self.resource_of(identity);
-        let Batch { sources, languages, locations, stacks, samples, .. } = &mut self.batch;
-        let stack = *self.loss_stacks.entry(reason).or_insert_with(|| {
-            locations.push((sources.len() as u32, 0));
-            sources.push(Source::Label(FrameKind::Truncated, reason.frame_name().into()));
-            languages.push(Vec::new());
-            stacks.push([locations.len() as u32 - 1])
-        });
+        let (resource, stack) = (self.resource_of(identity), self.site_of_loss(reason).stack);
+        let samples = &mut self.batch.samples;
         let latest = self.loss_samples.entry((resource, event, stack)).or_insert(usize::MAX);
         match samples.get_mut(*latest).filter(|sample| sample.unix_nanos.abs_diff(unix_nanos) < SECOND) {
             Some(sample) => sample.value += value,
             None => {
                 *latest = samples.len();
                 samples.push(Sample { event, value, resource, thread: None, stack, link: 0, unix_nanos });
-                self.loss_count += 1;
+                self.made_count += 1;
             }
         }
     }
 
     /// Gives up all but the totals of each process. Returns how many samples that replaces.
     pub fn reduce_to_totals(&mut self, unix_nanos: u64) -> usize {
-        let full = std::mem::take(self);
-        self.loss_count = full.loss_count;
+        let full = std::mem::replace(self, self.successor());
+        self.made_count = full.made_count;
         let nobody = Identity::nobody();
         for sample in &full.batch.samples {
             let has_room = self.size_bytes() < max_bytes() / 2;
@@ -261,6 +306,13 @@ impl Interval {
             self.add_loss(identity, sample.event, LossReason::Backlog, sample.value, unix_nanos);
         }
         full.batch.samples.len()
+    }
+
+    /// For a new reading. A backend would add it to one that is still in the interval, since naming is behind.
+    pub fn drop_readings(&mut self) {
+        self.batch
+            .readings
+            .retain(|(_, sample)| self.identities.values[sample.resource as usize].is_oom_killed);
     }
 
     pub fn hasten_naming(&mut self) {
@@ -286,14 +338,16 @@ impl Interval {
         new.chunk_by(|a, b| a.0 == b.0).filter_map(of_file).collect()
     }
 
-    /// Says which span the latest sample was taken in.
-    pub fn link_last(&mut self, link: Link) {
+    /// Says which span the samples from this index on were taken in.
+    pub fn link_from(&mut self, first: usize, link: Link) {
         let Batch { links, samples, .. } = &mut self.batch;
-        let Some(sample) = samples.last_mut() else { return };
+        if first == samples.len() {
+            return;
+        }
         let next = links.len() as u32;
         let index = intern(&mut self.link_index, &self.hasher, &link, next, |index| &links[index as usize]);
         links.extend((index == next).then_some(link));
-        sample.link = index + 1;
+        samples[first..].iter_mut().for_each(|sample| sample.link = index + 1);
     }
 
     pub fn is_full(&self) -> bool {
@@ -301,10 +355,14 @@ impl Interval {
     }
 
     fn size_bytes(&self) -> usize {
-        let Batch { locations, stacks, samples, threads, links, .. } = &self.batch;
+        let Batch { locations, stacks, samples, readings, threads, links, .. } = &self.batch;
         // Naming and encoding multiply what each of these takes.
         let records = locations.len() + links.len() + threads.len() + self.identities.values.len();
-        stacks.size_bytes() + size_of_val(&**samples) + records * 128 + self.pinned_bytes
+        stacks.size_bytes()
+            + size_of_val(&**samples)
+            + size_of_val(&**readings)
+            + records * 128
+            + self.pinned_bytes
     }
 
     pub fn finish(self, unix_nanos: std::ops::Range<u64>) -> Batch {
@@ -360,7 +418,10 @@ mod tests {
         let mut interval = Interval::default();
         for span in (2..).map(|count: u64| count / 2) {
             interval.add(&SampleHeader::default(), 0, &identity, false, &frames);
-            interval.link_last(Link { span_id: span.to_be_bytes(), ..Link::default() });
+            interval.link_from(
+                interval.batch.samples.len() - 1,
+                Link { span_id: span.to_be_bytes(), ..Link::default() },
+            );
             if interval.is_full() {
                 break;
             }

@@ -5,5 +5,5 @@ mod interval;
 mod throttling;
 
 pub use backlog::{Backlog, Work, WorkQueue};
-pub use interval::{Batch, Interval, LossReason};
+pub use interval::{Batch, Interval, LossReason, RawThread, Site};
 pub use throttling::{LostTicks, Throttling};

@@ -37,7 +37,16 @@ impl Engine {
                 Change::Lost { until } => {
                     self.unwinder.blind_spot = event.time..until;
                     self.unwinder.kernel.forget();
-                    self.schedule.lacks_kernel_code = true;
+                    (self.schedule.lacks_kernel_code, self.new_programs.may_lack_some) = (true, true);
+                }
+                Change::Exec { .. } | Change::Fork { .. } => {
+                    let is_exec = matches!(event.change, Change::Exec { .. });
+                    if let Some(memory) = &mut self.memory {
+                        memory.note_new_program(event.pid, event.time, is_exec);
+                        if is_exec && memory.go.is_some() {
+                            self.new_programs.add(event.pid, event.time);
+                        }
+                    }
                 }
                 Change::Exit if self.processes.get(event.pid).is_some_and(is_service) => {
                     self.interval.hasten_naming()
@@ -51,6 +60,10 @@ impl Engine {
 
     /// Puts what could not be sampled into the profile, so that its totals stay true.
     fn add_loss(&mut self, Lost { header, reason }: Lost) {
+        // A reading finds the entry of a level whose sample is missing.
+        if self.memory.as_ref().is_some_and(|memory| memory.is_level(header.event)) {
+            return;
+        }
         let reason = match reason {
             abi::LOSS_RING_FULL => LossReason::RingFull,
             abi::LOSS_COLLISION => LossReason::Collision,

@@ -1,6 +1,7 @@
 //! Leads each sample through the stages. It is the only part that knows them all.
 
 mod changes;
+mod readings;
 mod upkeep;
 
 use std::ops::ControlFlow;
@@ -9,16 +10,18 @@ use std::sync::Arc;
 
 use stacktap_binary::Faults;
 use stacktap_discovery::Discovery;
-use stacktap_ebpf::abi::FLAG_STILL_BLOCKED;
-use stacktap_ebpf::{KeySet, RawSample, Record, TableStore};
+use stacktap_ebpf::abi::{FLAG_GO_HEAP, FLAG_STILL_BLOCKED};
+use stacktap_ebpf::{KeySet, MemoryTables, RawSample, Record, TableStore};
 use stacktap_host::Host;
 
+use self::readings::NewPrograms;
 use self::upkeep::Schedule;
 use crate::aggregate::{Backlog, Batch, Interval, Throttling};
 use crate::attach::{Attacher, EarlyAttacher};
 use crate::files::Files;
 use crate::filter::{Admission, TargetFilter};
 use crate::ingest::{Feed, Timeline};
+use crate::memory::{GoHeaps, Memory};
 use crate::merge::Merger;
 use crate::probes::FollowerHandle;
 use crate::processes::{Identity, Locator, Processes, SampleContext, start_up};
@@ -40,6 +43,7 @@ pub struct Parts {
     pub tables: TableStore,
     pub exclusions: KeySet,
     pub described: KeySet,
+    pub memory: MemoryTables,
     pub discovery: Arc<Discovery>,
     pub follower: Option<FollowerHandle>,
     pub faults: Faults,
@@ -63,10 +67,12 @@ pub struct Engine {
     traces: Traces,
     interval: Interval,
     throttling: Throttling,
+    memory: Option<Memory>,
     backlog: Backlog,
 
     follower: Option<FollowerHandle>,
     schedule: Schedule,
+    new_programs: NewPrograms,
     counts: Counts,
     with_threads: bool,
     /// Owns the losses whose process is not known.
@@ -84,8 +90,10 @@ pub struct Engine {
 
 #[derive(Default)]
 struct Counts {
-    /// The samples that stand for losses, in the intervals that have ended.
-    losses: u64,
+    /// The samples that user space has made by itself, in the intervals that have ended.
+    made: u64,
+    /// As of the last report.
+    taken: u64,
     misses: u64,
     /// Since the last report.
     excluded: u64,
@@ -111,7 +119,9 @@ impl Engine {
             traces: Traces::default(),
             interval: Interval::default(),
             throttling: Throttling::new(&options.kernel),
+            memory: Memory::new(host, parts.memory, options),
             backlog: parts.backlog,
+            new_programs: NewPrograms::default(),
             follower: parts.follower,
             schedule: Schedule::starting_at(now),
             counts: Counts::default(),
@@ -124,6 +134,9 @@ impl Engine {
             read_blocked_until: None,
         };
         engine.meet_running_processes(options.kernel.targets.as_ref());
+        engine.find_go_programs(true);
+        // What those have allocated so far is not to count.
+        engine.memory.iter_mut().flat_map(|memory| &mut memory.go).for_each(GoHeaps::announce);
         engine
     }
 
@@ -159,6 +172,16 @@ impl Engine {
             Record::CgroupPath { key, path } => self.filter.cgroups.add_path(key, &path, now),
             Record::Description(description) => self.names.receive(description),
             Record::KernelSymbol(symbol) => self.unwinder.kernel.update(symbol),
+            Record::OomKill { pid, time } => {
+                self.memory.iter_mut().for_each(|memory| memory.note_kill(pid, time))
+            }
+            Record::Bucket { pid, time, address, words } => {
+                self.advance(time);
+                self.memory
+                    .iter_mut()
+                    .flat_map(|memory| &mut memory.go)
+                    .for_each(|go| go.add_copy(pid, address, words));
+            }
             Record::Variable { pid, time, entry } => {
                 self.advance(time);
                 if let Some(process) = self.processes.get(pid) {
@@ -182,7 +205,9 @@ impl Engine {
         match self.filter.admits(header, &mut process.identity) {
             Admission::ThisEvent => {}
             refusal => {
-                self.counts.excluded += 1;
+                let memory = self.memory.as_mut().filter(|memory| memory.is_level(header.event));
+                self.counts.excluded += u64::from(memory.is_none() && !header.has(FLAG_GO_HEAP));
+                memory.into_iter().for_each(|memory| memory.refuse(header));
                 if matches!(refusal, Admission::NoEvent) {
                     tables.remove_mappings(header.pid);
                 }
@@ -192,6 +217,10 @@ impl Engine {
 
         let context =
             &mut SampleContext { tid: header.tid, time: header.time, process, timeline, tables, locator };
+        let mut memory = self.memory.as_mut().filter(|memory| memory.has_event(header.event));
+        if let Some(memory) = memory.take_if(|_| header.has(FLAG_GO_HEAP)) {
+            return memory.read_go_heap(header, context, &mut self.interval, &mut self.markers);
+        }
         let is_blocked = header.has(FLAG_STILL_BLOCKED) && Some(self.host.now()) < self.read_blocked_until;
         let blocked = is_blocked.then(|| BlockedThread::read(sample, &mut self.names, context)).flatten();
         let completed = blocked.as_ref().map(|thread| thread.complete(sample));
@@ -207,8 +236,18 @@ impl Engine {
 
         let link = self.traces.link(sample, context.process, context.tables);
         let identity = &context.process.identity;
-        self.interval.add(header, header.time.wrapping_add(unix_offset), identity, self.with_threads, stack);
-        link.inspect(|&link| self.interval.link_last(link));
+        let first = self.interval.batch.samples.len();
+        match memory {
+            Some(memory) => memory.add(header, stack, context, &mut self.interval),
+            None => self.interval.add(
+                header,
+                header.time.wrapping_add(unix_offset),
+                identity,
+                self.with_threads,
+                stack,
+            ),
+        }
+        link.inspect(|&link| self.interval.link_from(first, link));
         self.throttling.note_sample(header, identity);
 
         stack.clear();
@@ -252,15 +291,21 @@ impl Engine {
     pub fn end_interval(&mut self) -> Batch {
         // The batch itself holds no file open.
         self.send_new_addresses();
-        self.counts.losses += std::mem::take(&mut self.interval.loss_count);
+        self.counts.made += std::mem::take(&mut self.interval.made_count);
         let (now, offset) = (self.host.now(), self.host.unix_offset());
         let start = std::mem::replace(&mut self.interval_start, now);
-        std::mem::take(&mut self.interval).finish(start.wrapping_add(offset)..now.wrapping_add(offset))
+        let next = self.interval.successor();
+        let batch = std::mem::replace(&mut self.interval, next)
+            .finish(start.wrapping_add(offset)..now.wrapping_add(offset));
+        Batch { lasting_sites: self.memory.as_ref().map(Memory::lasting_sites).unwrap_or_default(), ..batch }
     }
 
     /// `taken_in_kernel` is how many samples the kernel side has begun.
     pub fn report(&mut self, taken_in_kernel: u64, statistics: &mut Statistics) {
-        statistics.taken = taken_in_kernel + self.counts.losses + self.interval.loss_count;
+        // The naming thread adds the samples of readings.
+        let taken = taken_in_kernel + self.counts.made + self.interval.made_count;
+        statistics.taken += taken.saturating_sub(self.counts.taken);
+        self.counts.taken = taken.max(self.counts.taken);
         statistics.excluded += std::mem::take(&mut self.counts.excluded);
         statistics.missed = self.counts.misses;
         statistics.rescans = self.timeline.look_aheads;

@@ -85,7 +85,9 @@ impl Engine {
         let now = self.host.now();
         let linking = self.schedule.linked.checked_sub(now).map_or(Duration::MAX, Duration::from_nanos);
         let loading = self.early_attacher.as_ref().map_or(Duration::MAX, |early| early.timeout(now));
-        self.attacher.timeout(now).min(linking).min(loading)
+        let reading =
+            self.memory.as_ref().map_or(Duration::MAX, |memory| Duration::from_nanos(memory.timeout(now)));
+        self.attacher.timeout(now).min(linking).min(loading).min(reading)
     }
 
     /// Acts on what cannot wait for its turn in the timeline: a new process may need probes, or a walk
@@ -119,6 +121,7 @@ impl Engine {
         self.publish_mappings();
         self.processes.pin_newcomers(self.host);
         self.look_at_publishers();
+        self.find_go_programs(false);
         self.merger.close_files(&mut self.processes);
         self.handle_urgent_events();
         if self.interval.is_naming_due(self.replayed_until) || !self.locator.files.loans.is_empty() {

@@ -13,10 +13,12 @@ use rustix::fs::{AtFlags, StatxFlags};
 use stacktap_binary::{Executable, Faults};
 use stacktap_ebpf::{Handler, Mmap, Probe, UserProbes};
 use stacktap_host::{OpenFile, Root, live};
+use stacktap_model::clean_text;
 
 use super::Problem;
 use super::lease::{Lease, Writers};
-use super::sites::Wanted;
+use super::sites::{Wanted, open_in};
+use crate::common::procfs;
 
 const MAX_FILES: usize = 1024;
 const MAX_REMEMBERED_SITES: usize = 4096;
@@ -104,15 +106,34 @@ impl Files {
         }
     }
 
-    pub fn find(&mut self, index: usize, root: &Root, pid: u32) -> Option<Rc<Found>> {
+    pub fn find_by_path(&mut self, index: usize, root: &Root, pid: u32) -> Option<Rc<Found>> {
         if self.found.len() >= MAX_FILES / 16 {
             self.found.clear();
         }
         let find = || {
-            let (path, file) = self.wanted[index].open_in(root, pid)?;
+            let (path, file) = open_in(self.wanted[index].file.as_ref()?, root, pid)?;
             Some(Rc::new(Found { likeness: Likeness::of(&file, &path), root: root.clone(), path }))
         };
         self.found.entry((root.identity(), index)).or_insert_with(find).clone()
+    }
+
+    /// The file of a mapping, by its path. A process that has changed its root shows paths from ours.
+    pub fn find_mapped(mapping: &Mmap, root: &Root, pid: u32) -> Result<Rc<Found>, Problem> {
+        let path = Path::new(std::ffi::OsStr::from_bytes(procfs::without_deleted(&mapping.path)));
+        let mut roots =
+            std::iter::once(root.clone()).chain(std::iter::once_with(|| Root::open(live(), "/")).flatten());
+        let in_root = |root: Root| {
+            let likeness = Likeness::of(&root.open_file(path, stacktap_host::process_lane(pid)).ok()?, path);
+            let is_deleted = path.as_os_str().len() != mapping.path.len();
+            (!is_deleted && likeness.is_in(std::slice::from_ref(mapping)))
+                .then(|| Rc::new(Found { likeness, root, path: path.into() }))
+        };
+        roots.find_map(in_root).ok_or_else(|| {
+            Problem::Lasting(format!(
+                "{} has been deleted or replaced since the process mapped it: `resident` can see it",
+                clean_text(path.as_os_str().as_bytes())
+            ))
+        })
     }
 
     /// Lets go of the roots.
@@ -165,7 +186,7 @@ impl Files {
     }
 
     fn remember(&mut self, version: (usize, Version), probes: Probes) {
-        let sites = |probes: &Probes| probes.as_ref().map_or(1, |probes| probes.len());
+        let sites = |probes: &Probes| probes.as_ref().map_or(1, |probes| probes.len().max(1));
         if self.remembered.values().map(sites).sum::<usize>() + sites(&probes) > MAX_REMEMBERED_SITES {
             self.remembered.clear();
         }

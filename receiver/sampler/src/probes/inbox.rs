@@ -37,12 +37,17 @@ pub struct FollowerHandle {
     pub(super) discovery: Arc<Discovery>,
     pub(super) told_version: u64,
     pub(super) wants_libraries: bool,
+    pub(super) seeks_malloc: bool,
     pub(super) ended: Receiver<()>,
 }
 
 /// For whoever can keep a new process from running.
 #[derive(Clone)]
-pub struct Prober(Arc<Inbox>);
+pub struct Prober {
+    inbox: Arc<Inbox>,
+    /// Whether a new program is to be held again once the dynamic linker has mapped its libraries.
+    pub needs_libraries: bool,
+}
 
 impl Inbox {
     pub fn new() -> io::Result<Self> {
@@ -97,7 +102,7 @@ impl FollowerHandle {
     }
 
     pub fn prober(&self) -> Prober {
-        Prober(Arc::clone(&self.inbox))
+        Prober { inbox: Arc::clone(&self.inbox), needs_libraries: self.seeks_malloc }
     }
 }
 
@@ -113,7 +118,7 @@ impl Prober {
     /// Returns once a process that has just been forked, or has just called exec, has its probes.
     pub fn probe(&self, pid: u32) {
         let (release, released) = mpsc::channel();
-        self.0.post(|mail| mail.held.push((pid, release)));
+        self.inbox.post(|mail| mail.held.push((pid, release)));
         let _ = released.recv_timeout(TIMEOUT);
     }
 }

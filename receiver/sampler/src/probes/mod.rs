@@ -77,6 +77,7 @@ impl Follower {
             discovery: Arc::clone(discovery),
             told_version: discovery.version(),
             wants_libraries: wanted.iter().any(Wanted::is_library),
+            seeks_malloc: wanted.iter().any(Wanted::is_malloc),
             ended,
         };
         let (inbox, discovery) = (Arc::clone(&handle.inbox), Arc::clone(discovery));
@@ -106,11 +107,11 @@ impl Follower {
     /// Refuses what can be probed in no root of a possible target, whether or not any runs it.
     fn check(&mut self, index: usize, named: Option<&Targets>, requires_file: bool) -> Result<(), Error> {
         let processes = &mut self.processes;
-        let (discovery, event) = (Arc::clone(&processes.discovery), processes.files.wanted[index].event());
+        let (discovery, wanted) = (&processes.discovery, &processes.files.wanted[index]);
+        let Some(file) = wanted.file.clone() else { return Ok(()) };
         let may_be_target = |&pid: &u32| {
             membership_of(pid).is_some_and(|membership| {
-                let own = event
-                    .map_or(Decision::Included, |event| discovery.decide_for_event(event, &membership, None));
+                let own = wanted.decide(discovery, &membership, None);
                 discovery.decide(&membership, None).and(own) != Decision::Excluded
             })
         };
@@ -123,7 +124,9 @@ impl Follower {
         let (mut seen, mut refusal) = (HashSet::new(), None);
         for pid in pids {
             let root = root_of(pid).filter(|root| seen.insert(root.identity()));
-            let Some(found) = root.and_then(|root| processes.files.find(index, &root, pid)) else { continue };
+            let Some(found) = root.and_then(|root| processes.files.find_by_path(index, &root, pid)) else {
+                continue;
+            };
             match processes.files.hold(index, &found, pid).and_then(|file| processes.touch(&file)) {
                 Ok(()) => return Ok(()),
                 Err(Problem::Passing(reason)) => {
@@ -138,7 +141,7 @@ impl Follower {
             }
         }
         let wanted = &processes.files.wanted[index];
-        let missing = format!("no target has the file {}", wanted.file.display());
+        let missing = format!("no target has the file {}", file.display());
         match refusal.or(requires_file.then(|| missing.clone())) {
             Some(reason) => return Err(Error::Event { event: wanted.name.clone(), reason }),
             None => tracing::warn!("{}: {missing} yet", wanted.name),
@@ -236,15 +239,24 @@ impl Follower {
         }
         changed.retain(|&pid| self.processes.knows(pid));
         // Its parent may have mapped a file and ended before it was looked at, as a daemon's does.
+        forked.retain(|_| self.processes.files.wanted.iter().any(Wanted::is_inherited));
         changed
             .extend(forked.into_iter().filter(|&pid| !replaced.contains(&pid) && !self.processes.knows(pid)));
         let files = &mut self.processes.files;
         let maps_a_file = |(pid, mappings): &(u32, Vec<Mmap>)| {
-            root_of(*pid).is_some_and(|root| {
-                (0..files.wanted.len()).any(|index| {
-                    files.find(index, &root, *pid).is_some_and(|found| found.likeness.is_in(mappings))
-                })
-            })
+            let is_likely = |wanted: &Wanted| {
+                mappings.iter().any(|mapping| wanted.may_be_in(&mapping.path, replaced.contains(pid)))
+            };
+            let has_paths = files.wanted.iter().any(|wanted| wanted.file.is_some());
+            files.wanted.iter().any(is_likely)
+                || has_paths
+                    && root_of(*pid).is_some_and(|root| {
+                        (0..files.wanted.len()).any(|index| {
+                            files
+                                .find_by_path(index, &root, *pid)
+                                .is_some_and(|found| found.likeness.is_in(mappings))
+                        })
+                    })
         };
         changed.extend(mapped.into_iter().filter(maps_a_file).map(|(pid, _)| pid));
         changed

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
 use stacktap_discovery::{Decision, Discovery, Published};
-use stacktap_ebpf::ProcessWatch;
+use stacktap_ebpf::{Mmap, ProcessWatch};
 use stacktap_host::live;
 
 use super::Problem;
@@ -21,6 +21,8 @@ use crate::SECOND;
 use crate::common::{Backoff, procfs};
 
 const MAX_PROCESSES: usize = 32_768;
+/// Of one process, for each thing that is wanted.
+const MAX_ALLOCATOR_FILES: usize = 16;
 const MAX_WARNINGS: usize = 20;
 /// Between two looks at a process that could not be settled.
 const UNSETTLED_LOOKS: Backoff = Backoff(SECOND / 50, 15 * SECOND);
@@ -194,14 +196,15 @@ impl Processes {
             process.attachments.clear();
             self.update_watch(process);
         }
-        let root = task.root()?;
-        let found: Vec<_> =
-            (0..self.files.wanted.len()).map(|index| self.files.find(index, &root, task.pid)).collect();
+        let (root, count) = (task.root()?, self.files.wanted.len());
+        let find = |index| Some((index, self.files.find_by_path(index, &root, task.pid)?));
+        let mut found: Vec<_> = (0..count).filter_map(find).collect();
         // The path may lead to a newer file by now.
         let parent = self.table.get(&task.parent).filter(|_| task.is_forked());
         let inherited = parent.iter().flat_map(|parent| &parent.attachments);
         let inherited: Vec<_> = inherited.map(|attachment| Arc::clone(&attachment.file)).collect();
-        if found.iter().all(Option::is_none) && inherited.is_empty() && process.attachments.is_empty() {
+        let seeks_allocators = self.files.wanted.iter().any(|wanted| wanted.file.is_none());
+        if found.is_empty() && !seeks_allocators && inherited.is_empty() && process.attachments.is_empty() {
             return None;
         }
 
@@ -222,9 +225,21 @@ impl Processes {
         }
         let mut is_unsettled = decisions.contains(&Decision::Undecided);
         let Some(snapshot) = procfs::snapshot(live(), task.pid, task.thread, 0) else { return Some(true) };
+        let mut allocators = Vec::new();
+        for (index, wanted) in self.files.wanted.iter().enumerate() {
+            let is_program = |mapping: &Mmap| {
+                snapshot.executable.as_deref() == Some(procfs::without_deleted(&mapping.path))
+            };
+            let likely = snapshot
+                .mappings
+                .iter()
+                .filter(|mapping| wanted.may_be_in(&mapping.path, is_program(mapping)));
+            allocators.extend(likely.take(MAX_ALLOCATOR_FILES).map(|mapping| (index, mapping)));
+        }
         if !decisions.contains(&Decision::Included) {
             // A later mapping is noticed, so one that has none of the files needs no watching.
-            let maps_one = found.iter().flatten().any(|found| found.likeness.is_in(&snapshot.mappings));
+            let maps_one = !allocators.is_empty()
+                || found.iter().any(|(_, found)| found.likeness.is_in(&snapshot.mappings));
             return (maps_one || !inherited.is_empty() || process.standing.subject.is_target)
                 .then_some(is_unsettled);
         }
@@ -233,10 +248,10 @@ impl Processes {
             .files
             .wanted
             .iter()
-            .map(|wanted| process.standing.subject.is_target && wanted.is_library())
+            .map(|wanted| process.standing.subject.is_target && wanted.file.is_some() && wanted.is_library())
             .collect();
         let is_found = |file: &ProbedFile| {
-            found[file.index].as_ref().is_some_and(|found| found.likeness == file.likeness)
+            found.iter().any(|(index, found)| *index == file.index && found.likeness == file.likeness)
         };
         let is_needed = |file: &ProbedFile| {
             is_included(file.index)
@@ -249,12 +264,22 @@ impl Processes {
                 problems.extend(self.attach(process, task, file).err().map(|problem| (file.index, problem)));
             }
         }
-        for (index, found) in found.iter().enumerate().filter(|&(index, _)| is_included(index)) {
-            if let Some(found) = found
-                && (is_ahead[index] || found.likeness.is_in(&snapshot.mappings))
+        for (index, mapping) in allocators.into_iter().filter(|&(index, _)| is_included(index)) {
+            let is_probed = |own: &Attachment| {
+                own.file.index == index && own.file.likeness.is_in(std::slice::from_ref(mapping))
+            };
+            if !process.attachments.iter().any(is_probed) {
+                match Files::find_mapped(mapping, &root, task.pid) {
+                    Ok(file) => found.push((index, file)),
+                    Err(problem) => problems.push((index, problem)),
+                }
+            }
+        }
+        for (index, found) in found.into_iter().filter(|&(index, _)| is_included(index)) {
+            if (is_ahead[index] || found.likeness.is_in(&snapshot.mappings))
                 && !process.has(index, found.likeness.content)
             {
-                let file = self.files.hold(index, found, task.pid);
+                let file = self.files.hold(index, &found, task.pid);
                 let outcome = file.and_then(|file| self.attach(process, task, &file));
                 problems.extend(outcome.err().map(|problem| (index, problem)));
             }
@@ -279,8 +304,11 @@ impl Processes {
     }
 
     fn attach(&mut self, process: &mut Process, task: &Task, file: &Arc<ProbedFile>) -> Result<(), Problem> {
+        if file.probes.is_empty() {
+            return Ok(());
+        }
         // Calls may have been missed, until all the call probes are there.
-        if self.files.wanted[file.index].event().is_none() {
+        if self.files.wanted[file.index].events().is_empty() {
             process.calls_since = 0;
         }
         // First, so that no fork and no exit goes unheard.
@@ -300,7 +328,7 @@ impl Processes {
 
     fn update_watch(&mut self, process: &mut Process) {
         let is_of_calls =
-            |attachment: &Attachment| self.files.wanted[attachment.file.index].event().is_none();
+            |attachment: &Attachment| self.files.wanted[attachment.file.index].events().is_empty();
         process.calls_since = match process.calls_since {
             _ if !process.attachments.iter().any(is_of_calls) => 0,
             0 => live().now(),

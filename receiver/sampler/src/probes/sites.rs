@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use stacktap_binary::{Demangle, Executable, FunctionEntry, IS_ARM64, StaticProbe};
+use stacktap_discovery::{Decision, Discovery, Membership, Subject};
 use stacktap_ebpf::abi::SITE_CODE_OFFSET;
 use stacktap_ebpf::{EventSource, Handler, Nearest};
 use stacktap_host::{OpenFile, Root, process_lane};
 use stacktap_runtimes::CallProbes;
+use stacktap_runtimes::memory::{has_refills, malloc_probes, may_hold_malloc, refill_probes};
 
 use crate::Options;
 
@@ -27,7 +29,8 @@ const FOLDERS: [&str; 10] = [
 pub struct Wanted {
     /// For messages.
     pub name: String,
-    pub file: PathBuf,
+    /// `None` for an allocator, which is sought in the files that each process maps.
+    pub file: Option<PathBuf>,
     what: What,
 }
 
@@ -35,6 +38,8 @@ enum What {
     Function { event: usize, symbol: String },
     Static { event: usize, provider: String, name: String },
     Calls(&'static CallProbes),
+    Malloc { events: Vec<usize> },
+    Refills { event: usize },
 }
 
 pub struct Site {
@@ -45,6 +50,12 @@ pub struct Site {
     pub code_after: u64,
 }
 
+impl Site {
+    fn at(handler: Handler, file_offset: u64) -> Self {
+        Self { handler, file_offset, semaphore: 0, arguments: String::new(), code_after: 0 }
+    }
+}
+
 impl Wanted {
     pub fn all(options: &Options) -> Vec<Self> {
         let events = options.kernel.events.iter().enumerate().filter_map(|(event, options)| {
@@ -53,45 +64,81 @@ impl Wanted {
                 EventSource::Usdt { file, provider, name } => (file, What::Static { event, provider, name }),
                 _ => return None,
             };
-            Some(Self { name: options.source.to_string(), file, what })
+            Some(Self { name: options.source.to_string(), file: Some(file), what })
         });
         let of_calls = |file: &PathBuf| {
             let language = options.runtimes.probed?;
             let name = format!("{}'s calls in {}", language.name, file.display());
-            Some(Self { name, file: file.clone(), what: What::Calls(language.call_probes.as_ref()?) })
+            Some(Self { name, file: Some(file.clone()), what: What::Calls(language.call_probes.as_ref()?) })
         };
-        options.probes.call_files.iter().filter_map(of_calls).chain(events).collect()
+        let (events_of_malloc, refilled) =
+            (options.malloc_events(), options.kernel.index_of(&EventSource::Alloc));
+        let of_malloc =
+            events_of_malloc.first().map(|&first| (first, What::Malloc { events: events_of_malloc.clone() }));
+        let allocators = of_malloc.into_iter().chain(refilled.map(|event| (event, What::Refills { event })));
+        let allocators = allocators.map(|(event, what)| Self {
+            name: options.kernel.events[event].source.to_string(),
+            file: None,
+            what,
+        });
+        options.probes.call_files.iter().filter_map(of_calls).chain(events).chain(allocators).collect()
     }
 
-    pub fn event(&self) -> Option<usize> {
-        match self.what {
-            What::Function { event, .. } | What::Static { event, .. } => Some(event),
-            What::Calls(_) => None,
+    /// Those whose own rules can ask for it. Call probes have none.
+    pub fn events(&self) -> &[usize] {
+        match &self.what {
+            What::Function { event, .. } | What::Static { event, .. } | What::Refills { event } => {
+                std::slice::from_ref(event)
+            }
+            What::Malloc { events } => events,
+            What::Calls(_) => &[],
         }
+    }
+
+    /// By the rules of its events alone.
+    pub fn decide(
+        &self,
+        discovery: &Discovery,
+        membership: &Membership,
+        subject: Option<&Subject>,
+    ) -> Decision {
+        let decisions =
+            self.events().iter().map(|&event| discovery.decide_for_event(event, membership, subject));
+        decisions
+            .max_by_key(|&decision| (decision == Decision::Included, decision == Decision::Undecided))
+            .unwrap_or(Decision::Included)
     }
 
     /// A process may map such a file at any time, and a program only as it starts.
     pub fn is_library(&self) -> bool {
-        self.file
-            .file_name()
-            .is_some_and(|name| name.to_string_lossy().split('.').skip(1).any(|part| part == "so"))
+        let name = self.file.as_deref().and_then(Path::file_name);
+        self.is_malloc()
+            || name.is_some_and(|name| name.to_string_lossy().split('.').skip(1).any(|part| part == "so"))
     }
 
-    pub fn open_in(&self, root: &Root, pid: u32) -> Option<(PathBuf, OpenFile)> {
-        open_in(&self.file, root, pid)
+    pub fn is_malloc(&self) -> bool {
+        matches!(self.what, What::Malloc { .. })
     }
 
-    /// Never empty.
+    /// A runtime that tells of refills does not go on in a fork.
+    pub fn is_inherited(&self) -> bool {
+        !matches!(self.what, What::Refills { .. })
+    }
+
+    /// Whether a mapped file is worth a search for its allocator.
+    pub fn may_be_in(&self, path: &[u8], is_program: bool) -> bool {
+        match self.what {
+            What::Malloc { .. } => is_program || may_hold_malloc(path),
+            What::Refills { .. } => has_refills(path),
+            _ => false,
+        }
+    }
+
+    /// Only an allocator may have none.
     pub fn sites(&self, executable: &Executable) -> Result<Vec<Site>, String> {
         match &self.what {
             What::Function { event, symbol } => {
-                let site = |file_offset| Site {
-                    handler: Handler::Sample(*event),
-                    file_offset,
-                    semaphore: 0,
-                    arguments: String::new(),
-                    code_after: 0,
-                };
+                let site = |file_offset| Site::at(Handler::Sample(*event), file_offset);
                 Ok(function_offsets(executable, symbol)?.into_iter().map(site).collect())
             }
             What::Static { event, provider, name } => {
@@ -102,6 +149,14 @@ impl Wanted {
                 sites.extend(static_sites(executable, probes.provider, probes.exit, Handler::CallReturn)?);
                 sites.extend(guard_site(probes, executable));
                 Ok(sites)
+            }
+            What::Malloc { .. } | What::Refills { .. } => {
+                let probes =
+                    if self.is_malloc() { malloc_probes(executable) } else { refill_probes(executable) }?;
+                Ok(probes
+                    .into_iter()
+                    .map(|(probe, file_offset)| Site::at(Handler::Allocator(probe), file_offset))
+                    .collect())
             }
         }
     }

@@ -57,7 +57,6 @@ impl Standing {
         let described = Some(subject).filter(|_| self.described_stack != 0);
         let common =
             if subject.is_target { Decision::Included } else { discovery.decide(membership, described) };
-        let own = |event| discovery.decide_for_event(event, membership, described);
-        wanted.iter().map(|wanted| wanted.event().map_or(common, |event| common.and(own(event)))).collect()
+        wanted.iter().map(|wanted| common.and(wanted.decide(discovery, membership, described))).collect()
     }
 }

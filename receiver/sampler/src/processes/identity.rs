@@ -30,6 +30,8 @@ pub struct Identity {
     pub decision: Cell<Option<(u64, Decision)>>,
     /// A bit for each event whose own rules did not exclude it, as of that version.
     pub admitted_events: Cell<u32>,
+    /// Only for the last readings of its memory.
+    pub is_oom_killed: bool,
 }
 
 /// One start of a program, which its forks share.
@@ -96,6 +98,10 @@ impl Identity {
         })
     }
 
+    pub fn marked(&self, is_oom_killed: bool) -> Rc<Self> {
+        Rc::new(Self { is_oom_killed, ..self.clone() })
+    }
+
     /// The first resource also names the samples that have not been exported yet; a later one only
     /// those to come. Returns whether it is news.
     pub fn publish(identity: &mut Rc<Self>, published: Published) -> bool {
@@ -155,6 +161,7 @@ impl Identity {
                 .map(|placed| Arc::clone(&placed.cgroup.membership.borrow()))
                 .unwrap_or_default(),
             is_target: placement.is_some_and(|placed| placed.is_target),
+            is_oom_killed: self.is_oom_killed,
         }
     }
 

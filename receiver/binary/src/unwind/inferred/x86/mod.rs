@@ -1,6 +1,5 @@
 //! Infers the rules of x86-64 code.
 
-mod decode;
 mod frame;
 mod paths;
 mod patterns;
@@ -12,10 +11,10 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use self::decode::{Effect, Flow, Instruction, RBP, RSP};
 use self::paths::Finding;
 use crate::unwind::{Rule, Spans};
 use crate::x86::FRAME_SETUP;
+use crate::x86::decode::{self, Effect, Flow, Instruction, RBP, RSP};
 
 /// In a gap this long whose functions keep frame pointers, such as all of Chromium, those are not decoded.
 const LONG_GAP_BYTES: usize = 16 << 10;

@@ -1,11 +1,16 @@
 //! Turns a batch of raw stacks into a profile.
 
+mod requests;
+mod sites;
+
 use std::sync::Arc;
 
 use stacktap_binary::{KernelSymbols, Symbolizer};
 use stacktap_model::{Event, Frame, FrameKind, Function, Line, Measure, Profile, Stacks};
 use stacktap_runtimes::{LANGUAGES, Language, ScriptCode};
 
+use self::requests::without_allocators;
+use self::sites::Sites;
 use crate::aggregate::Batch;
 use crate::files::{ScriptAddress, Source};
 use crate::processes::Owner;
@@ -21,6 +26,7 @@ pub struct Namer {
     pub kernel: KernelSymbols,
     pub events: Vec<Event>,
     pub hides_interpreter_frames: bool,
+    pub sites: Sites,
 }
 
 impl Namer {
@@ -36,9 +42,13 @@ impl Namer {
                 &frames[frame_of_location[location] as usize]
             });
         }
+        if !batch.requests.is_empty() {
+            let frame_at = |location: usize| &frames[frame_of_location[location] as usize];
+            batch.stacks = without_allocators(&batch, self.hides_interpreter_frames, frame_at);
+        }
         batch.stacks.renumber(|location| frame_of_location[location as usize]);
 
-        let profile = Profile {
+        let mut profile = Profile {
             start_unix_nanos: batch.unix_nanos.start,
             duration_nanos: batch.unix_nanos.end - batch.unix_nanos.start,
             events: self.events.clone(),
@@ -49,6 +59,7 @@ impl Namer {
             links: batch.links,
             samples: batch.samples,
         };
+        self.sites.add_readings(&mut profile, batch.number, batch.readings, &batch.lasting_sites);
         Unattributed { profile, owners: batch.owners }
     }
 

@@ -1,5 +1,7 @@
-//! The x86-64 instructions that are searched for by their bytes, where a decoder would be too slow or
+//! x86-64 instructions. Those here are searched for by their bytes, where the decoder would be too slow or
 //! the start of an instruction is not known.
+
+pub mod decode;
 
 /// Registers go by their DWARF numbers.
 pub const RBX: u8 = 3;

@@ -101,6 +101,15 @@ impl Instruction {
     }
 }
 
+/// How far from its end the memory lies that the first instruction names, if it names any in that way.
+pub fn distance_of_data(code: &[u8]) -> Option<i32> {
+    let decoded = InstDecoder::default().decode_slice(code).ok()?;
+    (0..decoded.operand_count()).find_map(|index| match decoded.operand(index) {
+        Operand::Disp { base: RegSpec::RIP, disp } => Some(disp),
+        _ => None,
+    })
+}
+
 /// The length of a vector instruction. The decoder lacks some, such as those for AVX-512's masks, but all have
 /// one form, and none moves the stack or jumps.
 fn vector_length(bytes: &[u8]) -> Option<usize> {

@@ -1,0 +1,5 @@
+//go:build unprofiled
+
+package main
+
+func writeOwnProfile() {}

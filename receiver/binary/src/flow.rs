@@ -1,0 +1,139 @@
+//! Follows the instructions of single functions: where they return, and which variables they use.
+
+use std::ops::Range;
+
+use hashbrown::HashSet;
+
+use crate::arm64;
+use crate::executable::Executable;
+use crate::machine::IS_ARM64;
+use crate::x86::decode::{self, Flow};
+
+const MAX_INSTRUCTIONS: usize = 1 << 16;
+const MAX_FUNCTION_BYTES: u64 = 64 << 10;
+/// Of a function whose end is not known.
+const MAX_RUN_BYTES: u64 = 2048;
+const MAX_INSTRUCTION_BYTES: usize = 15;
+
+struct Step {
+    address: u64,
+    kind: Kind,
+}
+
+#[derive(PartialEq)]
+enum Kind {
+    Next,
+    Branch(u64),
+    Jump(u64),
+    Return,
+    /// It goes on somewhere that is not known, or nowhere.
+    End,
+}
+
+fn steps(code: &[u8], start: u64) -> impl Iterator<Item = Step> {
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        let (address, rest) = (start + at as u64, code.get(at..).filter(|rest| !rest.is_empty())?);
+        let (length, kind) = if IS_ARM64 {
+            let kind = match arm64::Instruction::decode(arm64::words(rest).next()?) {
+                arm64::Instruction::Branch(distance) => Kind::Branch(address.wrapping_add_signed(distance)),
+                arm64::Instruction::Jump(distance) => Kind::Jump(address.wrapping_add_signed(distance)),
+                arm64::Instruction::Return => Kind::Return,
+                arm64::Instruction::JumpThrough(_) | arm64::Instruction::Trap => Kind::End,
+                _ => Kind::Next,
+            };
+            (4, kind)
+        } else {
+            let instruction = decode::Instruction::decode(code, at);
+            let target =
+                |distance: i32| (start + u64::from(instruction.end())).wrapping_add_signed(distance.into());
+            let kind = match instruction.flow {
+                Flow::Branch(distance) => Kind::Branch(target(distance)),
+                Flow::Jump(distance) => Kind::Jump(target(distance)),
+                Flow::Return => Kind::Return,
+                Flow::IndirectJump | Flow::JumpThroughSlot => Kind::End,
+                // After bytes that are no instruction, it is not known where the next one starts.
+                Flow::Filler => return None,
+                Flow::Stop if instruction.length == 1 => return None,
+                Flow::Stop => Kind::End,
+                _ => Kind::Next,
+            };
+            (instruction.length as usize, kind)
+        };
+        at += length;
+        Some(Step { address, kind })
+    })
+}
+
+impl Executable {
+    fn code_in(&self, range: &Range<u64>) -> Vec<u8> {
+        self.bytes_at(range.start, (range.end - range.start).min(MAX_FUNCTION_BYTES) as usize)
+            .unwrap_or_default()
+    }
+
+    /// The instructions that return from these functions, and from those that they jump on to.
+    pub fn returns_of(&self, functions: impl IntoIterator<Item = u64>) -> Vec<u64> {
+        let (mut pending, mut seen, mut returns) = (Vec::from_iter(functions), HashSet::new(), Vec::new());
+        while let Some(target) = pending.pop().filter(|_| seen.len() < MAX_INSTRUCTIONS) {
+            if seen.contains(&target) || !self.code().contains(&target) {
+                continue;
+            }
+            // All of a function is decoded, since a `switch` does not say where it leads.
+            let whole = self.functions_at([target]).pop().flatten();
+            let range = whole.clone().unwrap_or(target..target + MAX_RUN_BYTES);
+            let code = self.code_in(&range);
+            let is_cut = whole.is_none() && code.len() as u64 == MAX_RUN_BYTES;
+            for Step { address, kind } in steps(&code, range.start) {
+                if is_cut && address + MAX_INSTRUCTION_BYTES as u64 > range.end {
+                    pending.push(address);
+                    break;
+                }
+                if !seen.insert(address) {
+                    break;
+                }
+                match kind {
+                    Kind::Branch(target) | Kind::Jump(target) => pending.push(target),
+                    Kind::Return => returns.push(address),
+                    Kind::Next | Kind::End => {}
+                }
+                if whole.is_none() && !matches!(kind, Kind::Next | Kind::Branch(_)) {
+                    break;
+                }
+            }
+        }
+        returns
+    }
+
+    /// The function that does the work of this one, which may only jump to it.
+    pub fn behind_wrapper(&self, function: u64) -> u64 {
+        let code = self.code_in(&(function..function + 16));
+        match steps(&code, function).map(|step| step.kind).find(|kind| *kind != Kind::Next) {
+            Some(Kind::Jump(target)) => target,
+            _ => function,
+        }
+    }
+
+    /// The addresses that a function's instructions spell out, in their order.
+    pub fn data_used_by(&self, function: &Range<u64>) -> Vec<u64> {
+        let code = self.code_in(function);
+        if IS_ARM64 {
+            let decoded: Vec<_> = arm64::words(&code).map(arm64::Instruction::decode).collect();
+            let address = |(pair, at): (&[arm64::Instruction], u64)| {
+                let arm64::Instruction::Page { to, distance } = pair[0] else { return None };
+                let offset = match pair[1] {
+                    arm64::Instruction::Add { from, amount, .. } if from == to => amount,
+                    arm64::Instruction::Transfer(transfer) if transfer.base == to => transfer.offset,
+                    _ => return None,
+                };
+                Some((at & !0xfff).wrapping_add_signed(distance + i64::from(offset)))
+            };
+            return decoded.windows(2).zip((function.start..).step_by(4)).filter_map(address).collect();
+        }
+        let starts: Vec<_> = steps(&code, function.start).map(|step| step.address).collect();
+        let address = |pair: &[u64]| {
+            let distance = decode::distance_of_data(&code[(pair[0] - function.start) as usize..])?;
+            Some(pair[1].wrapping_add_signed(distance.into()))
+        };
+        starts.windows(2).filter_map(address).collect()
+    }
+}
