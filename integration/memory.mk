@@ -23,3 +23,8 @@ $(RIG)/leaks-rs: $(WORKLOADS)/memory/leaks.rs | test-tools
 $(RIG)/allocators/.done: | test-tools
 	scripts/unpack-debian bookworm $(@D) libjemalloc2 libjemalloc-dev libtcmalloc-minimal4 libgoogle-perftools-dev libmimalloc2.0
 	touch $@
+
+$(RIG)/memory-peers/.done: | test-tools
+	rm -rf $(@D)
+	$(CONDA) $(@D) python=3.12 memray heaptrack
+	touch $@

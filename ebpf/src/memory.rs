@@ -43,6 +43,8 @@ pub enum AllocatorProbe {
     Free,
     /// From here on, the thread frees memory only because its process is ending.
     Shutdown,
+    /// A jump to a function that fills the new block, and returns it.
+    Filling,
     Return,
     Realloc,
     ReallocArray,
@@ -101,6 +103,7 @@ impl Options {
         let of_malloc = [
             (AllocatorProbe::Free, "on_free"),
             (AllocatorProbe::Shutdown, "on_shutdown"),
+            (AllocatorProbe::Filling, "on_filling"),
             (AllocatorProbe::Return, "on_allocator_return"),
             (AllocatorProbe::Realloc, "on_realloc"),
             (AllocatorProbe::ReallocArray, "on_reallocarray"),

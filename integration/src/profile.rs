@@ -196,7 +196,9 @@ pub fn decode_request(bytes: &[u8]) -> Samples {
                 format!("{}/{}", tables.string(kind.type_strindex), tables.string(kind.unit_strindex))
             });
             // What Pyroscope takes: it names a profile after its period type, which needs a period.
-            let event: Rc<str> = types[1].split('/').next().unwrap().into();
+            // Those of memory share a period type, so here they go by their sample types.
+            let event: Rc<str> =
+                types[usize::from(types[1] != "space/bytes")].split('/').next().unwrap().into();
             match &*event {
                 "cpu" => assert_eq!(types, ["samples/count", "cpu/nanoseconds"]),
                 "off_cpu" => assert_eq!((&*types[0], profile.period), ("off_cpu/nanoseconds", 0)),

@@ -156,9 +156,9 @@ GLOBAL u64 bytes_of_call(u64 stack)
 	return thread->bytes;
 }
 
-ALLOCATOR_PROGRAM(on_allocator_return)
+INLINE int end_call(struct saved_registers *call, u64 result)
 {
-	u64 bytes = bytes_of_call(call->sp), address = bytes ? block_returned(RETURN_VALUE(call)) : 0, weight, time;
+	u64 bytes = bytes_of_call(call->sp), address = bytes ? block_returned(result) : 0, weight, time;
 
 	if (!address)
 		return 0;
@@ -171,6 +171,16 @@ ALLOCATOR_PROGRAM(on_allocator_return)
 		remember(address, program, time, weight, bytes);
 	}
 	return 0;
+}
+
+ALLOCATOR_PROGRAM(on_allocator_return)
+{
+	return end_call(call, RETURN_VALUE(call));
+}
+
+ALLOCATOR_PROGRAM(on_filling)
+{
+	return end_call(call, FIRST_ARGUMENT(call));
 }
 
 // A thread of a runtime gets a new buffer to allocate from, and the fourth argument is the size of the

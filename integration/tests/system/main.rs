@@ -32,6 +32,7 @@ mod lifecycle;
 mod limits;
 mod lockdown;
 mod logs;
+mod memory;
 mod mounts;
 mod names;
 mod off_cpu;

@@ -14,6 +14,10 @@ public class Allocates {
     }
 
     public static void main(String[] arguments) {
+        while (arguments.length > 0) {
+            for (int count = 0; count < 200_000; count++) seen = new byte[16 + count % 128];
+            System.out.print('.');
+        }
         leak();
         churn();
     }

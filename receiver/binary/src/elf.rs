@@ -77,7 +77,7 @@ impl Elf {
             let (kind, start) = (segment.p_type.get(LE), segment.p_vaddr.get(LE));
             let (offset, size) = (segment.p_offset.get(LE), segment.p_filesz.get(LE));
             // The bound keeps later arithmetic on the file's addresses and offsets from overflowing.
-            if [elf::PT_LOAD, elf::PT_NOTE, elf::PT_GNU_EH_FRAME].contains(&kind)
+            if [elf::PT_LOAD, elf::PT_INTERP, elf::PT_NOTE, elf::PT_GNU_EH_FRAME].contains(&kind)
                 && (start | offset | size) >> 56 == 0
             {
                 let is_code = kind == elf::PT_LOAD && segment.p_flags.get(LE) & elf::PF_X != 0;

@@ -1,12 +1,16 @@
 //! Follows the instructions of single functions: where they return, and which variables they use.
 
+use std::mem::offset_of;
 use std::ops::Range;
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
+use object::LittleEndian as LE;
+use object::elf::Sym64;
 
 use crate::arm64;
 use crate::executable::Executable;
-use crate::machine::IS_ARM64;
+use crate::io::Reader;
+use crate::machine::{INDIRECT, IS_ARM64};
 use crate::x86::decode::{self, Flow};
 
 const MAX_INSTRUCTIONS: usize = 1 << 16;
@@ -14,6 +18,20 @@ const MAX_FUNCTION_BYTES: u64 = 64 << 10;
 /// Of a function whose end is not known.
 const MAX_RUN_BYTES: u64 = 2048;
 const MAX_INSTRUCTION_BYTES: usize = 15;
+const STUB_BYTES: u64 = 16;
+
+/// The address of an instruction that ends a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Return(u64),
+    TailCall(u64),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Target {
+    Code(u64),
+    End,
+}
 
 struct Step {
     address: u64,
@@ -25,6 +43,7 @@ enum Kind {
     Next,
     Branch(u64),
     Jump(u64),
+    JumpThroughSlot,
     Return,
     /// It goes on somewhere that is not known, or nowhere.
     End,
@@ -51,7 +70,8 @@ fn steps(code: &[u8], start: u64) -> impl Iterator<Item = Step> {
                 Flow::Branch(distance) => Kind::Branch(target(distance)),
                 Flow::Jump(distance) => Kind::Jump(target(distance)),
                 Flow::Return => Kind::Return,
-                Flow::IndirectJump | Flow::JumpThroughSlot => Kind::End,
+                Flow::JumpThroughSlot => Kind::JumpThroughSlot,
+                Flow::IndirectJump => Kind::End,
                 // After bytes that are no instruction, it is not known where the next one starts.
                 Flow::Filler => return None,
                 Flow::Stop if instruction.length == 1 => return None,
@@ -71,9 +91,16 @@ impl Executable {
             .unwrap_or_default()
     }
 
-    /// The instructions that return from these functions, and from those that they jump on to.
-    pub fn returns_of(&self, functions: impl IntoIterator<Item = u64>) -> Vec<u64> {
-        let (mut pending, mut seen, mut returns) = (Vec::from_iter(functions), HashSet::new(), Vec::new());
+    /// Where these functions end, and those that they jump on to. A jump to one of the functions `ends` is not followed.
+    pub fn exits_of(&self, functions: impl IntoIterator<Item = u64>, ends: &[&str]) -> Vec<Exit> {
+        let (mut pending, mut seen, mut exits) = (Vec::from_iter(functions), HashSet::new(), Vec::new());
+        let (own, slots) = (self.symbols_among(ends), self.slots(ends));
+        let slot_of = |jump: u64| slots.get(self.data_used_by(&(jump..jump + STUB_BYTES)).first()?).copied();
+        let direct = |target: u64| match self.is_in_plt(target) {
+            true => slot_of(target),
+            false if own.iter().flatten().any(|symbol| symbol.address == target) => Some(Target::End),
+            false => Some(Target::Code(target)),
+        };
         while let Some(target) = pending.pop().filter(|_| seen.len() < MAX_INSTRUCTIONS) {
             if seen.contains(&target) || !self.code().contains(&target) {
                 continue;
@@ -91,22 +118,66 @@ impl Executable {
                 if !seen.insert(address) {
                     break;
                 }
-                match kind {
-                    Kind::Branch(target) | Kind::Jump(target) => pending.push(target),
-                    Kind::Return => returns.push(address),
-                    Kind::Next | Kind::End => {}
+                let target = match kind {
+                    Kind::Jump(target) => direct(target),
+                    Kind::JumpThroughSlot => slot_of(address),
+                    Kind::Branch(target) => direct(target).filter(|target| *target != Target::End),
+                    Kind::Return | Kind::Next | Kind::End => None,
+                };
+                match target {
+                    Some(Target::Code(target)) => pending.push(target),
+                    Some(Target::End) => exits.push(Exit::TailCall(address)),
+                    None => exits.extend((kind == Kind::Return).then_some(Exit::Return(address))),
                 }
                 if whole.is_none() && !matches!(kind, Kind::Next | Kind::Branch(_)) {
                     break;
                 }
             }
         }
-        returns
+        exits
+    }
+
+    fn is_in_plt(&self, address: u64) -> bool {
+        [".plt", ".plt.sec", ".plt.got"]
+            .into_iter()
+            .filter_map(|name| self.elf.section(name))
+            .any(|section| section.addresses.contains(&address))
+    }
+
+    /// The words that the dynamic linker fills with one of the functions `ends`, or with one that this file defines.
+    /// The C library's own indirect functions have no names there, so all of those count as ends.
+    fn slots(&self, ends: &[&str]) -> HashMap<u64, Target> {
+        let ends: Vec<_> = ends.iter().filter_map(|name| Some(self.dynamic_symbol(name).ok()??.0)).collect();
+        let symbols = self.elf.section(".dynsym").and_then(|section| self.elf.raw_data(section).ok());
+        let (mut symbols, mut slots) = (symbols.as_ref().map(Reader::new), HashMap::new());
+        let _ = self.tolerate(self.for_each_relocation(|entry| {
+            let index = entry.r_sym(LE, false);
+            let target = if entry.r_type(LE, false) == INDIRECT || ends.contains(&index) {
+                Some(Target::End)
+            } else {
+                let at =
+                    u64::from(index) * size_of::<Sym64<LE>>() as u64 + offset_of!(Sym64<LE>, st_value) as u64;
+                let bytes = symbols
+                    .as_mut()
+                    .filter(|_| index != 0)
+                    .and_then(|symbols| symbols.bytes(at, 8).ok()?.try_into().ok());
+                let address = bytes.map(u64::from_le_bytes);
+                address
+                    .filter(|address| self.code().contains(address) && !self.is_in_plt(*address))
+                    .map(Target::Code)
+            };
+            slots.extend(
+                target
+                    .filter(|_| slots.len() < MAX_INSTRUCTIONS)
+                    .map(|target| (entry.r_offset.get(LE), target)),
+            );
+        }));
+        slots
     }
 
     /// The function that does the work of this one, which may only jump to it.
     pub fn behind_wrapper(&self, function: u64) -> u64 {
-        let code = self.code_in(&(function..function + 16));
+        let code = self.code_in(&(function..function + STUB_BYTES));
         match steps(&code, function).map(|step| step.kind).find(|kind| *kind != Kind::Next) {
             Some(Kind::Jump(target)) => target,
             _ => function,
@@ -129,7 +200,8 @@ impl Executable {
             };
             return decoded.windows(2).zip((function.start..).step_by(4)).filter_map(address).collect();
         }
-        let starts: Vec<_> = steps(&code, function.start).map(|step| step.address).collect();
+        let starts: Vec<_> =
+            steps(&code, function.start).map(|step| step.address).chain([function.end]).collect();
         let address = |pair: &[u64]| {
             let distance = decode::distance_of_data(&code[(pair[0] - function.start) as usize..])?;
             Some(pair[1].wrapping_add_signed(distance.into()))

@@ -26,6 +26,7 @@ mod x86;
 pub use elf::code_offset;
 pub use error::{Error, Faults};
 pub use executable::{Executable, FileId, Hold};
+pub use flow::Exit;
 pub use lookup::Symbol;
 pub use machine::IS_ARM64;
 pub use symbols::{

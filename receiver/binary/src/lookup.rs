@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use memchr::memmem::Finder;
 use object::LittleEndian as LE;
-use object::elf::{self, Sym64};
+use object::elf::{self, Rela64, Sym64};
 
 use crate::error::Result;
 use crate::executable::Executable;
@@ -12,6 +12,7 @@ use crate::io::{Reader, Region};
 
 /// Larger string tables are not searched.
 const MAX_STRING_BYTES: u64 = 64 << 20;
+const MAX_RELOCATION_BYTES: u64 = 256 << 20;
 const BLOCK_BYTES: u64 = 48 << 10;
 /// A name can also match the end of longer names. This bounds the number of matches.
 const MAX_PLACES: usize = 256;
@@ -66,6 +67,14 @@ impl Executable {
         let needles: Vec<_> = names.iter().map(|name| format!("{name}\0")).collect();
         let places = places_of(&needles, &strings, MAX_PLACES)?;
         for_each_at(&symbols, &places, |(_, name), index, definition| visit(name, index, definition))
+    }
+
+    pub(crate) fn for_each_relocation(&self, mut visit: impl FnMut(Rela64<LE>)) -> Result<()> {
+        for section in [".rela.dyn", ".rela.plt"].into_iter().filter_map(|name| self.elf.section(name)) {
+            let data = self.elf.raw_data(section)?;
+            data.slice(0, data.len().min(MAX_RELOCATION_BYTES))?.for_each(&mut visit)?;
+        }
+        Ok(())
     }
 
     /// The symbols and their names.

@@ -1,12 +1,11 @@
 //! What a file says of a thread-local variable. What that means is up to the architecture.
 
 use object::LittleEndian as LE;
-use object::elf::{self, FileHeader64, ProgramHeader64, Rela64};
+use object::elf::{self, FileHeader64, ProgramHeader64};
 
 use crate::error::Result;
 use crate::executable::Executable;
 
-const MAX_RELOCATION_BYTES: u64 = 256 << 20;
 const MAX_RELOCATIONS: usize = 64;
 
 /// The template from which each thread's copy of a file's thread-local variables is made.
@@ -71,17 +70,14 @@ impl Executable {
 
     fn relocations(&self, kinds: &[u32], is_wanted_symbol: impl Fn(u32) -> bool) -> Result<Vec<Relocation>> {
         let mut found = [Vec::new(), Vec::new()];
-        for section in [".rela.dyn", ".rela.plt"].into_iter().filter_map(|name| self.elf.section(name)) {
-            let data = self.elf.raw_data(section)?;
-            data.slice(0, data.len().min(MAX_RELOCATION_BYTES))?.for_each(|entry: Rela64<LE>| {
-                let (kind, symbol) = (entry.r_type(LE, false), entry.r_sym(LE, false));
-                let list = &mut found[usize::from(symbol == 0)];
-                if kinds.contains(&kind) && is_wanted_symbol(symbol) && list.len() < MAX_RELOCATIONS {
-                    let (address, addend) = (entry.r_offset.get(LE), entry.r_addend.get(LE));
-                    list.push(Relocation { kind, address, addend, has_symbol: symbol != 0 });
-                }
-            })?;
-        }
+        self.for_each_relocation(|entry| {
+            let (kind, symbol) = (entry.r_type(LE, false), entry.r_sym(LE, false));
+            let list = &mut found[usize::from(symbol == 0)];
+            if kinds.contains(&kind) && is_wanted_symbol(symbol) && list.len() < MAX_RELOCATIONS {
+                let (address, addend) = (entry.r_offset.get(LE), entry.r_addend.get(LE));
+                list.push(Relocation { kind, address, addend, has_symbol: symbol != 0 });
+            }
+        })?;
         Ok(found.concat())
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use stacktap_model::{Profile, Sample};
+use stacktap_model::{OOM_KILLED, Profile, Sample};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
@@ -167,7 +167,9 @@ impl Exporter {
             );
         }
 
-        let not_before = Instant::now() + spread.mul_f64(self.phase);
+        // The host may be about to run out of memory too.
+        let is_urgent = profile.resources.iter().any(|resource| resource.get(OOM_KILLED).is_some());
+        let not_before = Instant::now() + spread.mul_f64(if is_urgent { 0.0 } else { self.phase });
         let mut state = self.queue.lock();
         state.delivery.received += profile.samples.len() as u64 + filtered;
         state.delivery.count_drop(DropReason::Filtered, filtered);

@@ -104,7 +104,10 @@ impl fmt::Display for Part<'_> {
         let whole = ((all - self.truncations.iter().map(|(_, count)| count).sum::<u64>()) * 1000 / all.max(1))
             as f64
             / 10.0;
-        write!(out, "{} samples, {total}, {whole:.1}% whole stacks", self.samples)?;
+        // A reading has one sample for each stack.
+        let samples =
+            if self.event.is_level() { String::new() } else { format!("{} samples, ", self.samples) };
+        write!(out, "{samples}{total}, {whole:.1}% whole stacks")?;
         for (marker, count) in &self.truncations {
             write!(out, "\n  {count} {marker}")?;
         }

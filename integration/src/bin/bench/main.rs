@@ -6,6 +6,7 @@ mod depth;
 mod events;
 mod gate;
 mod history;
+mod memory;
 mod metadata;
 mod mix;
 mod record;
@@ -56,7 +57,7 @@ struct Arguments {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "cost,start,slowdown,depth,record,pods,churn,scale,events,traffic,viewer,history,gate"
+        default_value = "cost,start,slowdown,depth,record,pods,churn,scale,events,memory,traffic,viewer,history,gate"
     )]
     parts: Vec<Part>,
     /// The length of the soak
@@ -86,6 +87,8 @@ enum Part {
     Soak,
     /// The cost of one event, and what `off_cpu` and Python's probes take from a workload
     Events,
+    /// What the memory events take from a workload, and `record` beside heaptrack and memray
+    Memory,
     /// The bytes that a node sends in an hour, for each mix and rate
     Traffic,
     /// The first draw and a zoom, for a profile of 100,000 distinct stacks
@@ -122,6 +125,7 @@ fn main() -> ExitCode {
             Part::Scale => println!("\n{}", scale::costs(arguments.runs)),
             Part::Soak => println!("\n{}", soak::soak(arguments.minutes.into())),
             Part::Events => println!("\n{}", events::costs(arguments.runs)),
+            Part::Memory => println!("\n{}", memory::costs(arguments.runs)),
             Part::Traffic => println!("\n{}", traffic::per_hour(&arguments.mixes, &arguments.rates)),
             Part::History => println!("\n{}", history::costs()),
             Part::Gate => println!("\n{}", gate::verdicts()),

@@ -4,6 +4,7 @@ mod compilers;
 mod events;
 mod hosts;
 mod interpreters;
+mod memory;
 mod native;
 mod room;
 mod traces;
@@ -26,6 +27,7 @@ fn assert_basics(machine: Machine) {
     machine.compile("recurse.c", "recurse", &["-static"]);
     machine.compile("calls.c", "calls", &[]);
     traces::build(machine);
+    memory::build(machine);
     let guest = &mut machine.boot_exact();
     let (report, series) = (guest.shell("./stacktap doctor"), machine.kernel.split('-').nth(1).unwrap());
     assert!(report.contains(&format!("ok    Linux {series}.")) && !report.contains("FAIL"), "{report}");
@@ -37,6 +39,7 @@ fn assert_basics(machine: Machine) {
     events::assert_throttling_is_told_from_waiting(guest);
     events::assert_python_probes_give_stacks(guest);
     traces::assert_samples_have_links(guest);
+    memory::assert_kill_is_marked(guest);
 }
 
 macro_rules! guests {
@@ -54,6 +57,12 @@ macro_rules! guests {
             #[ignore = "make test-all"]
             fn hosts() {
                 alone(|| hosts::assert_all($machine));
+            }
+
+            #[test]
+            #[ignore = "make test-all"]
+            fn memory() {
+                isolated(|| memory::assert_all($machine));
             }
 
             #[test]

@@ -1,4 +1,5 @@
-// Leaks 200 MB and allocates ten times as much. With "stay" it then waits, and with "grow" it never stops leaking.
+// Leaks 200 MB and allocates ten times as much. With "stay" it then waits. With "grow" it never stops
+// leaking, and with "busy" it makes garbage and prints a dot for each round.
 package main
 
 import (
@@ -33,6 +34,12 @@ func main() {
 	for scene == "grow" {
 		leak(2 << 20)
 		time.Sleep(20 * time.Millisecond)
+	}
+	for scene == "busy" {
+		for count := 0; count < 50_000; count++ {
+			seen = make([]byte, 16+count%128)
+		}
+		os.Stdout.WriteString(".")
 	}
 	leak(200_000_000)
 	churn()

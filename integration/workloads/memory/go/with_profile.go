@@ -9,7 +9,11 @@ import (
 )
 
 // At the usual rate, 200 MB are known only to within 5%.
-func init() { runtime.MemProfileRate = 32 << 10 }
+func init() {
+	if append(os.Args, "")[1] != "busy" {
+		runtime.MemProfileRate = 32 << 10
+	}
+}
 
 func writeOwnProfile() {
 	if file, err := os.Create(os.Getenv("OWN_PROFILE")); err == nil {

@@ -24,6 +24,7 @@ const RECORDS: u64 = 8;
 /// Word indices in `moduledata`.
 const MODULE_NAMES: u64 = 1;
 const MODULE_TEXT: u64 = 22;
+const MODULE_TYPES: u64 = 37;
 
 impl Layout {
     fn of(header: u64) -> Option<Self> {
@@ -35,8 +36,12 @@ impl Layout {
         }
     }
 
-    fn module_function_data(self) -> u64 {
-        if self == Self::Go118 { 38 } else { 40 }
+    fn module_function_data(self, has_length_of_types: bool) -> u64 {
+        match self {
+            Self::Go118 => 38,
+            Self::Go120 if has_length_of_types => 43,
+            Self::Go120 => 40,
+        }
     }
 }
 
@@ -63,6 +68,8 @@ impl GoTable {
         let index_bytes = (u64::from(table.read::<U32<LE>>(FUNCTION_COUNT * 8)?.get(LE)) + 1) * 8;
         let index = SortedTable::new(part(RECORDS)?.slice(0, index_bytes)?, text)?;
         let (end, _) = index.get(&mut Reader::new(&index.entries), index.len() - 1)?;
+        // From Go 1.27 a length follows the start of the types, in place of their end.
+        let has_length_of_types = module_pointer(MODULE_TYPES + 1)? < module_pointer(MODULE_TYPES)?;
         Ok(Some(Self {
             layout,
             code: text..end,
@@ -72,7 +79,7 @@ impl GoTable {
             units: part(UNITS)?,
             files: part(FILES)?,
             steps: part(STEPS)?,
-            function_data: module_pointer(layout.module_function_data())?
+            function_data: module_pointer(layout.module_function_data(has_length_of_types))?
                 .and_then(|address| elf.data_at(address).ok()),
         }))
     }

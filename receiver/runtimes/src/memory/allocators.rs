@@ -1,6 +1,6 @@
 //! The functions of glibc, musl, jemalloc, tcmalloc and mimalloc, and the places to probe in them.
 
-use stacktap_binary::{Executable, FunctionEntry};
+use stacktap_binary::{Executable, Exit, FunctionEntry};
 use stacktap_ebpf::AllocatorProbe;
 use stacktap_model::{Frame, FrameKind};
 
@@ -9,6 +9,9 @@ use crate::{LANGUAGES, Language, OwnHeap, may_hold_runtime};
 
 /// With which an allocator is built when it is not to replace the C library's. The last is that of Rust's crate.
 const PREFIXES: [&[u8]; 4] = [b"je_", b"mi_", b"tc_", b"_rjem_"];
+
+/// They return their first argument, so an allocator may end by jumping to one.
+const FILLERS: [&str; 3] = ["memset", "memcpy", "memmove"];
 
 /// Each with its offset in the file.
 type Probes = Vec<(AllocatorProbe, u64)>;
@@ -87,9 +90,16 @@ pub fn malloc_probes(file: &Executable) -> Result<Probes, String> {
             file.path()
         ));
     }
-    let allocating = found.iter().filter(|(probe, _)| *probe > AllocatorProbe::Return);
-    let returns = file.returns_of(allocating.map(|&(_, address)| address));
-    found.extend(returns.into_iter().map(|address| (AllocatorProbe::Return, address)));
+    let allocating: Vec<_> = found
+        .iter()
+        .filter(|(probe, _)| *probe > AllocatorProbe::Return)
+        .map(|&(_, address)| address)
+        .collect();
+    let exits = if allocating.is_empty() { Vec::new() } else { file.exits_of(allocating, &FILLERS) };
+    found.extend(exits.into_iter().map(|exit| match exit {
+        Exit::Return(address) => (AllocatorProbe::Return, address),
+        Exit::TailCall(address) => (AllocatorProbe::Filling, address),
+    }));
     Ok(in_order(file, found))
 }
 
@@ -117,6 +127,8 @@ pub fn is_allocator_frame(frame: &Frame) -> bool {
         FrameKind::Native | FrameKind::Rust => {
             &["operator new", "_Znw", "_Zna", "__rust_", "__rdl_", "__rustc::"]
         }
+        // A stub of a runtime's has its name in brackets.
+        kind if kind.is_script() => &["["],
         _ => &[],
     };
     frame.lines.last().is_some_and(|line| starts.iter().any(|start| line.function.name.starts_with(start)))

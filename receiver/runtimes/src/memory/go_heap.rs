@@ -45,7 +45,8 @@ pub struct Objects {
 impl GoHeapLayout {
     /// In the file's own addresses. The variables are found from the code that uses them, which stripping leaves.
     pub fn of(program: &Executable) -> Option<Self> {
-        let (cycle_words, max_depth) = match program.go_release()? {
+        let release = program.go_release()?;
+        let (cycle_words, max_depth) = match release {
             18..=22 => (4, 32),
             23..=26 => (4, 128),
             27 => (2, 128),
@@ -55,11 +56,17 @@ impl GoHeapLayout {
             program.go_functions(["runtime.mProf_FlushLocked", "runtime.nextSample", "runtime.profilealloc"]);
         let zeroed = program.initialised_data().map(|data| data.end).max()?;
         let buckets = program.data_used_by(&flush?).into_iter().rfind(|&address| address >= zeroed)?;
-        let mut used =
-            [next_sample, sample].into_iter().flatten().flat_map(|code| program.data_used_by(&code));
-        let rate = used.find(|&address| {
+        let used: Vec<_> = [next_sample, sample]
+            .into_iter()
+            .flatten()
+            .flat_map(|code| program.data_used_by(&code))
+            .collect();
+        let has_default = |&address: &u64| {
             program.bytes_at(address, 8).is_some_and(|bytes| bytes == DEFAULT_RATE.to_le_bytes())
-        })?;
+        };
+        // Older releases set it as they start.
+        let set_later = || used.iter().copied().rfind(|&address| release <= 20 && address >= zeroed);
+        let rate = used.iter().copied().find(has_default).or_else(set_later)?;
         Some(Self { variables: GoHeap { buckets, rate }, cycle_words, max_depth })
     }
 

@@ -70,6 +70,12 @@ fn id_of(entry: &LiveEntry) -> SampleId {
     (entry.pid, entry.time)
 }
 
+/// A process releases its pages at an even pace, but a few can stay in a batch of the kernel's for any time.
+fn end_of_releases(mut times: Vec<u64>) -> u64 {
+    times.sort_unstable();
+    2 * times[(times.len() - 1) / 2] - times[0]
+}
+
 impl Ledger {
     pub fn add(&mut self, id: SampleId, holder: Option<Holder>) {
         self.samples.insert(id, holder.map(|holder| Sampled { holder, factor: 1 }));
@@ -92,7 +98,7 @@ impl Ledger {
         mut holder_of_lost: impl FnMut(Option<&Rc<Identity>>, u32) -> Holder,
     ) -> Findings {
         let is_page = |entry: &LiveEntry| Some(entry.event.into()) == resident;
-        let (mut identities, mut released_at) = (HashMap::new(), HashMap::<u32, u64>::new());
+        let (mut identities, mut releases) = (HashMap::new(), HashMap::<u32, Vec<u64>>::new());
         for LiveRecord { entry, .. } in records {
             if let Some(Some(sampled)) = self.samples.get(&id_of(entry)) {
                 identities
@@ -100,10 +106,11 @@ impl Ledger {
                     .or_insert_with(|| Rc::clone(&sampled.holder.identity));
             }
             if is_page(entry) && u32::from(entry.state) == abi::LIVE_RELEASED_AT_END {
-                let latest = released_at.entry(entry.pid).or_default();
-                *latest = entry.detail.max(*latest);
+                releases.entry(entry.pid).or_default().push(entry.detail);
             }
         }
+        let released_at: HashMap<_, _> =
+            releases.into_iter().map(|(pid, times)| (pid, end_of_releases(times))).collect();
 
         let (mut found, mut kept) = (Findings::default(), Vec::new());
         for (index, record) in records.iter().enumerate() {
@@ -145,7 +152,7 @@ impl Ledger {
         found
     }
 
-    /// For a page, `released_at` is when its process last released one by ending, or 0.
+    /// For a page, `released_at` is when its process had released them all by ending, or 0.
     fn judge(
         &self,
         LiveRecord { entry, fate, .. }: &LiveRecord,
@@ -207,5 +214,78 @@ impl Ledger {
             }
         }
         dropped
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PAGES: u16 = 1;
+    const NOW: u64 = 100 * SECOND;
+
+    fn record(time: u64, event: u16, state: u32, fate: u32, detail: u64) -> LiveRecord {
+        let entry = LiveEntry {
+            time,
+            weight: 1000,
+            object: 10,
+            detail,
+            pid: 7,
+            event,
+            state: state as u16,
+            ..LiveEntry::default()
+        };
+        LiveRecord { entry, fate: fate.into(), ..LiveRecord::default() }
+    }
+
+    fn sweep(ledger: &mut Ledger, records: &[LiveRecord], is_recording: bool) -> Findings {
+        let (victims, moved_and_present) = (&HashMap::new(), &HashSet::new());
+        let sweep =
+            Sweep { time: NOW, capacity: 4096, is_recording, is_last: true, victims, moved_and_present };
+        let site = Site { interval: 0, stack: 0 };
+        ledger.sweep(records, Some(PAGES.into()), &sweep, |_, event| Holder {
+            event,
+            identity: Identity::nobody(),
+            thread: None,
+            site,
+        })
+    }
+
+    #[test]
+    fn only_a_recording_keeps_what_has_exited_and_pages_only_for_a_moment() {
+        let fates = |record, is_recording| {
+            let found = sweep(&mut Ledger::default(), &[record], is_recording);
+            (found.holdings.len(), found.remains.len(), found.finished.len())
+        };
+        let block = |fate| record(1, 0, abi::LIVE_IN_USE, fate, 0);
+        let page = |ago| record(1, PAGES, abi::LIVE_RELEASED_AT_END, abi::FATE_EXITED, NOW - ago);
+        assert_eq!(
+            [true, false].map(|is_recording| fates(block(abi::FATE_EXITED), is_recording)),
+            [(0, 1, 1), (0, 0, 1)]
+        );
+        assert_eq!(
+            [true, false].map(|is_recording| fates(page(SECOND / 10), is_recording)),
+            [(1, 0, 0), (0, 0, 1)]
+        );
+        assert_eq!([fates(page(SECOND), true), fates(block(abi::FATE_REPLACED), true)], [(0, 0, 1); 2]);
+        assert_eq!(end_of_releases(vec![10, 12, 14, 16, 900]), 18);
+    }
+
+    #[test]
+    fn making_room_again_and_again_keeps_the_total() {
+        let (mut ledger, mut table, mut times) = (Ledger::default(), Vec::new(), 1..);
+        for _ in 0..20 {
+            table.extend(
+                times.by_ref().take(1000).map(|time| record(time, 0, abi::LIVE_IN_USE, abi::FATE_RUNNING, 0)),
+            );
+            let (gone, mut indices) =
+                (HashSet::<_>::from_iter(sweep(&mut ledger, &table, false).finished), 0..);
+            table.retain(|_| !gone.contains(&indices.next().unwrap()));
+            assert!(table.len() <= 2048, "{}", table.len());
+        }
+        let total: u64 =
+            sweep(&mut ledger, &table, false).holdings.iter().map(|holding| holding.objects.bytes).sum();
+        // Some 1,000 are left, so that is six standard deviations.
+        assert!(total.abs_diff(20_000_000) < 4_000_000, "{total}");
     }
 }

@@ -39,9 +39,7 @@ impl Attachment {
         for index in 0..file.probes.len() {
             // The kernel takes the lock on the process's mappings, and may read the file.
             let add = move || attachment.add(index, thread).map(|()| attachment);
-            attachment = stacktap_host::live()
-                .within_deadline(pid, add)
-                .map_err(|error| Problem::Passing(error.to_string()))??;
+            attachment = stacktap_host::live().within_deadline(pid, add).map_err(|_| Problem::Stalled)??;
         }
         Ok(attachment)
     }
