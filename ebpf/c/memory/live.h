@@ -120,7 +120,7 @@ GLOBAL u64 limit_bytes(u32 index, u64 bytes)
 	struct counters *counts = array_entry(&counters, 0);
 	const volatile struct event_settings *event = event_settings(index);
 
-	if (!limiter || !slowdown || !board || !counts || !running_switches() || !may_be_admitted(index))
+	if (!limiter || !slowdown || !board || !counts || !running_switches())
 		return 0;
 
 	s64 excess = READ_ONCE(board->entries) - settings.live_entries / 2;
@@ -131,6 +131,10 @@ GLOBAL u64 limit_bytes(u32 index, u64 bytes)
 		count_one(&counts->skipped_by_cpu_limit);
 	if (bytes && !(bytes = limit_rate(limiter, event, bytes, monotonic_time())))
 		count_one(&counts->skipped_by_rate_limit);
+	// Last, since it costs the most.
+	if (!bytes || !may_be_admitted(index))
+		return 0;
+	limiter->debt += event->cost_nanos;
 	return bytes;
 }
 

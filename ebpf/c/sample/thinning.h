@@ -54,7 +54,7 @@ INLINE u64 raise_to(u64 value, u64 least)
 }
 
 // The chance of being taken depends only on the past, and the value makes up for it. A value
-// that is large for the present rate, such as one long block, is always taken.
+// that is large for the present rate, such as one long block, is always taken. The caller charges for the sample.
 INLINE u64 limit_rate(struct limiter *limiter, const volatile struct event_settings *event, u64 value, u64 now)
 {
 	u64 repaid = now - limiter->time, halvings = 0;
@@ -69,10 +69,7 @@ INLINE u64 limit_rate(struct limiter *limiter, const volatile struct event_setti
 
 	u64 unit = event->kind == EVENT_OFF_CPU || event->kind == EVENT_MEMORY ? event->unit : value;
 
-	value = raise_to(value, unit << (halvings < MAX_HALVINGS ? halvings : MAX_HALVINGS));
-	if (value)
-		limiter->debt += event->cost_nanos;
-	return value;
+	return raise_to(value, unit << (halvings < MAX_HALVINGS ? halvings : MAX_HALVINGS));
 }
 
 // Scales the value of the sample in the making. Returns 0 if it is skipped.
@@ -99,5 +96,6 @@ GLOBAL int thin(u32 index)
 		count_one(&counts->skipped_by_rate_limit);
 		return 0;
 	}
+	limiter->debt += event->cost_nanos;
 	return 1;
 }

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use file::OpenFile;
-pub use live::{drop_within_deadline, live};
+pub use live::{drop_within_deadline, live, with_patience};
 pub use memory::ProcessMemory;
 pub use root::{Root, WeakRoot};
 pub use status::{Stamp, Status};

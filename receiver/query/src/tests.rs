@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use stacktap_formats::chunk::Chunk;
 use stacktap_formats::{Recording, testing};
 use stacktap_history::Snapshot;
-use stacktap_model::{Event, Mapping, Profile};
+use stacktap_model::{Attribute, Event, Mapping, Measure, OOM_KILLED, Profile};
 
 use crate::*;
 
@@ -175,4 +175,56 @@ proptest! {
         let error = ask("", vec![streamed(&stream[..cut.index(stream.len())])]);
         prop_assert_eq!(error, Err("cannot read agent: its answer was cut short".into()));
     }
+}
+
+/// Readings of `heap` at seconds 1, 2 and 3, as the history has them. `cart` is killed at the second.
+fn readings() -> Vec<Profile> {
+    let reading = |(second, lines): (u64, &str)| {
+        let mut profile = testing::read("heap.folded", format!("{lines}\nmail;[cpu];idle 1").as_bytes());
+        profile.samples.pop();
+        profile.events = vec![Event { name: "heap".into(), measure: Measure::Bytes }];
+        profile.samples.iter_mut().for_each(|sample| sample.unix_nanos = second * 1_000_000_000);
+        profile.set_span((second - 1) * 1_000_000_000 + 1_000_000..second * 1_000_000_000);
+        let victims = profile.resources.iter_mut().filter(|resource| second == 2 && resource.name == "cart");
+        victims.for_each(|resource| {
+            resource.attributes =
+                vec![Attribute::text(OOM_KILLED, "true"), Attribute::integer("process.pid", 7)]
+        });
+        profile
+    };
+    let lines = [
+        "cart;[heap];leak 100\nmail;[heap];load 5",
+        "cart;[heap];leak 900\nmail;[heap];load 6",
+        "mail;[heap];load 7",
+    ];
+    (1..).zip(lines).map(reading).collect()
+}
+
+#[test]
+fn a_level_is_its_last_reading_among_the_chosen_samples() {
+    let history = |profiles: &[Profile]| {
+        Source::History(
+            "h".into(),
+            Snapshot::in_memory(profiles.iter().map(|profile| Chunk::of(profile).into()).collect()),
+        )
+    };
+    let (mut all, mut reversed) = (Profile::default(), readings());
+    readings().into_iter().for_each(|profile| all.append(profile));
+    reversed.reverse();
+    let pages = || file(testing::read("p.otlp", &stacktap_formats::otlp::encode(&all)));
+    for (words, total) in
+        [("", 7), ("--to 1970-01-01T00:00:02.5Z", 906), ("--where stacktap.oom_killed=true", 900)]
+    {
+        for source in [history(&readings()), history(&reversed), history(std::slice::from_ref(&all)), pages()]
+        {
+            let table: serde_json::Value =
+                serde_json::from_str(&ask(&format!("--format json {words}"), vec![source]).unwrap()).unwrap();
+            assert_eq!(
+                (&table["total"], &table["oom_kills"][0]["pid"]),
+                (&total.into(), &7.into()),
+                "{words}"
+            );
+        }
+    }
+    assert_eq!(ask("--format folded", vec![history(&readings())]).unwrap(), "mail;load 7\n");
 }

@@ -81,7 +81,7 @@ fn in_run(runs: u32) -> String {
         for _ in 0..runs * TURNS_PER_RUN {
             let agent = Agent::start("events: [alloc, heap, resident], collection_interval: 1s");
             // By then it has its probes and its unwind rules, and has used up the burst of the rate limit.
-            sleep(2 * TURN);
+            sleep(4 * TURN);
             let profiled = speed(&program);
             agent.stop();
             let [after, later] = [(); 2].map(|()| speed(&program));

@@ -8,6 +8,10 @@ use crate::memory::{assert_near, total_in};
 
 const MIB: f64 = 1_048_576.0;
 
+/// It moves pages to the end of memory, and frees those that were sampled.
+const COMPACTION: &str = "./pages stay & sleep 4; echo 1 >/proc/sys/vm/compact_memory; sleep 2
+    awk '/^pgmigrate_success/ { print \"moved=\" $2 }' /proc/vmstat; kill $!";
+
 pub fn build(machine: Machine) {
     machine.compile("memory/leaks.c", "leaks", &[]);
     machine.compile("memory/pages.c", "pages", &[]);
@@ -36,6 +40,7 @@ pub fn assert_all(machine: Machine) {
         "guest/app/goleaks",
     )
     .unwrap();
+    std::fs::write("guest/app/compact", COMPACTION).unwrap();
     let guest = &mut machine.boot();
     assert_kill_is_marked(guest);
     assert_calls_are_followed(&guest.record("--no-dwarf -e heap -e alloc -- ./leaks calls"));
@@ -45,12 +50,7 @@ pub fn assert_all(machine: Machine) {
         guest.record("--no-dwarf -e heap -- sh -c './goleaks grow & sleep 5; kill -9 $!; wait'");
     assert!(total_in(&samples, "inuse_space", "main.piece") > MIB, "{log}");
 
-    // Compaction moves pages to the end of memory, and frees those that were sampled.
-    let moved = "awk '/^pgmigrate_success/ { print \"moved=\" $2 }' /proc/vmstat";
-    let work =
-        format!("./pages stay & sleep 4; echo 1 >/proc/sys/vm/compact_memory; sleep 2; {moved}; kill $!");
-    guest.shell(&format!("cat >/compact <<'END'\n{work}\nEND"));
-    let recording = guest.record("--no-dwarf -e resident -- sh /compact");
+    let recording = guest.record("--no-dwarf -e resident -- sh compact");
     assert!(recording.figure("moved") > 500, "{}", recording.log);
     assert_near(total_in(&recording.samples, "resident", "stay"), 32.0 * MIB, 0.35, &recording.log);
 }

@@ -162,6 +162,30 @@ mod tests {
     }
 
     #[test]
+    fn memory_has_the_types_that_pyroscope_knows() {
+        let mut profile = profile_of(&[&[]]);
+        profile.events = ["alloc", "heap", "resident"]
+            .map(|name| Event { name: name.into(), measure: Measure::Bytes })
+            .into();
+        let uploads =
+            encode(&profile, Part { samples: &profile.samples, place: 0 }, 1000).into_iter().map(|request| {
+                let series = PushRequest::decode(request.body).unwrap().series.remove(0);
+                let own = series
+                    .labels
+                    .iter()
+                    .filter(|label| label.name.starts_with("__"))
+                    .map(|label| &*label.value);
+                format!("{} {}", own.collect::<Vec<_>>().join(" "), describe(&series.samples[0].raw_profile))
+            });
+        let expected = [
+            "false memory alloc_space/bytes 3 at 100",
+            "false memory inuse_space/bytes 3 at 101",
+            "resident inuse_space/bytes 3 at 102",
+        ];
+        assert_eq!(uploads.collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
     fn a_span_is_a_label_of_its_samples_and_makes_no_series() {
         let mut profile = profile_of(&[&[], &[], &[]]);
         profile.samples.retain(|sample| sample.event == 0);

@@ -8,6 +8,8 @@ mod read;
 mod tests;
 mod write;
 
+use stacktap_model::{Event, Measure};
+
 pub(crate) use read::read;
 pub use write::write;
 
@@ -17,7 +19,17 @@ const MILLION: u64 = 1_000_000;
 fn event_in(frame: &str) -> Option<&str> {
     let name = frame.strip_prefix('[')?.strip_suffix(']')?;
     let source = name.split_once(':').map(|(source, _)| source);
-    (matches!(name, "cpu" | "off_cpu")
+    (name == "cpu"
+        || measure_of(name) != Measure::Count
         || matches!(source, Some("tracepoint" | "kprobe" | "uprobe" | "usdt" | "perf")))
     .then_some(name)
+}
+
+/// The file does not say it.
+fn measure_of(event: &str) -> Measure {
+    match event {
+        "off_cpu" => Measure::Blocked,
+        Event::ALLOC | Event::HEAP | Event::RESIDENT => Measure::Bytes,
+        _ => Measure::Count,
+    }
 }

@@ -1,7 +1,7 @@
 use hashbrown::HashMap;
-use stacktap_model::FrameKind;
+use stacktap_model::{FrameKind, Measure};
 
-use super::{MILLION, event_in};
+use super::{MILLION, event_in, measure_of};
 use crate::reading::{Builder, Decoded, UNNAMED_EVENT, numbered_lines};
 
 struct Row<'a> {
@@ -52,11 +52,7 @@ pub fn read(bytes: &[u8], builder: &mut Builder) -> Decoded {
             None => {
                 let (process, event) = head.unwrap_or(("", UNNAMED_EVENT));
                 let (process, event) = (builder.text(process.as_bytes())?, builder.text(event.as_bytes())?);
-                let unit = match &*event {
-                    _ if has_fractions => "millionths",
-                    "off_cpu" => "nanoseconds",
-                    _ => "count",
-                };
+                let unit = if has_fractions { Measure::Millionths } else { measure_of(&event) }.unit();
                 *heads
                     .entry(head)
                     .or_insert((builder.column(&event, unit, 1)?, builder.owner(Some(&process), [])?))

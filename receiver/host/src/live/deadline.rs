@@ -109,7 +109,17 @@ pub fn within_deadline<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     stalls().admits(lane)?;
-    run(lane, call)
+    run(lane, None, call)
+}
+
+/// For a call that is known to queue for a lock of the kernel's. Only `patience` ends it, blocked or not.
+pub fn with_patience<T: Send + 'static>(
+    lane: u64,
+    patience: Duration,
+    call: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    stalls().admits(lane)?;
+    run(lane, Some(patience), move || Ok(call()))
 }
 
 /// For a running call that has learnt what it is going to wait for.
@@ -132,13 +142,17 @@ pub fn drop_within_deadline(lane: u64, value: impl Send + 'static) {
     if let Some(stall) = stalls().present.iter_mut().find(|stall| stall.lane == lane) {
         return stall.parked.push(Box::new(value));
     }
-    let _ = run(lane, move || {
+    let _ = run(lane, None, move || {
         drop(value);
         Ok(())
     });
 }
 
-fn run<T: Send + 'static>(lane: u64, call: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+fn run<T: Send + 'static>(
+    lane: u64,
+    patience: Option<Duration>,
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let helper = match HELPER.try_with(RefCell::take) {
         Ok(Some(helper)) => helper,
         _ => Helper::spawn()?,
@@ -152,7 +166,9 @@ fn run<T: Send + 'static>(lane: u64, call: impl FnOnce() -> Result<T> + Send + '
     }));
     loop {
         // Looked at before the result, so that a helper that has just finished is not taken to be stuck.
-        let stuck_in = (start.elapsed() >= LEAST_WAIT).then(|| helper.stuck_in(start.elapsed())).flatten();
+        let stuck_in = (start.elapsed() >= patience.unwrap_or(LEAST_WAIT))
+            .then(|| helper.stuck_in(start.elapsed()))
+            .flatten();
         match (result.recv_timeout(stuck_in.map_or(LEAST_WAIT, |_| Duration::ZERO)), stuck_in) {
             (Ok(result), _) => {
                 let _ = HELPER.try_with(|slot| slot.replace(Some(helper)));

@@ -2,7 +2,7 @@
 
 use hashbrown::HashSet;
 use stacktap_model::clean_text;
-use stacktap_runtimes::{Language, OwnHeap};
+use stacktap_runtimes::{LANGUAGES, Language, OwnHeap};
 
 use super::holding::Events;
 use crate::common::procfs;
@@ -18,16 +18,18 @@ pub struct Notices {
 
 impl Notices {
     pub fn new(events: Events, traps_malloc: bool) -> Self {
-        let (notices, remedy) =
-            (Self { events, told: HashSet::new() }, "`resident` sees every process, and so does");
-        for (event, name, seen) in [(events.alloc, "alloc", "Go and Java"), (events.heap, "heap", "Go")] {
+        let has_refills =
+            |language: &&&Language| language.own_heap.as_ref().is_some_and(|heap| !heap.refills.is_empty());
+        let refilling: String =
+            LANGUAGES.iter().filter(has_refills).map(|language| format!(" and {}", language.name)).collect();
+        for (event, name, others) in [(events.alloc, "alloc", &*refilling), (events.heap, "heap", "")] {
             if event.is_some() && !traps_malloc {
                 tracing::info!(
-                    "`{name}` sees only {seen} programs: {remedy} `{name}` itself once it is given targets, which it slows"
+                    "`{name}` sees only Go{others} programs, since it has no targets of its own to slow down: `resident` sees all"
                 );
             }
         }
-        notices
+        Self { events, told: HashSet::new() }
     }
 
     fn names(&self, with_alloc: bool) -> Option<&'static str> {

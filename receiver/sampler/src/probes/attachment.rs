@@ -2,13 +2,17 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use stacktap_ebpf::abi::MAX_USER_PROBES;
+use stacktap_host::{live, process_lane, with_patience};
 
 use super::Problem;
 use super::census::Census;
 use super::files::ProbedFile;
+
+const QUEUEING_TIME: Duration = Duration::from_secs(10);
 
 /// Dropping it closes the probes in the background. The file stays leased until that is done.
 pub struct Attachment {
@@ -18,10 +22,12 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    /// A process that `is_held` waits for this, and cannot be in its way.
     pub fn open(
         file: &Arc<ProbedFile>,
         pid: u32,
         thread: u32,
+        is_held: bool,
         census: &Arc<Census>,
     ) -> Result<Self, Problem> {
         if !file.lease.holds() {
@@ -39,7 +45,12 @@ impl Attachment {
         for index in 0..file.probes.len() {
             // The kernel takes the lock on the process's mappings, and may read the file.
             let add = move || attachment.add(index, thread).map(|()| attachment);
-            attachment = stacktap_host::live().within_deadline(pid, add).map_err(|_| Problem::Stalled)??;
+            // Closing any probe on the host holds a lock that this needs. Giving up would close further ones.
+            let outcome = match is_held || census.is_closing() {
+                true => with_patience(process_lane(pid), QUEUEING_TIME, add),
+                false => live().within_deadline(pid, add),
+            };
+            attachment = outcome.map_err(|error| Problem::Passing(error.to_string()))??;
         }
         Ok(attachment)
     }

@@ -36,6 +36,10 @@ impl Census {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn is_closing(&self) -> bool {
+        self.state().is_closing
+    }
+
     pub fn count_one(&self) {
         self.state().open += 1;
     }

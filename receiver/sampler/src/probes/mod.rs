@@ -30,7 +30,7 @@ pub use self::inbox::{FollowerHandle, Prober};
 use self::inbox::{Inbox, Mail};
 use self::lease::Writers;
 pub use self::listing::list_probes;
-use self::processes::{Look, Occasion, Processes};
+use self::processes::{Occasion, Processes};
 use self::sites::Wanted;
 use self::task::{membership_of, root_of};
 use crate::ingest::ProcessEvent;
@@ -38,15 +38,11 @@ use crate::{Options, StartError};
 
 /// After events are lost, every process is looked at. That gets one part in this many of the time.
 const SCANNING_SHARE: u32 = 50;
-/// Of a process whose probes cannot be attached for the moment.
-const LONGEST_HOLD: Duration = Duration::from_secs(10);
 const SHORTEST_SCAN_PERIOD: Duration = Duration::from_secs(1);
 
 /// Why a process does not get a probe.
 enum Problem {
     Passing(String),
-    /// A call has been given up, and its process gets no other until it has returned.
-    Stalled,
     Lasting(String),
     /// The file cannot be leased, which is no mistake in the event.
     Unguarded(String),
@@ -137,7 +133,6 @@ impl Follower {
                     tracing::warn!("{} must wait: {reason}", processes.files.wanted[index].name);
                     return Ok(());
                 }
-                Err(Problem::Stalled) => return Ok(()),
                 Err(Problem::Unguarded(reason)) if !requires_file => {
                     tracing::warn!("cannot sample {}: {reason}", processes.files.wanted[index].name);
                     return Ok(());
@@ -184,11 +179,7 @@ impl Follower {
         }
         self.make_way_for_writers();
         for (pid, _release) in mail.held {
-            // Attaching waits for a lock of the kernel's, which closing any other probe on the host can hold for long.
-            let deadline = Instant::now() + LONGEST_HOLD;
-            while self.processes.look(pid, Occasion::Held) == Look::Stalled && Instant::now() < deadline {
-                std::thread::sleep(LONGEST_HOLD / 500);
-            }
+            self.processes.look(pid, Occasion::Held);
         }
 
         let mut others = self.read_events(mail.events);

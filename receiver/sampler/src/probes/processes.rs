@@ -40,15 +40,6 @@ pub enum Occasion {
     Held,
 }
 
-/// How a look has ended.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Look {
-    Settled,
-    /// It is worth another soon.
-    Unsettled,
-    Stalled,
-}
-
 /// One that has probes, or would have if the rules or its files allowed.
 struct Process {
     standing: Standing,
@@ -169,27 +160,26 @@ impl Processes {
         self.table.values().filter(has_changed).map(|process| process.standing.subject.pid)
     }
 
-    pub fn look(&mut self, pid: u32, occasion: Occasion) -> Look {
+    pub fn look(&mut self, pid: u32, occasion: Occasion) {
         let mut process = self.table.remove(&pid).unwrap_or_else(|| Process::new(pid));
         process.standing.subject.is_target = self.watch.is_named(pid);
         let may_be_target =
             pid != std::process::id() && (self.has_rules || process.standing.subject.is_target);
         let task = if may_be_target { Task::of(pid, process.thread.unwrap_or(pid)) } else { Ok(None) };
         let outcome = match task {
-            Ok(Some(task)) if !task.has_program => Some(Look::Unsettled),
+            Ok(Some(task)) if !task.has_program => Some(true),
             Ok(Some(task)) if !task.shares_memory() => self.settle(&mut process, &task, occasion),
             Ok(_) => None,
-            Err(_) => Some(Look::Stalled),
+            Err(_) => Some(true),
         };
         if outcome.is_none() {
             process.attachments.clear();
         }
         self.update_watch(&mut process);
-        if let Some(look) = outcome {
-            process.schedule_look(look != Look::Settled);
+        if let Some(is_unsettled) = outcome {
+            process.schedule_look(is_unsettled);
             self.insert(process);
         }
-        outcome.unwrap_or(Look::Settled)
     }
 
     fn insert(&mut self, process: Process) {
@@ -200,8 +190,8 @@ impl Processes {
         }
     }
 
-    /// `None` if the process has nothing to do with the files.
-    fn settle(&mut self, process: &mut Process, task: &Task, occasion: Occasion) -> Option<Look> {
+    /// Says whether to look again soon. `None` if the process has nothing to do with the files.
+    fn settle(&mut self, process: &mut Process, task: &Task, occasion: Occasion) -> Option<bool> {
         if process.thread.is_some_and(|thread| thread != task.thread) {
             process.attachments.clear();
             self.update_watch(process);
@@ -233,10 +223,8 @@ impl Processes {
                 let _ = self.touch(file);
             }
         }
-        let mut look = if decisions.contains(&Decision::Undecided) { Look::Unsettled } else { Look::Settled };
-        let Some(snapshot) = procfs::snapshot(live(), task.pid, task.thread, 0) else {
-            return Some(Look::Unsettled);
-        };
+        let mut is_unsettled = decisions.contains(&Decision::Undecided);
+        let Some(snapshot) = procfs::snapshot(live(), task.pid, task.thread, 0) else { return Some(true) };
         let mut allocators = Vec::new();
         for (index, wanted) in self.files.wanted.iter().enumerate() {
             let is_program = |mapping: &Mmap| {
@@ -252,7 +240,8 @@ impl Processes {
             // A later mapping is noticed, so one that has none of the files needs no watching.
             let maps_one = !allocators.is_empty()
                 || found.iter().any(|(_, found)| found.likeness.is_in(&snapshot.mappings));
-            return (maps_one || !inherited.is_empty() || process.standing.subject.is_target).then_some(look);
+            return (maps_one || !inherited.is_empty() || process.standing.subject.is_target)
+                .then_some(is_unsettled);
         }
         // A named process has its probes before it loads a library, so that no call is missed.
         let is_ahead: Vec<_> = self
@@ -272,7 +261,9 @@ impl Processes {
         let mut problems = Vec::new();
         for file in inherited.iter().filter(|file| is_needed(file)) {
             if !process.has(file.index, file.likeness.content) {
-                problems.extend(self.attach(process, task, file).err().map(|problem| (file.index, problem)));
+                problems.extend(
+                    self.attach(process, task, file, occasion).err().map(|problem| (file.index, problem)),
+                );
             }
         }
         for (index, mapping) in allocators.into_iter().filter(|&(index, _)| is_included(index)) {
@@ -291,7 +282,7 @@ impl Processes {
                 && !process.has(index, found.likeness.content)
             {
                 let file = self.files.hold(index, &found, task.pid);
-                let outcome = file.and_then(|file| self.attach(process, task, &file));
+                let outcome = file.and_then(|file| self.attach(process, task, &file, occasion));
                 problems.extend(outcome.err().map(|problem| (index, problem)));
             }
         }
@@ -303,20 +294,24 @@ impl Processes {
             || !problems.is_empty()
             || decisions.iter().any(|&decision| decision != Decision::Included);
         for (index, problem) in problems {
-            let (own, reason) = match problem {
-                Problem::Stalled => (Look::Stalled, "the process or its files do not answer".into()),
-                Problem::Passing(reason) => (Look::Unsettled, reason),
-                Problem::Lasting(reason) | Problem::Unguarded(reason) => (Look::Settled, reason),
-            };
-            look = look.max(own);
-            if own == Look::Settled || (DELAY_TO_WARN..LAST_DELAY).contains(&process.delay) {
-                self.warn(index, task.pid, reason);
+            is_unsettled |= matches!(problem, Problem::Passing(_));
+            match problem {
+                Problem::Passing(_) if !(DELAY_TO_WARN..LAST_DELAY).contains(&process.delay) => {}
+                Problem::Passing(reason) | Problem::Lasting(reason) | Problem::Unguarded(reason) => {
+                    self.warn(index, task.pid, reason)
+                }
             }
         }
-        is_concerned.then_some(look)
+        is_concerned.then_some(is_unsettled)
     }
 
-    fn attach(&mut self, process: &mut Process, task: &Task, file: &Arc<ProbedFile>) -> Result<(), Problem> {
+    fn attach(
+        &mut self,
+        process: &mut Process,
+        task: &Task,
+        file: &Arc<ProbedFile>,
+        occasion: Occasion,
+    ) -> Result<(), Problem> {
         if file.probes.is_empty() {
             return Ok(());
         }
@@ -329,14 +324,20 @@ impl Processes {
         if !self.watch.add(task.pid, task.thread, process.calls_since) {
             return Err(Problem::Lasting("too many processes are probed already".into()));
         }
-        process.attachments.push(Attachment::open(file, task.pid, task.thread, &self.census)?);
+        process.attachments.push(Attachment::open(
+            file,
+            task.pid,
+            task.thread,
+            occasion == Occasion::Held,
+            &self.census,
+        )?);
         Ok(())
     }
 
     /// Opens and closes the file's probes for the agent itself. A close makes the kernel take them out
     /// of every process that has no probe of its own.
     pub fn touch(&self, file: &Arc<ProbedFile>) -> Result<(), Problem> {
-        Attachment::open(file, std::process::id(), std::process::id(), &self.census).map(drop)
+        Attachment::open(file, std::process::id(), std::process::id(), false, &self.census).map(drop)
     }
 
     fn update_watch(&mut self, process: &mut Process) {
