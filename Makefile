@@ -53,13 +53,13 @@ rust-lint: test-tools
 
 other-lint: test-tools
 	test -z "$$(gofmt -l $(WORKLOADS) docs/examples receiver/collector docker | tee /dev/stderr)"
-	for module in $(WORKLOADS)/{gospin,gospans,memory/go} docs/examples/go; do (cd $$module && go vet ./...) || exit; done
+	for module in $(WORKLOADS)/{gospin,gospans,memory/go,waits/go} docs/examples/go; do (cd $$module && go vet ./...) || exit; done
 	for module in receiver/collector docker/demo/search; do (cd $$module && $(GO) vet ./...) || exit; done
 	shellcheck $$(grep -l '^#!/usr/bin/env bash' scripts/*) .ci/run packaging/deb/{postinst,prerm,postrm}
 	shellcheck --shell=bash integration/survey/{common.sh,programs/*}
 	tsc --project receiver/viewer/page
 	$(WITH_RATTLER) mypy --strict --cache-dir=target/mypy --scripts-are-modules \
-		scripts/{add-layout,conda-create,sbom} docker/demo/*.py
+		scripts/{add-layout,conda-create,sbom} docker/demo/*.py docs/examples/*.py
 
 # Cargo's steps wait for each other in any case. Go's come after the Collector, to find its cache.
 test-build: test-dist
@@ -81,6 +81,7 @@ test: test-tools
 
 include integration/traces.mk
 include integration/memory.mk
+include integration/waits.mk
 
 test-all: override ARGS += --include-ignored
 test-all: all-guests $(RIG)/gospin-1.19 $(patsubst %,$(RIG)/%/.done,sudo ocaml zig numerics perf spies) \
@@ -170,7 +171,7 @@ $(RIG)/compose/.done: | test-tools
 $(RIG)/ocaml/.done: SPECS := ocaml=5.3
 $(RIG)/zig/.done: SPECS := zig=0.15
 # Later releases of OpenBLAS crash on some CPUs when they are made to use their kernels for Haswell.
-$(RIG)/numerics/.done: SPECS := python=3.12 greenlet numba numpy 'libblas=*=*openblas' libopenblas=0.3.28
+$(RIG)/numerics/.done: SPECS := python=3.12 greenlet numba numpy uvloop 'libblas=*=*openblas' libopenblas=0.3.28
 $(addprefix $(RIG)/,ocaml/.done zig/.done numerics/.done): | test-tools
 	rm -rf $(@D)
 	$(CONDA) $(@D) $(SPECS)

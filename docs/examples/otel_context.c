@@ -21,7 +21,7 @@ struct process_context {
 	uint32_t payload_bytes;
 	_Atomic uint64_t published_at; // 0 while the rest is being written
 	uint8_t *payload;
-	uint8_t room[256];
+	uint8_t room[384];
 };
 
 struct thread_context {
@@ -29,7 +29,8 @@ struct thread_context {
 	uint8_t span_id[8];
 	volatile uint8_t valid;
 	uint8_t trace_flags;
-	uint16_t attribute_bytes;
+	volatile uint16_t attribute_bytes;
+	uint8_t attributes[256]; // each is the index of its key, its length and its text
 };
 
 // A profiler finds this by its name.
@@ -55,6 +56,22 @@ static uint8_t *put_pair(uint8_t *out, int number, const char *key, const char *
 	out = put_field(out, number, key_length + length + 6);
 	out = mempcpy(put_field(out, 1, key_length), key, key_length);
 	return mempcpy(put_field(put_field(out, 2, length + 2), 1, length), text, length);
+}
+
+// A KeyValue whose value is the list of keys, in the order of `enum otel_key`.
+static uint8_t *put_keys(uint8_t *out, int number)
+{
+	static const char name[] = "threadlocal.attribute_key_map", *const keys[] = { "http.route", "tenant" };
+	uint8_t list[64], *end = list;
+
+	for (size_t index = 0; index < sizeof keys / sizeof *keys; index++) {
+		size_t length = strlen(keys[index]);
+
+		end = mempcpy(put_field(put_field(end, 1, length + 2), 1, length), keys[index], length);
+	}
+	out = put_field(out, number, strlen(name) + (end - list) + 6);
+	out = mempcpy(put_field(out, 1, strlen(name)), name, strlen(name));
+	return mempcpy(put_field(put_field(out, 2, end - list + 2), 5, end - list), list, end - list);
 }
 
 static struct process_context *map_context(void)
@@ -88,7 +105,7 @@ int otel_publish_service(const char *name)
 	uint8_t *end = put_pair(context->room + 2, 1, "service.name", name);
 
 	put_field(context->room, 1, end - context->room - 2);
-	end = put_pair(end, 2, "threadlocal.schema_version", "tls_v1");
+	end = put_keys(put_pair(end, 2, "threadlocal.schema_version", "tls_v1"), 2);
 	context->payload = context->room;
 	context->payload_bytes = end - context->room;
 	context->version = 2;
@@ -107,9 +124,24 @@ void otel_enter_span(const uint8_t trace_id[16], const uint8_t span_id[8])
 	atomic_signal_fence(memory_order_seq_cst);
 	memcpy(record.trace_id, trace_id, sizeof record.trace_id);
 	memcpy(record.span_id, span_id, sizeof record.span_id);
+	record.attribute_bytes = 0;
 	atomic_signal_fence(memory_order_seq_cst);
 	record.valid = 1;
 	otel_thread_ctx_v1 = &record;
+}
+
+int otel_add_attribute(enum otel_key key, const char *value)
+{
+	size_t used = record.attribute_bytes, length = strlen(value);
+
+	if (used + 2 + length > sizeof record.attributes)
+		return -1;
+	record.attributes[used] = key;
+	record.attributes[used + 1] = length;
+	memcpy(record.attributes + used + 2, value, length);
+	atomic_signal_fence(memory_order_seq_cst);
+	record.attribute_bytes = used + 2 + length;
+	return 0;
 }
 
 void otel_leave_span(void)

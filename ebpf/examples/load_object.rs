@@ -24,6 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         min_process_age: Duration::ZERO,
         table_bytes: 0,
         has_cpu_limit: true,
+        wants_labels: true,
         allow_unsafe_kernel: false,
         memory: Default::default(),
     };

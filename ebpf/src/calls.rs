@@ -68,13 +68,29 @@ impl ForEachTask {
         unsafe { create(bpf_cmd::BPF_LINK_CREATE, fill) }.map(Self).map_err(Error::io(LOAD))
     }
 
-    pub fn run(&self) -> io::Result<()> {
+    pub fn begin(&self) -> io::Result<Visit> {
         let fill = |attributes: &mut bpf_attr| attributes.iter_create.link_fd = self.0.as_raw_fd() as u32;
         // SAFETY: the command makes a file, and is given no address.
-        let mut file = File::from(unsafe { create(bpf_cmd::BPF_ITER_CREATE, fill) }?);
-        // The program writes nothing, so a read runs it for every task, or says to go on.
-        while file.read(&mut [0; 8]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {}
+        unsafe { create(bpf_cmd::BPF_ITER_CREATE, fill) }.map(|file| Visit(file.into()))
+    }
+
+    pub fn run(&self) -> io::Result<()> {
+        let mut visit = self.begin()?;
+        while visit.go_on() {}
         Ok(())
+    }
+}
+
+/// One run of a program over all tasks, in steps that the ring has room for.
+pub struct Visit(File);
+
+impl Visit {
+    /// False once it is over. The program writes a byte for each sample.
+    pub fn go_on(&mut self) -> bool {
+        match self.0.read(&mut [0; 128]) {
+            Ok(samples) => samples > 0,
+            Err(error) => matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted),
+        }
     }
 }
 

@@ -27,9 +27,10 @@ const COUNTERS: [(&str, u32, u32); 17] = [
     ("stalled-cycles-backend", perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_STALLED_CYCLES_BACKEND),
 ];
 
-const FORMS: [&str; 10] = [
+const FORMS: [&str; 11] = [
     "cpu",
     "off_cpu",
+    "await",
     "alloc",
     "heap",
     "resident",
@@ -45,6 +46,7 @@ const MAX_NEAREST: usize = 5;
 pub enum EventSource {
     Cpu,
     OffCpu,
+    Await,
     Alloc,
     Heap,
     Resident,
@@ -92,6 +94,7 @@ impl FromStr for EventSource {
             _ if parts.contains(&"") || text.contains(char::is_control) => None,
             ["cpu"] => Some(Self::Cpu),
             ["off_cpu"] => Some(Self::OffCpu),
+            ["await"] => Some(Self::Await),
             ["alloc"] => Some(Self::Alloc),
             ["heap"] => Some(Self::Heap),
             ["resident"] => Some(Self::Resident),
@@ -121,6 +124,7 @@ impl fmt::Display for EventSource {
         match self {
             Self::Cpu => write!(out, "cpu"),
             Self::OffCpu => write!(out, "off_cpu"),
+            Self::Await => write!(out, "await"),
             Self::Alloc => write!(out, "alloc"),
             Self::Heap => write!(out, "heap"),
             Self::Resident => write!(out, "resident"),
@@ -195,7 +199,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn what_is_accepted_is_written_as_it_was_given(text in "(cpu|off_cpu|alloc|heap|resident|tracepoint|kprobe|uprobe|usdt|perf)(:(cycles|[a/é.]{0,2})){0,4}") {
+        fn what_is_accepted_is_written_as_it_was_given(text in "(cpu|off_cpu|await|alloc|heap|resident|tracepoint|kprobe|uprobe|usdt|perf)(:(cycles|[a/é.]{0,2})){0,4}") {
             prop_assert!(text.parse::<EventSource>().ok().is_none_or(|source| source.to_string() == text));
         }
     }

@@ -32,6 +32,7 @@ pub mod abi {
     include!(concat!(env!("OUT_DIR"), "/abi.rs"));
 }
 
+pub use calls::Visit;
 pub use chunk::{CHUNK_BYTES, Chunk, pack_chunk};
 pub use configs::{ConfigKeys, executable_key};
 pub use description::Description;
@@ -49,7 +50,7 @@ pub use stack_copy::{StackCopy, frame_address};
 pub use store::TableStore;
 pub use targets::Targets;
 pub use user_probes::{Handler, Probe, ProcessWatch, UserProbes};
-pub use walks::{ScriptFrames, ScriptWalk, StoppedThread, Tick};
+pub use walks::{ScriptFrames, ScriptWalk, StoppedThread, Tick, read_go_labels};
 
 #[cfg(test)]
 mod depth_tests;

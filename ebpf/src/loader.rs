@@ -23,7 +23,7 @@ use crate::store::SLAB_BYTES;
 use crate::targets::Targets;
 use crate::{
     CpuClocks, Error, EventOptions, EventSource, KeySet, Losses, MemoryOptions, MemoryTables, SampleRing,
-    TableStore, UserProbes, host,
+    TableStore, UserProbes, Visit, host,
 };
 
 /// What a 32-bit position can address, less the position that means "none".
@@ -61,6 +61,8 @@ pub struct Options {
     pub table_bytes: usize,
     /// Whether the programs time themselves, and obey the [`Brake`].
     pub has_cpu_limit: bool,
+    /// Whether to copy the labels of goroutines and the attributes of a thread context.
+    pub wants_labels: bool,
     pub allow_unsafe_kernel: bool,
     pub memory: MemoryOptions,
 }
@@ -75,13 +77,16 @@ impl Options {
         self.probed_walker.is_some() || self.events.iter().any(|event| event.source != EventSource::Cpu)
     }
 
+    /// A block of so many nanoseconds is always sampled.
+    pub fn block_unit(&self, event: &EventOptions) -> u64 {
+        event.every.unwrap_or(1) * self.period_nanos().min(MAX_BLOCK_UNIT_NANOS)
+    }
+
     fn event_settings(&self, event: &EventOptions) -> EventSettings {
         let every = event.every.unwrap_or(1);
         let (kind, unit) = match event.source {
             EventSource::Cpu => (abi::EVENT_TICK, every),
-            EventSource::OffCpu => {
-                (abi::EVENT_OFF_CPU, every * self.period_nanos().min(MAX_BLOCK_UNIT_NANOS))
-            }
+            EventSource::OffCpu | EventSource::Await => (abi::EVENT_OFF_CPU, self.block_unit(event)),
             // The hardware does the counting.
             EventSource::Perf { kind: PERF_TYPE_HARDWARE, .. } => (abi::EVENT_COUNTER, 1),
             EventSource::Perf { .. } => (abi::EVENT_COUNTER, every),
@@ -169,10 +174,29 @@ impl Control {
         self.kernel_code.list()
     }
 
-    /// Ends the events other than the CPU clock, with a last sample of each thread that is off a CPU.
-    pub fn stop(&mut self) {
-        self.switches.atomics()[offset_of!(Switches, is_stopped) / 8].store(1, Ordering::SeqCst);
-        self.attached.sample_blocked_threads();
+    fn set_switch(&self, offset: usize, value: u64) {
+        self.switches.atomics()[offset / 8].store(value, Ordering::SeqCst);
+    }
+
+    /// Has the ring bring a sample of each thread that has been off a CPU since before the interval's end.
+    pub fn visit_blocked_threads(&self, end: u64) -> Option<Visit> {
+        self.set_switch(offset_of!(Switches, visiting_for), end);
+        self.attached.blocked_threads.as_ref()?.begin().ok()
+    }
+
+    /// Blocks that have spanned this moment count only from it.
+    pub fn note_booked_until(&self, end: u64) {
+        self.set_switch(offset_of!(Switches, booked_until), end);
+    }
+
+    /// Has the ring bring a sample without a stack, for each process that `await` may read.
+    pub fn visit_processes(&self) -> Option<Visit> {
+        self.attached.processes.as_ref()?.begin().ok()
+    }
+
+    /// Ends the events other than the CPU clock and `off_cpu`.
+    pub fn stop(&self) {
+        self.set_switch(offset_of!(Switches, is_stopped), 1);
     }
 }
 
@@ -195,9 +219,14 @@ pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
         std::fs::metadata("/proc/self/ns/pid").map_err(Error::io("identify the PID namespace"))?;
     let has_task_pt_regs = is_helper_supported(ProgramType::PerfEvent, BpfHelper::BPF_FUNC_task_pt_regs);
     let off_cpu = options.index_of(&EventSource::OffCpu);
-    let [alloc_event, heap_event, resident_event] =
-        [EventSource::Alloc, EventSource::Heap, EventSource::Resident]
-            .map(|source| options.index_of(&source).unwrap_or(abi::NO_EVENT as usize) as u8);
+    let [off_cpu_event, await_event, alloc_event, heap_event, resident_event] = [
+        EventSource::OffCpu,
+        EventSource::Await,
+        EventSource::Alloc,
+        EventSource::Heap,
+        EventSource::Resident,
+    ]
+    .map(|source| options.index_of(&source).unwrap_or(abi::NO_EVENT as usize) as u8);
     let settings = Settings {
         thin_at_bytes: u64::from(ring_bytes) / 16 * 15,
         lose_at_bytes: u64::from(ring_bytes) / 32 * 31,
@@ -206,12 +235,15 @@ pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
         has_cpu_limit: options.has_cpu_limit.into(),
         probed_walker: options.probed_walker.unwrap_or(0) as u8,
         wake_on_exec: options.needs_early_notice().into(),
-        off_cpu_event: off_cpu.unwrap_or(0) as u8,
+        wants_labels: options.wants_labels.into(),
+        off_cpu_event,
+        await_event,
         alloc_event,
         heap_event,
         resident_event,
         keeps_ended: options.memory.is_recording.into(),
-        live_entries: options.live_entries(),
+        padding: 0,
+        live_entries: options.live_entries().into(),
         page_stratum_shift: options.page_stratum_shift(),
         events: std::array::from_fn(|index| {
             options.events.get(index).map(|event| options.event_settings(event)).unwrap_or_default()
@@ -268,7 +300,9 @@ pub fn load_object(options: &Options, object: &[u8]) -> Result<Kernel, Error> {
         Programs::load(&mut ebpf, options, || {
             blocks_since.store(stacktap_host::live().now(), Ordering::SeqCst)
         })?;
-    named.inspect(|(named, bits)| named.mark_descendants(bits.atomics()));
+    named
+        .filter(|(named, _)| named.with_descendants)
+        .inspect(|(named, bits)| named.mark_descendants(bits.atomics()));
     user_probes.call_sites =
         options.probed_walker.is_some().then(|| typed_map(&mut ebpf, "probe_sites")).transpose()?;
     user_probes.watch = options.has_user_probes().then(|| crate::ProcessWatch::new(&mut ebpf)).transpose()?;

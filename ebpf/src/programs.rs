@@ -1,5 +1,6 @@
 //! Loads the program of each event, and attaches those that belong to the kernel.
 
+use std::cell::OnceCell;
 use std::os::fd::{AsFd, OwnedFd};
 
 use aya::programs::raw_trace_point::RawTracePointLink;
@@ -21,7 +22,9 @@ pub(crate) struct Attached {
     probes: Vec<OwnedFd>,
     hooks: Vec<RawTracePointLink>,
     /// Samples the threads that are off a CPU, each time it is read.
-    blocked_threads: Option<ForEachTask>,
+    pub blocked_threads: Option<ForEachTask>,
+    /// Announces the processes whose tasks may be read.
+    pub processes: Option<ForEachTask>,
 }
 
 #[derive(Default)]
@@ -55,7 +58,11 @@ impl Options {
 impl Programs {
     /// `on_recording_blocks` is called once every thread that leaves a CPU is on record.
     pub fn load(ebpf: &mut Ebpf, options: &Options, on_recording_blocks: impl Fn()) -> Result<Self, Error> {
-        let mut programs = Self::default();
+        let (mut programs, types) = (Self::default(), OnceCell::new());
+        let btf = || match types.get() {
+            Some(btf) => Ok(btf),
+            None => Btf::from_sys_fs().map(|btf| types.get_or_init(|| btf)).map_err(Error::aya(LOAD)),
+        };
         if options.targets.is_some() {
             programs.attached.hook(ebpf, "on_fork", "sched_process_fork")?;
         }
@@ -77,7 +84,10 @@ impl Programs {
                 ["overflow", "probe", "tracepoint"].map(|kind| format!("on_{kind}_{index}"));
             match &event.source {
                 EventSource::Cpu => programs.tick = Some(load!(ebpf, PerfEvent, &on_overflow)),
-                EventSource::OffCpu => programs.attached.follow_blocks(ebpf, &on_recording_blocks)?,
+                EventSource::OffCpu => programs.attached.follow_blocks(ebpf, btf()?, &on_recording_blocks)?,
+                EventSource::Await => {
+                    programs.attached.processes = Some(ForEachTask::load(ebpf, btf()?, "on_each_process")?)
+                }
                 // They share their programs.
                 EventSource::Alloc | EventSource::Heap => {}
                 EventSource::Resident => {
@@ -155,9 +165,8 @@ impl Attached {
         Ok(())
     }
 
-    fn follow_blocks(&mut self, ebpf: &mut Ebpf, on_recording: impl Fn()) -> Result<(), Error> {
-        let btf = Btf::from_sys_fs().map_err(Error::aya(LOAD))?;
-        self.blocked_threads = Some(ForEachTask::load(ebpf, &btf, "on_each_thread")?);
+    fn follow_blocks(&mut self, ebpf: &mut Ebpf, btf: &Btf, on_recording: impl Fn()) -> Result<(), Error> {
+        self.blocked_threads = Some(ForEachTask::load(ebpf, btf, "on_each_thread")?);
 
         self.hook(ebpf, "on_switch_out", "sched_switch")?;
         let has_function = |name| btf.id_by_type_name_kind(name, aya_obj::btf::BtfKind::Func).is_ok();
@@ -180,12 +189,6 @@ impl Attached {
         }
         on_recording();
         Ok(())
-    }
-
-    pub fn sample_blocked_threads(&mut self) {
-        if let Some(threads) = self.blocked_threads.take() {
-            let _ = threads.run();
-        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use aya::maps::{MapData, RingBuf};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::abi::{
     CgroupPath, GeneratedSymbol, ProcessHeader, RECORD_BUCKET, RECORD_CGROUP_PATH, RECORD_DESCRIPTION,
@@ -117,7 +117,7 @@ struct Slot {
     stack: StackCopy,
     stack_pointers: Vec<u32>,
     script_frames: ScriptFrames,
-    span: Option<SpanRecord>,
+    span: Option<Box<SpanRecord>>,
 }
 
 impl RecordParser {
@@ -151,8 +151,10 @@ impl RecordParser {
                 add_frames(&mut self.slot(header.cpu, header.time).script_frames, header, frames);
             }
             RECORD_SPAN => {
-                let span = SpanRecord::read_from_bytes(record).ok()?;
-                self.slot(span.cpu, span.time).span = Some(span);
+                let mut span = Box::<SpanRecord>::default();
+                span.as_mut_bytes().get_mut(..record.len())?.copy_from_slice(record);
+                let (cpu, time) = (span.cpu, span.time);
+                self.slot(cpu, time).span = Some(span);
             }
             // It was sent only to wake the reader.
             _ => {}
@@ -224,7 +226,7 @@ fn parse_sample<'a>(record: &'a [u8], parser: &'a mut RecordParser) -> Option<Ra
         user_frames,
         stack_pointers: &slot.stack_pointers,
         script_frames: &slot.script_frames,
-        span: slot.span.as_ref(),
+        span: slot.span.as_deref(),
         miss,
     })
 }

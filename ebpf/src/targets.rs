@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// A further scan finds what a descendant started between the scan before and its own mark.
 const MAX_SCANS: usize = 3;
 
-/// The processes to sample. Their descendants are targets too.
+/// The processes to sample. What they start is a target too.
 #[derive(Clone, Debug, Default)]
 pub struct Targets {
     pub pids: Vec<u32>,
     /// Adds each program that this process starts, from its first instruction.
     pub own_children: bool,
+    /// Whether the descendants that they already have are targets too.
+    pub with_descendants: bool,
     /// Samples the other processes too, and only flags these.
     pub among_others: bool,
 }

@@ -7,7 +7,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::abi::{
     Bucket, ConfigSet, DIRECTORY_BUCKETS, MAX_RUNTIMES, MAX_USER_FRAMES, Mapping, Outcome,
-    RECORD_DESCRIPTION, Registers, SampleHeader, ScriptFrame, ScriptHeader, ScriptResult, WalkConfig,
+    RECORD_DESCRIPTION, Registers, SampleHeader, ScriptFrame, ScriptHeader, ScriptResult, SpanRecord,
+    TraceConfig, WalkConfig,
 };
 use crate::configs::directory_key;
 use crate::{Description, KeySet, StackCopy, TableStore};
@@ -65,6 +66,19 @@ unsafe extern "C" {
         regs: &mut Registers,
         mapping: &Mapping,
         frames: &mut [[u64; 2]; MAX_USER_FRAMES as usize],
+    ) -> c_int;
+    fn stacktap_read_span(
+        process: *mut c_void,
+        header: &SampleHeader,
+        regs: &Registers,
+        config: &TraceConfig,
+        span: &mut SpanRecord,
+    ) -> c_int;
+    fn stacktap_read_go_labels(
+        process: *mut c_void,
+        source: u32,
+        labels: u64,
+        span: &mut SpanRecord,
     ) -> c_int;
     fn stacktap_take_sample(
         process: *mut c_void,
@@ -140,6 +154,14 @@ impl StoppedThread<'_> {
         (walk, frames.get(depth..end).unwrap_or_default().into(), outcome as Outcome)
     }
 
+    /// `None` if it has neither a span nor labels.
+    pub fn span(self, config: &TraceConfig, registers: &Registers) -> Option<Box<SpanRecord>> {
+        // SAFETY: as in `walk_scripts`.
+        fill_span(self.read, |process, span| unsafe {
+            stacktap_read_span(process, self.header, registers, config, span)
+        })
+    }
+
     /// Gives `walk` a table store that holds nothing but these configurations.
     fn run(
         self,
@@ -167,6 +189,24 @@ impl StoppedThread<'_> {
         walk((&raw mut process).cast(), &maps, &mut header);
         ScriptWalk { results: header.scripts, ..found }
     }
+}
+
+/// The span and the labels that a goroutine has at this address.
+pub fn read_go_labels(
+    read: &dyn Fn(u64, &mut [u8]) -> usize,
+    config: &TraceConfig,
+    labels: u64,
+) -> Option<Box<SpanRecord>> {
+    // SAFETY: as in `walk_scripts`.
+    fill_span(read, |process, span| unsafe { stacktap_read_go_labels(process, config.source, labels, span) })
+}
+
+fn fill_span(
+    read: &dyn Fn(u64, &mut [u8]) -> usize,
+    fill: impl FnOnce(*mut c_void, &mut SpanRecord) -> c_int,
+) -> Option<Box<SpanRecord>> {
+    let (mut process, mut span) = (Process { read, stack: None, take_record: &mut |_| {} }, Box::default());
+    (fill((&raw mut process).cast(), &mut span) != 0).then_some(span)
 }
 
 /// A tick in user mode, as the kernel side finds it.

@@ -37,6 +37,8 @@ pub struct Sample {
     pub frames: Rc<[Rc<Frame>]>,
     pub unix_nanos: u64,
     pub period_nanos: u64,
+    /// The duration of its profile.
+    pub interval_nanos: u64,
     /// The profile's period type: `cpu`, `off_cpu`, `perf_page_faults`.
     pub event: Rc<str>,
     pub value: u64,
@@ -238,6 +240,7 @@ pub fn decode_request(bytes: &[u8]) -> Samples {
                         event: Rc::clone(&event),
                         value: values.get(index).map_or(1, |&value| value as u64),
                         period_nanos: profile.period as u64,
+                        interval_nanos: profile.duration_nano,
                     });
                 }
             }

@@ -171,10 +171,10 @@ enum sample_flag {
 	FLAG_HAS_PROGRAM = 4,
 	// It was named by its PID, or descends from one that was.
 	FLAG_TARGET = 8,
-	// Taken from outside the thread, at the end. Its memory is for user space to read.
+	// Taken from outside the thread, as an interval ends. Its memory is for user space to read.
 	FLAG_STILL_BLOCKED = 16,
-	// It has no stack, and says that the process's Go heap may be read.
-	FLAG_GO_HEAP = 32,
+	// It has no stack, and says that user space may read what the event needs from the process.
+	FLAG_ANNOUNCEMENT = 32,
 	// With that: the process is ending, and the buckets of its heap have come before.
 	FLAG_BUCKETS_SENT = 64,
 };
@@ -205,11 +205,14 @@ struct sample_header {
 	u64 executable_key;
 	struct script_result scripts[MAX_RUNTIMES];
 	u32 event;
-	u16 block_state;
+	u8 block_state;
+	u8 sleep_cause;
 	u16 switch_count; // of a thread that is still blocked; wraps
 	u64 value; // ticks, nanoseconds, bytes or occurrences, with those that were skipped
-	// For `alloc` the size of the object, for a level the time of its entries, and after buckets their rate.
+	// For `alloc` the size of the object, for a level the time of its entries, after buckets their rate,
+	// and for a block when it began.
 	u64 detail;
+	u64 futex; // the one that the thread sleeps on
 };
 
 #define PIECE_BYTES 2048
@@ -284,10 +287,11 @@ struct settings {
 	u8 script_stacks;
 	u8 probed_walker; // whose stacks come from probes, if those are there; or 0
 	u8 wake_on_exec;
-	u8 off_cpu_event;
-	u8 alloc_event, heap_event, resident_event; // or NO_EVENT
+	u8 wants_labels;
+	u8 off_cpu_event, await_event, alloc_event, heap_event, resident_event; // or NO_EVENT
 	u8 keeps_ended; // whether a process's memory is still wanted once it has exited
-	u32 live_entries;
+	u16 padding;
+	u64 live_entries;
 	u64 page_stratum_shift; // one page is sampled in each run of 2 to this power
 	struct event_settings events[MAX_EVENTS];
 };

@@ -29,12 +29,27 @@ struct event_settings {
 // Why a thread was off its CPU.
 enum block_state { BLOCK_NONE, BLOCK_SLEEPING, BLOCK_WAITING, BLOCK_THROTTLED };
 
+// What a sleeping thread's system call says of the reason.
+enum sleep_cause {
+	SLEEP_OTHER,
+	SLEEP_DISK,
+	SLEEP_SOCKET,
+	SLEEP_FOR_WORK,
+	SLEEP_TIMER,
+	SLEEP_CHILD,
+	SLEEP_FUTEX,
+	SLEEP_LOCK,
+};
+
 #define MAX_BLOCKED_THREADS 32768
 
 // Written by user space while the programs run.
 struct switches {
 	// Every thread that has left a CPU since then is on record. 0 if that is not so.
 	u64 blocks_since;
+	// The end of the last interval, and of the one for which the blocked threads are being visited.
+	u64 booked_until, visiting_for;
+	// Blocks are still followed then, until the last visit is over.
 	u64 is_stopped;
 };
 

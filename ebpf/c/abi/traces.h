@@ -46,7 +46,11 @@ struct label_text {
 	u32 length;
 };
 
-// Precedes the sample with the same `cpu` and `time`. Nothing in it has been checked.
+#define MAX_LABEL_BYTES 2048
+// Of a label's key, and of its value.
+#define MAX_LABEL_TEXT_BYTES 255
+
+// Precedes the sample with the same `cpu` and `time`, and ends after its labels. Nothing in it has been checked.
 struct span_record {
 	u16 kind;
 	u16 cpu;
@@ -55,5 +59,7 @@ struct span_record {
 	struct thread_context context;
 	struct label_text trace_label;
 	struct label_text span_label;
-	u32 padding;
+	u32 label_bytes;
+	// As OpenTelemetry's record has them or, for Go, keys and values in turn, each after its length.
+	u8 labels[MAX_LABEL_BYTES + 2 * (1 + MAX_LABEL_TEXT_BYTES)];
 };

@@ -55,6 +55,7 @@ HELPER(112, long, read_user, void *to, u32 bytes, u64 address);
 HELPER(113, long, read_kernel, void *to, u32 bytes, const void *address);
 HELPER(114, long, read_user_string, void *to, u32 bytes, u64 address);
 HELPER(115, long, read_kernel_string, void *to, u32 bytes, const void *address);
+HELPER(127, long, seq_write, void *file, const void *data, u32 bytes);
 HELPER(130, long, ring_output, void *ring, void *data, u64 bytes, u64 flags);
 HELPER(131, void *, ring_reserve, void *ring, u64 bytes, u64 flags);
 HELPER(132, void, ring_submit, void *data, u64 flags);
@@ -88,6 +89,14 @@ INLINE u64 user_word(u64 address)
 
 #define FIELD_OFFSET(type, field) __builtin_preserve_field_info(((type *)0)->field, 0)
 
+// Whether a kernel field of one bit is set.
+#define KERNEL_BIT(holder, field)                                                                  \
+	({                                                                                         \
+		u64 word_;                                                                         \
+		read_kernel(&word_, sizeof word_, (void *)(holder) + __builtin_preserve_field_info((holder)->field, 0)); \
+		word_ << __builtin_preserve_field_info((holder)->field, 4) >> 63;                  \
+	})
+
 #define HAS_FIELD(field) __builtin_preserve_field_info(field, 2)
 
 #define PF_FORKNOEXEC 0x00000040
@@ -116,16 +125,46 @@ struct pid {
 };
 
 struct inode {
+	u16 i_mode;
 	unsigned long i_ino;
 	s64 i_size;
 };
 
 struct file {
+	unsigned int f_mode;
 	struct inode *f_inode;
 	void *private_data;
 };
 
+struct sock_common {
+	u8 skc_state;
+};
+
+struct sock {
+	struct sock_common __sk_common;
+};
+
+struct socket {
+	struct sock *sk;
+};
+
+struct wait_queue_entry {
+	void *private;
+};
+
+struct poll_table_entry {
+	struct file *filp;
+	struct wait_queue_entry wait;
+};
+
+struct poll_wqueues {
+	struct task_struct *polling_task;
+	int inline_index;
+	struct poll_table_entry inline_entries[1];
+};
+
 struct fdtable {
+	unsigned int max_fds;
 	struct file **fd;
 };
 
@@ -260,6 +299,7 @@ struct task_struct {
 	unsigned int __state;
 	u8 on_cpu;
 	_Bool throttled;
+	unsigned int in_iowait : 1;
 	char comm[16];
 	struct sched_entity se;
 	struct sched_info sched_info;

@@ -3,6 +3,7 @@
 #pragma once
 #include "memory/live.h"
 #include "memory/victims.h"
+#include "programs/announcements.h"
 
 #define HEAP_BUCKET 1
 enum { BUCKET_NEXT_OF_ALL = 1, BUCKET_KIND = 2, BUCKET_DEPTH = 5 };
@@ -20,37 +21,14 @@ struct {
 	ARRAY_FIELDS(MAP_PERCPU_ARRAY, struct bucket_record, 1, 0);
 } bucket_copy SECTION(".maps");
 
-// Sends a sample without a stack, which brings the process's cgroups and has passed its exclusions.
-GLOBAL int announce_heap(u64 address, u32 event, u32 flags, u64 rate)
-{
-	struct task_struct *leader = (void *)address;
-	u32 is_preemptible = !flags;
-
-	OPAQUE(is_preemptible);
-	if (event == NO_EVENT || !claim_scratch(is_preemptible))
-		return 0;
-
-	struct scratch *state = this_cpu();
-	struct counters *counts = array_entry(&counters, 0);
-
-	if (state && counts && admit(state, counts, leader, event, 0)) {
-		state->header.flags |= FLAG_HAS_PROGRAM | FLAG_GO_HEAP | flags;
-		state->header.detail = rate;
-		read_kernel_string(state->header.thread_name, sizeof state->header.thread_name, leader->comm);
-		send(state, counts, address, !!flags);
-	}
-	release_scratch(is_preemptible);
-	return 0;
-}
-
 SECTION("iter/task") int on_each_go_process(struct task_struct **context)
 {
 	struct task_struct *task = KERNEL(context[1]);
 	u32 pid = task && KERNEL(task->group_leader) == task && KERNEL(task->mm) ? visible_id(task) : 0;
 
 	if (pid && map_lookup(&go_heaps, &pid)) {
-		announce_heap((u64)task, settings.alloc_event, 0, 0);
-		announce_heap((u64)task, settings.heap_event, 0, 0);
+		announce((u64)task, settings.alloc_event, 0, 0);
+		announce((u64)task, settings.heap_event, 0, 0);
 	}
 	return 0;
 }
@@ -109,7 +87,7 @@ SECTION("raw_tracepoint/signal_deliver") int on_delivery(u64 *arguments)
 	copy->header = (struct process_header){ RECORD_BUCKET, pid, monotonic_time() };
 	for (int count = 0; count < MAX_COPIED_BUCKETS && address; count += BUCKETS_AT_ONCE)
 		address = send_buckets(address);
-	announce_heap((u64)leader, settings.alloc_event, FLAG_BUCKETS_SENT, rate);
-	announce_heap((u64)leader, settings.heap_event, FLAG_BUCKETS_SENT, rate);
+	announce((u64)leader, settings.alloc_event, FLAG_BUCKETS_SENT, rate);
+	announce((u64)leader, settings.heap_event, FLAG_BUCKETS_SENT, rate);
 	return 0;
 }

@@ -1,7 +1,7 @@
 // Time off a CPU. Leaving one only notes the time. A thread that is back knows how long it was
 // away, so it can decide whether that is worth a sample, and its stacks are as it left them.
 #pragma once
-#include "sample/sample.h"
+#include "programs/announcements.h"
 
 #define TASK_DEAD 0x80
 
@@ -13,6 +13,7 @@ struct block {
 	struct cfs_rq *queue;
 	u64 throttled_before;
 	u32 state;
+	u32 was_woken; // as of the last visit
 	struct strata strata;
 };
 
@@ -106,7 +107,7 @@ INLINE struct block *block_of(struct task_struct *task, struct switches *switche
 SECTION("raw_tracepoint/sched_switch") int on_switch_out(u64 *arguments)
 {
 	struct task_struct *task = (void *)arguments[1];
-	struct switches *switches = running_switches();
+	struct switches *switches = array_entry(&switch_board, 0);
 	struct block *block = switches ? block_of(task, switches) : 0;
 
 	if (!block)
@@ -119,7 +120,7 @@ SECTION("raw_tracepoint/sched_switch") int on_switch_out(u64 *arguments)
 		return 0;
 	}
 	block->since = monotonic_time();
-	block->woken_throttled_at = 0;
+	block->woken_throttled_at = block->was_woken = 0;
 	if (state && !(u8)arguments[0]) {
 		block->state = BLOCK_SLEEPING;
 		block->run_delay = run_delay(task);
@@ -139,7 +140,7 @@ INLINE int note_wake_up(struct task_struct *task)
 	struct cfs_rq *queue = throttling_queue(task);
 	u64 before = throttled_time(queue), is_held = is_throttled(task);
 	// Most queues are never throttled.
-	struct switches *switches = before || is_held ? running_switches() : 0;
+	struct switches *switches = before || is_held ? array_entry(&switch_board, 0) : 0;
 	struct block *block = switches ? block_of(task, switches) : 0;
 
 	if (!block)
@@ -160,16 +161,29 @@ SECTION("raw_tracepoint/sched_wakeup_new") int on_first_wake_up(u64 *arguments)
 	return note_wake_up((void *)arguments[0]);
 }
 
+// A block that is still going on is booked at the end of each interval, once it has lasted a unit.
+INLINE int is_booked_at(struct block *block, u64 end)
+{
+	return block->since + event_settings(settings.off_cpu_event)->unit <= end;
+}
+
+INLINE u64 unbooked_since(struct block *block, struct switches *switches)
+{
+	u64 end = READ_ONCE(switches->booked_until);
+
+	return is_booked_at(block, end) ? end : block->since;
+}
+
 INLINE int on_switch_in(void *context)
 {
 	struct task_struct *task = current_task();
-	struct switches *switches = running_switches();
+	struct switches *switches = array_entry(&switch_board, 0);
 	struct block *block = switches ? block_of(task, switches) : 0;
 
 	if (!block || !block->since)
 		return 0;
 
-	u64 now = monotonic_time(), away = now - block->since, waited = 0;
+	u64 now = monotonic_time(), began = block->since, since = unbooked_since(block, switches), away = now - since, waited = 0;
 	u32 event = settings.off_cpu_event;
 
 	// Other CPUs' clocks may be a little ahead.
@@ -182,19 +196,19 @@ INLINE int on_switch_in(void *context)
 	else if (block->state == BLOCK_SLEEPING && block->run_delay != -1)
 		waited = run_delay(task) - block->run_delay;
 	else if (block->state == BLOCK_WAITING)
-		block->state = state_of_wait(block, away);
+		block->state = state_of_wait(block, now - began);
 	waited = waited < away ? waited : away;
 
 	struct counters *counts = array_entry(&counters, 0);
 	u64 value = stratify(&block->strata, away - waited, event_settings(event)->unit);
 
 	if (value)
-		sample(context, event, value, block->state % HAS_REGISTERS);
+		sample_with(context, event, value, block->state % HAS_REGISTERS, since);
 	else if (counts)
 		count_one(&counts->skipped_by_every);
 	value = stratify(&block->strata, waited, event_settings(event)->unit);
 	if (value)
-		sample(context, event, value, state_of_wait(block, waited));
+		sample_with(context, event, value, state_of_wait(block, waited), now - waited);
 	return 0;
 }
 
@@ -209,8 +223,8 @@ SECTION("kprobe/finish_task_switch") int on_finish_switch(void *context)
 	return on_switch_in(context);
 }
 
-// Runs for each thread once sampling has stopped. Another task's memory cannot be read from here,
-// so the sample is a miss at its first frame, and user space fetches the stack.
+// Runs for each thread as an interval ends. Another task's memory cannot be read from here, so the
+// sample is a miss at its first frame, and user space fetches the stack.
 SECTION("iter/task") int on_each_thread(struct task_struct **context)
 {
 	struct task_struct *typed = context[1], *task = KERNEL(context[1]);
@@ -221,26 +235,39 @@ SECTION("iter/task") int on_each_thread(struct task_struct **context)
 		return 0;
 
 	struct block *block = block_of(task, switches);
+	u16 switch_count = KERNEL(task->nvcsw) + KERNEL(task->nivcsw);
+	u64 end = switches->visiting_for, since = block ? READ_ONCE(block->since) : 0;
 
-	if (!block || !block->since || is_on_cpu(task) || !claim_scratch(1))
+	if (!since || since >= end || !(switches->is_stopped || is_booked_at(block, end)) || is_on_cpu(task))
 		return 0;
 
+	u64 value = end - unbooked_since(block, switches);
+
+	if (!claim_scratch(1)) {
+		note_loss((u64)task, LOSS_OF(settings.off_cpu_event, LOSS_COLLISION), value);
+		return 0;
+	}
+
 	struct scratch *state = this_cpu();
-	struct recent_process *recent =
-		state ? admit(state, counts, task, settings.off_cpu_event, monotonic_time() - block->since) : 0;
+	struct recent_process *recent = state ? admit(state, counts, task, settings.off_cpu_event, value) : 0;
 
 	if (recent) {
 		struct sample_header *header = &state->header;
 		long bytes = settings.kernel_stacks ? get_task_stack(typed, state->frames, MAX_KERNEL_FRAMES * sizeof(u64), 0) : 0;
+		int is_woken = block->state == BLOCK_SLEEPING && !task_state(task);
 
-		count_one(&counts->taken);
-		header->block_state = block->state;
-		header->switch_count = KERNEL(task->nvcsw) + KERNEL(task->nivcsw);
+		// It is not known when it was woken, unless that was before the last visit.
+		header->block_state = is_woken && (block->was_woken || block->run_delay == -1) ? BLOCK_WAITING : block->state;
+		block->was_woken = is_woken;
+		header->detail = since;
+		header->switch_count = switch_count;
 		header->kernel_frames = bytes > 0 ? (u64)bytes / sizeof(u64) : 0;
 		header->tid = visible_id(task);
 		read_kernel_string(header->thread_name, sizeof header->thread_name, task->comm);
 		SET_KERNEL_MODE(&state->saved);
 		header->flags |= FLAG_STILL_BLOCKED | enter_user_side(task, typed, &state->saved);
+		if (header->block_state == BLOCK_SLEEPING)
+			explain_sleep(task, typed);
 		if (settings.user_stacks && header->flags & FLAG_HAS_PROGRAM &&
 		    (header->outcome = load_user_registers(state)) == OUTCOME_CONTINUE) {
 			*(struct registers *)next_frame(state) = state->regs;
@@ -248,6 +275,7 @@ SECTION("iter/task") int on_each_thread(struct task_struct **context)
 			note_program(state, task, recent);
 		}
 		send(state, counts, (u64)task, 0);
+		count_step(context);
 	}
 	release_scratch(1);
 	return 0;

@@ -6,6 +6,7 @@
 #include "sample/cpu_limit.h"
 #include "sample/losses.h"
 #include "sample/skipped_ticks.h"
+#include "sample/sleeps.h"
 #include "sample/tasks.h"
 #include "sample/thinning.h"
 #include "sample/trace_context.h"
@@ -32,6 +33,14 @@ INLINE void *user_registers(struct task_struct *task, struct task_struct *typed)
 {
 	return settings.has_task_pt_regs ? task_pt_regs(typed ?: current_task_btf())
 					 : KERNEL(task->stack) + KERNEL_STACK_BYTES - KERNEL_REGISTERS_BYTES;
+}
+
+INLINE void explain_sleep(struct task_struct *task, struct task_struct *typed)
+{
+	u64 registers = (u64)user_registers(task, typed);
+
+	// To the verifier a copy is a plain number.
+	note_sleep_cause((u64)task, KERNEL(registers));
 }
 
 // Leaves the user registers in `saved`, if the task has any. Returns the sample's flags.
@@ -77,8 +86,17 @@ INLINE int load_user_registers(struct scratch *state)
 	return OUTCOME_CONTINUE;
 }
 
+// User space counts the samples that it makes of a level, of blocks and of tasks.
+INLINE int is_counted_later(u32 event)
+{
+	return WITH_EVENTS && (event == settings.heap_event || event == settings.resident_event ||
+			       event == settings.off_cpu_event || event == settings.await_event);
+}
+
 INLINE void lose_to_full_ring(struct sample_header *header, struct counters *counts, u64 task)
 {
+	if (is_counted_later(header->event))
+		count_one(&counts->taken);
 	count_one(&counts->ring_full);
 	note_loss(task, LOSS_OF(header->event, LOSS_RING_FULL), header->value);
 }
@@ -188,8 +206,7 @@ INLINE enum progress build_sample(void *context, u32 event, u64 value, u32 origi
 
 	if (WITH_EVENTS && !thin(event))
 		return NOTHING_TO_SEND;
-	// User space counts the samples that it makes of a level.
-	if (!WITH_EVENTS || (event != settings.heap_event && event != settings.resident_event))
+	if (!is_counted_later(event))
 		count_one(&counts->taken);
 	header->detail = detail;
 	if (origin == HAS_REGISTERS) {
@@ -231,7 +248,7 @@ INLINE u32 can_be_preempted(u32 event)
 
 static __attribute__((noinline)) enum progress begin_sample(void *context, u32 event, u64 value, u32 origin, u64 detail)
 {
-	if (WITH_EVENTS && !running_switches())
+	if (WITH_EVENTS && event != settings.off_cpu_event && !running_switches())
 		return NOT_RUNNING;
 	if (settings.timed_period)
 		begin_watch(event, (u64)KERNEL(((struct bpf_perf_event_data_kern *)context)->event));
@@ -286,6 +303,8 @@ INLINE enum progress sample_with(void *context, u32 event, u64 value, u32 origin
 {
 	enum progress progress = begin_sample(context, event, value, origin, detail);
 
+	if (origin == BLOCK_SLEEPING && progress >= READY_TO_SEND)
+		explain_sleep(current_task(), 0);
 	if (progress == LACKS_USER_SIDE)
 		walk_user_side();
 	if (progress != NOT_RUNNING)

@@ -4,7 +4,8 @@
 
 #include "abi/abi.h"
 
-#define USER_SPACE_SETTINGS { .copy_burst_bytes = 16 << 20, .script_stacks = 1 }
+#define USER_SPACE_SETTINGS { .copy_burst_bytes = 16 << 20, .script_stacks = 1, .wants_labels = 1 }
+#include "sample/spans.h"
 #include "sample/user_side.h"
 
 // In walks.rs.
@@ -31,6 +32,7 @@ static _Thread_local struct walk {
 	struct stack_piece piece;
 	struct rule_cache *rule_cache;
 	struct alias alias;
+	struct span_record *span;
 } *walk;
 
 void *map_lookup(void *map, const void *key)
@@ -48,6 +50,8 @@ void *map_lookup(void *map, const void *key)
 		return &walk->stack_pointers;
 	if (map == &rule_cache)
 		return walk->rule_cache;
+	if (map == &span_scratch)
+		return walk->span;
 	if (map == &aliases)
 		return &walk->alias;
 	if (map == &known_keys)
@@ -155,6 +159,26 @@ int stacktap_unwind_generated(void *process, const struct maps *maps, struct sam
 	*header = own.state.header;
 	*regs = own.state.regs;
 	return outcome;
+}
+
+// Says whether a thread that is not running has a span or labels.
+int stacktap_read_span(void *process, const struct sample_header *header, const struct registers *regs,
+		       const struct trace_config *config, struct span_record *span)
+{
+	BEGIN_WALK(process, 0, header, regs);
+#ifdef TARGET_ARM64
+	memcpy(own.state.saved.x, regs->value, sizeof own.state.saved.x);
+#endif
+	return read_span(config, &own.state, own.span = span);
+}
+
+// The same for the labels that a goroutine points to.
+int stacktap_read_go_labels(void *process, u32 source, u64 labels, struct span_record *span)
+{
+	struct walk own = { process, .span = span };
+
+	walk = &own;
+	return read_go_labels(source, labels, span);
 }
 
 // Sends all that the kernel side sends of a tick in user mode.

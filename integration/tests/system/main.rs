@@ -63,3 +63,4 @@ mod unwinding;
 mod viewer;
 mod viewer_handling;
 mod viewer_server;
+mod waits;

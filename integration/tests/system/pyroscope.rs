@@ -46,7 +46,7 @@ fn add_pod(batch: &mut Batch, service: &str, replica: u32, path: &str) {
         ("host.arch", "amd64"),
         ("os.type", "linux"),
     ]);
-    let tags = Attribute { key: "container.image.tags".into(), value: Value::List(vec!["1.4".into()]) };
+    let tags = Attribute::new("container.image.tags", Value::List(vec!["1.4".into()]));
     batch.0.resources.last_mut().unwrap().insert(tags);
 }
 

@@ -59,7 +59,7 @@ fn log(profile: &Profile, verbosity: Verbosity) {
     if verbosity == Verbosity::Detailed {
         let mut counts = vec![0; profile.resources.len()];
         profile.samples.iter().for_each(|sample| counts[sample.resource as usize] += 1);
-        let pair = |Attribute { key, value }: &Attribute| match value {
+        let pair = |Attribute { key, value, .. }: &Attribute| match value {
             Value::Text(text) => format!("{}={text:?}", key.escape_debug()),
             Value::Integer(number) => format!("{}={number}", key.escape_debug()),
             Value::List(texts) => format!("{}={texts:?}", key.escape_debug()),

@@ -4,6 +4,7 @@ mod collector;
 mod config;
 mod direct;
 mod doctor;
+mod dump;
 mod health;
 mod logging;
 mod manual;
@@ -15,6 +16,7 @@ mod record;
 mod report;
 mod run;
 mod sampling;
+mod selection;
 mod sources;
 mod standard_error;
 mod top;
@@ -56,6 +58,8 @@ enum Command {
     },
     /// Profile a command, some processes or everything, into a file
     Record(Box<record::Arguments>),
+    /// Print where every thread and task of some processes is now
+    Dump(dump::Arguments),
     /// List the uprobe and usdt events that a file, or the files of a process, offer
     Probes {
         #[arg(value_name = "FILE|PID")]
@@ -140,6 +144,7 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             run::run(run::Source::User { path: config, allow_unsafe_kernel }).await
         }
         Command::Record(arguments) => record::record(*arguments).await,
+        Command::Dump(arguments) => dump::dump(arguments).await,
         Command::Probes { target } => {
             let mut out = std::io::BufWriter::new(std::io::stdout().lock());
             // A closed pipe, as after `head`, is not an error.

@@ -13,6 +13,12 @@ pub fn print(line: impl Display) {
     let _ = writeln!(io::stdout(), "{line}");
 }
 
+/// The process that has a thread with this id. A process's own id is that of its first thread.
+pub fn of_thread(id: u32) -> Option<u32> {
+    let status = std::fs::read(format!("/proc/{id}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+}
+
 /// Writes a line to standard error, in order with the log.
 pub fn say(line: impl Display) {
     crate::standard_error::write_line(line.to_string());

@@ -138,10 +138,10 @@ impl Sampling {
 /// Takes out the samples whose time another sampler covers, and returns how many they were.
 fn leave_out_overlap(profile: &mut Profile, overlap: &Range<u64>, end: u64) -> u64 {
     let (before, events) = (profile.samples.len(), &profile.events);
-    // The old sampler's last word on the threads that are still blocked comes after the handover.
+    // A sampler books waits only from when it is ready until it is stopped, which is the handover.
     let is_block = |event: u32| events[event as usize].measure == Measure::Blocked;
     profile.samples.retain(|sample| {
-        !overlap.contains(&sample.unix_nanos) && (sample.unix_nanos < end || is_block(sample.event))
+        is_block(sample.event) || (!overlap.contains(&sample.unix_nanos) && sample.unix_nanos < end)
     });
     (before - profile.samples.len()) as u64
 }

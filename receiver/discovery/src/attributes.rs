@@ -163,10 +163,7 @@ impl<'a> Attributes<'a> {
         self.add("container.runtime.name", runtime.or(membership.runtime).or(container.map(|_| "docker")));
         self.add("container.image.name", image.and_then(|image| image.name()));
         if let Some(tag) = image.and_then(|image| image.tag()) {
-            self.push(
-                Attribute { key: "container.image.tags".into(), value: Value::List(vec![tag.into()]) },
-                true,
-            );
+            self.push(Attribute::new("container.image.tags", Value::List(vec![tag.into()])), true);
         }
         self.add(
             "docker.compose.project",

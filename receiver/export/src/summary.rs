@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use stacktap_model::{Event, FrameKind, Measure, Profile, Sample};
+use stacktap_model::{Event, FrameKind, Measure, Profile, Resource, Sample};
 
 const HOTTEST_COUNT: usize = 10;
 const MAX_NAME_CHARACTERS: usize = 90;
@@ -16,6 +16,8 @@ struct Part<'a> {
     event: &'a Event,
     samples: u64,
     total: u64,
+    /// The part of that which `hottest` leaves out.
+    idle: u64,
     objects: Option<u64>,
     /// By function and process: the value of the samples in the function itself.
     hottest: Vec<((&'a str, &'a str), u64)>,
@@ -40,6 +42,7 @@ impl<'a> Summary<'a> {
 impl<'a> Part<'a> {
     fn of<'b>(profile: &'a Profile, own: impl Iterator<Item = &'b Sample>, event: &'a Event) -> Self {
         let (mut leaves, mut truncations, mut samples, mut total) = (HashMap::new(), HashMap::new(), 0, 0u64);
+        let (is_idle, mut idle) = (Vec::from_iter(profile.resources.iter().map(Resource::is_idle)), 0u64);
         for sample in own {
             let lines =
                 || profile.lines(sample.stack).filter(|(frame, _)| frame.kind != FrameKind::Truncated);
@@ -51,7 +54,9 @@ impl<'a> Part<'a> {
                     .or(lines().filter(|(frame, _)| frame.kind != FrameKind::Kernel).nth(is_probed.into()))
             };
             let is_cpu = matches!(event.measure, Measure::Ticks { .. });
-            if let Some((_, leaf)) = (!is_cpu).then(caller).flatten().or(lines().next()) {
+            if is_idle[sample.resource as usize] {
+                idle = idle.saturating_add(sample.value);
+            } else if let Some((_, leaf)) = (!is_cpu).then(caller).flatten().or(lines().next()) {
                 let process = &*profile.resources[sample.resource as usize].name;
                 *leaves.entry((&*leaf.function.name, process)).or_default() += sample.value;
             }
@@ -64,7 +69,7 @@ impl<'a> Part<'a> {
         }
         let mut hottest = most_first(leaves);
         hottest.truncate(HOTTEST_COUNT);
-        Self { event, samples, total, objects: None, hottest, truncations: most_first(truncations) }
+        Self { event, samples, total, idle, objects: None, hottest, truncations: most_first(truncations) }
     }
 }
 
@@ -89,7 +94,11 @@ impl fmt::Display for Part<'_> {
             }
             (_, 0) => return write!(out, "0 samples of {}", self.event.name),
             (Measure::Ticks { .. }, _) => format!("{seconds:.2} s of CPU time"),
-            (Measure::Blocked, _) => format!("{seconds:.2} s off a CPU"),
+            (Measure::Blocked, _) => {
+                let state = if self.event.name == Event::AWAIT { "suspended" } else { "off a CPU" };
+                let idle = (self.idle > 0).then(|| format!(" ({:.2} s idle)", self.idle as f64 / 1e9));
+                format!("{seconds:.2} s {state}{}", idle.unwrap_or_default())
+            }
             (Measure::Bytes, _) => {
                 let objects = self.objects.map(|count| format!(" in {count} objects")).unwrap_or_default();
                 format!("{:.1} MiB of {}{objects}", self.total as f64 / f64::from(1 << 20), self.event.name)
@@ -98,7 +107,7 @@ impl fmt::Display for Part<'_> {
                 format!("{} times {}", self.total, self.event.name)
             }
         };
-        let percent = |value: u64| 100.0 * value as f64 / self.total as f64;
+        let percent = |value: u64| 100.0 * value as f64 / (self.total - self.idle) as f64;
         // Rounded down, so that 100% means all.
         let all = if matches!(self.event.measure, Measure::Ticks { .. }) { self.total } else { self.samples };
         let whole = ((all - self.truncations.iter().map(|(_, count)| count).sum::<u64>()) * 1000 / all.max(1))

@@ -13,7 +13,7 @@ pub enum Measure {
     Ticks {
         period_nanos: u64,
     },
-    /// Nanoseconds off a CPU.
+    /// Nanoseconds, as a rule of waiting.
     Blocked,
     /// Times that the event happened.
     Count,
@@ -70,6 +70,8 @@ pub fn type_name(event: &str) -> String {
 }
 
 impl Event {
+    pub const OFF_CPU: &str = "off_cpu";
+    pub const AWAIT: &str = "await";
     pub const ALLOC: &str = "alloc";
     pub const HEAP: &str = "heap";
     pub const RESIDENT: &str = "resident";

@@ -11,6 +11,32 @@ pub struct Resource {
 pub struct Attribute {
     pub key: String,
     pub value: Value,
+    /// It tells the samples of one process apart, so a format that can do so keeps it with them.
+    pub is_label: bool,
+}
+
+/// How the keys begin that say whose a sample is. The page's `dataset.js` has them too.
+const RESERVED: [&str; 12] = [
+    "container.",
+    "deployment.",
+    "docker.",
+    "host.",
+    "k8s.",
+    "os.",
+    "process.",
+    "profile.",
+    "service.",
+    "stacktap.",
+    "systemd.",
+    "thread.",
+];
+
+/// Whether a process could pass for another with a label of this key. Backends read `_` and `.` alike.
+pub fn is_reserved_key(key: &str) -> bool {
+    let dotted = key.replace(|letter: char| !letter.is_ascii_alphanumeric(), ".");
+    RESERVED.iter().any(|start| key.starts_with(start))
+        || ["", "process", "service.name", "process.name", "trace.id", "span.id"].contains(&&*dotted)
+        || key.starts_with("__")
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -28,12 +54,20 @@ pub struct Thread {
 }
 
 impl Attribute {
+    pub fn new(key: impl Into<String>, value: Value) -> Self {
+        Self { key: key.into(), value, is_label: false }
+    }
+
     pub fn text(key: impl Into<String>, value: impl Into<String>) -> Self {
-        Self { key: key.into(), value: Value::Text(value.into()) }
+        Self::new(key, Value::Text(value.into()))
+    }
+
+    pub fn label(key: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { is_label: true, ..Self::text(key, value) }
     }
 
     pub fn integer(key: impl Into<String>, value: impl Into<i64>) -> Self {
-        Self { key: key.into(), value: Value::Integer(value.into()) }
+        Self::new(key, Value::Integer(value.into()))
     }
 }
 

@@ -14,6 +14,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod time;
+mod wall;
 pub mod words;
 
 pub use comparison::{Basis, Comparison, Gate};

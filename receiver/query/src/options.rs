@@ -12,7 +12,7 @@ use crate::{Error, Moment, Result};
 /// Which samples count, and which of their frames.
 #[derive(Args, Clone, Debug, Default)]
 pub struct Filter {
-    /// The profile type, such as cpu or off_cpu
+    /// The profile type, such as cpu, off_cpu, or wall for the sum of both
     #[arg(long = "type", value_name = "TYPE")]
     pub event: Option<String>,
     /// Only the samples whose attribute matches. Repeated, every KEY must match one of its globs
@@ -30,6 +30,9 @@ pub struct Filter {
     /// Which frames of each stack to show
     #[arg(long, default_value = "all")]
     pub frames: Frames,
+    /// In a table, also count the time spent waiting for work
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub idle: Option<bool>,
 }
 
 #[derive(Parser, Clone, Debug, Default)]

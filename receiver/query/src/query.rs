@@ -97,7 +97,7 @@ impl<'a> Query<'a> {
     pub fn table(&self, by: &By, callee: Option<&Callee>, sources: Sources<'_>) -> Result<Table> {
         let (mut tally, mut readings) = (Tally::new(by, callee), LastReadings::default());
         let selection = self.run(Some(&mut readings), sources, |selection, part| {
-            tally.add_to_totals(part)?;
+            tally.add_to_totals(part, self.filter.wants_idle())?;
             selection.choose_stacks(part);
             tally.add_to_rows(part);
             Ok(tally.size_bytes())

@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use stacktap_model::{Frame, FrameKind, Link, Profile, Sample, Stacks, type_name};
+use stacktap_model::{Frame, FrameKind, Link, Profile, Sample, Stacks, Wait, type_name};
 
+use crate::wall::{self, WALL};
 use crate::{Condition, Error, Filter, Frames, Result};
 
 /// The key of a process's name, which some formats have in place of attributes.
@@ -45,6 +46,9 @@ impl<'a> Selection<'a> {
     /// Keeps the samples of the type and attributes. Shares are relative to these.
     pub fn choose_samples(&mut self, part: &mut Profile) {
         self.note_names(part);
+        if self.filter.event.as_deref() == Some(WALL) && part.events.iter().all(|event| event.name != WALL) {
+            wall::add_up(part);
+        }
         let is_wanted: Vec<_> = part.events.iter().map(|event| self.filter.wants(&event.name)).collect();
         let mut samples = std::mem::take(&mut part.samples);
         let conditions = &self.filter.conditions;
@@ -68,6 +72,9 @@ impl<'a> Selection<'a> {
             }
         };
         part.events.iter().for_each(|event| note(&mut self.events, &event.name));
+        if wall::PARTS.iter().all(|&name| self.events.contains(name)) {
+            note(&mut self.events, WALL);
+        }
         if part.samples.is_empty() {
             return;
         }
@@ -138,6 +145,11 @@ impl<'a> Selection<'a> {
 }
 
 impl Filter {
+    /// A condition on the wait also asks for it.
+    pub(crate) fn wants_idle(&self) -> bool {
+        self.idle.unwrap_or_else(|| self.conditions.iter().any(|condition| condition.key == Wait::KEY))
+    }
+
     /// pprof keeps only the letters and digits of an event's name.
     pub(crate) fn wants(&self, event: &str) -> bool {
         self.event.as_ref().is_none_or(|wanted| type_name(wanted) == type_name(event))

@@ -9,7 +9,9 @@
 #define SINCE(minor) (PY_MINOR_VERSION >= (minor))
 
 #if SINCE(11)
+#include <internal/pycore_dict.h>
 #include <internal/pycore_frame.h>
+#include <internal/pycore_moduleobject.h>
 #include <internal/pycore_runtime.h>
 #endif
 #if SINCE(14)
@@ -123,6 +125,42 @@ static void print_frames(void)
 #endif
 }
 
+// What leads to asyncio's tasks, and from each to the coroutines that it awaits.
+static void print_tasks(void)
+{
+#if SINCE(11)
+	VALUE(tasks.object_bytes, sizeof(PyObject));
+	FIELD(tasks.runtime_interpreters, _PyRuntimeState, interpreters.head);
+	FIELD(tasks.module_dict, PyModuleObject, md_dict);
+	FIELD(tasks.module_state, PyModuleObject, md_state);
+	FIELD(tasks.dict_keys, PyDictObject, ma_keys);
+	FIELD(tasks.dict_values, PyDictObject, ma_values);
+	FIELD(tasks.keys_index_shift, PyDictKeysObject, dk_log2_index_bytes);
+	FIELD(tasks.keys_kind, PyDictKeysObject, dk_kind);
+	FIELD(tasks.keys_count, PyDictKeysObject, dk_nentries);
+	FIELD(tasks.keys_indices, PyDictKeysObject, dk_indices);
+	FIELD(tasks.values_items, PyDictValues, values);
+	FIELD(tasks.type_keys, PyHeapTypeObject, ht_cached_keys);
+	FIELD(tasks.set_mask, PySetObject, mask);
+	FIELD(tasks.set_table, PySetObject, table);
+	FIELD(tasks.reference_object, PyWeakReference, wr_object);
+	FIELD(tasks.generator_frame, PyGenObject, gi_iframe);
+	FIELD(tasks.generator_state, PyGenObject, gi_frame_state);
+	VALUE(tasks.state_created, (unsigned char)FRAME_CREATED);
+	VALUE(tasks.state_executing, (unsigned char)FRAME_EXECUTING);
+#endif
+#if SINCE(12)
+	FIELD(tasks.interpreter_modules, PyInterpreterState, imports.modules);
+#elif SINCE(11)
+	FIELD(tasks.interpreter_modules, PyInterpreterState, modules);
+#endif
+#if SINCE(14)
+	FIELD(tasks.frame_stack_pointer, _PyInterpreterFrame, stackpointer);
+#elif SINCE(11)
+	FIELD(tasks.frame_stack_top, _PyInterpreterFrame, stacktop);
+#endif
+}
+
 static void print_published(void)
 {
 #if SINCE(13)
@@ -147,6 +185,13 @@ static void print_published(void)
 	PUBLISHED(string_length, unicode_object.length);
 	PUBLISHED(string_state, unicode_object.state);
 	PUBLISHED(string_ascii_data, unicode_object.asciiobject_size);
+	PUBLISHED(tasks.runtime_interpreters, runtime_state.interpreters_head);
+	PUBLISHED(tasks.interpreter_modules, interpreter_state.imports_modules);
+#endif
+#if SINCE(14)
+	PUBLISHED(tasks.generator_frame, gen_object.gi_iframe);
+	PUBLISHED(tasks.generator_state, gen_object.gi_frame_state);
+	PUBLISHED(tasks.frame_stack_pointer, interpreter_frame.stackpointer);
 #endif
 #if SINCE(14) && defined(Py_GIL_DISABLED)
 	PUBLISHED(frame_copy_index, interpreter_frame.tlbc_index);
@@ -158,5 +203,6 @@ int main(void)
 {
 	print_objects();
 	print_frames();
+	print_tasks();
 	print_published();
 }

@@ -9,8 +9,10 @@ use stacktap_binary::{Executable, Symbol};
 use stacktap_ebpf::Description;
 use stacktap_ebpf::abi::WalkConfig;
 use stacktap_host::ProcessMemory;
-use stacktap_model::FrameKind;
+use stacktap_model::{FrameKind, Wait};
 
+use crate::tasks::TaskReader;
+use crate::waits::Waiting;
 use crate::{Context, Finding, Named, Options, Placement, Stacks};
 
 /// What is known of a language before any file has been opened.
@@ -33,6 +35,8 @@ pub struct Language {
     pub reads_perf_maps: bool,
     pub call_probes: Option<CallProbes>,
     pub own_heap: Option<OwnHeap>,
+    /// What a stack with its frames waits for. `None` leaves that to the native frames and the system call.
+    pub wait: fn(&Waiting<'_>) -> Option<Wait>,
     pub start: fn(&Options) -> Box<dyn Runtime>,
 }
 
@@ -141,6 +145,16 @@ pub trait Instance: Send + Sync {
     /// Whether code that cannot be named now may have been moving, and so is worth another description.
     fn moves_code(&self) -> bool {
         false
+    }
+
+    /// Whether a thread that sleeps on this futex waits for the runtime's global lock.
+    fn is_global_lock(&self, _futex: u64) -> bool {
+        false
+    }
+
+    /// For a runtime whose suspended tasks have no thread.
+    fn tasks(&self, _options: &Options) -> Result<Option<Box<dyn TaskReader>>, String> {
+        Ok(None)
     }
 
     /// Turns walked frames into shown ones, and says where they go among the native frames. It is called for

@@ -17,8 +17,10 @@ mod placement;
 mod python;
 mod registry;
 mod ruby;
+pub mod tasks;
 pub mod traces;
 mod v8;
+pub mod waits;
 
 pub use api::{
     CallProbes, GeneratedCode, Image, Instance, Language, OwnHeap, Runtime, Unsupported, Unwinder,

@@ -54,12 +54,11 @@ impl Attributor {
     /// Returns what may be exported now of this interval. What is set free of earlier ones goes to the handover.
     pub fn attribute(
         &mut self,
-        Unattributed { mut profile, owners }: Unattributed,
+        Unattributed { profile, owners }: Unattributed,
         is_last: bool,
         counts: &mut Counts,
     ) -> Profile {
         let span = profile.span();
-        profile.resources = vec![Resource::default(); owners.len()];
         self.events.clone_from(&profile.events);
         let owners = owners.into_iter().map(|owner| (owner.subject, owner.first_seen)).collect();
         let fresh = Held { profile, owners, is_inherited: false };
@@ -112,17 +111,17 @@ impl Attributor {
     fn settle(&mut self, mut all: Held, may_wait: bool, counts: &mut Counts) -> (Profile, Option<Held>) {
         let Held { profile, owners, is_inherited } = &mut all;
         let mut resources = Resources::default();
-        let mut judge = |(subject, _): &(Subject, u64)| {
+        let mut judge = |((subject, _), own): (&(Subject, u64), &Resource)| {
             let description = self.discovery.describe(subject);
             let Description { decision, is_incomplete, doubt, .. } = description;
             Judgement {
                 decision,
                 is_incomplete,
                 doubt,
-                resource: resources.intern(self.resource(subject, description)),
+                resource: resources.intern(self.resource(subject, description, &own.attributes)),
             }
         };
-        let judged: Vec<_> = owners.iter().map(&mut judge).collect();
+        let judged: Vec<_> = owners.iter().zip(&profile.resources).map(&mut judge).collect();
         let own_index = |event: &Event| self.events.iter().position(|own| own.name == event.name_of_bytes());
         let events: Vec<_> = profile.events.iter().map(own_index).collect();
 
@@ -200,7 +199,7 @@ impl Attributor {
         }
     }
 
-    fn resource(&self, subject: &Subject, description: Description) -> Resource {
+    fn resource(&self, subject: &Subject, description: Description, labels: &[Attribute]) -> Resource {
         let name = if self.group_by == GroupBy::Service { subject.program() } else { &subject.name };
         let mut resource =
             Resource { name: name.into(), attributes: Vec::with_capacity(description.attributes.len() + 1) };
@@ -210,6 +209,7 @@ impl Attributor {
         pid.into_iter()
             .chain(kill)
             .chain(description.attributes)
+            .chain(labels.iter().cloned())
             .for_each(|attribute| resource.insert(attribute));
         resource
     }

@@ -12,10 +12,12 @@
 //! | `script_code` | Reads the names and lines of script code that is new |
 //! | `unwind` | Finds the native frames that the kernel side could not, and the file of each |
 //! | `merge` | Puts script frames among the native ones |
-//! | `traces` | Finds the span that the thread was in |
+//! | `labels` | Chooses among the labels that a process sets, and bounds them |
+//! | `traces` | Finds the span that the thread was in, and its labels |
 //! | `aggregate` | Stores each distinct stack of an interval once |
 //! | `memory` | Follows what is allocated and still in use, and takes readings of it |
-//! | `naming` | Turns addresses into functions |
+//! | `waits` | Books the waits of threads and tasks in the intervals that they span |
+//! | `naming` | Turns addresses into functions, and says what each wait was for |
 //! | `attribution` | Adds services, containers and pods |
 //!
 //! `engine` leads a sample through all but the last two, on the thread that drains the kernel's rings.
@@ -30,6 +32,7 @@ mod files;
 mod filter;
 mod finisher;
 mod ingest;
+mod labels;
 mod limiter;
 mod memory;
 mod merge;
@@ -44,9 +47,10 @@ mod script_code;
 mod statistics;
 mod traces;
 mod unwind;
+mod waits;
 
 pub use ingest::Feed;
-pub use options::{GroupBy, Limits, MemoryLimit, Options, ProbeOptions, StartError};
+pub use options::{GroupBy, Limits, MemoryLimit, Options, ProbeOptions, Purpose, StartError};
 pub use priority::{Urgency, raise_priority};
 pub use probes::{Prober, list_probes};
 pub use replay::Replay;

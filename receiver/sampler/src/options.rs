@@ -21,6 +21,9 @@ pub struct Options {
     /// How often the rings are drained when they are not filling.
     pub poll_period: Duration,
     pub group_by: GroupBy,
+    /// Globs for the keys of the labels that samples keep.
+    pub labels: Vec<String>,
+    pub purpose: Purpose,
     pub limits: Limits,
     pub discovery: stacktap_discovery::Options,
 }
@@ -32,7 +35,7 @@ impl Options {
             name: event.source.to_string(),
             measure: match &event.source {
                 EventSource::Cpu => Measure::Ticks { period_nanos: self.kernel.period_nanos() },
-                EventSource::OffCpu => Measure::Blocked,
+                EventSource::OffCpu | EventSource::Await => Measure::Blocked,
                 source if source.is_of_memory() => Measure::Bytes,
                 _ => Measure::Count,
             },
@@ -60,6 +63,16 @@ impl Options {
             (self.runtimes.probed, self.probes.call_files) = (Some(language), files);
         }
     }
+}
+
+/// What the profiles are for, which decides how much detail is worth its cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Purpose {
+    #[default]
+    Continuous,
+    Recording,
+    /// Tasks are read only at the end, all of them, and a value of `await` is how many have that stack.
+    Dump,
 }
 
 /// How finely samples are told apart, and so how many series a backend must keep.

@@ -50,6 +50,7 @@ impl Sampler {
     /// which then follows Docker and Kubernetes.
     pub fn start(mut options: Options) -> Result<Self, StartError> {
         let _memory_limit = options.limits.memory.impose();
+        options.kernel.wants_labels = !options.labels.is_empty();
         options.kernel.has_cpu_limit = options.limits.cpu.is_some();
         options.kernel.memory.traps_malloc = !options.malloc_events().is_empty();
         let (host, runtimes) = (stacktap_host::live(), &options.runtimes);
@@ -79,8 +80,7 @@ impl Sampler {
         let (is_ready, ready) = mpsc::channel::<()>();
         thread::Builder::new().name("stacktap-sample".into()).spawn(move || {
             raise_priority(Urgency::Draining);
-            let (samples, clocks, losses, control) =
-                (samples.into(), clocks.into(), losses.into(), control.into());
+            let (samples, clocks, losses) = (samples.into(), clocks.into(), losses.into());
             let feed = Rc::new(KernelFeed { samples, clocks, losses, control });
             let parts = Parts {
                 host,
@@ -141,7 +141,7 @@ fn sample(
     mut is_sampling: tokio::sync::mpsc::Receiver<()>,
 ) {
     let (host, interval) = (stacktap_host::live(), options.interval.as_nanos() as u64);
-    let mut limiter = Limiter::new(options, &feed.control.borrow());
+    let mut limiter = Limiter::new(options, &feed.control);
     let (mut deadline, mut next_report) = (host.now() + interval, 0);
     loop {
         let timeout = options.poll_period.min(Duration::from_nanos(deadline.saturating_sub(host.now())));
@@ -153,9 +153,10 @@ fn sample(
                 break;
             }
         }
+        engine.attend_to_tasks();
         let overdue = host.now().checked_sub(deadline);
         let is_over = engine.attend_to_memory(overdue.is_some()) || overdue.is_some() || engine.is_full();
-        limiter.adjust_rate(&feed.control.borrow());
+        limiter.adjust_rate(&feed.control);
         if limiter.is_short_of_memory() {
             engine.sweep_soon();
         }
@@ -167,6 +168,7 @@ fn sample(
         if is_over {
             deadline += overdue.map_or(0, |overdue| (overdue / interval + 1) * interval);
             if backlog.has_room_for_batch() {
+                engine.book_waits();
                 backlog.send(Work::Name(engine.end_interval().into()));
             } else if engine.is_full() {
                 let dropped = engine.reduce_interval();
@@ -178,6 +180,7 @@ fn sample(
 
     feed.stop();
     engine.note_stop();
+    engine.book_waits();
     loop {
         engine.drain();
         let is_last = !engine.is_full();
@@ -194,7 +197,7 @@ fn sample(
 }
 
 fn report(engine: &mut Engine, feed: &KernelFeed, statistics: &mut Statistics) {
-    let counters = feed.control.borrow().counters();
+    let counters = feed.control.counters();
     engine.report(counters.taken, statistics);
     statistics.excluded_in_kernel = counters.excluded;
     statistics.dropped_ring_full = counters.ring_full;

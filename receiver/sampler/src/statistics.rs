@@ -8,6 +8,8 @@ use std::fmt;
 pub struct Statistics {
     /// With the `[lost: …]` samples that stand for those that were dropped.
     pub taken: u64,
+    /// Waits that count as taken once their interval ends.
+    pub unbooked: u64,
     /// Handed on in a profile.
     pub reported: u64,
     /// By a target rule or an opt-out, before the kernel knew.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may use only those before it, and what the crate's root exports of `options` and `statistics`.
-const ORDER: [&str; 22] = [
+const ORDER: [&str; 24] = [
     "common",
     "options",
     "statistics",
@@ -17,9 +17,11 @@ const ORDER: [&str; 22] = [
     "script_code",
     "unwind",
     "merge",
+    "labels",
     "traces",
     "aggregate",
     "memory",
+    "waits",
     "naming",
     "attribution",
     "probes",

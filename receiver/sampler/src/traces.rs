@@ -6,16 +6,17 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 use stacktap_discovery::{Decision, Published};
-use stacktap_ebpf::abi::{FLAG_HAS_PROGRAM, SampleHeader, TraceConfig};
+use stacktap_ebpf::abi::{FLAG_HAS_PROGRAM, SampleHeader, SpanRecord, TraceConfig};
 use stacktap_ebpf::{Mmap, RawSample, TableStore};
 use stacktap_host::ProcessMemory;
 use stacktap_model::{Link, clean_text};
 use stacktap_runtimes::traces::{self, CLibrary, Loaded, Places, Problem, ProcessContext, Reading, Schema};
 
-use crate::SECOND;
 use crate::common::procfs;
 use crate::files::MappedFile;
+use crate::labels::{LabelTable, Labels};
 use crate::processes::{Found, Identity, Process, Processes, SampleContext};
+use crate::{Options, SECOND};
 
 /// Between two searches of its files for the variable, for each file.
 const DELAY_PER_FILE: u64 = SECOND / 100;
@@ -24,8 +25,15 @@ const LOOKS_TO_WARN: u32 = 6;
 const MAX_LOOKS_AT_ONCE: usize = 64;
 const MAX_SEARCHED_FILES: usize = 512;
 
-#[derive(Default)]
+/// Whom a thread or a task works for.
+#[derive(Clone, Default)]
+pub struct Request {
+    pub link: Option<Link>,
+    pub labels: Option<Labels>,
+}
+
 pub struct Traces {
+    labels: LabelTable,
     /// Processes to look at when the drain ends, each with a thread. By then a short one is gone.
     due: Vec<(u32, u32)>,
     /// The processes whose configurations are in the table store.
@@ -35,6 +43,17 @@ pub struct Traces {
 }
 
 impl Traces {
+    pub fn new(options: &Options) -> Self {
+        let (due, in_kernel, warned) = Default::default();
+        Self {
+            labels: LabelTable::new(&options.labels, options.purpose),
+            due,
+            in_kernel,
+            last_config_id: 0,
+            warned,
+        }
+    }
+
     /// For every sample.
     pub fn note(&mut self, header: &SampleHeader, process: &mut Process) {
         if header.has(FLAG_HAS_PROGRAM) && process.publisher.is_due(header) {
@@ -53,24 +72,38 @@ impl Traces {
         self.due.pop()
     }
 
-    pub fn link(
+    pub fn request(
         &mut self,
         sample: &RawSample<'_>,
         process: &Process,
         tables: &mut TableStore,
-    ) -> Option<Link> {
+    ) -> Option<Request> {
         let (found, config) = (process.publisher.found.as_ref()?, process.publisher.config()?);
         let Some(record) = sample.span else {
             // The store may have evicted it.
             tables.insert_trace_config(sample.header.pid, config);
             return None;
         };
-        let link =
-            (record.config_id == config.id && !found.is_in_doubt).then(|| traces::link_in(record, config))?;
-        link.unwrap_or_else(|problem| {
-            self.warn(&process.identity, &problem);
+        let SampleHeader { cgroup_key, time, .. } = *sample.header;
+        (record.config_id == config.id && !found.is_in_doubt)
+            .then(|| self.decode((record, config, &found.label_keys), &process.identity, cgroup_key, time))
+    }
+
+    pub fn decode(
+        &mut self,
+        (record, config, keys): (&SpanRecord, &TraceConfig, &[String]),
+        identity: &Identity,
+        cgroup_key: u64,
+        time: u64,
+    ) -> Request {
+        let link = traces::link_in(record, config).unwrap_or_else(|problem| {
+            self.warn(identity, &problem);
             None
-        })
+        });
+        Request {
+            link,
+            labels: self.labels.choose(&traces::labels_in(record, config, keys), cgroup_key, time),
+        }
     }
 
     /// Returns whether the process has a new name.
@@ -102,7 +135,7 @@ impl Traces {
                 if published.schema != found.schema {
                     *found = Found { address, schema: published.schema, ..Found::default() };
                 }
-                found.published_at = published.published_at;
+                (found.published_at, found.label_keys) = (published.published_at, published.label_keys);
             }
             Some(Reading::Gone) => found.address = None,
             Some(Reading::Busy) => problem = Some(Problem::HalfWritten),
@@ -180,7 +213,8 @@ impl Traces {
         Ok(())
     }
 
-    pub fn sweep(&mut self, processes: &Processes, tables: &mut TableStore) {
+    pub fn sweep(&mut self, processes: &Processes, now: u64, tables: &mut TableStore) {
+        self.labels.sweep(now);
         let has_config = |pid| processes.get(pid).is_some_and(|process| process.publisher.config().is_some());
         self.in_kernel.extract_if(|&pid| !has_config(pid)).for_each(|pid| tables.remove_trace_config(pid));
     }

@@ -43,9 +43,7 @@ class Graph {
     const selves = queries.map(() => new Float64Array(tree.size));
     const sides = queries.map(atLastReading).map((query, index) => {
       const self = selves[index];
-      const unit = query.packs
-        .flatMap((pack) => pack.events)
-        .find((event) => event.name === query.type)?.unit;
+      const unit = query.packs.map((pack) => pack.events[eventsOfType(pack, query.type).indexOf(true)]).find(Boolean)?.unit;
       const side = { query, sum: 0, whole: 0, count: 0, unit: unit ?? "count" };
       eachSample(query, ({ sites, samples }) => (sample) => {
         self[sites.leaf[samples.site[sample]]] += samples.value[sample];

@@ -41,6 +41,7 @@ class App {
     /** @type {[string, Record<string, string>]} */
     const [wanted, filters] = JSON.parse(choices),
       { types, packs } = dataset;
+    if (!dataset.knowsWaits) filters.idle = "shown";
     return { packs, type: types.includes(wanted) ? wanted : (types[0] ?? ""), filters, span: null };
   });
 

@@ -19,6 +19,9 @@ function showHeading({ packs, span, isDiff, stride }, { sides }, isLive) {
       parts.push(`${formatCount(count)} samples`);
     if (span[0] > 0 && !isLive) parts.push(formatDate(span[0]));
   }
+  const idle = query.filters.idle || query.filters.wait ? [] : sides.map((side) => idleTimeOf(side.query));
+  if (idle.some(Boolean))
+    parts.push(`without ${idle.reverse().map((time) => formatValue(time, "nanoseconds")).join(" → ")} idle`);
   if (stride > 1) parts.push(`estimated from 1 sample in ${formatCount(stride)}`);
   byId("subject").textContent = subject;
   byId("summary").textContent = query.type ? parts.join(" · ") : "";
@@ -68,6 +71,8 @@ function explainEmptiness({ packs, isDiff }, { filters, range, baseline, period 
   if (momentOf(query) && !sum) {
     return showEmpty("Nothing was in use at this reading", "Drag on the timeline to choose an earlier one.");
   }
+  if (!sum && !filters.idle && !filters.wait && idleTimeOf(query))
+    return showEmpty("All of this time was idle", "It was spent waiting for work. To see where, set Idle to shown.");
   if (!packs.some((pack) => pack.samples.time.length)) {
     if (period) {
       return showEmpty(

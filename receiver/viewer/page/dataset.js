@@ -55,13 +55,45 @@ const FILTERS = [
     label: "Thread",
     values: ({ thread }) => (thread ? nameAndInstance(thread[1], thread[0]) : []),
   },
+  { key: "wait", label: "Wait", values: (owner) => [waitOf(owner)] },
 ];
+
+/** Comes before a label's own key in that of its filter. */
+const LABEL = "label:";
+const MAX_FILTERS = FILTERS.length + 32;
+/** The keys that say whose a sample is, as in the model's `resource.rs`. */
+const RESERVED_KEY = /^(container|deployment|docker|host|k8s|os|process|profile|service|stacktap|systemd|thread)\./;
+
+/** @param {string} name The label's own key */
+function addLabelFilter(name) {
+  if (FILTERS.length < MAX_FILTERS && FILTERS.every(({ key }) => key !== LABEL + name))
+    FILTERS.push({ key: LABEL + name, label: name, values: (owner) => [attributeOf(owner, name)] });
+}
+
+/** @param {Owner} owner */
+const waitOf = (owner) => attributeOf(owner, "stacktap.wait");
+
+/** The types that `wall` adds up. */
+const WALL_PARTS = ["cpu", "off_cpu"];
+
+/**
+ * For each of a pack's events, whether the type has its samples.
+ * @param {Pack} pack
+ * @param {string} type
+ */
+function eventsOfType({ events }, type) {
+  const isSum = type === "wall" && events.every(({ name }) => name !== type);
+  return events.map(({ name, unit }) => (isSum ? WALL_PARTS.includes(name) && unit === "nanoseconds" : name === type));
+}
 
 /**
  * For each filter.
  * @param {Owner} owner
  */
-const filterValuesOf = (owner) => (owner.values ??= FILTERS.map(({ values }) => values(owner)));
+function filterValuesOf(owner) {
+  if (owner.values?.length !== FILTERS.length) owner.values = FILTERS.map(({ values }) => values(owner));
+  return owner.values;
+}
 
 /**
  * A function is known by its name and its source file or, for C, C++ and Rust, its binary, as in `stacktap report`.
@@ -131,6 +163,8 @@ class Dataset {
       hasChosen[site] = hasChosen[parent[site]] | +isChosen[at];
       leaf[site] = hasChosen[site] ? reached[site] : tree.descend(reached[site], standIn);
     }
+    const keys = new Set(pack.owners.flatMap(({ resource }) => resource.attributes.map(([key]) => key)));
+    for (const key of keys) if (!RESERVED_KEY.test(key)) addLabelFilter(key);
     this.packs.push(pack);
   }
 
@@ -150,9 +184,16 @@ class Dataset {
   /** The names of the profile types; in a diff, of those that both sides have. */
   get types() {
     const lists = this.packs.map((pack) => pack.events.map((event) => event.name));
+    for (const list of lists) if (WALL_PARTS.every((name) => list.includes(name))) list.push("wall");
     return [...new Set(lists.flat())].filter(
       (type) => !this.isDiff || lists.every((list) => list.includes(type)),
     );
+  }
+
+  /** Whether idle time can be left out. A diff must do so on both sides or on neither. */
+  get knowsWaits() {
+    const knows = (/** @type {Pack} */ { owners }) => owners.some(waitOf);
+    return this.isDiff ? this.packs.every(knows) : this.packs.some(knows);
   }
 
   /** @returns {Span} */
@@ -183,9 +224,11 @@ function eachSample({ packs, type, filters, span, moments }, visitorFor) {
     const { event, owner, link, time } = pack.samples,
       isInTrace = linksPassing(pack, filters.trace),
       visit = visitorFor(pack);
-    const isOfType = pack.events.map((event) => event.name === type);
-    const passes = pack.owners.map((owner) =>
-      chosen.every((value, filter) => !value || filterValuesOf(owner)[filter].includes(value)),
+    const isOfType = eventsOfType(pack, type);
+    const passes = pack.owners.map(
+      (owner) =>
+        (filters.idle || filters.wait || waitOf(owner) !== "idle") &&
+        chosen.every((value, filter) => !value || filterValuesOf(owner)[filter].includes(value)),
     );
     const momentOfOwner = moments && pack.owners.map((owner) => moments.get(hostOf(owner)));
     for (let sample = 0; sample < time.length; sample++) {

@@ -4,6 +4,8 @@ const MAX_OPTIONS = 500;
 const TYPE_LABELS = new Map([
   ["cpu", "CPU"],
   ["off_cpu", "Off CPU"],
+  ["wall", "Wall clock"],
+  ["await", "Suspended tasks"],
   ["alloc", "Allocated bytes"],
   ["alloc_objects", "Allocated objects"],
   ["heap", "Live bytes"],
@@ -34,14 +36,36 @@ function createFilters(choose) {
   type.onchange = () => choose({ type: type.value, zoom: "" });
   const frames = /** @type {HTMLSelectElement} */ (byId("frames"));
   frames.onchange = () => choose({ frames: frames.value, zoom: "" });
-  for (const { key, label } of FILTERS) {
+  const chooseFilter = (/** @type {Event} */ { target }) => {
+    const { id, value } = /** @type {HTMLSelectElement} */ (target);
+    choose({ filters: { ...viewFromUrl().filters, [id.slice("filter-".length)]: value } });
+  };
+  for (const id of ["filters", "filter-idle"]) byId(id).addEventListener("change", chooseFilter, true);
+  addFilterMenus();
+}
+
+/** Each new label brings another. */
+function addFilterMenus() {
+  for (const { key, label } of FILTERS.slice(byId("filters").children.length)) {
     const select = element("select", "");
     select.id = `filter-${key}`;
-    select.onchange = () => choose({ filters: { ...viewFromUrl().filters, [key]: select.value } });
     const choice = element("label", "choice", label, select);
     choice.hidden = true;
     byId("filters").append(choice);
   }
+}
+
+/**
+ * The time spent waiting for work that the query picks, or would if that were not left out.
+ * @param {Query} query
+ */
+function idleTimeOf(query) {
+  let sum = 0;
+  const packs = query.packs.filter(({ owners }) => owners.some(waitOf));
+  eachSample({ ...query, packs, filters: { ...query.filters, wait: "idle" } }, ({ samples }) => (sample) => {
+    sum += samples.value[sample];
+  });
+  return sum;
 }
 
 /**
@@ -50,7 +74,13 @@ function createFilters(choose) {
  * @param {Query} query
  * @param {boolean} isUpdate
  */
-function showFilters({ types, functions, frames }, query, isUpdate) {
+function showFilters({ types, functions, frames, knowsWaits }, query, isUpdate) {
+  addFilterMenus();
+  const idleSelect = /** @type {HTMLSelectElement} */ (byId("filter-idle"));
+  const idleChoice = /** @type {HTMLElement} */ (idleSelect.parentElement);
+  if (!isUpdate || document.activeElement !== idleSelect) idleSelect.value = query.filters.idle ? "shown" : "";
+  idleChoice.hidden = !knowsWaits || !!query.filters.wait || !idleTimeOf(query);
+  idleChoice.classList.toggle("set", !!query.filters.idle);
   const typeSelect = /** @type {HTMLSelectElement} */ (byId("type"));
   fillSelect(
     typeSelect,
@@ -72,7 +102,8 @@ function showFilters({ types, functions, frames }, query, isUpdate) {
       for (const owner of own) owners.push({ value: 0, lists: filterValuesOf(owner) });
       return (sample) => (owners[first + samples.owner[sample]].value += samples.value[sample] * weight);
     });
-  const unfiltered = { ...query, filters: { trace: query.filters.trace } };
+  const { trace, idle, wait } = query.filters;
+  const unfiltered = { ...query, filters: { trace, idle: idle || wait } };
   addOwners(atLastReading(unfiltered), 1);
   // What has ended before the last reading has no share in it, and can still be chosen.
   if (LEVELS.has(query.type)) addOwners(unfiltered, 1e-30);

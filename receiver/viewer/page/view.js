@@ -12,10 +12,11 @@ function viewFromUrl() {
       .map((millis) => Number(millis) * 1000);
     return from < to && to < 1e16 ? [from, to] : null;
   };
+  for (const key of parameters.keys()) if (key.startsWith(LABEL)) addLabelFilter(key.slice(LABEL.length));
   return {
     type: text("type"),
     /** @type {Record<string, string>} */
-    filters: { ...Object.fromEntries(FILTERS.map(({ key }) => [key, text(key)])), trace: text("trace") },
+    filters: Object.fromEntries([...FILTERS.map(({ key }) => key), "trace", "idle"].map((key) => [key, text(key)])),
     frames: FRAME_CHOICES.find((choice) => choice === text("frames")) ?? "",
     /** The part of the history that is open in place of the live view. */
     period: span("period"),

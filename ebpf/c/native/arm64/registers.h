@@ -35,6 +35,7 @@ struct saved_registers {
 #define SET_KERNEL_MODE(saved) ((saved)->pstate = 5)
 #define IS_32_BIT(saved) ((saved)->pstate & 0x10)
 #define IN_EXEC_CALL(saved) ((saved)->x[8] == 221 || (saved)->x[8] == 281)
+#define SYSTEM_CALL(saved) ((saved)->x[8])
 #define IN_SYSTEM_CALL(address) (KERNEL(((struct pt_regs *)(address))->syscallno) != -1)
 
 // At the first instruction of a function, and at its last.

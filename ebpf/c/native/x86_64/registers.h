@@ -44,6 +44,7 @@ struct saved_registers {
 #define SET_KERNEL_MODE(saved) ((saved)->cs = 0)
 #define IS_32_BIT(saved) ((u16)(saved)->cs == 0x23)
 #define IN_EXEC_CALL(saved) ((saved)->orig_ax == 59 || (saved)->orig_ax == 322)
+#define SYSTEM_CALL(saved) ((saved)->orig_ax)
 #define IN_SYSTEM_CALL(address) (KERNEL(((struct saved_registers *)(address))->orig_ax) != -1)
 
 // At the first instruction of a function, and at its last.

@@ -20,6 +20,7 @@ mod traffic;
 mod trial;
 mod usage;
 mod viewer;
+mod waits;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -57,7 +58,7 @@ struct Arguments {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "cost,start,slowdown,depth,record,pods,churn,scale,events,memory,traffic,viewer,history,gate"
+        default_value = "cost,start,slowdown,depth,record,pods,churn,scale,events,memory,waits,traffic,viewer,history,gate"
     )]
     parts: Vec<Part>,
     /// The length of the soak
@@ -89,6 +90,8 @@ enum Part {
     Events,
     /// What the memory events take from a workload, and `record` beside heaptrack and memray
     Memory,
+    /// The cost of 10,000 tasks and of 2,000 sleeping threads, and the time of a dump
+    Waits,
     /// The bytes that a node sends in an hour, for each mix and rate
     Traffic,
     /// The first draw and a zoom, for a profile of 100,000 distinct stacks
@@ -126,6 +129,7 @@ fn main() -> ExitCode {
             Part::Soak => println!("\n{}", soak::soak(arguments.minutes.into())),
             Part::Events => println!("\n{}", events::costs(arguments.runs)),
             Part::Memory => println!("\n{}", memory::costs(arguments.runs)),
+            Part::Waits => println!("\n{}", waits::costs(arguments.runs)),
             Part::Traffic => println!("\n{}", traffic::per_hour(&arguments.mixes, &arguments.rates)),
             Part::History => println!("\n{}", history::costs()),
             Part::Gate => println!("\n{}", gate::verdicts()),

@@ -8,6 +8,7 @@ mod memory;
 mod native;
 mod room;
 mod traces;
+mod waits;
 
 use stacktap_integration::*;
 
@@ -63,6 +64,12 @@ macro_rules! guests {
             #[ignore = "make test-all"]
             fn memory() {
                 isolated(|| memory::assert_all($machine));
+            }
+
+            #[test]
+            #[ignore = "make test-all"]
+            fn waits() {
+                isolated(|| waits::assert_all($machine));
             }
 
             #[test]

@@ -21,8 +21,7 @@ fn matched(event: &str, function: &str, more: &[&str]) -> f64 {
 fn levels_are_not_added_up_and_end_with_their_process() {
     isolated(|| {
         compile("memory/pages.c", "pages", &[]);
-        let older =
-            Running::start(&mut command(&[&built("rig/goleaks"), "stay"]).env("OWN_PROFILE", "own.pb.gz"));
+        let older = Running::start(command(&[&built("rig/goleaks"), "stay"]).env("OWN_PROFILE", "own.pb.gz"));
         wait_until("the Go program has leaked", || {
             fs::metadata("own.pb.gz").is_ok_and(|file| file.len() > 0)
         });

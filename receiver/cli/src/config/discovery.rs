@@ -43,6 +43,7 @@ pub struct Kubernetes {
 #[derive(Default, Deserialize)]
 pub struct Process {
     environment_variables: Globs,
+    labels: Globs,
     command_line: Option<Value<bool>>,
 }
 
@@ -79,9 +80,10 @@ impl Kubernetes {
 }
 
 impl Process {
-    pub fn apply(self, options: &mut Options) {
-        options.environment_variables = texts(self.environment_variables);
-        options.command_line = or(self.command_line, false);
+    pub fn apply(self, options: &mut stacktap_sampler::Options) {
+        options.discovery.environment_variables = texts(self.environment_variables);
+        options.discovery.command_line = or(self.command_line, false);
+        options.labels = texts(self.labels);
     }
 }
 

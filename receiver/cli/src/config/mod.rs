@@ -88,6 +88,7 @@ pub fn default_sampler() -> stacktap_sampler::Options {
             min_process_age: Duration::ZERO,
             table_bytes: 32 * MIB as usize,
             has_cpu_limit: false,
+            wants_labels: false,
             allow_unsafe_kernel: false,
             memory: Default::default(),
         },
@@ -103,6 +104,8 @@ pub fn default_sampler() -> stacktap_sampler::Options {
         // This is often enough to open the files of a container that lives for only a second.
         poll_period: Duration::from_millis(250),
         group_by: GroupBy::Service,
+        labels: Vec::new(),
+        purpose: stacktap_sampler::Purpose::Continuous,
         limits: stacktap_sampler::Limits::default(),
         discovery: environment::default_discovery(),
     }

@@ -93,7 +93,7 @@ impl Receiver {
         self.runtimes.unwrap_or_default().apply(&mut options);
         self.docker.unwrap_or_default().apply(&mut options.discovery);
         self.kubernetes.unwrap_or_default().apply(&mut options.discovery);
-        self.process.unwrap_or_default().apply(&mut options.discovery);
+        self.process.unwrap_or_default().apply(&mut options);
         let mut targets = self.targets.unwrap_or_default();
         options.kernel.min_process_age = targets.take_min_process_age();
         targets.apply(&mut options.discovery)?;

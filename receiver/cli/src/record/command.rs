@@ -17,7 +17,7 @@ use tokio::process::{Child, Command};
 
 use self::escort::Escort;
 use super::user::User;
-use crate::usage;
+use crate::{process, usage};
 
 /// How long a command that was told to end is waited for.
 const GRACE: Duration = Duration::from_secs(5);
@@ -34,11 +34,7 @@ pub struct Subjects {
 impl Subjects {
     pub fn of(pids: &[u32]) -> anyhow::Result<Self> {
         let watch = |&id: &u32| {
-            // A thread's id stands for its process.
-            let status = std::fs::read(format!("/proc/{id}/status")).ok()?;
-            let pid = String::from_utf8_lossy(&status)
-                .lines()
-                .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?;
+            let pid = process::of_thread(id)? as i32;
             let handle = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
             // SAFETY: the descriptor is owned by the `AsyncFd`, and is never replaced or closed early.
             Some((pid as u32, unsafe { AsyncFd::register_with_interest(handle, Interest::READABLE) }.ok()?))
@@ -65,7 +61,7 @@ impl Subjects {
         let Some((program, arguments)) = command.split_first() else { return Ok(()) };
         let mut command = Command::new(program);
         command.args(arguments).envs(variable);
-        crate::process::restore_descriptor_limit(&mut command);
+        process::restore_descriptor_limit(&mut command);
         if is_stdout_taken {
             command.stdout(io::stderr());
         }

@@ -3,7 +3,6 @@
 mod command;
 mod debuginfod;
 mod languages;
-mod selection;
 mod small_objects;
 mod user;
 
@@ -14,20 +13,20 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use stacktap_binary::{Demangle, Downloads};
-use stacktap_ebpf::{EventOptions, EventSource, Targets};
+use stacktap_ebpf::{EventOptions, EventSource};
 use stacktap_export::Summary;
 use stacktap_model::Profile;
 use stacktap_query::{Answer, Format};
-use stacktap_sampler::{GroupBy, Sampler};
+use stacktap_sampler::{Sampler, Statistics};
 use tokio::time::{Instant, interval, sleep_until};
 
 use self::command::Subjects;
 use self::languages::LanguageFlags;
-use self::selection::Selection;
 use self::user::User;
-use crate::config::{Every, Frequency, FromText, RateLimit, check_events, default_sampler, parse_duration};
+use crate::config::{Every, Frequency, FromText, RateLimit, check_events, parse_duration};
 use crate::output::Output;
 use crate::process::{self, StopSignals};
+use crate::selection::Selection;
 use crate::usage;
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
@@ -39,7 +38,7 @@ pub struct Arguments {
     /// Samples per second on each CPU
     #[arg(short = 'F', long, value_name = "HZ", default_value = "499", value_parser = Frequency::parse)]
     frequency: Frequency,
-    /// What to sample; may be repeated: cpu, off_cpu, alloc, heap, resident, tracepoint:CATEGORY:NAME,
+    /// What to sample; may be repeated: cpu, off_cpu, await, alloc, heap, resident, tracepoint:CATEGORY:NAME,
     /// kprobe:SYMBOL, uprobe:FILE:SYMBOL, usdt:FILE:PROVIDER:NAME or perf:NAME
     #[arg(short, long = "event", value_name = "EVENT", default_value = "cpu")]
     events: Vec<EventSource>,
@@ -105,7 +104,7 @@ fn duration(text: &str) -> Result<Duration, String> {
 
 impl Arguments {
     fn sampler_options(&self, pids: &[u32]) -> stacktap_sampler::Options {
-        let mut options = default_sampler();
+        let mut options = self.selection.sampler_options(pids, !self.command.is_empty());
         let kernel = &mut options.kernel;
         (kernel.frequency, kernel.allow_unsafe_kernel) = (self.frequency.0, self.allow_unsafe_kernel);
         (kernel.kernel_stacks, kernel.user_stacks) = (!self.no_kernel_stacks, !self.no_user_stacks);
@@ -117,23 +116,11 @@ impl Arguments {
         (kernel.events, kernel.memory.is_recording) = (self.events.iter().map(event).collect(), true);
         // A probed file must exist now, unless containers are selected: one that starts later may bring the file.
         options.probes.requires_files = self.selection.is_empty();
-        let own_children = !self.command.is_empty();
-        let (has_processes, among_others) = (own_children || !pids.is_empty(), !self.selection.is_empty());
-        kernel.targets = has_processes.then(|| Targets { pids: pids.into(), own_children, among_others });
-        options.discovery.targets.include = self.selection.rules();
-        // Naming a target overrides its opt-out.
-        options.discovery.targets.honours_opt_out = self.selection.is_empty();
-        options.discovery.chooses_own_pod = true;
-        // Someone is waiting for this one profile, so detail and promptness count for more than cost.
-        (options.symbols.demangle, options.symbols.dwarf, options.symbols.cache_bytes) =
-            (self.demangle, !self.no_dwarf, 4 << 30);
+        (options.symbols.demangle, options.symbols.dwarf) = (self.demangle, !self.no_dwarf);
         self.languages.apply(&mut options);
         options.runtimes.perf_maps = !self.no_perf_maps;
         options.runtimes.full_paths = !self.base_names;
         options.runtimes.hide_interpreter_frames = !self.interpreter_frames;
-        options.poll_period = Duration::from_millis(10);
-        options.group_by = GroupBy::Thread;
-        options.limits.memory = stacktap_sampler::MemoryLimit::None;
         options
     }
 }
@@ -174,7 +161,8 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
         tokio::select! {
             part = sampler.next() => profile.append(part.ok_or_else(|| anyhow::anyhow!("the sampler stopped by itself"))?),
             _ = ticks.tick(), if !progress.is_hidden() => {
-                progress.set_message(format!("recording: {} samples (Ctrl-C stops)", sampler.statistics().taken));
+                let Statistics { taken, unbooked, .. } = sampler.statistics();
+                progress.set_message(format!("recording: {} samples (Ctrl-C stops)", taken + unbooked));
             }
             () = subjects.ended() => break,
             () = sleep_until(end.unwrap_or_else(Instant::now)), if end.is_some() => break,

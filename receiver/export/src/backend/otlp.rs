@@ -11,7 +11,7 @@ use self::gauge::Gauge;
 use super::pyroscope::{MAX_LABELS, MAX_NAME_BYTES, MAX_VALUE_BYTES, is_copied};
 use super::{Part, request, split};
 use crate::queue::Request;
-use stacktap_formats::otlp::{self, ForServer, stands_alone};
+use stacktap_formats::otlp::{self, ForServer, is_of_sample, stands_alone};
 
 /// Prefixes of the keys that samples do not repeat: they are not worth the bytes, or a sample has its own.
 const DETAILS: [&str; 10] = [
@@ -71,7 +71,7 @@ fn by_program(profile: &Profile, samples: &[Sample]) -> Vec<Sample> {
     sorted
 }
 
-/// The attributes that a resource's samples repeat. A Collector passes those of the resource on as
+/// The attributes that a resource's samples carry. A Collector passes those of the resource on as
 /// indices of strings, which Pyroscope does not read.
 fn identity(resource: &Resource) -> Vec<&Attribute> {
     let has = |key: &str| resource.attributes.iter().any(|attribute| attribute.key == key);
@@ -82,7 +82,7 @@ fn identity(resource: &Resource) -> Vec<&Attribute> {
         !is_implied && !DETAILS.iter().any(|start| key.starts_with(start))
     };
     // One label that Pyroscope refuses would cost the whole profile.
-    let is_label = |Attribute { key, value }: &Attribute| {
+    let is_label = |Attribute { key, value, .. }: &Attribute| {
         let fits = match value {
             Value::Text(text) => text.len() <= MAX_VALUE_BYTES,
             Value::Integer(_) => true,
@@ -95,7 +95,9 @@ fn identity(resource: &Resource) -> Vec<&Attribute> {
         .iter()
         .filter(|attribute| is_label(attribute) && is_wanted(&attribute.key))
         .collect();
-    attributes.sort_by_key(|attribute| (attribute.key != "service.name", is_copied(&attribute.key)));
+    attributes.sort_by_key(|attribute| {
+        (attribute.key != "service.name", !is_of_sample(attribute), is_copied(&attribute.key))
+    });
     attributes.truncate(MAX_LABELS);
     attributes
 }

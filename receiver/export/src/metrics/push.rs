@@ -64,7 +64,7 @@ impl Pusher {
             .with_http_client(Handover(bodies))
             .build()
             .map_err(|error| SetupError::Metrics(error.to_string()))?;
-        let texts = attributes.iter().filter_map(|Attribute { key, value }| match value {
+        let texts = attributes.iter().filter_map(|Attribute { key, value, .. }| match value {
             Value::Text(text) => Some(KeyValue::new(key.clone(), text.clone())),
             _ => None,
         });

@@ -196,7 +196,7 @@ impl<'a> Tables<'a> {
                         (LIST..form).map(|_| Ok(self.text(next()?)?.into())).collect::<Decoded<_>>()?,
                     ),
                 };
-                resource.attributes.push(Attribute { key: self.text(key)?.into(), value });
+                resource.attributes.push(Attribute::new(self.text(key)?, value));
             }
             resources.push(resource);
         }

@@ -11,9 +11,7 @@ fn profiles() -> impl Strategy<Value = Profile> {
         profile.samples.iter_mut().for_each(|sample| sample.unix_nanos *= 1000);
         profile.duration_nanos *= 1000;
         let tags = Value::List(vec!["1".into(), "latest".into()]);
-        profile.resources[0]
-            .attributes
-            .insert(1, Attribute { key: "container.image.tags".into(), value: tags });
+        profile.resources[0].attributes.insert(1, Attribute::new("container.image.tags", tags));
         profile.samples[0].stack = profile.stacks.push([]);
         profile
     })

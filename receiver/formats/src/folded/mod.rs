@@ -28,7 +28,7 @@ fn event_in(frame: &str) -> Option<&str> {
 /// The file does not say it.
 fn measure_of(event: &str) -> Measure {
     match event {
-        "off_cpu" => Measure::Blocked,
+        Event::OFF_CPU | Event::AWAIT => Measure::Blocked,
         Event::ALLOC | Event::HEAP | Event::RESIDENT => Measure::Bytes,
         _ => Measure::Count,
     }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource;
@@ -160,6 +160,8 @@ impl Dictionary {
         let head = head_of(bytes)?;
         builder.cover(head.time_unix_nano, head.duration_nano);
         let (column, mut owners) = (self.column(&head, builder)?, HashMap::new());
+        builder.charge(resource.len())?;
+        let keys_of_resource: HashSet<_> = resource.iter().map(|attribute| &attribute.key).collect();
         each(bytes, field::SAMPLES, |sample| {
             let proto::Sample {
                 stack_index,
@@ -172,8 +174,11 @@ impl Dictionary {
                 Some(&owner) => owner,
                 None => {
                     builder.charge(size_of_val(&*attribute_indices))?;
-                    let own = self.attributes(&attribute_indices)?;
-                    let owner = builder.owner(None, own.into_iter().chain(resource).cloned())?;
+                    let own = self.attributes(&attribute_indices)?.into_iter().map(|own| Attribute {
+                        is_label: !keys_of_resource.contains(&own.key),
+                        ..own.clone()
+                    });
+                    let owner = builder.owner(None, own.chain(resource.iter().cloned()))?;
                     *owners.entry(attribute_indices).or_insert(owner)
                 }
             };
@@ -246,7 +251,7 @@ impl Dictionary {
             }
             other => self.as_text(other, builder)?.map(Value::Text),
         };
-        Ok(value.map(|value| Attribute { key, value }))
+        Ok(value.map(|value| Attribute::new(key, value)))
     }
 
     fn as_text(&self, value: Option<any_value::Value>, builder: &mut Builder) -> Decoded<Option<String>> {

@@ -6,7 +6,7 @@ use opentelemetry_proto::tonic::common::v1::{InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
 use prost::encoding::{bytes, message};
-use stacktap_model::{Attribute, Event, Interned, Measure, Profile, Resource, Sample, Value};
+use stacktap_model::{Attribute, Event, Interned, Measure, Profile, Sample, Value, Wait};
 
 use super::dictionary::{Any, Dictionary};
 use crate::differ_only_in_time;
@@ -23,7 +23,7 @@ pub fn encode(profile: &Profile) -> Vec<u8> {
 /// The additions that a request needs when it goes to a server rather than into a file.
 #[derive(Clone, Copy)]
 pub struct ForServer<'a> {
-    /// For each resource, the attributes that its samples repeat.
+    /// For each resource, the attributes that its samples carry: their own, and those that they repeat.
     pub repeated: &'a [Vec<&'a Attribute>],
     /// The request's first Profile starts this many nanoseconds early, and each further one a nanosecond
     /// earlier still. They all end with the batch.
@@ -34,7 +34,16 @@ pub struct ForServer<'a> {
 /// is therefore never merged, and goes into a separate Profile with the other weighted samples.
 pub fn stands_alone(profile: &Profile, sample: &Sample) -> bool {
     let event = &profile.events[sample.event as usize];
-    (sample.value != 1 && event.measure != Measure::Blocked) || event.is_level()
+    (sample.value != 1 && !is_off_cpu(event)) || event.is_level()
+}
+
+fn is_off_cpu(event: &Event) -> bool {
+    event.name == Event::OFF_CPU && event.measure == Measure::Blocked
+}
+
+/// Whether it goes with the samples, and not with their resource. The history and the page do not store that.
+pub fn is_of_sample(attribute: &Attribute) -> bool {
+    attribute.is_label || attribute.key == Wait::KEY
 }
 
 /// Whether the two samples are encoded as one, with two timestamps.
@@ -46,19 +55,26 @@ pub fn is_one_entry(profile: &Profile, a: &Sample, b: &Sample) -> bool {
 pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForServer<'_>>) -> Vec<u8> {
     let mut dictionary = Dictionary::new(profile, server.is_none(), samples.len());
     // Entries of equal value are merged, so each sample is renumbered before it is grouped.
-    let mut resources = Interned::default();
-    let resource_numbers: Vec<_> =
-        profile.resources.iter().map(|resource| resources.insert_full(&resource.attributes).0).collect();
-    let mut groups = BTreeMap::<usize, (usize, Vec<_>)>::new();
+    let (mut resources, mut attribute_lists) = (Interned::default(), Interned::default());
+    let mut numbers = vec![None; profile.resources.len()];
+    let mut groups = BTreeMap::<usize, Vec<_>>::new();
     for sample in samples {
         let resource = sample.resource as usize;
-        let (_, group) = groups.entry(resource_numbers[resource]).or_insert((resource, Vec::new()));
+        let (number, attributes) = *numbers[resource].get_or_insert_with(|| {
+            let (own, shared): (Vec<_>, Vec<_>) =
+                profile.resources[resource].attributes.iter().partition(|pair| is_of_sample(pair));
+            let on_samples = server.map_or(&own, |server| &server.repeated[resource]).iter();
+            let indices = on_samples.map(|pair| dictionary.attribute(&pair.key, (&pair.value).into()));
+            (resources.insert_full(shared).0, attribute_lists.insert_full(Vec::from_iter(indices)).0)
+        });
+        let group = groups.entry(number).or_default();
         let (stack, thread) =
             (dictionary.stack(sample.stack), sample.thread.map(|thread| dictionary.thread(thread)));
         group.push(Entry {
             event: sample.event,
             stands_alone: stands_alone(profile, sample),
             moment: if profile.is_level(sample) { sample.unix_nanos } else { 0 },
+            attributes,
             stack,
             thread,
             link: dictionary.link(sample),
@@ -68,10 +84,7 @@ pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForS
     }
 
     let (mut request, mut places) = (Vec::new(), server.map(|server| server.place..));
-    for (resource, mut group) in groups.into_values() {
-        let repeated = server.iter().flat_map(|server| &server.repeated[resource]);
-        let repeated: Vec<_> =
-            repeated.map(|pair| dictionary.attribute(&pair.key, (&pair.value).into())).collect();
+    for (resource, mut group) in groups {
         group.sort_unstable();
         let profiles = group
             .chunk_by(|a, b| (a.event, a.stands_alone, a.moment) == (b.event, b.stands_alone, b.moment))
@@ -82,10 +95,10 @@ pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForS
                 proto::Profile {
                     time_unix_nano: profile.start_unix_nanos - early,
                     duration_nano: profile.duration_nanos + early,
-                    ..profile_of(event, &event.sample_type(), entries, &repeated, &mut dictionary)
+                    ..profile_of(event, &event.sample_type(), entries, &attribute_lists, &mut dictionary)
                 }
             });
-        let entry = resource_profiles(&profile.resources[resource], profiles.collect(), server.is_some());
+        let entry = resource_profiles(&resources[resource], profiles.collect(), server.is_some());
         message::encode(RESOURCE_PROFILES, &entry, &mut request);
     }
     bytes::encode(DICTIONARY, &dictionary.into_bytes(), &mut request);
@@ -99,6 +112,8 @@ struct Entry {
     stands_alone: bool,
     /// Each reading of a level is a Profile of its own.
     moment: u64,
+    /// The number of its list, which lacks the thread's.
+    attributes: usize,
     stack: i32,
     thread: Option<[i32; 2]>,
     link: i32,
@@ -112,23 +127,30 @@ fn profile_of(
     event: &Event,
     name: &str,
     entries: &[Entry],
-    repeated: &[i32],
+    attribute_lists: &Interned<Vec<i32>>,
     dictionary: &mut Dictionary<'_>,
 ) -> proto::Profile {
     let (sample_type, period_type, period) = match event.measure {
         Measure::Ticks { period_nanos } => (["samples", "count"], [name, "nanoseconds"], period_nanos),
-        Measure::Blocked => ([name, "nanoseconds"], [name, "nanoseconds"], 0),
+        _ if is_off_cpu(event) => ([name, "nanoseconds"], [name, "nanoseconds"], 0),
         other if event.name == Event::RESIDENT => ([name, other.unit()], [Event::RESIDENT, "bytes"], 1),
         other if event.is_of_memory() => ([name, other.unit()], ["space", "bytes"], 1),
         other => ([name, other.unit()], [name, other.unit()], 1),
     };
     let may_merge = !entries[0].stands_alone;
-    let has_values = event.measure == Measure::Blocked || !may_merge;
+    let has_values = is_off_cpu(event) || !may_merge;
     let samples = entries
-        .chunk_by(|a, b| may_merge && (a.stack, a.thread, a.link) == (b.stack, b.thread, b.link))
+        .chunk_by(|a, b| {
+            may_merge
+                && (a.attributes, a.stack, a.thread, a.link) == (b.attributes, b.stack, b.thread, b.link)
+        })
         .map(|equal| proto::Sample {
             stack_index: equal[0].stack,
-            attribute_indices: [repeated, equal[0].thread.as_ref().map_or(&[], |pair| pair)].concat(),
+            attribute_indices: [
+                &attribute_lists[equal[0].attributes][..],
+                equal[0].thread.as_ref().map_or(&[], |pair| pair),
+            ]
+            .concat(),
             timestamps_unix_nano: equal.iter().map(|entry| entry.unix_nanos).collect(),
             values: equal.iter().filter(|_| has_values).map(|entry| entry.value as i64).collect(),
             link_index: equal[0].link,
@@ -147,11 +169,11 @@ fn profile_of(
 }
 
 fn resource_profiles(
-    resource: &Resource,
+    attributes: &[&Attribute],
     profiles: Vec<proto::Profile>,
     is_for_server: bool,
 ) -> proto::ResourceProfiles {
-    let attribute = |Attribute { key, value }: &Attribute| KeyValue {
+    let attribute = |Attribute { key, value, .. }: &Attribute| KeyValue {
         key: key.clone(),
         value: Some(match value {
             // A Collector passes a number on with its key as an index. Pyroscope reads that as a label with
@@ -168,7 +190,7 @@ fn resource_profiles(
     };
     proto::ResourceProfiles {
         resource: Some(ProtoResource {
-            attributes: resource.attributes.iter().map(attribute).collect(),
+            attributes: attributes.iter().copied().map(attribute).collect(),
             ..Default::default()
         }),
         scope_profiles: vec![proto::ScopeProfiles { scope: Some(scope), profiles, ..Default::default() }],

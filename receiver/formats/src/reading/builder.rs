@@ -93,7 +93,7 @@ impl Builder {
         let unknown = || Thread { id: 0, name: String::new() };
         let mut keys = HashSet::new();
         let mut bytes = 0;
-        for Attribute { key, value } in attributes {
+        for Attribute { key, value, is_label } in attributes {
             bytes += ENTRY_BYTES + key.len() + text_bytes(&value);
             // Charging a little for attributes that are not kept bounds the time as well as the memory.
             self.spend((key.len() + text_bytes(&value)) / 16 + 8)?;
@@ -103,7 +103,9 @@ impl Builder {
             match (&*key, value) {
                 ("thread.id", Value::Integer(id)) => thread.get_or_insert_with(unknown).id = id as u32,
                 ("thread.name", Value::Text(name)) => thread.get_or_insert_with(unknown).name = name,
-                (_, value) if keys.insert(key.clone()) => resource.attributes.push(Attribute { key, value }),
+                (_, value) if keys.insert(key.clone()) => {
+                    resource.attributes.push(Attribute { key, value, is_label })
+                }
                 _ => {}
             }
         }

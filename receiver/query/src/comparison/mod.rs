@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use stacktap_formats::{Recording, UNNAMED_EVENT};
-use stacktap_model::{Measure, Profile};
+use stacktap_model::{Measure, Profile, Wait};
 
 use crate::table::{Label, Tally};
 use crate::{By, Error, Result, Sum, Table};
@@ -118,7 +118,11 @@ impl Comparison {
         let events = common_events(&mut sides)?;
         let [before, after] = &mut sides;
         align::align([&mut before.profile, &mut after.profile]);
-        let tallies = [tally(&before.profile)?, tally(&after.profile)?];
+        let knows_waits = |side: &Recording| {
+            side.profile.resources.iter().any(|resource| resource.get(Wait::KEY).is_some())
+        };
+        let wants_idle = !(knows_waits(before) && knows_waits(after));
+        let tallies = [tally(&mut before.profile, wants_idle)?, tally(&mut after.profile, wants_idle)?];
         let mut types = Vec::new();
         for event in events {
             let tables = tallies.each_ref().map(|tally| tally.table(|name| name == event));
@@ -139,10 +143,11 @@ impl Comparison {
     }
 }
 
-fn tally(profile: &Profile) -> Result<Tally<'static>> {
-    let mut tally = Tally::new(&By::Function, None);
-    tally.add_to_totals(profile)?;
+fn tally(profile: &mut Profile, wants_idle: bool) -> Result<Tally<'static>> {
+    let (mut tally, all) = (Tally::new(&By::Function, None), profile.samples.clone());
+    tally.add_to_totals(profile, wants_idle)?;
     tally.add_to_rows(profile);
+    profile.samples = all;
     Ok(tally)
 }
 

@@ -24,6 +24,8 @@ pub struct Table {
     pub kills: Vec<Kill>,
     /// What shares are relative to.
     pub total: Sum,
+    /// The time spent waiting for work that is not in the total.
+    pub idle: f64,
     /// Whether a pattern or a callee has chosen among the stacks.
     pub is_narrowed: bool,
     /// Of the stacks that the rows cover.

@@ -19,7 +19,7 @@ impl Table {
     /// What the table is of, in one line.
     pub fn heading(&self) -> String {
         let amount = |amount| words::amount(amount, self.unit);
-        if self.total.amount == 0.0 && self.moment.is_none() {
+        if self.total.amount + self.idle == 0.0 && self.moment.is_none() {
             return "There are no such samples.".into();
         }
         let mut heading = format!("{}: {}", self.event, amount(self.total.amount));
@@ -38,6 +38,9 @@ impl Table {
                 amount(self.matched),
                 words::share(self.share(self.matched))
             );
+        }
+        if self.idle > 0.0 {
+            heading += &format!(", without {} idle (--idle)", amount(self.idle));
         }
         heading
     }
@@ -71,6 +74,7 @@ impl Table {
             "at": self.moment.and_then(time),
             "oom_kills": Value::from_iter(self.kills.iter().map(kill)),
             "total": json_number(self.total.amount),
+            "idle_left_out": json_number(self.idle),
             "matched": json_number(self.matched),
             "by": self.by.name(),
             "callers_of": self.callee,

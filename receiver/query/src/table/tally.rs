@@ -39,6 +39,7 @@ struct Column {
     unit: &'static str,
     moment: Option<u64>,
     total: Sum,
+    idle: Sum,
     matched: f64,
     /// By label: its own sum, and its total.
     cells: Vec<[Sum; 2]>,
@@ -79,8 +80,8 @@ impl<'a> Tally<'a> {
             + self.labels.len() * (2 * size_of::<Row>() + self.columns.len() * size_of::<[Sum; 2]>())
     }
 
-    /// Call it before [`Self::add_to_rows`].
-    pub fn add_to_totals(&mut self, part: &Profile) -> Result {
+    /// Call it before [`Self::add_to_rows`]. It takes out the idle samples, unless those are wanted.
+    pub fn add_to_totals(&mut self, part: &mut Profile, wants_idle: bool) -> Result {
         for event in &part.events {
             let unit = unit_of(event.measure).0;
             match self.column_of(&event.name).map(|index| self.columns[index].unit) {
@@ -93,12 +94,15 @@ impl<'a> Tally<'a> {
         self.span = Some(
             self.span.take().map_or(own.clone(), |span| span.start.min(own.start)..span.end.max(own.end)),
         );
-        for sample in &part.samples {
-            let scale = scales[sample.event as usize];
+        let is_left_out: Vec<_> =
+            part.resources.iter().map(|resource| !wants_idle && resource.is_idle()).collect();
+        part.samples.retain(|sample| {
+            let (scale, is_left_out) = (scales[sample.event as usize], is_left_out[sample.resource as usize]);
             let column = &mut self.columns[scale.column];
-            column.total += scale.of(sample);
+            *(if is_left_out { &mut column.idle } else { &mut column.total }) += scale.of(sample);
             column.moment = column.moment.max(scale.is_level.then_some(sample.unix_nanos));
-        }
+            !is_left_out
+        });
         Ok(())
     }
 
@@ -230,8 +234,9 @@ impl<'a> Tally<'a> {
     pub fn table(&self, is_wanted: impl Fn(&str) -> bool) -> Table {
         let wanted = self.columns.iter().filter(|column| is_wanted(&column.event));
         let empty = Column { unit: "count", ..Column::default() };
-        let column =
-            wanted.min_by_key(|column| (column.total.amount == 0.0, column.event != "cpu")).unwrap_or(&empty);
+        let column = wanted
+            .min_by_key(|column| (column.total.amount + column.idle.amount == 0.0, column.event != "cpu"))
+            .unwrap_or(&empty);
         let cells = self.labels.iter().zip(&column.cells).filter(|(_, [_, total])| total.amount > 0.0);
         let mut rows: Vec<_> =
             cells.map(|(label, &[own, total])| Row { label: label.clone(), own, total }).collect();
@@ -246,6 +251,7 @@ impl<'a> Tally<'a> {
             span: self.span.clone().unwrap_or_default(),
             moment: column.moment,
             total: column.total,
+            idle: column.idle.amount,
             matched: column.matched,
             by: self.by.clone(),
             callee: self.callee.map(|callee| callee.text.clone()),

@@ -32,6 +32,7 @@ pub static LANGUAGE: Language = Language {
     reads_perf_maps: true,
     call_probes: None,
     own_heap: None,
+    wait: |_| None,
     start: |_| Box::<GdbJit>::default(),
 };
 

@@ -6,6 +6,7 @@ mod layout;
 mod methods;
 mod nmethod;
 mod tables;
+mod waits;
 
 use std::ops::RangeInclusive;
 use std::sync::OnceLock;
@@ -30,6 +31,7 @@ pub static LANGUAGE: Language = Language {
     reads_perf_maps: false,
     call_probes: None,
     own_heap: Some(OwnHeap { refills: &REFILLS, ..OwnHeap::of("objects") }),
+    wait: waits::wait,
     start: |_| Box::new(instance::HotSpotRuntime),
 };
 

@@ -9,6 +9,7 @@ use stacktap_ebpf::abi::{
 };
 use stacktap_host::ProcessMemory;
 
+use super::asyncio::Asyncio;
 use super::{LANGUAGE, Python, native};
 use crate::common::config::new_config;
 use crate::common::eval_loop::EvalLoop;
@@ -16,6 +17,7 @@ use crate::common::interleave::{Role, Step};
 use crate::common::memory::Described;
 use crate::common::segments::Segments;
 use crate::common::threads::find_thread_paths;
+use crate::tasks::TaskReader;
 use crate::{
     Context, Finding, Image, Instance, Named, NativeEnd, Options, Placement, Runtime, ScriptStack,
     ScriptTruncation, Shown, Stacks, Unsupported,
@@ -97,6 +99,18 @@ impl Instance for PythonInstance {
 
     fn name(&self, description: &Description, processes: &[ProcessMemory]) -> Option<Named> {
         self.python()?.name(&Described::new(description, processes))
+    }
+
+    fn is_global_lock(&self, futex: u64) -> bool {
+        self.python().is_some_and(|python| python.runtime.contains(&futex.wrapping_add(self.bias)))
+    }
+
+    fn tasks(&self, options: &Options) -> Result<Option<Box<dyn TaskReader>>, String> {
+        let reader = |python: &Python| match python.minor {
+            ..11 => Err(format!("Python {} is older than 3.11", python.version)),
+            _ => Ok(Box::new(Asyncio::new(python.clone(), self.bias, options.full_paths)) as _),
+        };
+        self.python().map(reader).transpose()
     }
 
     fn place(&self, stacks: &Stacks<'_>, context: &mut dyn Context, out: &mut Placement) -> Finding {

@@ -1,9 +1,11 @@
 //! CPython.
 
+mod asyncio;
 mod instance;
 mod layout;
 mod lines;
 mod native;
+mod waits;
 
 use std::ops::Range;
 
@@ -11,6 +13,7 @@ use stacktap_binary::{Executable, Symbol};
 use stacktap_ebpf::abi::{PYTHON_STATE_INTERPRETER, PYTHON_STATE_NEXT, PythonLayout, WALKER_PYTHON};
 use stacktap_model::{FrameKind, clean_text};
 
+use self::layout::TaskLayout;
 use self::lines::LineFormat;
 use crate::common::interleave::Role;
 use crate::common::memory::{Described, MAX_TEXT_BYTES, Memory, is_pointer};
@@ -31,6 +34,7 @@ pub static LANGUAGE: Language = Language {
         shutdown: Some("Py_FinalizeEx"),
         ..OwnHeap::of("small objects")
     }),
+    wait: waits::wait,
     call_probes: Some(CallProbes {
         walker: WALKER_PYTHON,
         provider: "python",
@@ -46,11 +50,15 @@ pub static LANGUAGE: Language = Language {
 const LAUNCHERS: [&str; 3] = ["PyEval_EvalCode", "PyRun_StringFlags", "PyRun_SimpleStringFlags"];
 const MAX_CLASS_NAME_BYTES: usize = 128;
 
+#[derive(Clone)]
 pub(crate) struct Python {
     pub version: String,
+    minor: u8,
     pub layout: PythonLayout,
+    tasks: TaskLayout,
     line_format: LineFormat,
-    /// In the file's own numbering.
+    /// `_PyRuntime`, in which the global lock lies. Like the code below, it is in the file's own numbering.
+    runtime: Range<u64>,
     launchers: Vec<Range<u64>>,
     /// The function through which the eval loop enters the JIT's code. In a stripped build it may be any.
     jit_entry: Range<u64>,
@@ -58,20 +66,36 @@ pub(crate) struct Python {
 
 impl Python {
     pub fn new(executable: &Executable) -> Result<Self, Unsupported> {
-        let (release, layout) = layout::of(executable)?;
+        let (release, layout, tasks) = layout::of(executable)?;
         let code = |symbol: Symbol| symbol.address..symbol.address.saturating_add(symbol.size);
         let launchers = executable.symbols(LAUNCHERS).into_iter().flatten().map(code).collect();
         let jit_entry = match release.minor {
             ..15 => 0..0,
             _ => executable.symbols(["_PyJIT_Entry"])[0].map_or(executable.code(), code),
         };
+        let runtime = executable.symbols(["_PyRuntime"])[0].map(code).unwrap_or_default();
         Ok(Self {
             version: release.to_string(),
-            layout,
-            line_format: LineFormat::of(release.minor),
+            runtime,
             launchers,
             jit_entry,
+            ..Self::of(release.minor, (layout, tasks))
         })
+    }
+
+    /// Without what only its file says.
+    fn of(minor: u8, (layout, tasks): (PythonLayout, TaskLayout)) -> Self {
+        let (version, runtime, launchers, jit_entry) = Default::default();
+        Self {
+            version,
+            minor,
+            layout,
+            tasks,
+            line_format: LineFormat::of(minor),
+            runtime,
+            launchers,
+            jit_entry,
+        }
     }
 
     pub fn enters_jit_at(&self, address: u64) -> bool {
@@ -231,8 +255,8 @@ mod tests {
         #[test]
         fn any_memory_gives_clean_text_or_nothing(words in prop::collection::vec(prop_oneof![0..400u64, any::<u64>()], 64)) {
             let memory: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-            for &(minor, layout) in layout::all() {
-                let python = Python { version: String::new(), layout, line_format: LineFormat::of(minor), launchers: Vec::new(), jit_entry: 0..0 };
+            for &(minor, layouts) in layout::all() {
+                let python = Python::of(minor, layouts);
                 let texts = (0..400).step_by(8).filter_map(|address| python.string(&memory, address));
                 let names = (0..400).step_by(8).filter_map(|address| python.code(&memory, address, address));
                 prop_assert!(texts.chain(names.map(|code| code.name.into())).all(|text| !text.contains(char::is_control)));
@@ -274,14 +298,8 @@ mod tests {
     fn fuzz_python_memory() {
         let parse = |input: &[u8]| {
             let [version, part, input @ ..] = input else { return false };
-            let (minor, layout) = layout::all()[usize::from(*version) % layout::all().len()];
-            let python = Python {
-                version: String::new(),
-                layout,
-                line_format: LineFormat::of(minor),
-                launchers: Vec::new(),
-                jit_entry: 0..0,
-            };
+            let (minor, layouts) = layout::all()[usize::from(*version) % layout::all().len()];
+            let (python, layout) = (Python::of(minor, layouts), layouts.0);
             let (memory, at) = (Reads::new(input), Reads::POINTER);
             match part % 8 {
                 0 => find_paths(&memory, at, |state| python.is_thread_state(&memory, state, at)).is_some(),
@@ -301,7 +319,7 @@ mod tests {
         let walks = layout::all()
             .iter()
             .zip(0..)
-            .map(|((_, layout), version)| [vec![version, 1], seed_of_walk(layout)].concat());
+            .map(|((_, (layout, _)), version)| [vec![version, 1], seed_of_walk(layout)].concat());
         let walks: Vec<_> = walks.collect();
         assert!(walks.iter().all(|seed| parse(seed)), "a walk describes no code");
         stacktap_fuzz::run("python_memory", &[walks, Reads::seeds()].concat(), parse);

@@ -7,6 +7,7 @@ mod lines;
 mod objects;
 mod symbols;
 mod tables;
+mod waits;
 
 use stacktap_binary::Executable;
 use stacktap_ebpf::Description;
@@ -30,6 +31,7 @@ pub static LANGUAGE: Language = Language {
     reads_perf_maps: false,
     call_probes: None,
     own_heap: Some(OwnHeap::of("objects that fit in a slot")),
+    wait: waits::wait,
     start: |_| Box::new(instance::RubyRuntime),
 };
 

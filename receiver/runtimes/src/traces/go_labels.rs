@@ -24,7 +24,7 @@ pub fn go_config(file: &Loaded, memory: ProcessMemory) -> Result<Option<TraceCon
         Some(GoroutinePlace::OffsetAt(address)) => checked(memory.word(address.wrapping_sub(file.bias), 0)),
         None => None,
     };
-    match (executable.go_release().and_then(layout_of), offset) {
+    match (executable.go_release().and_then(go_layout), offset) {
         (Some(layout), Some(offset)) => Ok(Some(TraceConfig {
             variable: ThreadVariable { offset: offset as i64, ..layout.variable },
             ..layout
@@ -34,7 +34,7 @@ pub fn go_config(file: &Loaded, memory: ProcessMemory) -> Result<Option<TraceCon
 }
 
 /// A release that is not listed is not guessed at.
-fn layout_of(release: u32) -> Option<TraceConfig> {
+pub(crate) fn go_layout(release: u32) -> Option<TraceConfig> {
     let (source, go_current_at, go_labels_at) = match release {
         18..=20 => (TRACES_GO_MAP, 192, 360),
         21..=22 => (TRACES_GO_MAP, 192, 344),
@@ -54,7 +54,7 @@ pub(super) fn link_in(record: &SpanRecord) -> Result<Option<Link>, Problem> {
     let (trace, span) = (text(&record.trace_label), text(&record.span_label));
     match Link::from_hex(trace, span) {
         // That is how OpenTelemetry writes the id of no span.
-        None if span == [b'0'; 16] => Ok(None),
+        None if span.is_empty() || span == [b'0'; 16] => Ok(None),
         None => Err(Problem::BadLabel),
         link => Ok(link),
     }
@@ -81,7 +81,7 @@ mod tests {
 
     #[test]
     fn only_known_releases_have_a_layout() {
-        let source = |release| layout_of(release).map(|layout| layout.source);
+        let source = |release| go_layout(release).map(|layout| layout.source);
         assert_eq!([2, 23, 24, 99].map(source), [None, Some(TRACES_GO_MAP), Some(TRACES_GO_SLICE), None]);
     }
 }

@@ -16,6 +16,7 @@ use stacktap_model::Link;
 pub use thread_variable::{CLibrary, Places, is_still_loaded};
 
 pub use self::go_labels::go_config;
+pub(crate) use self::go_labels::go_layout;
 
 /// A file in a process.
 #[derive(Clone)]
@@ -61,11 +62,50 @@ pub fn link_in(record: &SpanRecord, config: &TraceConfig) -> Result<Option<Link>
     }
 }
 
+/// The keys and the values of a record's labels. A thread context has indices into `keys`.
+pub fn labels_in<'a>(record: &'a SpanRecord, config: &TraceConfig, keys: &'a [String]) -> Vec<[&'a [u8]; 2]> {
+    let is_indexed = config.source == TRACES_THREAD_CONTEXT;
+    let bytes =
+        record.labels.get(..record.label_bytes as usize).filter(|_| !is_indexed || record.context.valid == 1);
+    let (mut rest, mut labels) = (bytes.unwrap_or_default(), Vec::new());
+    let text = |rest: &mut &'a [u8]| {
+        let length = *rest.split_off_first()?;
+        rest.split_off(..usize::from(length))
+    };
+    while !rest.is_empty() {
+        let key = match is_indexed {
+            true => {
+                rest.split_off_first().and_then(|&index| keys.get(usize::from(index))).map(String::as_bytes)
+            }
+            false => text(&mut rest),
+        };
+        let Some(value) = text(&mut rest) else { break };
+        labels.extend(key.map(|key| [key, value]));
+    }
+    labels
+}
+
 #[cfg(test)]
 mod tests {
     use stacktap_ebpf::abi::ThreadContext;
 
     use super::*;
+
+    #[test]
+    fn fuzz_labels() {
+        let read = |source, bytes: &[u8]| {
+            let mut record = SpanRecord { label_bytes: bytes.len() as u32, ..Default::default() };
+            record.context.valid = 1;
+            record.labels.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+            let (config, keys) = (TraceConfig { source, ..Default::default() }, ["route".into()]);
+            Vec::from_iter(labels_in(&record, &config, &keys).into_iter().map(|pair| pair.join(&b'=')))
+        };
+        let (indexed, of_go) = (b"\x07\x01x\x00\x02/a\x00\x09cut", b"\x05route\x02/a\x03cut");
+        assert_eq!([read(TRACES_THREAD_CONTEXT, indexed), read(0, of_go)], [[b"route=/a"]; 2]);
+        stacktap_fuzz::run("labels", &[&indexed[..], of_go], |bytes| {
+            read(TRACES_THREAD_CONTEXT, bytes).len() + read(0, bytes).len() > 0
+        });
+    }
 
     #[test]
     fn only_a_whole_and_valid_record_gives_a_link() {

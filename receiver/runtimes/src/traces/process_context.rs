@@ -2,9 +2,10 @@
 
 use std::io::BufRead;
 
-use opentelemetry_proto::tonic::common::v1::{KeyValue, any_value};
+use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue, any_value};
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use prost::Message;
+use stacktap_ebpf::abi::MAX_LABEL_TEXT_BYTES;
 use stacktap_model::clean_text;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -54,6 +55,8 @@ pub struct ProcessContext {
     /// The resource's attributes that are text. They have not been cleaned.
     pub attributes: Vec<(String, String)>,
     pub schema: Schema,
+    /// The keys of a thread context's attributes, by their indices.
+    pub label_keys: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -114,6 +117,7 @@ fn read(memory: &impl Memory, address: u64, known: u64) -> Reading {
         Some(Some(Err(_))) => bad("its payload is not a ProcessContext message"),
         Some(Some(Ok(payload))) => Reading::New(ProcessContext {
             published_at: header.published_at,
+            label_keys: label_keys_in(&payload),
             attributes: texts(payload.resource.unwrap_or_default().attributes).collect(),
             schema: schema_in(payload.extras),
         }),
@@ -125,6 +129,22 @@ fn texts(pairs: Vec<KeyValue>) -> impl Iterator<Item = (String, String)> {
         any_value::Value::StringValue(text) => Some((pair.key, text)),
         _ => None,
     })
+}
+
+/// Early SDKs put them among the resource's attributes.
+fn label_keys_in(Payload { resource, extras }: &Payload) -> Vec<String> {
+    let mut pairs = extras.iter().chain(resource.iter().flat_map(|resource| &resource.attributes));
+    let map = pairs
+        .find(|pair| pair.key == "threadlocal.attribute_key_map")
+        .and_then(|pair| pair.value.as_ref()?.value.as_ref());
+    let Some(any_value::Value::ArrayValue(map)) = map else { return Vec::new() };
+    let key = |item: &AnyValue| match &item.value {
+        Some(any_value::Value::StringValue(key)) => {
+            key[..key.floor_char_boundary(MAX_LABEL_TEXT_BYTES as usize)].into()
+        }
+        _ => String::new(),
+    };
+    map.values.iter().take(1 << u8::BITS).map(key).collect()
 }
 
 fn schema_in(extras: Vec<KeyValue>) -> Schema {
@@ -200,7 +220,7 @@ mod tests {
         #[test]
         fn any_name_is_read_once(name: String) {
             let attributes = vec![("service.name".into(), name.clone())];
-            let context = ProcessContext { published_at: 7, attributes, schema: Schema::ThreadLocal };
+            let context = ProcessContext { published_at: 7, attributes, schema: Schema::ThreadLocal, label_keys: Vec::new() };
             prop_assert_eq!(read(&published(&name), 0, 0), Reading::New(context));
             prop_assert_eq!(read(&published(&name), 0, 7), Reading::Unchanged);
         }

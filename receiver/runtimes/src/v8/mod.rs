@@ -36,6 +36,7 @@ pub static LANGUAGE: Language = Language {
     reads_perf_maps: false,
     call_probes: None,
     own_heap: Some(OwnHeap::of("objects")),
+    wait: |waiting| waiting.is_runtime_at_rest().then_some(stacktap_model::Wait::Idle),
     start: instance::V8Runtime::start,
 };
 

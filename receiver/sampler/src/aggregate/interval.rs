@@ -9,11 +9,14 @@ use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
 use stacktap_ebpf::abi::SampleHeader;
 use stacktap_memory::Share;
 use stacktap_model::{FrameKind, Link, Sample, Stacks, Thread, clean_text};
+use stacktap_runtimes::waits::Cause;
 use stacktap_runtimes::{Language, ScriptCode};
 
 use crate::SECOND;
 use crate::files::{Code, Held, ScriptAddress, Source};
+use crate::labels::Labels;
 use crate::processes::{Identity, Owner};
+use crate::traces::Request;
 use crate::unwind::Stack;
 
 /// An interval ends early at this size, or with this many files.
@@ -21,6 +24,8 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_SOURCES: usize = 2048;
 /// One is being filled, four may wait, and the others are being named, handed on and encoded.
 const BATCHES_AT_ONCE: usize = 8;
+/// Each set of tags gets a copy of its process's attributes.
+const RESOURCE_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum LossReason {
@@ -49,6 +54,13 @@ pub struct Site {
     pub stack: u32,
 }
 
+/// What tells the samples of one process apart, beside their thread and their span.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Tags {
+    pub labels: Option<Labels>,
+    pub cause: Option<Cause>,
+}
+
 /// The thread of a sample, as the kernel side gave it.
 pub type RawThread = (u32, [u8; 16]);
 
@@ -69,6 +81,7 @@ pub struct Batch {
     pub stacks: Stacks,
     /// What a sample's `resource` indexes.
     pub owners: Vec<Owner>,
+    pub tags: Vec<Tags>,
     pub threads: Vec<Thread>,
     pub links: Vec<Link>,
     pub samples: Vec<Sample>,
@@ -76,7 +89,7 @@ pub struct Batch {
     pub number: u32,
     /// The stacks that end in a request for memory.
     pub requests: HashSet<u32>,
-    /// Samples of levels, whose stacks are given by their sites.
+    /// Samples of levels and of long waits, whose stacks are given by their sites.
     pub readings: Vec<(Site, Sample)>,
     /// Those that are still needed after this batch.
     pub lasting_sites: HashSet<Site>,
@@ -98,10 +111,14 @@ pub struct Interval {
     loss_samples: HashMap<(u32, u32, u32), usize>,
     /// The samples that user space has made by itself, such as those for losses, since this was last taken.
     pub made_count: u64,
-    identities: Shared<Rc<Identity>>,
+    resources: Vec<(Rc<Identity>, Tags)>,
+    /// By the address of the identity.
+    resource_index: HashMap<(usize, Tags), u32>,
+    /// The sums of waits, each under its sample with no value.
+    pub(super) waits: HashMap<(Site, Sample), u64>,
     scripts: Shared<Arc<ScriptCode>>,
-    /// Of script code and command lines, which the interval keeps alive.
-    pinned_bytes: usize,
+    /// Of script code, command lines and waits, which are kept until the interval ends.
+    pub pinned_bytes: usize,
     location_index: HashTable<u32>,
     stack_index: HashTable<u32>,
     link_index: HashTable<u32>,
@@ -221,7 +238,17 @@ impl Interval {
         thread: Option<RawThread>,
         unix_nanos: u64,
     ) -> Sample {
-        let (resource, threads) = (self.resource_of(identity), &mut self.batch.threads);
+        self.tagged_sample(identity, Tags::default(), thread, unix_nanos)
+    }
+
+    pub(super) fn tagged_sample(
+        &mut self,
+        identity: &Rc<Identity>,
+        tags: Tags,
+        thread: Option<RawThread>,
+        unix_nanos: u64,
+    ) -> Sample {
+        let (resource, threads) = (self.resource_of(identity, tags), &mut self.batch.threads);
         let thread = thread.map(|(id, name)| {
             *self.thread_index.entry((id, name)).or_insert_with(|| {
                 threads.push(Thread {
@@ -260,12 +287,19 @@ impl Interval {
         Site { interval: *number, stack }
     }
 
-    fn resource_of(&mut self, identity: &Rc<Identity>) -> u32 {
-        let (next, resource) = (self.identities.values.len(), self.identities.index_of(identity));
-        if resource as usize == next {
+    fn resource_of(&mut self, identity: &Rc<Identity>, tags: Tags) -> u32 {
+        *self.resource_index.entry((Rc::as_ptr(identity).addr(), tags)).or_insert_with_key(|(_, tags)| {
             self.pinned_bytes += identity.command_line().map_or(0, |words| words.len());
-        }
-        resource
+            let texts = tags
+                .labels
+                .iter()
+                .flat_map(|labels| labels.iter())
+                .map(|(key, value)| key.len() + value.len());
+            self.pinned_bytes +=
+                texts.sum::<usize>() + if *tags == Tags::default() { 0 } else { RESOURCE_BYTES };
+            self.resources.push((Rc::clone(identity), tags.clone()));
+            self.resources.len() as u32 - 1
+        })
     }
 
     /// The losses of one kind within a second share a sample.
@@ -280,7 +314,8 @@ impl Interval {
         if value == 0 {
             return;
         }
-        let (resource, stack) = (self.resource_of(identity), self.site_of_loss(reason).stack);
+        let (resource, stack) =
+            (self.resource_of(identity, Tags::default()), self.site_of_loss(reason).stack);
         let samples = &mut self.batch.samples;
         let latest = self.loss_samples.entry((resource, event, stack)).or_insert(usize::MAX);
         match samples.get_mut(*latest).filter(|sample| sample.unix_nanos.abs_diff(unix_nanos) < SECOND) {
@@ -295,13 +330,16 @@ impl Interval {
 
     /// Gives up all but the totals of each process. Returns how many samples that replaces.
     pub fn reduce_to_totals(&mut self, unix_nanos: u64) -> usize {
-        let full = std::mem::replace(self, self.successor());
+        let mut full = std::mem::replace(self, self.successor());
+        full.made_count += full.waits.len() as u64;
+        full.batch.samples.extend(full.waits.drain().map(|((_, sample), value)| Sample { value, ..sample }));
         self.made_count = full.made_count;
         let nobody = Identity::nobody();
         for sample in &full.batch.samples {
             let has_room = self.size_bytes() < max_bytes() / 2;
-            let identity = &full.identities.values[sample.resource as usize];
-            let is_kept = has_room || self.identities.index.contains_key(&Rc::as_ptr(identity).addr());
+            let identity = &full.resources[sample.resource as usize].0;
+            let is_kept =
+                has_room || self.resource_index.contains_key(&(Rc::as_ptr(identity).addr(), Tags::default()));
             let identity = if is_kept { identity } else { &nobody };
             self.add_loss(identity, sample.event, LossReason::Backlog, sample.value, unix_nanos);
         }
@@ -310,9 +348,9 @@ impl Interval {
 
     /// For a new reading. A backend would add it to one that is still in the interval, since naming is behind.
     pub fn drop_readings(&mut self) {
-        self.batch
-            .readings
-            .retain(|(_, sample)| self.identities.values[sample.resource as usize].is_oom_killed);
+        let is_kept =
+            |(identity, tags): &(Rc<Identity>, Tags)| identity.is_oom_killed || tags.cause.is_some();
+        self.batch.readings.retain(|(_, sample)| is_kept(&self.resources[sample.resource as usize]));
     }
 
     pub fn hasten_naming(&mut self) {
@@ -338,16 +376,25 @@ impl Interval {
         new.chunk_by(|a, b| a.0 == b.0).filter_map(of_file).collect()
     }
 
-    /// Says which span the samples from this index on were taken in.
-    pub fn link_from(&mut self, first: usize, link: Link) {
-        let Batch { links, samples, .. } = &mut self.batch;
-        if first == samples.len() {
-            return;
+    /// Says whom the samples from this index on were taken for. They are of one process.
+    pub fn mark_from(&mut self, first: usize, Request { link, labels }: Request) {
+        let Some(&Sample { mut resource, .. }) = self.batch.samples.get(first) else { return };
+        if labels.is_some() {
+            resource = self
+                .resource_of(&Rc::clone(&self.resources[resource as usize].0), Tags { labels, cause: None });
         }
+        let link = self.link_number(link);
+        self.batch.samples[first..]
+            .iter_mut()
+            .for_each(|sample| (sample.resource, sample.link) = (resource, link));
+    }
+
+    pub(super) fn link_number(&mut self, link: Option<Link>) -> u32 {
+        let (Some(link), links) = (link, &mut self.batch.links) else { return 0 };
         let next = links.len() as u32;
         let index = intern(&mut self.link_index, &self.hasher, &link, next, |index| &links[index as usize]);
         links.extend((index == next).then_some(link));
-        samples[first..].iter_mut().for_each(|sample| sample.link = index + 1);
+        index + 1
     }
 
     pub fn is_full(&self) -> bool {
@@ -357,7 +404,8 @@ impl Interval {
     fn size_bytes(&self) -> usize {
         let Batch { locations, stacks, samples, readings, threads, links, .. } = &self.batch;
         // Naming and encoding multiply what each of these takes.
-        let records = locations.len() + links.len() + threads.len() + self.identities.values.len();
+        let records =
+            locations.len() + links.len() + threads.len() + self.resources.len() + self.waits.len() / 2;
         stacks.size_bytes()
             + size_of_val(&**samples)
             + size_of_val(&**readings)
@@ -372,7 +420,8 @@ impl Interval {
         Batch {
             unix_nanos,
             scripts: self.scripts.values,
-            owners: self.identities.values.iter().map(|identity| identity.owner()).collect(),
+            owners: self.resources.iter().map(|(identity, _)| identity.owner()).collect(),
+            tags: self.resources.into_iter().map(|(_, tags)| tags).collect(),
             ..self.batch
         }
     }
@@ -418,10 +467,8 @@ mod tests {
         let mut interval = Interval::default();
         for span in (2..).map(|count: u64| count / 2) {
             interval.add(&SampleHeader::default(), 0, &identity, false, &frames);
-            interval.link_from(
-                interval.batch.samples.len() - 1,
-                Link { span_id: span.to_be_bytes(), ..Link::default() },
-            );
+            let link = Some(Link { span_id: span.to_be_bytes(), ..Link::default() });
+            interval.mark_from(interval.batch.samples.len() - 1, Request { link, labels: None });
             if interval.is_full() {
                 break;
             }

@@ -2,8 +2,10 @@
 
 mod backlog;
 mod interval;
+mod slices;
 mod throttling;
 
 pub use backlog::{Backlog, Work, WorkQueue};
-pub use interval::{Batch, Interval, LossReason, RawThread, Site};
+pub use interval::{Batch, Interval, LossReason, RawThread, Site, Tags};
+pub use slices::{Slicing, Waiter};
 pub use throttling::{LostTicks, Throttling};

@@ -28,6 +28,11 @@ impl Engine {
             let is_service = |process: &Process| {
                 process.generation.is_some() && process.executed_at + KEEP_OPEN < event.time
             };
+            if matches!(event.change, Change::Exec { .. } | Change::Fork { .. } | Change::Exit) {
+                self.tasks
+                    .iter_mut()
+                    .for_each(|tasks| tasks.forget(event.pid, event.time, &mut self.interval));
+            }
             match event.change {
                 Change::KernelSymbol(symbol) => {
                     self.unwinder.kernel.update(symbol);

@@ -3,6 +3,7 @@
 mod changes;
 mod readings;
 mod upkeep;
+mod waits;
 
 use std::ops::ControlFlow;
 use std::rc::Rc;
@@ -10,13 +11,14 @@ use std::sync::Arc;
 
 use stacktap_binary::Faults;
 use stacktap_discovery::Discovery;
-use stacktap_ebpf::abi::{FLAG_GO_HEAP, FLAG_STILL_BLOCKED};
-use stacktap_ebpf::{KeySet, MemoryTables, RawSample, Record, TableStore};
+use stacktap_ebpf::abi::{FLAG_ANNOUNCEMENT, FLAG_STILL_BLOCKED};
+use stacktap_ebpf::{EventSource, KeySet, MemoryTables, RawSample, Record, TableStore};
 use stacktap_host::Host;
 
 use self::readings::NewPrograms;
 use self::upkeep::Schedule;
-use crate::aggregate::{Backlog, Batch, Interval, Throttling};
+use self::waits::Census;
+use crate::aggregate::{Backlog, Batch, Interval, Throttling, Waiter};
 use crate::attach::{Attacher, EarlyAttacher};
 use crate::files::Files;
 use crate::filter::{Admission, TargetFilter};
@@ -27,13 +29,13 @@ use crate::probes::FollowerHandle;
 use crate::processes::{Identity, Locator, Processes, SampleContext, start_up};
 use crate::script_code::ScriptNames;
 use crate::traces::Traces;
-use crate::unwind::{BlockedThread, Markers, Stack, Unwinder};
-use crate::{GroupBy, Options, SECOND, Statistics};
+use crate::unwind::{BlockedThread, Markers, Stack, Truncation, Unwinder};
+use crate::waits::{Blocks, Tasks};
+use crate::{GroupBy, Options, Purpose, SECOND, Statistics};
 
 /// A sample that another CPU is still writing can hide later ones, so changes that no sample has
 /// passed yet are held back this long.
 const WATERMARK_LAG: u64 = SECOND / 100;
-const READING_BLOCKED_TIME: u64 = 5 * SECOND;
 const PUBLISH_AFTER_MISSES: usize = 16;
 
 /// What an engine works with.
@@ -68,12 +70,17 @@ pub struct Engine {
     interval: Interval,
     throttling: Throttling,
     memory: Option<Memory>,
+    blocks: Option<Blocks>,
+    tasks: Option<Tasks>,
     backlog: Backlog,
 
     follower: Option<FollowerHandle>,
     schedule: Schedule,
     new_programs: NewPrograms,
+    census: Census,
+    tasks_due: Option<u64>,
     counts: Counts,
+    purpose: Purpose,
     with_threads: bool,
     /// Owns the losses whose process is not known.
     nobody: Rc<Identity>,
@@ -82,10 +89,15 @@ pub struct Engine {
     /// The processes that missed during this drain.
     missed: Vec<u32>,
     interval_start: u64,
+    /// Once waits have been booked until then.
+    interval_end: Option<u64>,
     /// How far the timeline has got.
     replayed_until: u64,
-    /// Once sampling has stopped: after this, the threads that were still blocked get no user stacks.
-    read_blocked_until: Option<u64>,
+    /// After this, the threads that are still blocked get no user stacks.
+    read_blocked_until: u64,
+    /// The interval cannot end meanwhile.
+    is_visiting: bool,
+    is_stopped: bool,
 }
 
 #[derive(Default)]
@@ -106,7 +118,11 @@ impl Engine {
         let mut engine = Self {
             host,
             tables: parts.tables,
-            timeline: Timeline::new(host, parts.feed, parts.follower.is_some()),
+            timeline: Timeline::new(
+                host,
+                parts.feed,
+                parts.follower.is_some() || options.kernel.index_of(&EventSource::Await).is_some(),
+            ),
             locator: Locator::new(Files::new(host, parts.faults, &options.runtimes)),
             processes: Processes::default(),
             filter: TargetFilter::new(parts.discovery, parts.exclusions),
@@ -116,11 +132,16 @@ impl Engine {
             unwinder: Unwinder::default(),
             merger: Merger::new(&options.runtimes),
             markers: Markers::default(),
-            traces: Traces::default(),
+            traces: Traces::new(options),
             interval: Interval::default(),
             throttling: Throttling::new(&options.kernel),
             memory: Memory::new(host, parts.memory, options),
+            blocks: Blocks::new(options),
+            tasks: Tasks::new(host, options),
             backlog: parts.backlog,
+            census: Census::default(),
+            tasks_due: None,
+            purpose: options.purpose,
             new_programs: NewPrograms::default(),
             follower: parts.follower,
             schedule: Schedule::starting_at(now),
@@ -131,12 +152,16 @@ impl Engine {
             missed: Vec::new(),
             interval_start: now,
             replayed_until: 0,
-            read_blocked_until: None,
+            interval_end: None,
+            read_blocked_until: u64::MAX,
+            is_visiting: false,
+            is_stopped: false,
         };
         engine.meet_running_processes(options.kernel.targets.as_ref());
         engine.find_go_programs(true);
         // What those have allocated so far is not to count.
         engine.memory.iter_mut().flat_map(|memory| &mut memory.go).for_each(GoHeaps::announce);
+        engine.begin_waits();
         engine
     }
 
@@ -150,18 +175,14 @@ impl Engine {
             let is_caught_up = matches!(&record, Record::Sample(sample) if sample.header.time > now);
             // The wall clock may have been set between the start of the drain and a later sample.
             self.handle(record, now, if is_caught_up { self.host.unix_offset() } else { unix_offset });
-            if is_caught_up || self.interval.is_full() {
+            if is_caught_up || (self.interval.is_full() && !self.is_visiting) {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
             }
         });
         if flow.is_continue() {
-            self.advance(now.saturating_sub(if self.read_blocked_until.is_some() {
-                0
-            } else {
-                WATERMARK_LAG
-            }));
+            self.advance(now.saturating_sub(if self.is_stopped { 0 } else { WATERMARK_LAG }));
         }
         self.finish_drain(now);
     }
@@ -196,6 +217,7 @@ impl Engine {
         let header = sample.header;
         self.advance(header.time);
 
+        let is_block = self.blocks.as_ref().is_some_and(|blocks| blocks.event == header.event);
         let Self { timeline, tables, locator, stack, .. } = self;
         let process = self.processes.sampled(header, sample.has_user_stack(), timeline, tables);
         start_up::learn(sample, &process.identity, timeline, &self.filter.discovery);
@@ -206,7 +228,8 @@ impl Engine {
             Admission::ThisEvent => {}
             refusal => {
                 let memory = self.memory.as_mut().filter(|memory| memory.is_level(header.event));
-                self.counts.excluded += u64::from(memory.is_none() && !header.has(FLAG_GO_HEAP));
+                let is_counted = memory.is_none() && !is_block && !header.has(FLAG_ANNOUNCEMENT);
+                self.counts.excluded += u64::from(is_counted);
                 memory.into_iter().for_each(|memory| memory.refuse(header));
                 if matches!(refusal, Admission::NoEvent) {
                     tables.remove_mappings(header.pid);
@@ -218,11 +241,20 @@ impl Engine {
         let context =
             &mut SampleContext { tid: header.tid, time: header.time, process, timeline, tables, locator };
         let mut memory = self.memory.as_mut().filter(|memory| memory.has_event(header.event));
-        if let Some(memory) = memory.take_if(|_| header.has(FLAG_GO_HEAP)) {
+        if let Some(memory) = memory.take_if(|_| header.has(FLAG_ANNOUNCEMENT)) {
             return memory.read_go_heap(header, context, &mut self.interval, &mut self.markers);
         }
-        let is_blocked = header.has(FLAG_STILL_BLOCKED) && Some(self.host.now()) < self.read_blocked_until;
-        let blocked = is_blocked.then(|| BlockedThread::read(sample, &mut self.names, context)).flatten();
+        if let Some(tasks) = self.tasks.as_mut().filter(|tasks| tasks.event == header.event) {
+            return tasks.meet(header, context);
+        }
+        let is_lasting = header.has(FLAG_STILL_BLOCKED);
+        if is_lasting && self.blocks.as_mut().is_some_and(|blocks| blocks.renew(header)) {
+            return;
+        }
+        let is_read = is_lasting && self.host.now() < self.read_blocked_until;
+        let blocked = is_read.then(|| BlockedThread::read(sample, &mut self.names, context));
+        // A thread that has run has sent its block by itself.
+        let Ok(blocked) = blocked.unwrap_or(Ok(None)) else { return };
         let completed = blocked.as_ref().map(|thread| thread.complete(sample));
         let sample = completed.as_ref().unwrap_or(sample);
 
@@ -234,12 +266,24 @@ impl Engine {
         self.merger.merge(sample, (&mut self.names, &mut self.attacher), context, stack);
         stack.frames.extend(stack.truncation.map(|truncation| self.markers.frame(truncation)));
 
-        let link = self.traces.link(sample, context.process, context.tables);
-        let identity = &context.process.identity;
-        let first = self.interval.batch.samples.len();
-        match memory {
-            Some(memory) => memory.add(header, stack, context, &mut self.interval),
-            None => self.interval.add(
+        let request = self.traces.request(sample, context.process, context.tables);
+        let (identity, first) = (&context.process.identity, self.interval.batch.samples.len());
+        match (memory, self.blocks.as_mut().filter(|_| is_block)) {
+            (Some(memory), _) => memory.add(header, stack, context, &mut self.interval),
+            (_, Some(blocks)) => {
+                let waiter = Waiter {
+                    event: header.event,
+                    identity: Rc::clone(identity),
+                    thread: self.with_threads.then_some((header.tid, header.thread_name)),
+                    site: self.interval.add_stack(stack, header.time),
+                    cause: waits::cause_of(header, context.process),
+                    request: request.clone().unwrap_or_default(),
+                };
+                let is_settled = (blocked.is_some() || sample.miss.is_none())
+                    && !matches!(stack.truncation, Some(Truncation::Script(..)));
+                blocks.add(header, waiter, is_settled, &mut self.interval);
+            }
+            _ => self.interval.add(
                 header,
                 header.time.wrapping_add(unix_offset),
                 identity,
@@ -247,7 +291,7 @@ impl Engine {
                 stack,
             ),
         }
-        link.inspect(|&link| self.interval.link_from(first, link));
+        request.into_iter().for_each(|request| self.interval.mark_from(first, request));
         self.throttling.note_sample(header, identity);
 
         stack.clear();
@@ -276,7 +320,7 @@ impl Engine {
 
     /// For when the feed has been stopped.
     pub fn note_stop(&mut self) {
-        self.read_blocked_until = Some(self.host.now() + READING_BLOCKED_TIME);
+        self.is_stopped = true;
     }
 
     pub fn is_full(&self) -> bool {
@@ -285,19 +329,25 @@ impl Engine {
 
     /// For an interval that is full while the naming thread is behind. Returns how many samples are dropped.
     pub fn reduce_interval(&mut self) -> usize {
-        self.interval.reduce_to_totals(self.host.unix_now())
+        let now = self.host.unix_now();
+        self.tasks.iter_mut().for_each(Tasks::give_up);
+        self.interval.reduce_to_totals(now)
+            + self.blocks.as_mut().map_or(0, |blocks| blocks.give_up(&mut self.interval, now))
     }
 
     pub fn end_interval(&mut self) -> Batch {
         // The batch itself holds no file open.
         self.send_new_addresses();
         self.counts.made += std::mem::take(&mut self.interval.made_count);
-        let (now, offset) = (self.host.now(), self.host.unix_offset());
+        let (now, offset) =
+            (self.interval_end.take().unwrap_or_else(|| self.host.now()), self.host.unix_offset());
         let start = std::mem::replace(&mut self.interval_start, now);
         let next = self.interval.successor();
         let batch = std::mem::replace(&mut self.interval, next)
             .finish(start.wrapping_add(offset)..now.wrapping_add(offset));
-        Batch { lasting_sites: self.memory.as_ref().map(Memory::lasting_sites).unwrap_or_default(), ..batch }
+        let mut lasting_sites = self.memory.as_ref().map(Memory::lasting_sites).unwrap_or_default();
+        lasting_sites.extend(self.blocks.iter().flat_map(Blocks::lasting_sites));
+        Batch { lasting_sites, ..batch }
     }
 
     /// `taken_in_kernel` is how many samples the kernel side has begun.
@@ -307,6 +357,7 @@ impl Engine {
         statistics.taken += taken.saturating_sub(self.counts.taken);
         self.counts.taken = taken.max(self.counts.taken);
         statistics.excluded += std::mem::take(&mut self.counts.excluded);
+        statistics.unbooked = self.blocks.as_ref().map_or(0, Blocks::unbooked_count);
         statistics.missed = self.counts.misses;
         statistics.rescans = self.timeline.look_aheads;
         statistics.process_table_bytes = self.processes.size_bytes as u64;

@@ -87,7 +87,8 @@ impl Engine {
         let loading = self.early_attacher.as_ref().map_or(Duration::MAX, |early| early.timeout(now));
         let reading =
             self.memory.as_ref().map_or(Duration::MAX, |memory| Duration::from_nanos(memory.timeout(now)));
-        self.attacher.timeout(now).min(linking).min(loading).min(reading)
+        let tasks = self.tasks_due.map_or(Duration::MAX, |due| Duration::from_nanos(due.saturating_sub(now)));
+        self.attacher.timeout(now).min(linking).min(loading).min(reading).min(tasks)
     }
 
     /// Acts on what cannot wait for its turn in the timeline: a new process may need probes, or a walk
@@ -104,6 +105,12 @@ impl Engine {
             _ => None,
         };
         let likely: Vec<_> = events.iter().filter_map(likely).collect();
+        if has_exec
+            || !likely.is_empty()
+            || events.iter().any(|(_, event)| matches!(event, ProcessEvent::Fork))
+        {
+            self.census.call_for(now);
+        }
         if let Some(follower) = &mut self.follower {
             follower.notify(&mut events);
         }
@@ -137,7 +144,7 @@ impl Engine {
         if is_due(&mut self.schedule.sweep, SWEEP_PERIOD, now) {
             self.sweep(now);
         }
-        if self.read_blocked_until.is_none() && is_due(&mut self.schedule.hotplug, HOTPLUG_PERIOD, now) {
+        if !self.is_stopped && is_due(&mut self.schedule.hotplug, HOTPLUG_PERIOD, now) {
             self.timeline.follow_hotplug();
         }
     }
@@ -155,7 +162,7 @@ impl Engine {
         let Self { processes, tables, replayed_until, .. } = self;
         processes.sweep(*replayed_until, tables);
         keep_configs_of_live_processes(processes, now, tables);
-        self.traces.sweep(processes, tables);
+        self.traces.sweep(processes, now, tables);
         self.names.sweep();
         self.filter.sweep(*replayed_until);
         self.locator.files.sweep(*replayed_until, tables);

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use stacktap_ebpf::{Control, CpuClocks, Event, Losses, Lost, Record, SampleRing};
+use stacktap_ebpf::{Control, CpuClocks, Event, Losses, Lost, Record, SampleRing, Visit};
 
 /// All that the kernel side sends. Handling a record may ask for the changes that have come since.
 pub trait Feed {
@@ -27,6 +27,19 @@ pub trait Feed {
         true
     }
 
+    /// Has the records bring a sample of each thread that has been off a CPU since before the interval's end.
+    fn visit_blocked_threads(&self, _end: u64) -> Option<Visit> {
+        None
+    }
+
+    /// Blocks that have spanned this moment count only from it.
+    fn note_booked_until(&self, _end: u64) {}
+
+    /// Has the records announce each process whose tasks may be read.
+    fn visit_processes(&self) -> Option<Visit> {
+        None
+    }
+
     /// Has the records bring the symbols of all the code that the kernel has generated.
     fn list_kernel_code(&self) {}
 
@@ -40,7 +53,7 @@ pub struct KernelFeed {
     pub samples: RefCell<SampleRing>,
     pub clocks: RefCell<CpuClocks>,
     pub losses: RefCell<Losses>,
-    pub control: RefCell<Control>,
+    pub control: Control,
 }
 
 impl KernelFeed {
@@ -58,7 +71,7 @@ impl KernelFeed {
     /// What the rings hold can still be drained.
     pub fn stop(&self) {
         self.clocks.borrow_mut().stop();
-        self.control.borrow_mut().stop();
+        self.control.stop();
     }
 }
 
@@ -76,11 +89,23 @@ impl Feed for KernelFeed {
     }
 
     fn may_sample(&self, pid: u32) -> bool {
-        self.control.borrow().may_sample(pid)
+        self.control.may_sample(pid)
+    }
+
+    fn visit_blocked_threads(&self, end: u64) -> Option<Visit> {
+        self.control.visit_blocked_threads(end)
+    }
+
+    fn note_booked_until(&self, end: u64) {
+        self.control.note_booked_until(end);
+    }
+
+    fn visit_processes(&self) -> Option<Visit> {
+        self.control.visit_processes()
     }
 
     fn list_kernel_code(&self) {
-        let _ = self.control.borrow().list_kernel_code();
+        let _ = self.control.list_kernel_code();
     }
 
     fn follow_hotplug(&self) -> bool {

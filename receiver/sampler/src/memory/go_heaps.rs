@@ -10,7 +10,6 @@ use stacktap_runtimes::memory::{Bucket, GoHeapLayout};
 use super::holding::{Events, Holder, Holding};
 use super::notices::Notices;
 use crate::aggregate::{Interval, Site};
-use crate::common::procfs;
 use crate::processes::SampleContext;
 use crate::unwind::{Markers, Stack, Truncation};
 
@@ -69,13 +68,7 @@ impl GoHeaps {
     }
 
     pub fn consider(&mut self, key: u64, context: &mut SampleContext<'_>) -> Option<()> {
-        let path = Rc::clone(context.process.identity.executable.get()?);
-        let regions = context.process.space.regions().iter();
-        let mut own = regions.filter(|region| {
-            region.file.as_ref().is_some_and(|file| *procfs::without_deleted(&file.mmap.path) == *path)
-        });
-        let opened =
-            own.next().map(|region| region.start).and_then(|address| context.locate(address))?.opened;
+        let opened = context.program()?;
         let executable = opened.code.executable()?;
         if self.programs.len() >= MAX_KNOWN_PROGRAMS {
             self.programs.clear();
@@ -249,14 +242,9 @@ fn site_of(
     let (mut stack, mut place) = (Stack::default(), None);
     stack.truncation = bucket.is_cut.then_some(Truncation::TooDeep);
     for address in bucket.return_addresses.iter().map(|address| address.wrapping_sub(1)) {
-        place = place
-            .filter(|place: &crate::processes::Place| place.region.contains(&address))
-            .or_else(|| context.locate(address));
-        let Some(place) = &place else {
-            stack.truncation = Some(Truncation::UnknownCode);
+        if !stack.push_native(address, &mut place, context) {
             break;
-        };
-        stack.frames.push((Rc::clone(&place.opened.code), address.wrapping_add(place.opened.bias)));
+        }
     }
     stack.frames.extend(stack.truncation.map(|truncation| markers.frame(truncation)));
     let site = interval.add_stack(&stack, context.time);

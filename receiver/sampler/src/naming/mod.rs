@@ -2,6 +2,7 @@
 
 mod requests;
 mod sites;
+mod tags;
 
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use crate::aggregate::Batch;
 use crate::files::{ScriptAddress, Source};
 use crate::processes::Owner;
 
-/// A profile whose samples' `resource` is an index into `owners`.
+/// A profile whose resources have only their labels. Each has its owner.
 pub struct Unattributed {
     pub profile: Profile,
     pub owners: Vec<Owner>,
@@ -60,7 +61,8 @@ impl Namer {
             samples: batch.samples,
         };
         self.sites.add_readings(&mut profile, batch.number, batch.readings, &batch.lasting_sites);
-        Unattributed { profile, owners: batch.owners }
+        let owners = tags::apply(&mut profile, batch.owners, &batch.tags);
+        Unattributed { profile, owners }
     }
 
     /// Names each file's addresses together and in order. Also gives each location's frame.

@@ -1,6 +1,6 @@
-//! The named stacks of memory that is still in use.
+//! The named stacks of memory that is still in use, and of threads that are still blocked.
 //!
-//! A leak may be days old, and its files long closed. So its stack is named once, with its own batch.
+//! Either may be days old, and its files long closed. So its stack is named once, with its own batch.
 
 use hashbrown::{HashMap, HashSet};
 use stacktap_memory::Share;
@@ -96,7 +96,7 @@ impl Sites {
                     add_frame(Frame::named(FrameKind::Truncated, LossReason::Backlog.frame_name()))
                 })),
             });
-            let key = (sample.event, sample.resource, sample.thread, sample.unix_nanos, stack);
+            let key = (sample.event, sample.resource, sample.thread, sample.link, sample.unix_nanos, stack);
             let position = *positions.entry(key).or_insert(profile.samples.len());
             match profile.samples.get_mut(position) {
                 Some(equal) => equal.value = equal.value.saturating_add(sample.value),

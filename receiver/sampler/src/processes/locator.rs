@@ -9,6 +9,7 @@ use stacktap_runtimes::may_hold_runtime;
 
 use super::address_space::Region;
 use super::table::Process;
+use crate::common::procfs;
 use crate::files::{Code, Files, Mapper, Opened, Source};
 use crate::ingest::Timeline;
 
@@ -85,6 +86,24 @@ impl SampleContext<'_> {
         }
         let replaced_at = region.replaced_at.max(opened.replaced_at);
         Some(Place { region: region.start..region.end, replaced_at, opened })
+    }
+
+    /// `last` remembers the place of the frame before, which is often this one's too.
+    pub fn locate_near<'p>(&mut self, last: &'p mut Option<Place>, address: u64) -> Option<&'p Place> {
+        if !last.as_ref().is_some_and(|place| place.region.contains(&address)) {
+            *last = self.locate(address);
+        }
+        last.as_ref()
+    }
+
+    /// The process's own executable.
+    pub fn program(&mut self) -> Option<Opened> {
+        let path = self.process.identity.executable.get()?;
+        let is_own = |region: &&Region| {
+            region.file.as_ref().is_some_and(|file| *procfs::without_deleted(&file.mmap.path) == **path)
+        };
+        let address = self.process.space.regions().iter().find(is_own)?.start;
+        Some(self.locate(address)?.opened)
     }
 
     /// The run-time addresses of the function that holds `address`.

@@ -36,6 +36,7 @@ pub struct Found {
     pub address: Option<u64>,
     pub published_at: u64,
     pub schema: Schema,
+    pub label_keys: Vec<String>,
     /// `None` until the files have been searched, and again when another is loaded.
     pub places: Option<Places>,
     pub next_file_search: u64,

@@ -1,7 +1,8 @@
-//! Reads the stacks of a thread that is still off its CPU when sampling ends.
+//! Reads the stacks of a thread that is still off its CPU when an interval ends.
 
 use stacktap_ebpf::abi::{
-    PIECE_BYTES, REG_STACK, Registers, SampleHeader, WALK_FRAME_POINTERS, WALK_OWN_STACK, WalkConfig,
+    PIECE_BYTES, REG_STACK, Registers, SampleHeader, SpanRecord, WALK_FRAME_POINTERS, WALK_OWN_STACK,
+    WalkConfig,
 };
 use stacktap_ebpf::{RawSample, ScriptFrames, ScriptWalk, StackCopy, StoppedThread};
 use stacktap_host::{Host, ProcessMemory};
@@ -20,15 +21,20 @@ pub struct BlockedThread {
     header: SampleHeader,
     stack: StackCopy,
     script_frames: ScriptFrames,
+    span: Option<Box<SpanRecord>>,
 }
 
+/// The thread's memory is no longer that of its block.
+pub struct HasRun;
+
 impl BlockedThread {
+    /// `None` if it has no user stack, or that cannot be read in time.
     pub fn read(
         sample: &RawSample<'_>,
         names: &mut ScriptNames,
         context: &mut SampleContext<'_>,
-    ) -> Option<Self> {
-        let (header, (registers, _)) = (*sample.header, sample.miss?);
+    ) -> Result<Option<Self>, HasRun> {
+        let (header, Some((registers, _))) = (*sample.header, sample.miss) else { return Ok(None) };
         context.search_for_runtimes();
         for index in 0..context.process.runtimes.instances.len() {
             let runtimes = &context.process.runtimes;
@@ -42,6 +48,7 @@ impl BlockedThread {
             }
         }
         let configs = configs_with(WALK_OWN_STACK, &header, context);
+        let traces = context.process.publisher.config().copied();
         let read = move |memory: ProcessMemory| {
             let stack = copy_stack(memory, registers.value[REG_STACK as usize], header.thread_pointer);
             let thread = StoppedThread {
@@ -54,21 +61,30 @@ impl BlockedThread {
             } else {
                 thread.walk_scripts(&configs, &registers)
             };
-            has_not_run(memory.host, &header).then_some((stack, walk))
+            let span = traces.and_then(|config| thread.span(&config, &registers));
+            has_not_run(memory.host, &header).then_some((stack, walk, span))
         };
-        let (stack, walk) = context.memory().within_deadline(read).ok()??;
+        let Ok(found) = context.memory().within_deadline(read) else { return Ok(None) };
+        let (stack, walk, span) = found.ok_or(HasRun)?;
         walk.descriptions.into_iter().for_each(|description| names.receive(description));
-        Some(Self {
+        Ok(Some(Self {
             header: SampleHeader { scripts: walk.results, ..header },
             stack,
             script_frames: walk.frames,
-        })
+            span,
+        }))
     }
 
     /// The sample as it would have been if the thread had taken it.
     pub fn complete<'a>(&'a self, sample: &RawSample<'a>) -> RawSample<'a> {
         let miss = sample.miss.map(|(registers, _)| (registers, &self.stack));
-        RawSample { header: &self.header, script_frames: &self.script_frames, miss, ..*sample }
+        RawSample {
+            header: &self.header,
+            script_frames: &self.script_frames,
+            span: self.span.as_deref(),
+            miss,
+            ..*sample
+        }
     }
 }
 
@@ -113,13 +129,19 @@ fn copy_stack(memory: ProcessMemory, stack_pointer: u64, thread_pointer: u64) ->
 
 /// Otherwise its memory is no longer that of the block.
 fn has_not_run(host: Host, header: &SampleHeader) -> bool {
-    let status =
-        host.read_text(&format!("/proc/{}/task/{}/status", header.pid, header.tid)).unwrap_or_default();
+    let read = |name| {
+        host.read_text(&format!("/proc/{}/task/{}/{name}", header.pid, header.tid)).unwrap_or_default()
+    };
+    let status = read("status");
     let status = String::from_utf8_lossy(&status);
     let fields = || status.lines().filter_map(|line| line.split_once(":\t"));
     let switches = fields()
         .filter(|(name, _)| name.ends_with("_ctxt_switches"))
         .filter_map(|(_, count)| count.parse::<u64>().ok());
+    // Those count its departures from a CPU. Only its arrivals tell whether one that could run does.
+    let arrivals =
+        || str::from_utf8(read("schedstat").trim_ascii_end()).ok()?.rsplit(' ').next()?.parse::<u64>().ok();
     switches.sum::<u64>() as u16 == header.switch_count
-        && fields().any(|(name, state)| name == "State" && !state.starts_with('R'))
+        && (fields().any(|(name, state)| name == "State" && !state.starts_with('R'))
+            || arrivals().is_some_and(|count| count as u16 == header.switch_count))
 }

@@ -8,6 +8,7 @@ use stacktap_runtimes::ScriptCode;
 
 use super::truncation::Truncation;
 use crate::files::{Opened, RawFrame};
+use crate::processes::{Place, SampleContext};
 
 #[derive(Default)]
 pub struct Stack {
@@ -38,6 +39,19 @@ impl Stack {
         self.resumed = ScriptWalk::default();
         self.script_code.clear();
         self.truncation = None;
+    }
+
+    /// For an address that a runtime has listed. False if it is in no code, which truncates the stack.
+    pub fn push_native(
+        &mut self,
+        address: u64,
+        last: &mut Option<Place>,
+        context: &mut SampleContext<'_>,
+    ) -> bool {
+        let opened = context.locate_near(last, address).map(|place| &place.opened);
+        self.frames.extend(opened.map(|opened| (Rc::clone(&opened.code), address.wrapping_add(opened.bias))));
+        self.truncation = if opened.is_some() { self.truncation } else { Some(Truncation::UnknownCode) };
+        opened.is_some()
     }
 
     pub(super) fn push_user(&mut self, opened: &Opened, address: u64, stack_pointer: Option<u32>) {

@@ -14,7 +14,7 @@ use super::stack::Stack;
 use super::truncation::Truncation;
 use super::{blocked, generated};
 use crate::files::{Code, Opened, Source, end_rule, pack_rule};
-use crate::processes::{Place, SampleContext};
+use crate::processes::SampleContext;
 
 pub struct Unwinder {
     /// The last span of time in which changes to code may have gone unreported.
@@ -77,7 +77,7 @@ impl Unwinder {
         let (mut last, without_pointer) =
             (None, sample.user_frames.len().saturating_sub(sample.stack_pointers.len()));
         for (index, &address) in sample.user_frames.iter().enumerate() {
-            let Some(place) = locate(&mut last, address, context) else {
+            let Some(place) = context.locate_near(&mut last, address) else {
                 return Some(Truncation::UnknownCode);
             };
             let stack_pointer = index.checked_sub(without_pointer).map(|index| sample.stack_pointers[index]);
@@ -112,7 +112,7 @@ fn resume(
     // The kernel side has followed the frame pointers of any other thread.
     let (mut last, mut must_follow) = (None, sample.header.has(abi::FLAG_STILL_BLOCKED));
     while stack.user.len() < MAX_USER_FRAMES as usize {
-        let Some(place) = locate(&mut last, registers.pc, context) else {
+        let Some(place) = context.locate_near(&mut last, registers.pc) else {
             return Some(Truncation::UnknownCode);
         };
         let rule = if Rc::ptr_eq(&place.opened.code, &context.locator.anonymous) {
@@ -139,18 +139,6 @@ fn resume(
         }
     }
     Some(Truncation::TooDeep)
-}
-
-/// `last` remembers the place of the frame before, which is often this one's too.
-fn locate<'a>(
-    last: &'a mut Option<Place>,
-    address: u64,
-    context: &mut SampleContext<'_>,
-) -> Option<&'a Place> {
-    if !last.as_ref().is_some_and(|place| place.region.contains(&address)) {
-        *last = context.locate(address);
-    }
-    last.as_ref()
 }
 
 fn rule_at(Opened { code, bias, retry_at, .. }: &Opened, address: u64, tables: &mut TableStore) -> abi::Rule {

@@ -32,7 +32,7 @@ const LINK_BYTES: usize = 2 * (LABEL_BYTES + TEXT_BYTES) + 48;
 /// a request of its own.
 const MAX_RESOURCE_BYTES: usize = 96 << 10;
 
-/// Equal for the samples that share a Profile.
+/// Equal only for samples that share a Profile.
 fn profile_key(profile: &Profile, sample: &Sample) -> (u32, u32, bool) {
     (sample.event, sample.resource, stands_alone(profile, sample))
 }

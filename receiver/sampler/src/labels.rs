@@ -1,0 +1,146 @@
+//! Chooses among the labels that a process sets, and bounds how many distinct ones there are.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use stacktap_memory::Share;
+use stacktap_model::{clean_text, is_reserved_key};
+use wildmatch::WildMatch;
+
+use crate::{Purpose, SECOND};
+
+/// Sorted by key.
+pub type Labels = Arc<[(Arc<str>, Arc<str>)]>;
+
+const MAX_LABELS: usize = 32;
+/// In one cgroup.
+const MAX_KEYS: usize = 64;
+const MAX_CGROUPS: usize = 1024;
+/// With its slot in a table.
+const ENTRY_BYTES: usize = 64;
+const KEPT_FOR: u64 = 600 * SECOND;
+const OTHER: &str = "[other]";
+
+pub struct LabelTable {
+    globs: Vec<WildMatch>,
+    /// Of one key in one cgroup, so that no service uses up another's.
+    max_values: usize,
+    max_bytes: usize,
+    bytes: usize,
+    cgroups: HashMap<u64, HashMap<Arc<str>, Values>>,
+    other: Arc<str>,
+    has_warned: bool,
+}
+
+/// Each with when it was last used.
+type Values = HashMap<Arc<str>, u64>;
+
+impl LabelTable {
+    pub fn new(globs: &[String], purpose: Purpose) -> Self {
+        let (max_values, max_bytes) =
+            if purpose == Purpose::Continuous { (256, 2 << 20) } else { (16_384, 16 << 20) };
+        let globs = globs.iter().map(|glob| WildMatch::new(glob)).collect();
+        Self {
+            globs,
+            max_values,
+            max_bytes,
+            bytes: 0,
+            cgroups: HashMap::new(),
+            other: OTHER.into(),
+            has_warned: false,
+        }
+    }
+
+    /// Of two with one key, the later counts.
+    pub fn choose(&mut self, pairs: &[[&[u8]; 2]], cgroup: u64, time: u64) -> Option<Labels> {
+        let mut labels = Vec::<(Arc<str>, Arc<str>)>::new();
+        for [key, value] in pairs.iter().rev().filter(|[_, value]| !value.is_empty()) {
+            let key = clean_text(key);
+            if labels.len() < MAX_LABELS
+                && self.globs.iter().any(|glob| glob.matches(&key))
+                && !is_reserved_key(&key)
+                && labels.iter().all(|(known, _)| **known != *key)
+            {
+                labels.extend(self.intern(&key, &clean_text(value), cgroup, time));
+            }
+        }
+        labels.sort_unstable();
+        (!labels.is_empty()).then(|| labels.into())
+    }
+
+    fn intern(&mut self, key: &str, value: &str, cgroup: u64, time: u64) -> Option<(Arc<str>, Arc<str>)> {
+        let has_room = self.bytes < self.max_bytes.min(Share::Metadata.bytes() / 4);
+        (self.cgroups.len() < MAX_CGROUPS || self.cgroups.contains_key(&cgroup)).then_some(())?;
+        let keys = self.cgroups.entry(cgroup).or_default();
+        if !keys.contains_key(key) && keys.len() < MAX_KEYS && has_room {
+            self.bytes += ENTRY_BYTES + key.len();
+            keys.insert(key.into(), Values::new());
+        }
+        let (key, values) = keys.get_key_value_mut(key)?;
+        if !values.contains_key(value) && values.len() < self.max_values && has_room {
+            self.bytes += ENTRY_BYTES + value.len();
+            values.insert(value.into(), time);
+        }
+        let Some((value, used_at)) = values.get_key_value_mut(value) else {
+            if !std::mem::replace(&mut self.has_warned, true) {
+                tracing::warn!("the label `{key}` has too many values, so further ones read {OTHER}");
+            }
+            return Some((Arc::clone(key), Arc::clone(&self.other)));
+        };
+        *used_at = time;
+        Some((Arc::clone(key), Arc::clone(value)))
+    }
+
+    pub fn sweep(&mut self, now: u64) {
+        self.bytes = 0;
+        self.cgroups.retain(|_, keys| {
+            keys.retain(|key, values| {
+                values.retain(|_, used_at| *used_at + KEPT_FOR > now);
+                let texts = values.keys().chain((!values.is_empty()).then_some(key));
+                self.bytes += texts.map(|text| ENTRY_BYTES + text.len()).sum::<usize>();
+                !values.is_empty()
+            });
+            !keys.is_empty()
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choose(table: &mut LabelTable, pairs: &[[&str; 2]], cgroup: u64) -> String {
+        let pairs: Vec<_> = pairs.iter().map(|pair| pair.map(str::as_bytes)).collect();
+        let labels = table.choose(&pairs, cgroup, 0).unwrap_or_default();
+        Vec::from_iter(labels.iter().map(|(key, value)| format!("{key}={value}"))).join(" ")
+    }
+
+    #[test]
+    fn only_named_labels_are_kept_and_none_can_pass_for_another_service() {
+        let pairs = [
+            ["route", "/a"],
+            ["user", "ann"],
+            ["service.name", "db"],
+            ["service_name", "db"],
+            ["route", "/b\n"],
+        ];
+        let with = |glob: &str| choose(&mut LabelTable::new(&[glob.into()], Purpose::Continuous), &pairs, 1);
+        assert_eq!(
+            [with("r*"), with("*"), with("s*")],
+            ["route=/b\u{fffd}", "route=/b\u{fffd} user=ann", ""]
+        );
+    }
+
+    #[test]
+    fn values_are_bounded_in_each_cgroup_until_they_are_forgotten() {
+        let mut table = LabelTable::new(&["*".into()], Purpose::Continuous);
+        let seen: Vec<_> = (0..300).map(|id| choose(&mut table, &[["id", &id.to_string()]], 1)).collect();
+        assert_eq!([&seen[255], &seen[256], &seen[299]], ["id=255", "id=[other]", "id=[other]"]);
+        assert_eq!(
+            [1, 2].map(|cgroup| choose(&mut table, &[["id", "new"]], cgroup)),
+            ["id=[other]", "id=new"]
+        );
+        table.sweep(KEPT_FOR);
+        assert_eq!((table.bytes, choose(&mut table, &[["id", "new"]], 1)), (0, "id=new".into()));
+    }
+}
