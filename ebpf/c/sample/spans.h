@@ -69,12 +69,11 @@ INLINE u64 read_thread_variable(const struct thread_variable *variable, u64 thre
 }
 
 // Returns where the copy of this Go string ends, or 0. A long one is cut.
-GLOBAL u64 copy_label_text(u64 position, u64 string)
+INLINE u64 copy_label_text(struct span_record *span, u64 position, u64 string)
 {
-	struct span_record *span = this_span();
 	struct go_array text;
 
-	if (!span || read_user(&text, sizeof text, string))
+	if (read_user(&text, sizeof text, string))
 		return 0;
 
 	u64 length = text.length < MAX_LABEL_TEXT_BYTES ? text.length : MAX_LABEL_TEXT_BYTES;
@@ -89,9 +88,9 @@ GLOBAL u64 copy_label_text(u64 position, u64 string)
 
 INLINE int copy_go_label(struct span_record *span, u64 key, u64 value)
 {
-	u64 end = settings.wants_labels && span->label_bytes <= MAX_LABEL_BYTES ? copy_label_text(span->label_bytes, key) : 0;
+	u64 end = settings.wants_labels && span->label_bytes <= MAX_LABEL_BYTES ? copy_label_text(span, span->label_bytes, key) : 0;
 
-	if (end && (end = copy_label_text(end, value)))
+	if (end && (end = copy_label_text(span, end, value)))
 		span->label_bytes = end;
 	return 0;
 }

@@ -3,7 +3,7 @@
 #include "sample/program.h"
 #include "sample/spans.h"
 
-GLOBAL int send_span(u32 position)
+INLINE int send_span(u32 position)
 {
 	struct scratch *state = this_cpu();
 	struct span_record *span = this_span();

@@ -46,7 +46,10 @@ impl<'a> Selection<'a> {
     /// Keeps the samples of the type and attributes. Shares are relative to these.
     pub fn choose_samples(&mut self, part: &mut Profile) {
         self.note_names(part);
-        if self.filter.event.as_deref() == Some(WALL) && part.events.iter().all(|event| event.name != WALL) {
+        if self.filter.event.as_deref() == Some(WALL)
+            && wall::is_in(part)
+            && part.events.iter().all(|event| event.name != WALL)
+        {
             wall::add_up(part);
         }
         let is_wanted: Vec<_> = part.events.iter().map(|event| self.filter.wants(&event.name)).collect();
@@ -72,7 +75,7 @@ impl<'a> Selection<'a> {
             }
         };
         part.events.iter().for_each(|event| note(&mut self.events, &event.name));
-        if wall::PARTS.iter().all(|&name| self.events.contains(name)) {
+        if wall::is_in(part) {
             note(&mut self.events, WALL);
         }
         if part.samples.is_empty() {

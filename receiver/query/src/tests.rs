@@ -46,6 +46,17 @@ fn rows(words: &str) -> Vec<String> {
 }
 
 #[test]
+fn wall_needs_cpu_time_and_not_just_ticks() {
+    let total = |measure| {
+        let mut profile = testing::read("shop.folded", SHOP.as_bytes());
+        profile.events[0].measure = measure;
+        ask("--type wall", vec![file(profile)]).map(|text| text.lines().next().unwrap().to_owned())
+    };
+    assert_eq!(total(Measure::Ticks { period_nanos: 10 }).as_deref(), Ok("wall: 8 µs"));
+    assert!(total(Measure::Count).unwrap_err().starts_with("there is no type \"wall\""));
+}
+
+#[test]
 fn the_text_has_the_hottest_functions() {
     let expected = "\
 cpu: 100, of which 50 (50.0%) match

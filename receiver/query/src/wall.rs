@@ -3,7 +3,12 @@
 use stacktap_model::{Event, Measure, Profile};
 
 pub const WALL: &str = "wall";
-pub const PARTS: [&str; 2] = ["cpu", Event::OFF_CPU];
+const PARTS: [&str; 2] = ["cpu", Event::OFF_CPU];
+
+/// Folded stacks do not say how long a tick is.
+pub fn is_in(part: &Profile) -> bool {
+    PARTS.iter().all(|name| part.events.iter().any(|event| event.name == *name && event.nanos(1).is_some()))
+}
 
 /// Moves the samples of both kinds of time to the new type.
 pub fn add_up(part: &mut Profile) {

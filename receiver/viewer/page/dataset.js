@@ -76,14 +76,19 @@ const waitOf = (owner) => attributeOf(owner, "stacktap.wait");
 /** The types that `wall` adds up. */
 const WALL_PARTS = ["cpu", "off_cpu"];
 
+/** @param {Pack} pack */
+const addsUpWall = ({ events }) =>
+  events.every(({ name }) => name !== "wall") &&
+  WALL_PARTS.every((part) => events.some(({ name, unit }) => name === part && unit === "nanoseconds"));
+
 /**
  * For each of a pack's events, whether the type has its samples.
  * @param {Pack} pack
  * @param {string} type
  */
-function eventsOfType({ events }, type) {
-  const isSum = type === "wall" && events.every(({ name }) => name !== type);
-  return events.map(({ name, unit }) => (isSum ? WALL_PARTS.includes(name) && unit === "nanoseconds" : name === type));
+function eventsOfType(pack, type) {
+  const names = type === "wall" && addsUpWall(pack) ? WALL_PARTS : [type];
+  return pack.events.map(({ name }) => names.includes(name));
 }
 
 /**
@@ -183,8 +188,7 @@ class Dataset {
 
   /** The names of the profile types; in a diff, of those that both sides have. */
   get types() {
-    const lists = this.packs.map((pack) => pack.events.map((event) => event.name));
-    for (const list of lists) if (WALL_PARTS.every((name) => list.includes(name))) list.push("wall");
+    const lists = this.packs.map((pack) => [...pack.events.map(({ name }) => name), ...(addsUpWall(pack) ? ["wall"] : [])]);
     return [...new Set(lists.flat())].filter(
       (type) => !this.isDiff || lists.every((list) => list.includes(type)),
     );

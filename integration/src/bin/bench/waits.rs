@@ -9,7 +9,8 @@ use stacktap_integration::{Agent, Collector, Recorder, Running, built, run, stac
 use crate::report::{header, median};
 use crate::usage::{count_ebpf_time, ebpf_seconds, process_seconds};
 
-const WARM_UP: Duration = Duration::from_secs(1);
+/// The end of the first interval reads the stack of every thread, which later ones need not.
+const WARM_UP: Duration = Duration::from_secs(11);
 /// One interval of `run`, with its export.
 const WINDOW: Duration = Duration::from_secs(10);
 
@@ -31,7 +32,7 @@ pub fn costs(runs: u32) -> String {
         let pid = program.pid().to_string();
         let of_runs = |measure: &dyn Fn() -> f64| median((0..runs).map(|_| measure()).collect());
         let in_run = of_runs(&|| {
-            let targets = "{ include: [{ process.executable.name: ['python*', gowaits, crowd] }] }";
+            let targets = "{ exclude: [{ process.executable.name: 'otelcol*' }] }";
             percent_of_core(Agent::start(&format!("events: [{event}], targets: {targets}")).0)
         });
         let in_record =
@@ -46,7 +47,7 @@ pub fn costs(runs: u32) -> String {
     table
 }
 
-/// Of the process and its eBPF programs. The window has the first interval's end, which reads every stack.
+/// Of the process and its eBPF programs.
 fn percent_of_core(profiler: Running) -> f64 {
     let used = || process_seconds(profiler.pid()) + ebpf_seconds(profiler.pid());
     sleep(WARM_UP);

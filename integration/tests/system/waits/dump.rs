@@ -150,6 +150,16 @@ fn equal_threads_are_grouped_and_one_that_runs_has_its_stack() {
 }
 
 #[test]
+fn threads_that_begin_after_the_moment_are_left_out() {
+    isolated(|| {
+        let program = "import threading, time\nprint('ready', flush=True)\nwhile True: threading.Thread(target=time.sleep, args=[0.05]).start(); time.sleep(0.01)";
+        let found = dump(&Running::ready(&["/usr/bin/python3", "-c", program]));
+        let groups = found["threads"].as_array().unwrap();
+        assert!(groups.len() >= 2 && groups.iter().all(|group| group["state"] != "unknown"), "{found}");
+    });
+}
+
+#[test]
 fn suspended_tasks_follow_the_threads() {
     isolated(|| {
         let process =

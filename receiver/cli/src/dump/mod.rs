@@ -4,10 +4,12 @@
 
 mod print;
 mod snapshot;
+mod threads;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
 use stacktap_ebpf::{EventOptions, EventSource};
 use stacktap_model::Profile;
 use stacktap_sampler::{Purpose, Sampler};
@@ -62,13 +64,14 @@ pub async fn dump(arguments: Arguments) -> anyhow::Result<ExitCode> {
 
     let (mut sampler, mut profile) = (Sampler::start(options)?, Profile::default());
     tokio::time::sleep(DURATION).await;
+    let end = clock_gettime(ClockId::Boottime).try_into()?;
     sampler.stop();
     while let Some(part) = sampler.next().await {
         profile.append(part);
     }
     std::iter::from_fn(|| handover.take_released()).for_each(|late| profile.append(late.profile));
 
-    let snapshot = Snapshot::of(&profile);
+    let snapshot = Snapshot::of(&profile, end);
     match arguments.format {
         _ if snapshot.processes.is_empty() => {}
         Format::Text => process::print(snapshot.to_string().trim_end()),

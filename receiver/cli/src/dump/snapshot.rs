@@ -1,8 +1,11 @@
 //! The last moment of a profile, with equal threads and tasks grouped.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use stacktap_model::{Event, FrameKind, Profile, Resource, Sample, Value, Wait, clean_text};
+use stacktap_model::{Event, FrameKind, Profile, Resource, Sample, Value, Wait};
+
+use super::threads::threads_of;
 
 pub struct Snapshot<'a> {
     pub processes: BTreeMap<u32, Process<'a>>,
@@ -37,10 +40,10 @@ pub struct Call<'a> {
 
 /// Two readings of the wall clock do not agree exactly on one moment.
 const CLOCK_SLACK_NANOS: u64 = 20_000;
-const RUNNING: &str = "running";
 
 impl<'a> Snapshot<'a> {
-    pub fn of(profile: &'a Profile) -> Self {
+    /// `end` is the profile's, as the time since the machine was started.
+    pub fn of(profile: &'a Profile, end: Duration) -> Self {
         let mut samples = BTreeMap::<_, Vec<_>>::new();
         for sample in &profile.samples {
             if let Some(&Value::Integer(pid)) = profile.resources[sample.resource as usize].get("process.pid")
@@ -49,13 +52,14 @@ impl<'a> Snapshot<'a> {
             }
         }
         samples.remove(&std::process::id());
-        let processes = samples.into_iter().map(|(pid, samples)| (pid, Process::of(profile, pid, &samples)));
+        let processes =
+            samples.into_iter().map(|(pid, samples)| (pid, Process::of(profile, pid, &samples, end)));
         Self { processes: processes.filter(|(_, process)| !process.threads.is_empty()).collect() }
     }
 }
 
 impl<'a> Process<'a> {
-    fn of(profile: &'a Profile, pid: u32, samples: &[&Sample]) -> Self {
+    fn of(profile: &'a Profile, pid: u32, samples: &[&Sample], end: Duration) -> Self {
         let (mut by_thread, mut tasks, mut threads) =
             (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
         for &sample in samples {
@@ -69,40 +73,31 @@ impl<'a> Process<'a> {
                 None => {}
             }
         }
-        for (id, name, letter) in threads_of(pid) {
-            let mut place = Place::of_thread(profile, by_thread.get(&id).map_or(&[], Vec::as_slice));
-            place.state = match letter {
-                b'T' | b't' => "stopped",
-                b'R' if place.state.is_empty() => RUNNING,
-                _ if place.state.is_empty() => "sleeping",
-                _ => place.state,
-            };
-            threads.entry(place).or_default().push((id, name));
+        // The lists differ by the threads that have begun or ended since.
+        let mut present = threads_of(pid, end);
+        for (id, own) in by_thread {
+            let (mut place, is_away) = Place::of_thread(profile, &own);
+            let status = present.remove(&id);
+            if status.as_ref().is_some_and(|status| status.is_stopped) {
+                place.state = "stopped";
+            }
+            if let Some(thread) =
+                own.last().and_then(|sample| sample.thread).filter(|_| is_away || status.is_some())
+            {
+                threads.entry(place).or_default().push((id, profile.threads[thread as usize].name.clone()));
+            }
+        }
+        for (id, status) in present.into_iter().filter(|(_, status)| !status.is_new) {
+            threads
+                .entry(Place { state: "unknown", ..Place::default() })
+                .or_default()
+                .push((id, status.name));
         }
         let (mut threads, mut tasks) = (Vec::from_iter(threads), Vec::from_iter(tasks));
         threads.sort_by_key(|(place, members)| (place.is_idle(), members[0].0));
         tasks.sort_by_key(|(place, count)| (place.is_idle(), std::cmp::Reverse(*count)));
         Self { resource: &profile.resources[samples[0].resource as usize], threads, tasks }
     }
-}
-
-/// The id, the name and the kernel's letter for the state of each that has not ended, by id.
-fn threads_of(pid: u32) -> Vec<(u32, String, u8)> {
-    let read = |entry: std::fs::DirEntry| {
-        let status = std::fs::read(entry.path().join("stat")).ok()?;
-        let (start, end) =
-            (status.iter().position(|&byte| byte == b'(')?, status.iter().rposition(|&byte| byte == b')')?);
-        let letter = *status.get(end + 2).filter(|letter| !b"ZX".contains(letter))?;
-        Some((entry.file_name().to_str()?.parse().ok()?, clean_text(status.get(start + 1..end)?), letter))
-    };
-    let mut threads: Vec<_> = std::fs::read_dir(format!("/proc/{pid}/task"))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(read)
-        .collect();
-    threads.sort_unstable();
-    threads
 }
 
 impl<'a> Place<'a> {
@@ -131,16 +126,19 @@ impl<'a> Place<'a> {
         Self { state, wait, labels, stack: stack.collect() }
     }
 
-    fn of_thread(profile: &'a Profile, samples: &[&Sample]) -> Self {
+    /// Also says whether it was off its CPU at the end.
+    fn of_thread(profile: &'a Profile, samples: &[&Sample]) -> (Self, bool) {
         let is_block = |sample: &Sample| profile.events[sample.event as usize].name == Event::OFF_CPU;
         let end_of =
             |sample: &Sample| sample.unix_nanos + if is_block(sample) { sample.value.div_ceil(2) } else { 0 };
-        let Some(&last) = samples.iter().max_by_key(|sample| end_of(sample)) else { return Self::default() };
+        let Some(&last) = samples.iter().max_by_key(|sample| end_of(sample)) else {
+            return Default::default();
+        };
         let place = Self::of(profile, last, "sleeping");
         let could_run = [Wait::Cpu, Wait::Throttled].iter().any(|wait| place.wait == Some(wait.as_str()));
         let is_away = is_block(last) && end_of(last) + CLOCK_SLACK_NANOS >= profile.span().end;
         if is_away && !could_run {
-            return place;
+            return (place, true);
         }
         let is_whole = |sample: &Sample| profile.truncation(sample.stack).is_none();
         // If it was only preempted, a tick has the same place without the scheduler's frames.
@@ -149,7 +147,7 @@ impl<'a> Place<'a> {
         // stacktap itself takes a CPU from a thread in order to look.
         let is_starved =
             is_away && samples.iter().filter(|sample| is_block(sample)).count() * 2 > samples.len();
-        Self { wait: place.wait.filter(|_| is_starved), ..Self::of(profile, best, RUNNING) }
+        (Self { wait: place.wait.filter(|_| is_starved), ..Self::of(profile, best, "running") }, is_away)
     }
 
     fn is_idle(&self) -> bool {

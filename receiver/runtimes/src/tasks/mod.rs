@@ -32,37 +32,34 @@ pub struct Choice {
     pub chance: usize,
 }
 
-/// Picks every so many tasks, from a random start.
+/// Cuts a list into runs of equal length, and picks one task from each.
 pub(crate) struct Picker {
-    choice: Choice,
+    chance: usize,
+    most: usize,
     stride: usize,
-    to_skip: usize,
-    picked: usize,
+    /// Until the stride doubles.
+    runs_left: usize,
+    position: usize,
 }
 
 impl Choice {
     pub(crate) fn among(self, expected: usize) -> Picker {
-        let stride = expected.div_ceil(self.most).max(1);
-        Picker { choice: self, stride, to_skip: self.chance % stride, picked: 0 }
+        let Self { most, chance } = self;
+        Picker { chance, most, stride: expected.div_ceil(most).max(1), runs_left: most, position: 0 }
     }
 }
 
 impl Picker {
     /// How many tasks the next one stands for, if it is to be read.
     pub fn pick(&mut self) -> Option<u64> {
-        if self.to_skip > 0 {
-            self.to_skip -= 1;
-            return None;
-        }
-        let weight = self.stride as u64;
-        (self.picked, self.to_skip) = (self.picked + 1, self.stride - 1);
+        let weight = (self.position == self.chance % self.stride).then_some(self.stride as u64);
+        self.position = (self.position + 1) % self.stride;
+        self.runs_left -= usize::from(self.position == 0);
         // There are more than expected.
-        if self.picked > self.choice.most {
-            self.choice.chance /= self.stride;
-            (self.picked, self.stride) = (self.picked / 2, self.stride * 2);
-            self.to_skip = self.choice.chance % self.stride;
+        if self.runs_left == 0 {
+            (self.stride, self.runs_left) = (2 * self.stride, self.most.div_ceil(2));
         }
-        Some(weight)
+        weight
     }
 }
 
@@ -93,7 +90,7 @@ mod tests {
 
     #[test]
     fn over_all_starts_each_task_counts_once() {
-        for (expected, starts) in [(10, 4), (0, 2 * 4 * 8)] {
+        for (expected, starts) in [(10, 4), (0, 8)] {
             let mut weights = [0; 10];
             for chance in 0..starts {
                 let mut picker = Choice { most: 3, chance }.among(expected);

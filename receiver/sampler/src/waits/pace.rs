@@ -8,7 +8,7 @@ use std::ops::Range;
 use crate::SECOND;
 
 /// Readings may take one part in so many of the time, after a burst.
-const SHARE: u64 = 80;
+const SHARE: u64 = 100;
 const BURST: u64 = SECOND / 100;
 
 #[derive(Default)]
