@@ -5,11 +5,11 @@
 
 // With its numbers on x86-64 and on arm64, which lacks the old ones.
 #ifdef TARGET_ARM64
-#define CALL(name, x86_64, arm64) case arm64:
-#define OLD_CALL(name, x86_64)
+#define SYSCALL(name, x86_64, arm64) case arm64:
+#define OLD_SYSCALL(name, x86_64)
 #else
-#define CALL(name, x86_64, arm64) case x86_64:
-#define OLD_CALL(name, x86_64) case x86_64:
+#define SYSCALL(name, x86_64, arm64) case x86_64:
+#define OLD_SYSCALL(name, x86_64) case x86_64:
 #endif
 
 enum file_type { TYPE_PIPE = 1, TYPE_TERMINAL = 2, TYPE_FOLDER = 4, TYPE_DEVICE = 6, TYPE_FILE = 8, TYPE_SOCKET = 12 };
@@ -90,43 +90,43 @@ GLOBAL int cause_of_poll(u64 task, u64 top)
 INLINE int cause_of_call(struct task_struct *task, struct saved_registers *saved, u64 registers, u64 *futex)
 {
 	switch (SYSTEM_CALL(saved)) {
-	CALL(read, 0, 63) CALL(readv, 19, 65) CALL(pread, 17, 67) CALL(preadv, 295, 69)
-	CALL(preadv2, 327, 286) CALL(recvfrom, 45, 207) CALL(recvmsg, 47, 212) CALL(recvmmsg, 299, 243)
+	SYSCALL(read, 0, 63) SYSCALL(readv, 19, 65) SYSCALL(pread, 17, 67) SYSCALL(preadv, 295, 69)
+	SYSCALL(preadv2, 327, 286) SYSCALL(recvfrom, 45, 207) SYSCALL(recvmsg, 47, 212) SYSCALL(recvmmsg, 299, 243)
 		return cause_of_descriptor(task, FIRST_ARGUMENT(saved));
-	CALL(write, 1, 64) CALL(writev, 20, 66) CALL(pwrite, 18, 68) CALL(pwritev, 296, 70)
-	CALL(pwritev2, 328, 287) CALL(sendfile, 40, 71) CALL(splice, 275, 76) CALL(copy_file_range, 326, 285)
+	SYSCALL(write, 1, 64) SYSCALL(writev, 20, 66) SYSCALL(pwrite, 18, 68) SYSCALL(pwritev, 296, 70)
+	SYSCALL(pwritev2, 328, 287) SYSCALL(sendfile, 40, 71) SYSCALL(splice, 275, 76) SYSCALL(copy_file_range, 326, 285)
 	{
 		int cause = cause_of_descriptor(task, FIRST_ARGUMENT(saved));
 
 		return cause == SLEEP_FOR_WORK ? SLEEP_OTHER : cause;
 	}
-	CALL(connect, 42, 203) CALL(sendto, 44, 206) CALL(sendmsg, 46, 211) CALL(sendmmsg, 307, 269)
+	SYSCALL(connect, 42, 203) SYSCALL(sendto, 44, 206) SYSCALL(sendmsg, 46, 211) SYSCALL(sendmmsg, 307, 269)
 		return SLEEP_SOCKET;
-	OLD_CALL(poll, 7) CALL(ppoll, 271, 73)
+	OLD_SYSCALL(poll, 7) SYSCALL(ppoll, 271, 73)
 		return (u32)SECOND_ARGUMENT(saved) ? cause_of_poll((u64)task, registers) : SLEEP_TIMER;
-	OLD_CALL(select, 23) CALL(pselect6, 270, 72)
+	OLD_SYSCALL(select, 23) SYSCALL(pselect6, 270, 72)
 		return (u32)FIRST_ARGUMENT(saved) ? cause_of_poll((u64)task, registers) : SLEEP_TIMER;
-	CALL(accept, 43, 202) CALL(accept4, 288, 242) OLD_CALL(epoll_wait, 232) CALL(epoll_pwait, 281, 22)
-	CALL(epoll_pwait2, 441, 441) CALL(io_uring_enter, 426, 426) OLD_CALL(pause, 34) CALL(rt_sigsuspend, 130, 133)
-	CALL(rt_sigtimedwait, 128, 137) CALL(msgrcv, 70, 188) CALL(mq_timedreceive, 243, 183)
+	SYSCALL(accept, 43, 202) SYSCALL(accept4, 288, 242) OLD_SYSCALL(epoll_wait, 232) SYSCALL(epoll_pwait, 281, 22)
+	SYSCALL(epoll_pwait2, 441, 441) SYSCALL(io_uring_enter, 426, 426) OLD_SYSCALL(pause, 34) SYSCALL(rt_sigsuspend, 130, 133)
+	SYSCALL(rt_sigtimedwait, 128, 137) SYSCALL(msgrcv, 70, 188) SYSCALL(mq_timedreceive, 243, 183)
 		return SLEEP_FOR_WORK;
-	CALL(nanosleep, 35, 101) CALL(clock_nanosleep, 230, 115)
+	SYSCALL(nanosleep, 35, 101) SYSCALL(clock_nanosleep, 230, 115)
 		return SLEEP_TIMER;
-	CALL(wait4, 61, 260) CALL(waitid, 247, 95) OLD_CALL(vfork, 58) CALL(clone, 56, 220)
-	CALL(clone3, 435, 435)
+	SYSCALL(wait4, 61, 260) SYSCALL(waitid, 247, 95) OLD_SYSCALL(vfork, 58) SYSCALL(clone, 56, 220)
+	SYSCALL(clone3, 435, 435)
 		return SLEEP_CHILD;
-	CALL(futex, 202, 98)
+	SYSCALL(futex, 202, 98)
 		*futex = FIRST_ARGUMENT(saved);
 		// glibc joins a thread by waiting for its id to be cleared. Other shared futexes hold small numbers.
 		return !(SECOND_ARGUMENT(saved) & FUTEX_IS_PRIVATE) && (u32)THIRD_ARGUMENT(saved) - 3 < MAX_PIDS ? SLEEP_CHILD : SLEEP_FUTEX;
-	CALL(futex_waitv, 449, 449) CALL(futex_wait, 455, 455) CALL(flock, 73, 32) CALL(fcntl, 72, 25)
-	CALL(semop, 65, 193) CALL(semtimedop, 220, 192)
+	SYSCALL(futex_waitv, 449, 449) SYSCALL(futex_wait, 455, 455) SYSCALL(flock, 73, 32) SYSCALL(fcntl, 72, 25)
+	SYSCALL(semop, 65, 193) SYSCALL(semtimedop, 220, 192)
 		return SLEEP_LOCK;
-	CALL(fsync, 74, 82) CALL(fdatasync, 75, 83) CALL(sync, 162, 81) CALL(syncfs, 306, 267)
-	CALL(msync, 26, 227) CALL(sync_file_range, 277, 84) CALL(fallocate, 285, 47) CALL(io_getevents, 208, 4)
-	OLD_CALL(open, 2) CALL(openat, 257, 56) CALL(newfstatat, 262, 79) CALL(statx, 332, 291)
-	CALL(getdents64, 217, 61) OLD_CALL(unlink, 87) CALL(unlinkat, 263, 35) OLD_CALL(rename, 82)
-	CALL(renameat, 264, 38) CALL(renameat2, 316, 276)
+	SYSCALL(fsync, 74, 82) SYSCALL(fdatasync, 75, 83) SYSCALL(sync, 162, 81) SYSCALL(syncfs, 306, 267)
+	SYSCALL(msync, 26, 227) SYSCALL(sync_file_range, 277, 84) SYSCALL(fallocate, 285, 47) SYSCALL(io_getevents, 208, 4)
+	OLD_SYSCALL(open, 2) SYSCALL(openat, 257, 56) SYSCALL(newfstatat, 262, 79) SYSCALL(statx, 332, 291)
+	SYSCALL(getdents64, 217, 61) OLD_SYSCALL(unlink, 87) SYSCALL(unlinkat, 263, 35) OLD_SYSCALL(rename, 82)
+	SYSCALL(renameat, 264, 38) SYSCALL(renameat2, 316, 276)
 		return SLEEP_DISK;
 	default:
 		return SLEEP_OTHER;

@@ -15,7 +15,7 @@ pub fn assert_all(machine: Machine) {
     guest.shell("ip link set lo up");
     for (argument, output) in [("", "asleep"), ("waking", "waking")] {
         let pid = guest.shell(&format!(
-            "./kinds {argument} >{output} 2>&1 & until grep -q ready {output}; do sleep 0.1; done; echo $!"
+            "./kinds {argument} >{output} 2>&1 & until grep -qs ready {output}; do sleep 0.1; done; echo $!"
         ));
         assert_kinds_of_calls(
             &guest.record(&format!("--no-dwarf -e off_cpu -d 1 -p {}", pid.trim())).samples,
@@ -29,7 +29,7 @@ pub fn assert_all(machine: Machine) {
     assert!((row - 3.0).abs() < 0.6 && (bank - 1.0).abs() < 0.5, "{row} and {bank}: {log}");
 
     let dump = guest.shell(
-        "./gowaits deadlock >stuck 2>&1 & until grep -q ready stuck; do sleep 0.1; done; ./stacktap dump $!",
+        "./gowaits deadlock >stuck 2>&1 & until grep -qs ready stuck; do sleep 0.1; done; ./stacktap dump $!",
     );
     assert!(dump.matches("1 task: suspended (lock)").count() == 2 && !dump.contains("[truncated"), "{dump}");
 }

@@ -52,14 +52,14 @@ fn asyncio_tasks_have_their_logical_stacks() {
     alone(|| {
         assert_python("/usr/bin/python3", false, &[]);
         assert_python(&python("3.15"), true, &[]);
-        assert_python(&built("rig/numerics/bin/python"), false, &["0", "uvloop"]);
     });
 }
 
 #[test]
 #[ignore = "make test-all"]
-fn further_pythons_have_their_logical_stacks() {
+fn further_pythons_and_uvloop_have_their_logical_stacks() {
     alone(|| {
+        assert_python(&built("rig/numerics/bin/python"), false, &["0", "uvloop"]);
         ["3.11", "3.12", "3.13", "3.13t"]
             .iter()
             .for_each(|release| assert_python(&python(release), false, &[]));
