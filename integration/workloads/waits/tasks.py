@@ -31,9 +31,16 @@ async def call_bank():
     took["call_bank"] += time.monotonic() - start
 
 
+async def wait_for_both():
+    await asyncio.wait([asyncio.create_task(load_cart()), asyncio.create_task(call_bank())])
+
+
 async def handle_order(way):
     if way == "gather":
         await asyncio.gather(load_cart(), call_bank())
+    elif way == "nested":
+        async with asyncio.TaskGroup():
+            await wait_for_both()
     elif way == "group":
         async with asyncio.TaskGroup() as group:
             group.create_task(load_cart())

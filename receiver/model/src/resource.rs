@@ -31,12 +31,10 @@ const RESERVED: [&str; 12] = [
     "thread.",
 ];
 
-/// Whether a process could pass for another with a label of this key. Backends read `_` and `.` alike.
+/// Whether a process could pass for another with a label of this key.
 pub fn is_reserved_key(key: &str) -> bool {
-    let dotted = key.replace(|letter: char| !letter.is_ascii_alphanumeric(), ".");
     RESERVED.iter().any(|start| key.starts_with(start))
-        || ["", "process", "service.name", "process.name", "trace.id", "span.id"].contains(&&*dotted)
-        || key.starts_with("__")
+        || ["", "process", "trace_id", "span_id"].contains(&key)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

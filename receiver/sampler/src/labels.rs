@@ -23,6 +23,7 @@ const OTHER: &str = "[other]";
 
 pub struct LabelTable {
     globs: Vec<WildMatch>,
+    is_for_backend: bool,
     /// Of one key in one cgroup, so that no service uses up another's.
     max_values: usize,
     max_bytes: usize,
@@ -37,11 +38,12 @@ type Values = HashMap<Arc<str>, u64>;
 
 impl LabelTable {
     pub fn new(globs: &[String], purpose: Purpose) -> Self {
-        let (max_values, max_bytes) =
-            if purpose == Purpose::Continuous { (256, 2 << 20) } else { (16_384, 16 << 20) };
+        let is_for_backend = purpose == Purpose::Continuous;
+        let (max_values, max_bytes) = if is_for_backend { (256, 2 << 20) } else { (16_384, 16 << 20) };
         let globs = globs.iter().map(|glob| WildMatch::new(glob)).collect();
         Self {
             globs,
+            is_for_backend,
             max_values,
             max_bytes,
             bytes: 0,
@@ -58,7 +60,7 @@ impl LabelTable {
             let key = clean_text(key);
             if labels.len() < MAX_LABELS
                 && self.globs.iter().any(|glob| glob.matches(&key))
-                && !is_reserved_key(&key)
+                && !self.is_reserved(&key)
                 && labels.iter().all(|(known, _)| **known != *key)
             {
                 labels.extend(self.intern(&key, &clean_text(value), cgroup, time));
@@ -66,6 +68,12 @@ impl LabelTable {
         }
         labels.sort_unstable();
         (!labels.is_empty()).then(|| labels.into())
+    }
+
+    /// A backend reads `_` and `.` alike, and keeps the names that begin with two of them for itself.
+    fn is_reserved(&self, key: &str) -> bool {
+        let dotted = || key.replace(|letter: char| !letter.is_ascii_alphanumeric(), ".");
+        is_reserved_key(key) || (self.is_for_backend && (is_reserved_key(&dotted()) || key.starts_with("__")))
     }
 
     fn intern(&mut self, key: &str, value: &str, cgroup: u64, time: u64) -> Option<(Arc<str>, Arc<str>)> {
@@ -121,7 +129,7 @@ mod tests {
             ["route", "/a"],
             ["user", "ann"],
             ["service.name", "db"],
-            ["service_name", "db"],
+            ["k8s_pod_name", "db"],
             ["route", "/b\n"],
         ];
         let with = |glob: &str| choose(&mut LabelTable::new(&[glob.into()], Purpose::Continuous), &pairs, 1);

@@ -26,7 +26,7 @@ const MAX_LOOKS_AT_ONCE: usize = 64;
 const MAX_SEARCHED_FILES: usize = 512;
 
 /// Whom a thread or a task works for.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Request {
     pub link: Option<Link>,
     pub labels: Option<Labels>,

@@ -10,7 +10,7 @@ const MIB: f64 = 1_048_576.0;
 
 /// It moves pages to the end of memory, and frees those that were sampled.
 const COMPACTION: &str = "./pages stay & sleep 4; echo 1 >/proc/sys/vm/compact_memory; sleep 2
-    awk '/^pgmigrate_success/ { print \"moved=\" $2 }' /proc/vmstat; kill $!";
+    awk '/^pgmigrate_success/ { print \"moved=\" $2 }' /proc/vmstat";
 
 pub fn build(machine: Machine) {
     machine.compile("memory/leaks.c", "leaks", &[]);

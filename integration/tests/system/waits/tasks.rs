@@ -43,6 +43,20 @@ fn assert_python(python: &str, has_parents: bool, more: &[&str]) {
     run(if has_parents { "group" } else { "plain" }, [&row, &bank]);
 }
 
+#[test]
+fn only_the_tasks_of_a_group_are_put_under_its_owner() {
+    alone(|| {
+        let words = ["-e", "await", "--", &python("3.15"), &script("waits/tasks.py"), "nested", "3"];
+        let samples = Recorder::start(&words).finish().samples.within("handle_order");
+        let is_child = |sample: &Sample| {
+            sample.passes_through(&["wait_for_both", "_wait", "sleep"])
+                && sample.attribute("stacktap.wait") == "timer"
+        };
+        assert_within_a_tenth(samples.filter(is_child).seconds(), 1.2, "both calls");
+        assert_within_a_tenth(samples.seconds(), 1.2, "and not their parent");
+    });
+}
+
 fn python(release: &str) -> String {
     built(&format!("rig/python-{release}/bin/python"))
 }

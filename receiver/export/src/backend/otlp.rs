@@ -5,13 +5,13 @@ mod gauge;
 #[cfg(test)]
 mod split_tests;
 
-use stacktap_model::{Attribute, Profile, Resource, Sample, Value};
+use stacktap_model::{Attribute, Profile, Resource, Sample, Value, Wait};
 
 use self::gauge::Gauge;
 use super::pyroscope::{MAX_LABELS, MAX_NAME_BYTES, MAX_VALUE_BYTES, is_copied};
 use super::{Part, request, split};
 use crate::queue::Request;
-use stacktap_formats::otlp::{self, ForServer, is_of_sample, stands_alone};
+use stacktap_formats::otlp::{self, ForServer, stands_alone};
 
 /// Prefixes of the keys that samples do not repeat: they are not worth the bytes, or a sample has its own.
 const DETAILS: [&str; 10] = [
@@ -95,8 +95,9 @@ fn identity(resource: &Resource) -> Vec<&Attribute> {
         .iter()
         .filter(|attribute| is_label(attribute) && is_wanted(&attribute.key))
         .collect();
-    attributes.sort_by_key(|attribute| {
-        (attribute.key != "service.name", !is_of_sample(attribute), is_copied(&attribute.key))
+    // No process can push out what says whose its samples are.
+    attributes.sort_by_key(|Attribute { key, is_label, .. }| {
+        (key != "service.name", key != Wait::KEY, is_copied(key), *is_label)
     });
     attributes.truncate(MAX_LABELS);
     attributes

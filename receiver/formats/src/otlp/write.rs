@@ -42,7 +42,7 @@ fn is_off_cpu(event: &Event) -> bool {
 }
 
 /// Whether it goes with the samples, and not with their resource. The history and the page do not store that.
-pub fn is_of_sample(attribute: &Attribute) -> bool {
+fn is_of_sample(attribute: &Attribute) -> bool {
     attribute.is_label || attribute.key == Wait::KEY
 }
 

@@ -18,7 +18,6 @@ const WAITS: &Rules = &[
             "pool.py: ApplyResult.*",
             "process.py: BaseProcess.join",
             "taskgroups.py: *",
-            "tasks.py: _wait",
             "threads.py: to_thread",
             "subprocess.py: Process.*",
         ],
@@ -47,6 +46,8 @@ const LEAVES: &Rules = &[
         ],
     ),
     (Wait::Lock, &["locks.py: *"]),
+    // From 3.14 the tasks that it waits for come after it.
+    (Wait::Child, &["tasks.py: _wait"]),
 ];
 const QUEUES: &[&str] = &[
     "queue.py: Queue.get",

@@ -9,7 +9,7 @@ use stacktap_ebpf::read_go_labels;
 use stacktap_host::ProcessMemory;
 use zerocopy::IntoBytes;
 
-use super::{Choice, Group, MAX_TASK_FRAMES, MAX_TASKS, Suspended, TaskFrame, TaskReader};
+use super::{Choice, Group, MAX_TASK_FRAMES, MAX_TASKS, Suspended, TaskFrame, TaskReader, Timed};
 use crate::common::memory::{Cached, Memory, Snapshot};
 use crate::traces::go_layout;
 
@@ -161,7 +161,7 @@ impl Goroutines {
 
 impl TaskReader for Goroutines {
     fn read(&mut self, memory: ProcessMemory, choice: Choice) -> Option<Suspended> {
-        self.read_from(&memory, choice)
+        Timed::read(memory, |memory| self.read_from(memory, choice))
     }
 
     fn trace_config(&self) -> Option<TraceConfig> {

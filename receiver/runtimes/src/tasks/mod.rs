@@ -9,10 +9,13 @@ use stacktap_ebpf::abi::{SpanRecord, TraceConfig};
 use stacktap_host::ProcessMemory;
 
 use crate::ScriptCode;
+use crate::common::memory::Memory;
 
 /// A process with more is not read.
 pub(crate) const MAX_TASKS: usize = 1 << 22;
 pub(crate) const MAX_TASK_FRAMES: usize = 1024;
+/// Two tries fit into the time that a helper thread is waited for.
+const READING_NANOS: u64 = 900_000_000;
 
 /// Follows the tasks of one process. It runs on a helper thread, while the process goes on.
 pub trait TaskReader: Send {
@@ -22,6 +25,26 @@ pub trait TaskReader: Send {
     /// How the spans that it reads are to be decoded.
     fn trace_config(&self) -> Option<TraceConfig> {
         None
+    }
+}
+
+/// The memory of a process, which becomes unreadable at a deadline. So no process can keep a reading going.
+pub(crate) struct Timed {
+    memory: ProcessMemory,
+    deadline: u64,
+}
+
+impl Timed {
+    /// `None` if the time has run out, since `read` has then seen only a part.
+    pub fn read(memory: ProcessMemory, read: impl FnOnce(&Self) -> Option<Suspended>) -> Option<Suspended> {
+        let timed = Self { memory, deadline: memory.host.now() + READING_NANOS };
+        read(&timed).filter(|_| memory.host.now() < timed.deadline)
+    }
+}
+
+impl Memory for Timed {
+    fn read(&self, address: u64, out: &mut [u8]) -> usize {
+        if self.memory.host.now() < self.deadline { self.memory.copy(address, out) } else { 0 }
     }
 }
 

@@ -42,6 +42,7 @@ impl Engine {
                 Change::Lost { until } => {
                     self.unwinder.blind_spot = event.time..until;
                     self.unwinder.kernel.forget();
+                    self.census.call_for(event.time);
                     (self.schedule.lacks_kernel_code, self.new_programs.may_lack_some) = (true, true);
                 }
                 Change::Exec { .. } | Change::Fork { .. } => {

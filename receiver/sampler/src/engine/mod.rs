@@ -339,14 +339,16 @@ impl Engine {
         // The batch itself holds no file open.
         self.send_new_addresses();
         self.counts.made += std::mem::take(&mut self.interval.made_count);
-        let (now, offset) =
-            (self.interval_end.take().unwrap_or_else(|| self.host.now()), self.host.unix_offset());
+        let (now, offset) = (self.interval_end.unwrap_or_else(|| self.host.now()), self.host.unix_offset());
+        // After the stop, further batches add no time.
+        self.interval_end = self.interval_end.filter(|_| self.is_stopped);
         let start = std::mem::replace(&mut self.interval_start, now);
         let next = self.interval.successor();
         let batch = std::mem::replace(&mut self.interval, next)
             .finish(start.wrapping_add(offset)..now.wrapping_add(offset));
         let mut lasting_sites = self.memory.as_ref().map(Memory::lasting_sites).unwrap_or_default();
         lasting_sites.extend(self.blocks.iter().flat_map(Blocks::lasting_sites));
+        lasting_sites.extend(self.tasks.iter().flat_map(Tasks::lasting_sites));
         Batch { lasting_sites, ..batch }
     }
 

@@ -124,14 +124,14 @@ impl Engine {
             self.drain_during(Rc::clone(&self.timeline.feed).visit_blocked_threads(end));
             self.blocks
                 .iter_mut()
-                .for_each(|blocks| blocks.book(&mut self.interval, self.host.unix_offset()));
+                .for_each(|blocks| blocks.book(&mut self.interval, self.host.unix_offset(), self.is_stopped));
             self.timeline.feed.note_booked_until(end);
         }
-        for pid in self.tasks.as_ref().map(|tasks| tasks.unread(end)).unwrap_or_default() {
+        for pid in self.tasks.as_ref().map(|tasks| tasks.unread(end, self.is_stopped)).unwrap_or_default() {
             self.read_tasks(pid);
         }
         if let Some(tasks) = &mut self.tasks {
-            tasks.end_interval(end, &mut self.interval);
+            tasks.end_interval(end, self.is_stopped, &mut self.interval);
             // Cgroups, names and exclusions may have changed.
             self.census.call_for(end);
             self.note_next_turn();

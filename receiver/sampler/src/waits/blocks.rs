@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
+use std::rc::Rc;
 
 use hashbrown::{HashMap, HashSet};
 use stacktap_ebpf::EventSource;
@@ -21,6 +22,7 @@ pub struct Blocks {
     pub event: u32,
     unit: u64,
     slice_length: u64,
+    started_at: u64,
     /// The end of the last interval.
     booked_until: u64,
     /// The end of this one, while the blocked threads are being visited.
@@ -53,11 +55,21 @@ impl Blocks {
         let (unit, slice_length) =
             (options.kernel.block_unit(&options.kernel.events[event]), slice_length(options.purpose));
         let (booked_until, visiting_for, ended, lasting) = Default::default();
-        Some(Self { event: event as u32, unit, slice_length, booked_until, visiting_for, ended, lasting })
+        Some(Self {
+            event: event as u32,
+            unit,
+            slice_length,
+            started_at: 0,
+            booked_until,
+            visiting_for,
+            ended,
+            lasting,
+        })
     }
 
     pub fn start_at(&mut self, time: u64) {
-        self.booked_until = time;
+        (self.booked_until, self.started_at) = (time, time);
+        self.ended.clear();
     }
 
     pub fn begin_visit(&mut self, end: u64) {
@@ -97,11 +109,11 @@ impl Blocks {
     }
 
     fn is_booked(&self, since: u64) -> bool {
-        since + self.unit <= self.booked_until
+        since < self.started_at || since + self.unit <= self.booked_until
     }
 
     /// Ends the visit.
-    pub fn book(&mut self, interval: &mut Interval, unix_offset: u64) {
+    pub fn book(&mut self, interval: &mut Interval, unix_offset: u64, is_last: bool) {
         let Some(end) = self.visiting_for.take() else { return };
         self.lasting.retain(|_, known| std::mem::take(&mut known.is_visited));
         let mut blocks = std::mem::take(&mut self.ended);
@@ -116,12 +128,16 @@ impl Blocks {
         blocks.sort_unstable_by_key(|Block { tid, time, .. }| {
             (*tid, time.end < end, Reverse(time.end - time.start))
         });
-        blocks.chunk_by_mut(|a, b| a.tid == b.tid).for_each(|own| self.hold_back(own, start..end));
+        let threads = blocks.chunk_by_mut(|a, b| a.tid == b.tid);
+        let surplus: Vec<_> = threads.flat_map(|own| self.hold_back(own, start..end, is_last)).collect();
+        blocks.extend(surplus);
 
         // Threads that wait in one place throughout have one sample for each slice, unless they are told apart.
-        let kinds: HashSet<_> =
-            blocks.iter().map(|block| (block.waiter.site, block.waiter.thread, block.time.clone())).collect();
-        let total: u64 = kinds.iter().map(|(_, _, time)| time.end - time.start).sum();
+        let kind = |Block { waiter, time, .. }: &Block| {
+            (time.clone(), waiter.site, waiter.thread, Rc::as_ptr(&waiter.identity), waiter.request.clone())
+        };
+        let kinds: HashSet<_> = blocks.iter().map(kind).collect();
+        let total: u64 = kinds.iter().map(|(time, ..)| time.end - time.start).sum();
         let mut lengths = std::iter::successors(Some(self.slice_length), |length| length.checked_mul(10));
         let length = lengths
             .find(|length| total / length <= MAX_SLICES || *length >= end - start)
@@ -132,18 +148,28 @@ impl Blocks {
     }
 
     /// Keeps for the next interval what one thread's blocks have after this one, or beyond its length. Samples of
-    /// short blocks can add up to a little more than that.
-    fn hold_back(&mut self, blocks: &mut [Block], interval: Range<u64>) {
-        let (mut room, mut allowed) = (interval.end - interval.start, interval.end - interval.start);
+    /// short blocks can add up to more than that, and far more under the rate limit. Returns what cannot be kept,
+    /// which is booked under no thread, so that the total has no bias.
+    fn hold_back(&mut self, blocks: &mut [Block], interval: Range<u64>, is_last: bool) -> Vec<Block> {
+        let (mut room, mut surplus) = (interval.end - interval.start, Vec::new());
+        let mut allowed = if is_last { 0 } else { room };
         for block in blocks {
             let Range { start, end } = block.time;
-            let kept = (end.min(interval.end).saturating_sub(start)).min(room);
-            let rest = (end - start - kept).min(allowed);
-            (room, allowed, block.time.end) = (room - kept, allowed - rest, start + kept);
+            let within = end.min(interval.end).saturating_sub(start);
+            let kept = within.min(room);
+            let held = (within - kept).min(allowed);
+            (room, allowed, block.time.end) = (room - kept, allowed - held, start + kept);
+            let part = |time: Range<u64>| (!time.is_empty()).then(|| Block { time, ..block.clone() });
             self.ended.extend(
-                (rest > 0).then(|| Block { time: start + kept..start + kept + rest, ..block.clone() }),
+                [start + kept..start + kept + held, start + within..end].into_iter().filter_map(part),
             );
+            surplus.extend(part(start + kept + held..start + within));
         }
+        let total: u64 = surplus.iter().map(|block| block.time.end - block.time.start).sum();
+        // Without the rate limit a thread's total is right to within a few units, either way.
+        surplus.retain(|_| total > 4 * self.unit);
+        surplus.iter_mut().for_each(|block| block.waiter.thread = None);
+        surplus
     }
 
     /// For an interval that has given up its stacks. Returns how many samples that drops.
@@ -183,6 +209,7 @@ mod tests {
             event: 0,
             unit: 10,
             slice_length: 500,
+            started_at: 1000,
             booked_until: 1000,
             visiting_for,
             ended,
@@ -209,7 +236,7 @@ mod tests {
                     &mut interval,
                 );
             }
-            blocks.book(&mut interval, 0);
+            blocks.book(&mut interval, 0, end == 1000 * (intervals.len() as u64 + 1));
             interval.close_waits(end);
             interval.batch.samples.iter().map(|sample| (sample.unix_nanos, sample.value)).collect()
         };
@@ -238,5 +265,16 @@ mod tests {
         let sums: Vec<u64> =
             booked.iter().map(|samples| samples.iter().map(|sample| sample.1).sum()).collect();
         assert_eq!(sums, [1000, 30]);
+    }
+
+    #[test]
+    fn what_the_rate_limit_has_scaled_up_is_all_booked_by_the_end() {
+        let booked = book(&[&[(1900, 800, 1901), (1950, 800, 1951)]]);
+        assert_eq!(booked[0].iter().map(|sample| sample.1).sum::<u64>(), 1600);
+    }
+
+    #[test]
+    fn a_block_from_just_before_the_start_lasts_to_the_end() {
+        assert_eq!(book(&[&[(995, 0, 0)]]), [[(1250, 500), (1750, 500)]]);
     }
 }

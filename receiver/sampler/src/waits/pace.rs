@@ -28,6 +28,11 @@ impl Pace {
         (self.stratum, self.reading_at) = (time..time + length, Some(time + fastrand::u64(..length)));
     }
 
+    /// That takes a further reading, and keeps the interval's time in the interval. A long stratum cannot afford it.
+    pub fn ends_with(&self, interval: Range<u64>) -> bool {
+        self.stratum.end - self.stratum.start <= (interval.end - interval.start) / 4
+    }
+
     pub fn next_reading(&self) -> Option<u64> {
         self.reading_at
     }

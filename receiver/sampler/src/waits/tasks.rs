@@ -12,7 +12,7 @@ use stacktap_runtimes::waits::Cause;
 
 use super::pace::Pace;
 use super::slice_length;
-use crate::aggregate::{Interval, Slicing, Waiter};
+use crate::aggregate::{Interval, Site, Slicing, Waiter};
 use crate::attach::executable_key;
 use crate::files::{Code, ScriptAddress, Source};
 use crate::processes::{Identity, SampleContext};
@@ -104,20 +104,21 @@ impl Tasks {
             .into_iter()
             .filter_map(|(kind, reader)| Some((kind, reader.map_err(|why| self.tell(&identity, why)).ok()?)))
             .collect();
-        if !readers.is_empty() {
-            let (mut pace, now) = (Pace::default(), self.host.now());
-            pace.begin_stratum(now, self.period, 1);
-            let followed = Followed {
-                readers,
-                identity,
-                cgroup_key,
-                announced_at,
-                pace,
-                found: Vec::new(),
-                unbooked_since: now,
-            };
-            self.processes.insert(header.pid, followed);
+        if readers.is_empty() {
+            return;
         }
+        // One whose readers have hung keeps its debt.
+        let (pace, unbooked_since) = self.processes.remove(&header.pid).map_or_else(
+            || {
+                let (mut pace, now) = (Pace::default(), self.host.now());
+                pace.begin_stratum(now, self.period, 1);
+                (pace, now)
+            },
+            |known| (known.pace, known.unbooked_since),
+        );
+        let followed =
+            Followed { readers, identity, cgroup_key, announced_at, pace, found: Vec::new(), unbooked_since };
+        self.processes.insert(header.pid, followed);
     }
 
     fn goroutines(&mut self, context: &mut SampleContext<'_>) -> Option<Result<Box<dyn TaskReader>, String>> {
@@ -185,10 +186,13 @@ impl Tasks {
         self.processes.iter_mut().filter(|_| self.purpose != Purpose::Dump).filter_map(next).min()
     }
 
-    /// The processes whose present stratum has had no reading.
-    pub fn unread(&self, now: u64) -> Vec<u32> {
-        let is_unread =
-            |followed: &Followed| followed.pace.next_reading().is_some() && followed.pace.stratum.start < now;
+    /// The processes whose present stratum ends with the interval, and has had no reading.
+    pub fn unread(&self, end: u64, is_last: bool) -> Vec<u32> {
+        let is_unread = |Followed { pace, .. }: &Followed| {
+            pace.next_reading().is_some()
+                && pace.stratum.start < end
+                && (is_last || pace.ends_with(self.start..end))
+        };
         self.processes.iter().filter(|(_, followed)| is_unread(followed)).map(|(&pid, _)| pid).collect()
     }
 
@@ -216,6 +220,7 @@ impl Tasks {
             (readers, groups)
         };
         let (readers, groups) = context.memory().within_deadline(read).unwrap_or_default();
+        let has_failed = groups.is_empty() || groups.iter().any(Option::is_none);
         followed.found.clear();
         for ((kind, reader), groups) in readers.iter().zip(groups) {
             let script = self.scripts.entry(*kind).or_insert_with(|| Code::new(Source::Script(*kind)));
@@ -240,20 +245,32 @@ impl Tasks {
         }
         followed.readers = readers;
         followed.pace.note_reading((self.host.now() - began + WAKING_COST).saturating_sub(free));
+        // A quick failure is that of a process that is ending.
+        if has_failed && self.host.now() - began > SECOND / 2 {
+            self.tell(&context.process.identity, "that takes too long".into());
+        }
     }
 
     /// Every process that was [`Self::unread`] must have been read.
-    pub fn end_interval(&mut self, end: u64, interval: &mut Interval) {
+    pub fn end_interval(&mut self, end: u64, is_last: bool, interval: &mut Interval) {
         let (slicing, sharers) = (self.slicing(), self.processes.len() as u64);
         for followed in self.processes.values_mut() {
             if self.purpose == Purpose::Dump {
                 followed.unbooked_since = end - 1;
             }
-            followed.book_until(end, slicing, interval);
-            followed.found.clear();
-            followed.pace.begin_stratum(end, self.period, sharers);
+            if is_last || followed.pace.ends_with(self.start..end) {
+                followed.book_until(end, slicing, interval);
+                followed.found.clear();
+                followed.pace.begin_stratum(end, self.period, sharers);
+            } else {
+                followed.book_until(end.min(followed.pace.stratum.start), slicing, interval);
+            }
         }
         self.start = end;
+    }
+
+    pub fn lasting_sites(&self) -> impl Iterator<Item = Site> {
+        self.processes.values().flat_map(|followed| followed.found.iter().map(|(waiter, _)| waiter.site))
     }
 
     /// For an interval that has given up its stacks.

@@ -86,22 +86,23 @@ impl Chain {
         Some(chain).filter(|chain| !chain.stops.is_empty())
     }
 
-    /// For a task that others run for. A group's tasks run from their creation, while its owner may await something
-    /// else. In the end it awaits them, in a method of the group.
-    pub fn awaits_its_tasks(&self, objects: &Objects<'_, impl Memory>) -> bool {
-        let receiver = || self.slots.last().and_then(|&(start, _)| objects.memory.word(start, 0));
-        let is_in_method =
-            || receiver().is_some_and(|receiver| objects.kind(receiver & !REFERENCE_TAG) == Kind::TaskGroup);
-        self.depth_of_group(objects).is_none_or(|depth| depth < self.stops.len() && is_in_method())
+    /// A group's tasks run from their creation, while its owner may await something else. In the end it awaits
+    /// them, in a method of the group.
+    pub fn is_in_method_of_group(&self, objects: &Objects<'_, impl Memory>) -> bool {
+        let receiver = self.slots.last().and_then(|&(start, _)| objects.memory.word(start, 0));
+        receiver.is_some_and(|receiver| objects.kind(receiver & !REFERENCE_TAG) == Kind::TaskGroup)
     }
 
-    /// How many of its coroutines lead to the outermost that has a task group, if one has.
-    pub fn depth_of_group(&self, objects: &Objects<'_, impl Memory>) -> Option<usize> {
+    /// How many of its coroutines lead to the outermost that has this group. All do if none has.
+    pub fn depth_of(&self, objects: &Objects<'_, impl Memory>, group: u64) -> usize {
         let has_group = |&(start, end): &(u64, u64)| {
             let slots =
                 objects.memory.words(start, (end.saturating_sub(start) / 8).min(MAX_SEARCHED_SLOTS) as usize);
-            slots.into_iter().any(|slot| objects.kind(slot & !REFERENCE_TAG) == Kind::TaskGroup)
+            slots.into_iter().any(|slot| slot & !REFERENCE_TAG == group)
         };
-        self.slots.iter().position(has_group).map(|index| index + 1)
+        (group != 0)
+            .then(|| self.slots.iter().position(has_group))
+            .flatten()
+            .map_or(self.stops.len(), |index| index + 1)
     }
 }

@@ -1,6 +1,6 @@
 //! Where asyncio lists its tasks: before 3.14 in a weak set, and from then on in a list for each thread.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use stacktap_ebpf::abi::PYTHON_STATE_NEXT;
 use zerocopy::FromBytes;
@@ -49,6 +49,19 @@ pub struct Task {
     pub coroutine: u64,
     /// A task that waits for this one, or 0.
     pub parent: u64,
+    /// The first function that it calls when it is done, or 0.
+    callback: u64,
+}
+
+/// Those that others run for, each with whether one of those is in no task group.
+pub type Parents = HashMap<u64, bool>;
+
+impl Task {
+    /// The task group that it belongs to, or 0. A group gives its tasks one of its methods to call.
+    pub fn group(&self, objects: &Objects<'_, impl Memory>) -> u64 {
+        let receiver = objects.memory.word(self.callback, objects.python.tasks.object_bytes + 8);
+        receiver.filter(|&receiver| objects.kind(receiver) == Kind::TaskGroup).unwrap_or(0)
+    }
 }
 
 impl List {
@@ -79,14 +92,14 @@ impl List {
     }
 
     /// Gives the picked tasks, with their weights, as soon as it meets them: many live only for a moment. Returns
-    /// how many there are, and the addresses of those that others run for. `None` if the list changes too fast.
+    /// how many there are, and the parents among all. `None` if the list changes too fast.
     pub fn visit(
         &mut self,
         objects: &Objects<'_, impl Memory>,
         (interpreter, mut picker): (u64, Picker),
         mut visit: impl FnMut(&Self, Task, u64),
-    ) -> Option<(usize, HashSet<u64>)> {
-        let (mut count, mut parents) = (0, HashSet::new());
+    ) -> Option<(usize, Parents)> {
+        let (mut count, mut parents) = (0, Parents::new());
         match *self {
             Self::Weak { references, .. } => objects.each_member(references, |reference| {
                 count += 1;
@@ -98,7 +111,10 @@ impl List {
             }),
             Self::Linked(offsets) => offsets.each_task(objects, interpreter, |task| {
                 count += 1;
-                parents.extend(Some(task.parent).filter(|&parent| parent != 0));
+                if task.parent != 0 {
+                    let awaits_one = parents.entry(task.parent).or_default();
+                    *awaits_one = *awaits_one || task.group(objects) == 0;
+                }
                 picker.pick().into_iter().for_each(|weight| visit(self, task, weight));
             }),
         }
@@ -120,9 +136,12 @@ impl List {
 
     pub fn task_at(&self, objects: &Objects<'_, impl Memory>, address: u64) -> Option<Task> {
         match self {
-            Self::Weak { coroutine, .. } => {
-                Some(Task { address, coroutine: objects.memory.word(address, (*coroutine)?)?, parent: 0 })
-            }
+            Self::Weak { coroutine, .. } => Some(Task {
+                address,
+                coroutine: objects.memory.word(address, (*coroutine)?)?,
+                parent: 0,
+                callback: 0,
+            }),
             Self::Linked(offsets) => Some(offsets.task(objects, address)?.0),
         }
     }
@@ -186,13 +205,15 @@ impl Offsets {
     fn task(&self, objects: &Objects<'_, impl Memory>, address: u64) -> Option<(Task, [u64; 2])> {
         let bytes = objects.memory.bytes(address, self.task_bytes)?;
         let word = |place: u64| Some(u64::read_from_prefix(bytes.get(place as usize..)?).ok()?.0);
-        let mut parent = word(self.awaited_by)?;
+        // A future begins with its loop and its first callback.
+        let (mut parent, callback) =
+            (word(self.awaited_by)?, word(u64::from(objects.python.tasks.object_bytes) + 8)?);
         if parent != 0 && bytes[self.awaited_by_is_set as usize] != 0 {
             // Its time may count only once.
             objects.each_member(std::mem::take(&mut parent), |one| parent = parent.max(one));
         }
         Some((
-            Task { address, coroutine: word(self.coroutine)?, parent },
+            Task { address, coroutine: word(self.coroutine)?, parent, callback },
             [word(self.node)?, word(self.node + 8)?],
         ))
     }

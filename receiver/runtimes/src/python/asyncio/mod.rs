@@ -18,11 +18,12 @@ use super::Python;
 use crate::ScriptCode;
 use crate::common::code::base_name;
 use crate::common::memory::{Cached, Memory, Snapshot};
-use crate::tasks::{Choice, Group, MAX_TASK_FRAMES, Suspended, TaskFrame, TaskReader};
+use crate::tasks::{Choice, Group, MAX_TASK_FRAMES, Suspended, TaskFrame, TaskReader, Timed};
 
 /// What is known of an address is forgotten this often, since the object may have been replaced.
 const KNOWN_FOR: u64 = 2_000_000_000;
-const MAX_CODES: usize = 4096;
+/// Further code truncates its stacks.
+const MAX_CODE_BYTES: usize = 2 << 20;
 
 pub struct Asyncio {
     python: Python,
@@ -38,6 +39,7 @@ pub struct Asyncio {
     kinds: Kinds,
     /// By address, each with the words that tell it from other code there.
     codes: HashMap<u64, ([Option<u64>; 4], Arc<ScriptCode>)>,
+    code_bytes: usize,
     known_since: u64,
 }
 
@@ -45,7 +47,18 @@ impl Asyncio {
     pub fn new(python: Python, bias: u64, full_paths: bool) -> Self {
         let (runtime, (searched, list, kinds, codes)) =
             (python.runtime.start.wrapping_sub(bias), Default::default());
-        Self { python, runtime, full_paths, searched, list, task_count: 0, kinds, codes, known_since: 0 }
+        Self {
+            python,
+            runtime,
+            full_paths,
+            searched,
+            list,
+            task_count: 0,
+            kinds,
+            codes,
+            code_bytes: 0,
+            known_since: 0,
+        }
     }
 
     /// `None` until the program has imported asyncio.
@@ -95,12 +108,13 @@ impl Asyncio {
         if let Some((_, code)) = self.codes.get(&address).filter(|known| known.0 == words) {
             return Some(Arc::clone(code));
         }
-        let mut code = self.python.code(memory, address, 0)?;
+        let mut code = (self.code_bytes < MAX_CODE_BYTES).then(|| self.python.code(memory, address, 0))??;
         if !self.full_paths {
             code.file = base_name(&code.file).into();
         }
         let code = Arc::new(code);
-        self.codes.extend((self.codes.len() < MAX_CODES).then(|| (address, (words, Arc::clone(&code)))));
+        self.code_bytes += code.size_bytes();
+        self.codes.insert(address, (words, Arc::clone(&code)));
         Some(code)
     }
 }
@@ -109,9 +123,10 @@ impl TaskReader for Asyncio {
     fn read(&mut self, memory: ProcessMemory, choice: Choice) -> Option<Suspended> {
         let now = memory.host.now();
         if now - self.known_since > KNOWN_FOR {
-            (self.kinds, self.codes, self.known_since) = (Kinds::default(), HashMap::new(), now);
+            (self.kinds, self.codes, self.code_bytes, self.known_since) =
+                (Kinds::default(), HashMap::new(), 0, now);
         }
-        self.read_from(&memory, choice)
+        Timed::read(memory, |memory| self.read_from(memory, choice))
     }
 }
 
@@ -135,8 +150,9 @@ mod tests {
             let choice = Choice { most: 16, chance: 0 };
             reader.list = match part % 5 {
                 0 => {
-                    return coroutines::Chain::read(&objects, at)
-                        .is_some_and(|chain| chain.awaits_its_tasks(&objects));
+                    return coroutines::Chain::read(&objects, at).is_some_and(|chain| {
+                        chain.is_in_method_of_group(&objects) || chain.depth_of(&objects, at) > 0
+                    });
                 }
                 1 => return objects.references_of(at).is_some() || List::find(&objects, at).is_some(),
                 2 => Some((at, List::Weak { references: at, task_bytes: 176, coroutine: None })),

@@ -1,9 +1,9 @@
 //! Puts each task's coroutines under those of the tasks that wait for it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use super::coroutines::{Chain, Stop};
-use super::lists::{List, Task};
+use super::lists::{List, Parents, Task};
 use super::objects::Objects;
 use crate::common::memory::Memory;
 use crate::tasks::MAX_TASK_FRAMES;
@@ -16,17 +16,17 @@ pub struct LogicalStacks {
     numbers: HashMap<Stack, usize>,
     /// Each with its address, the number of its stack, and its weight.
     tasks: Vec<(u64, Chain, usize, u64)>,
-    /// The last parent and what leads to its tasks, which are often neighbours.
-    last_parent: (u64, Vec<Stop>),
+    /// The last parent and group, and what leads to their tasks, which are often neighbours.
+    last_parent: ([u64; 2], Vec<Stop>),
 }
 
 impl LogicalStacks {
     pub fn add(&mut self, objects: &Objects<'_, impl Memory>, list: &List, task: Task, weight: u64) {
         let Some(chain) = Chain::read(objects, task.coroutine) else { return };
-        let is_new_parent = self.last_parent.0 != task.parent;
+        let parent = [task.parent, if task.parent == 0 { 0 } else { task.group(objects) }];
         let stack = |outer: &[Stop]| ([outer, &chain.stops].concat(), !chain.has_started);
-        if is_new_parent {
-            self.last_parent = (task.parent, leading_to(objects, list, task));
+        if self.last_parent.0 != parent {
+            self.last_parent = (parent, leading_to(objects, list, task));
         }
         let number = match self.numbers.get(&stack(&self.last_parent.1)) {
             Some(&number) => number,
@@ -46,11 +46,13 @@ impl LogicalStacks {
     }
 
     /// How many tasks have each. The time of one that awaits others is theirs.
-    pub fn counts(self, objects: &Objects<'_, impl Memory>, parents: &HashSet<u64>) -> Vec<(Stack, u64)> {
+    pub fn counts(self, objects: &Objects<'_, impl Memory>, parents: &Parents) -> Vec<(Stack, u64)> {
         let mut counts = vec![0; self.numbers.len()];
         for (address, chain, number, weight) in self.tasks {
-            counts[number] +=
-                if parents.contains(&address) && chain.awaits_its_tasks(objects) { 0 } else { weight };
+            let awaits_others = parents
+                .get(&address)
+                .is_some_and(|&awaits_one| awaits_one || chain.is_in_method_of_group(objects));
+            counts[number] += if awaits_others { 0 } else { weight };
         }
         self.numbers
             .into_iter()
@@ -68,10 +70,7 @@ fn leading_to(objects: &Objects<'_, impl Memory>, list: &List, mut task: Task) -
             Some(task.parent).filter(|&parent| parent != 0).and_then(|parent| list.task_at(objects, parent))
         && let Some(chain) = Chain::read(objects, parent.coroutine)
     {
-        stops.splice(
-            ..0,
-            chain.stops[..chain.depth_of_group(objects).unwrap_or(chain.stops.len())].iter().copied(),
-        );
+        stops.splice(..0, chain.stops[..chain.depth_of(objects, task.group(objects))].iter().copied());
         task = parent;
     }
     stops
