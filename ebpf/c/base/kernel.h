@@ -99,6 +99,7 @@ INLINE u64 user_word(u64 address)
 
 #define HAS_FIELD(field) __builtin_preserve_field_info(field, 2)
 
+#define PF_EXITING 0x00000004
 #define PF_FORKNOEXEC 0x00000040
 #define PF_MEMALLOC 0x00000800
 #define PF_KTHREAD 0x00200000
@@ -299,7 +300,7 @@ struct task_struct {
 	unsigned int __state;
 	u8 on_cpu;
 	_Bool throttled;
-	unsigned int in_iowait : 1;
+	unsigned int in_execve : 1, in_iowait : 1;
 	char comm[16];
 	struct sched_entity se;
 	struct sched_info sched_info;

@@ -82,10 +82,16 @@ SECTION("raw_tracepoint/signal_deliver") int on_delivery(u64 *arguments)
 	u64 address = user_word(known->buckets), rate = user_word(known->rate);
 
 	// Only the first thread gets to delete it.
-	if (map_delete(&go_heaps, &pid) || !(settings.keeps_ended || is_killed_for_memory(leader)))
+	if (map_delete(&go_heaps, &pid))
+		return 0;
+
+	int needs_heap = settings.keeps_ended || is_killed_for_memory(leader);
+	int most = needs_heap ? MAX_COPIED_BUCKETS : MAX_COPIED_BUCKETS / 4;
+
+	if (!needs_heap && settings.alloc_event == NO_EVENT)
 		return 0;
 	copy->header = (struct process_header){ RECORD_BUCKET, pid, monotonic_time() };
-	for (int count = 0; count < MAX_COPIED_BUCKETS && address; count += BUCKETS_AT_ONCE)
+	for (int count = 0; count < most && address; count += BUCKETS_AT_ONCE)
 		address = send_buckets(address);
 	announce((u64)leader, settings.alloc_event, FLAG_BUCKETS_SENT, rate);
 	announce((u64)leader, settings.heap_event, FLAG_BUCKETS_SENT, rate);

@@ -113,12 +113,18 @@ SECTION("raw_tracepoint/mm_page_alloc") int on_page_alloc(u64 *arguments)
 	return 0;
 }
 
-// Otherwise it is compaction, a move to another node or into a huge page, or swapping.
-INLINE int is_released_by_owner(struct live_entry *entry)
+// Otherwise it is compaction, a move to another node or into a huge page, or swapping. A page that
+// its owner has copied after a fork is released by a descendant, as a rule when that exits or calls exec.
+INLINE int is_released(struct live_entry *entry)
 {
-	struct task_struct *task = current_task();
+	struct task_struct *task = current_task(), *parent = KERNEL(task->real_parent);
+	u32 flags = KERNEL(task->flags);
 
-	return (u64)KERNEL(task->group_leader) == entry->leader && !(KERNEL(task->flags) & PF_MEMALLOC) &&
+	if (flags & (PF_MEMALLOC | PF_KTHREAD))
+		return 0;
+	if (flags & PF_EXITING || KERNEL_BIT(task, in_execve))
+		return 1;
+	return ((u64)KERNEL(task->group_leader) == entry->leader || (u64)KERNEL(parent->group_leader) == entry->leader) &&
 	       IN_SYSTEM_CALL(user_registers(task, 0));
 }
 
@@ -136,7 +142,7 @@ GLOBAL int release_page(u64 page)
 	if (address && (is_killed_for_memory((void *)entry->leader) || (settings.keeps_ended && fate == FATE_EXITED))) {
 		entry->detail = now;
 		entry->state = LIVE_RELEASED_AT_END;
-	} else if (address && fate == FATE_RUNNING && now - entry->time > SETTLED_NANOS && !is_released_by_owner(entry)) {
+	} else if (address && fate == FATE_RUNNING && now - entry->time > SETTLED_NANOS && !is_released(entry)) {
 		entry->detail = address;
 		entry->state = LIVE_MOVED;
 	} else {

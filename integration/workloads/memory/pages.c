@@ -1,6 +1,7 @@
 // Touches and releases pages in ways whose sizes are known. The first argument names the scene.
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -54,6 +55,27 @@ KEEP void in_file(void)
 	touch(mmap(0, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), SIZE);
 }
 
+KEEP void rewrite(char *start)
+{
+	touch(start, SIZE);
+}
+
+// As a server does that has a child write a snapshot.
+static void snapshot(void)
+{
+	stay();
+	usleep(1200000);
+
+	pid_t child = fork();
+
+	if (!child)
+		pause();
+	rewrite((char *)result);
+	kill(child, SIGKILL);
+	wait(0);
+	usleep(300000);
+}
+
 KEEP void leak(long step, long pause)
 {
 	for (;; usleep(pause))
@@ -66,6 +88,8 @@ int main(int count, char **arguments)
 
 	if (!strcmp(scene, "grow"))
 		leak(2 * MIB, 20000);
+	if (!strcmp(scene, "snapshot"))
+		return snapshot(), 0;
 	stay();
 	if (!strcmp(scene, "stay"))
 		pause();

@@ -88,7 +88,7 @@ impl Store {
 
 fn add(merger: &mut Merger, bytes: &[u8]) -> std::result::Result<(), ReadError> {
     let mut reader = ChunkReader::open(bytes)?;
-    while let Some(part) = reader.next_part(|_, _| true)? {
+    while let Some(part) = reader.next_part(|_, _, _| true)? {
         merger.add(part);
     }
     Ok(())

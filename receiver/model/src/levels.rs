@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use crate::{Interned, Profile, Sample, Value};
+use crate::{Interned, Profile, Resource, Sample, Value};
 
 /// The resource attribute of a process's last reading, if the kernel has killed it for memory.
 pub const OOM_KILLED: &str = "stacktap.oom_killed";
@@ -13,11 +13,18 @@ const HOST_KEYS: [&str; 2] = ["host.name", "host.id"];
 pub struct Moments {
     /// Bytes and their objects are read together, and one of them may be all that is not 0.
     levels: Interned<String>,
-    hosts: Interned<[Option<Value>; 2]>,
+    /// One that has no name is known by its source.
+    hosts: Interned<([Option<Value>; 2], usize)>,
+    source: usize,
     latest: HashMap<(usize, usize), u64>,
 }
 
 impl Moments {
+    /// The profiles that follow are from another file or history.
+    pub fn begin_source(&mut self) {
+        self.source += 1;
+    }
+
     /// Gives the level and the host of a sample of this profile, unless it is of no level.
     pub fn series_in(&mut self, profile: &Profile) -> impl Fn(&Sample) -> Option<(usize, usize)> + use<> {
         let levels = profile
@@ -26,9 +33,12 @@ impl Moments {
             .map(|event| event.is_level().then(|| self.levels.insert_full(event.name_of_bytes().into()).0));
         let levels: Vec<_> = levels.collect();
         let resources = profile.resources.iter().filter(|_| levels.iter().any(Option::is_some));
-        let hosts: Vec<_> = resources
-            .map(|resource| self.hosts.insert_full(HOST_KEYS.map(|key| resource.get(key).cloned())).0)
-            .collect();
+        let host = |resource: &Resource| {
+            let names = HOST_KEYS.map(|key| resource.get(key).cloned());
+            let source = if names.iter().all(Option::is_none) { self.source } else { 0 };
+            self.hosts.insert_full((names, source)).0
+        };
+        let hosts: Vec<_> = resources.map(host).collect();
         move |sample| Some((levels[sample.event as usize]?, hosts[sample.resource as usize]))
     }
 
@@ -68,7 +78,7 @@ impl Profile {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Attribute, Event, Measure, Resource};
+    use crate::{Attribute, Event, Measure};
 
     #[test]
     fn each_host_keeps_its_last_reading_and_all_that_is_no_level() {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use jiff::Zoned;
 use stacktap_formats::{Recording, folded, otlp, pprof, speedscope};
-use stacktap_model::{Event, Kept, Measure, Merger, Profile};
+use stacktap_model::{Event, Kept, Measure, Merger, Profile, Resource, Sample};
 
 use crate::readings::{LastReadings, Thinning};
 use crate::selection::Selection;
@@ -66,26 +66,31 @@ impl<'a> Query<'a> {
         let (mut selection, mut seen) = (Selection::new(self.filter), 0u64);
         let mut thinning = Thinning::of(&self.range);
         for source in sources {
-            let keeps = |event: &Event, sample: &mut stacktap_model::Sample| {
+            let mut source = source?;
+            let is_history = matches!(source, Source::History(..));
+            readings.iter_mut().for_each(|readings| readings.moments.begin_source());
+            let keeps = |event: &Event, resource: &Resource, sample: &mut Sample| {
                 if event.is_level() {
-                    return self.stride == 1 || thinning.keeps(sample);
+                    return self.stride == 1 || thinning.keeps(resource, sample);
                 }
                 (seen, sample.value) = (seen + 1, sample.value.saturating_mul(self.stride));
                 seen.is_multiple_of(self.stride)
             };
-            source?.each_part(&self.range, keeps, |part| {
+            let mut add = |part: &mut Profile| {
                 (self.is_wanted)().then_some(()).ok_or(Error::Abandoned)?;
                 selection.choose_samples(part);
                 let held_bytes = readings.as_mut().map_or(0, |readings| {
                     readings.take_from(part);
                     readings.size_bytes()
                 });
-                if visit(&selection, part)? + held_bytes > self.max_bytes {
-                    Err(Error::TooLarge(self.max_bytes))
-                } else {
-                    Ok(())
-                }
-            })?;
+                let is_too_large = visit(&selection, part)? + held_bytes > self.max_bytes;
+                if is_too_large { Err(Error::TooLarge(self.max_bytes)) } else { Ok(()) }
+            };
+            source.each_part(&self.range, keeps, &mut add)?;
+            // No other source can be read twice.
+            for moment in thinning.take_missed().into_iter().filter(|_| is_history) {
+                source.each_part(&(moment..moment + 1), |event, _, _| event.is_level(), &mut add)?;
+            }
         }
         for part in readings.into_iter().flat_map(|readings| readings.take_parts(self.max_bytes)) {
             visit(&selection, &mut part.ok_or(Error::TooLarge(self.max_bytes))?)?;

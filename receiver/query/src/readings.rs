@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use hashbrown::HashMap;
-use stacktap_model::{Kept, Merger, Moments, OOM_KILLED, Profile, Sample};
+use stacktap_model::{Kept, Merger, Moments, OOM_KILLED, Profile, Resource, Sample};
 
 use crate::selection::value_of;
 
 /// A thinned profile has the readings of about so many moments.
 const THINNED_MOMENTS: u64 = 120;
+const THINNED_KILLS: usize = 16;
 const MAX_KILLS: usize = 1000;
 
 /// A process that the kernel has killed for lack of memory.
@@ -24,7 +25,7 @@ pub struct Kill {
 
 #[derive(Default)]
 pub struct LastReadings {
-    moments: Moments,
+    pub moments: Moments,
     /// For each level and host, with its moment.
     latest: HashMap<(usize, usize), (u64, Merger)>,
     /// The most recent.
@@ -87,14 +88,33 @@ impl LastReadings {
 pub struct Thinning {
     step: u64,
     chosen: HashMap<u64, u64>,
+    /// Of the readings that were passed over: the last, and the latest of those that have a kill.
+    last: Option<u64>,
+    kills: BTreeSet<u64>,
 }
 
 impl Thinning {
     pub fn of(range: &Range<u64>) -> Self {
-        Self { step: (range.end - range.start).div_ceil(THINNED_MOMENTS).max(1), chosen: HashMap::new() }
+        let step = (range.end - range.start).div_ceil(THINNED_MOMENTS).max(1);
+        Self { step, chosen: HashMap::new(), last: None, kills: BTreeSet::new() }
     }
 
-    pub fn keeps(&mut self, sample: &Sample) -> bool {
-        *self.chosen.entry(sample.unix_nanos / self.step).or_insert(sample.unix_nanos) == sample.unix_nanos
+    pub fn keeps(&mut self, resource: &Resource, sample: &Sample) -> bool {
+        let moment = sample.unix_nanos;
+        let is_kept = *self.chosen.entry(moment / self.step).or_insert(moment) == moment;
+        self.last = self.last.max((!is_kept).then_some(moment));
+        if !is_kept
+            && resource.get(OOM_KILLED).is_some()
+            && self.kills.insert(moment)
+            && self.kills.len() > THINNED_KILLS
+        {
+            self.kills.pop_first();
+        }
+        is_kept
+    }
+
+    /// The moments that must be read after all. That they matter shows only once part of them has been passed over.
+    pub fn take_missed(&mut self) -> BTreeSet<u64> {
+        std::mem::take(&mut self.kills).into_iter().chain(self.last.take()).collect()
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use stacktap_formats::Recording;
 use stacktap_formats::chunk::ChunkReader;
 use stacktap_history::Snapshot;
-use stacktap_model::{Event, Profile, Sample};
+use stacktap_model::{Event, Profile, Resource, Sample};
 
 use crate::{Error, Result, words};
 
@@ -54,13 +54,14 @@ impl Source {
 
     /// Visits parts that together have the samples in `range` that `keeps` accepts.
     pub(crate) fn each_part(
-        self,
+        &mut self,
         range: &Range<u64>,
-        mut keeps: impl FnMut(&Event, &mut Sample) -> bool,
+        mut keeps: impl FnMut(&Event, &Resource, &mut Sample) -> bool,
         mut visit: impl FnMut(&mut Profile) -> Result,
     ) -> Result {
-        let mut keeps =
-            |event: &Event, sample: &mut Sample| range.contains(&sample.unix_nanos) && keeps(event, sample);
+        let mut keeps = |event: &Event, resource: &Resource, sample: &mut Sample| {
+            range.contains(&sample.unix_nanos) && keeps(event, resource, sample)
+        };
         let mut visit = |part: &mut Profile| {
             let (start, end) = (part.span().start.max(range.start), part.span().end.min(range.end));
             (part.start_unix_nanos, part.duration_nanos) = (start, end.saturating_sub(start));
@@ -75,10 +76,12 @@ impl Source {
             Ok(())
         };
         match self {
-            Self::File(mut recording) => {
-                if reaches_into(&recording, range)? {
-                    let Profile { samples, events, .. } = &mut recording.profile;
-                    samples.retain_mut(|sample| keeps(&events[sample.event as usize], sample));
+            Self::File(recording) => {
+                if reaches_into(recording, range)? {
+                    let Profile { samples, events, resources, .. } = &mut recording.profile;
+                    samples.retain_mut(|sample| {
+                        keeps(&events[sample.event as usize], &resources[sample.resource as usize], sample)
+                    });
                     visit(&mut recording.profile)?;
                 }
                 Ok(())
@@ -88,18 +91,18 @@ impl Source {
                     read_chunk(bytes, &|| format!("{name} {}", words::span(&span))).map_err(Stop::Visitor)
                 });
                 outcome.map_err(|stop| match stop {
-                    Stop::History(error) => Error::Source(name, error.to_string()),
+                    Stop::History(error) => Error::Source(name.clone(), error.to_string()),
                     Stop::Visitor(error) => error,
                 })
             }
-            Self::Chunks(name, mut stream) => {
+            Self::Chunks(name, stream) => {
                 let failed = |error: io::Error| match error.kind() {
                     io::ErrorKind::UnexpectedEof => {
                         Error::Source(name.clone(), "its answer was cut short".into())
                     }
                     _ => Error::Source(name.clone(), error.to_string()),
                 };
-                while let Some(bytes) = next_chunk(&mut stream).map_err(failed)? {
+                while let Some(bytes) = next_chunk(stream).map_err(failed)? {
                     read_chunk(&bytes, &|| name.clone())?;
                 }
                 Ok(())

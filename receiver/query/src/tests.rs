@@ -239,3 +239,21 @@ fn a_level_is_its_last_reading_among_the_chosen_samples() {
     }
     assert_eq!(ask("--format folded", vec![history(&readings())]).unwrap(), "mail;load 7\n");
 }
+
+#[test]
+fn a_thinned_history_keeps_its_kills_and_its_last_reading_whole() {
+    let chunks = readings().iter().map(|profile| Chunk::of(profile).into()).collect();
+    let (filter, history) = (Filter::default(), Source::History("h".into(), Snapshot::in_memory(chunks)));
+    let mut query = Query::new(&filter).unwrap();
+    (query.stride, query.range) = (2, 0..1_000_000_000_000);
+    let profile = query.profile(stacktap_formats::chunk::KEPT, &mut history.alone()).unwrap();
+    let mut values = Vec::from_iter(profile.samples.iter().map(|sample| sample.value));
+    values.sort_unstable();
+    assert_eq!(values, [5, 6, 7, 100, 900]);
+}
+
+#[test]
+fn the_levels_of_files_that_name_no_host_are_added() {
+    let files = readings().into_iter().map(file).collect();
+    assert!(ask("--format json", files).unwrap().contains(r#""total":1018"#));
+}

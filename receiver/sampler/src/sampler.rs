@@ -142,7 +142,7 @@ fn sample(
 ) {
     let (host, interval) = (stacktap_host::live(), options.interval.as_nanos() as u64);
     let mut limiter = Limiter::new(options, &feed.control);
-    let (mut deadline, mut next_report) = (host.now() + interval, 0);
+    let (mut deadline, mut next_report, mut has_kill) = (host.now() + interval, 0, false);
     loop {
         let timeout = options.poll_period.min(Duration::from_nanos(deadline.saturating_sub(host.now())));
         match feed.wait(timeout.min(engine.timeout()), stopped.as_fd()) {
@@ -155,7 +155,8 @@ fn sample(
         }
         engine.attend_to_tasks();
         let overdue = host.now().checked_sub(deadline);
-        let is_over = engine.attend_to_memory(overdue.is_some()) || overdue.is_some() || engine.is_full();
+        has_kill |= engine.attend_to_memory(overdue.is_some());
+        let is_over = has_kill || overdue.is_some() || engine.is_full();
         limiter.adjust_rate(&feed.control);
         if limiter.is_short_of_memory() {
             engine.sweep_soon();
@@ -168,6 +169,7 @@ fn sample(
         if is_over {
             deadline += overdue.map_or(0, |overdue| (overdue / interval + 1) * interval);
             if backlog.has_room_for_batch() {
+                has_kill = false;
                 engine.book_waits();
                 backlog.send(Work::Name(engine.end_interval().into()));
             } else if engine.is_full() {

@@ -38,6 +38,16 @@ fn pages_count_until_they_are_released_in_any_way() {
 }
 
 #[test]
+fn a_page_that_was_copied_after_a_fork_ends_with_the_child() {
+    isolated(|| {
+        compile("memory/pages.c", "pages", &[]);
+        let Recording { samples, log } = record_with("resident", &["./pages", "snapshot"]);
+        assert_near(total_in(&samples, "resident", "rewrite"), 32.0 * MIB, 0.2, &log);
+        assert!(total_in(&samples, "resident", "stay") <= MIB / 2.0, "{log}");
+    });
+}
+
+#[test]
 fn the_page_shows_one_reading_and_the_growth_between_two() {
     isolated(|| {
         compile("memory/pages.c", "pages", &[]);

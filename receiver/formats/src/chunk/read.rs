@@ -31,7 +31,7 @@ pub struct ChunkReader {
 /// The whole chunk, which had better be small.
 pub fn decode(bytes: &[u8]) -> Result<Profile, ReadError> {
     let mut reader = ChunkReader::open(bytes)?;
-    reader.fill(usize::MAX, &mut |_, _| true).map_err(|problem| problem.in_format(FORMAT))?;
+    reader.fill(usize::MAX, &mut |_, _, _| true).map_err(|problem| problem.in_format(FORMAT))?;
     Ok(reader.part)
 }
 
@@ -74,7 +74,7 @@ impl ChunkReader {
     /// There is at least one part. The caller may change its samples, stacks and span, and add frames.
     pub fn next_part(
         &mut self,
-        mut keeps: impl FnMut(&Event, &mut Sample) -> bool,
+        mut keeps: impl FnMut(&Event, &Resource, &mut Sample) -> bool,
     ) -> Result<Option<&mut Profile>, ReadError> {
         if self.own_samples.is_none() {
             return Ok(None);
@@ -83,7 +83,11 @@ impl ChunkReader {
         Ok(Some(&mut self.part))
     }
 
-    fn fill(&mut self, max_bytes: usize, keeps: &mut impl FnMut(&Event, &mut Sample) -> bool) -> Decoded {
+    fn fill(
+        &mut self,
+        max_bytes: usize,
+        keeps: &mut impl FnMut(&Event, &Resource, &mut Sample) -> bool,
+    ) -> Decoded {
         let nanos = |millis: u64| millis.saturating_mul(NANOS_PER_MILLI).min(i64::MAX as u64);
         let (columns, part) = (&self.columns, &mut self.part);
         (part.start_unix_nanos, part.duration_nanos) =
@@ -109,7 +113,11 @@ impl ChunkReader {
                     unix_nanos: nanos(clock),
                     value: columns.sample_value[index],
                 };
-                if keeps(&part.events[sample.event as usize], &mut sample) {
+                if keeps(
+                    &part.events[sample.event as usize],
+                    &part.resources[sample.resource as usize],
+                    &mut sample,
+                ) {
                     sample.stack =
                         *stack.get_or_insert_with(|| part.stacks.push(self.path.iter().rev().copied()));
                     part.samples.push(sample);

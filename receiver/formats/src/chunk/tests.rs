@@ -49,7 +49,7 @@ fn deep_stacks_come_in_parts() {
         (0..1500).map(|depth| Sample { stack: profile.stacks.push(vec![0; depth]), ..sample }).collect();
     let mut reader = ChunkReader::open(&Chunk::of(&profile).bytes).unwrap();
     let (mut parts, mut depths) = (0, Vec::new());
-    while let Some(part) = reader.next_part(|_, _| true).unwrap() {
+    while let Some(part) = reader.next_part(|_, _, _| true).unwrap() {
         depths.extend(part.samples.iter().map(|sample| part.stacks.get(sample.stack).len()));
         parts += 1;
     }
@@ -68,6 +68,6 @@ fn fuzz_chunk() {
     let seed = zstd::decode_all(&Chunk::of(&testing::example()).bytes[1..]).unwrap();
     stacktap_fuzz::run("chunk", &[seed], |bytes| {
         let Ok(mut reader) = ChunkReader::of_plain(bytes) else { return false };
-        reader.next_part(|_, _| true).is_ok_and(|part| !totals(part.unwrap(), Detail::All).is_empty())
+        reader.next_part(|_, _, _| true).is_ok_and(|part| !totals(part.unwrap(), Detail::All).is_empty())
     });
 }

@@ -77,20 +77,31 @@ impl GoHeapLayout {
         Self { variables: GoHeap { buckets, rate }, ..self }
     }
 
-    /// The bytes between two samples, which is 0 if the profile is off, and the newest buckets.
-    pub fn read(&self, process: ProcessMemory, max_buckets: usize) -> Option<(u64, Vec<Bucket>)> {
-        self.read_from(&Cached::by_pages(&process), max_buckets)
+    /// The bytes between two samples, which is 0 if the profile is off, the newest buckets, and whether those are all.
+    pub fn read(
+        &self,
+        process: ProcessMemory,
+        max_buckets: usize,
+        max_frames: usize,
+    ) -> Option<(u64, Vec<Bucket>, bool)> {
+        self.read_from(&Cached::by_pages(&process), max_buckets, max_frames)
     }
 
-    fn read_from(&self, memory: &impl Memory, max_buckets: usize) -> Option<(u64, Vec<Bucket>)> {
-        let (mut address, mut buckets) = (memory.word(self.variables.buckets, 0)?, Vec::new());
-        while address != 0 && buckets.len() < max_buckets {
+    fn read_from(
+        &self,
+        memory: &impl Memory,
+        max_buckets: usize,
+        max_frames: usize,
+    ) -> Option<(u64, Vec<Bucket>, bool)> {
+        let (mut address, mut buckets, mut frames) = (memory.word(self.variables.buckets, 0)?, Vec::new(), 0);
+        while address != 0 && buckets.len() < max_buckets && frames < max_frames {
             let &[_, next, _, _, _, depth] = &memory.words(address, HEAD_WORDS)[..] else { return None };
             let words = memory
                 .words(address, HEAD_WORDS + depth.min(MAX_FRAMES) as usize + CYCLES * self.cycle_words);
             buckets.push(self.bucket(std::mem::replace(&mut address, next), &words)?);
+            frames += depth as usize;
         }
-        Some((memory.word(self.variables.rate, 0)?, buckets))
+        Some((memory.word(self.variables.rate, 0)?, buckets, address == 0))
     }
 
     pub fn bucket(&self, address: u64, words: &[u64]) -> Option<Bucket> {
@@ -171,9 +182,10 @@ mod tests {
         let memory = |next| {
             [&[16, DEFAULT_RATE][..], &words(next, [3, 1, 0, 0, 1, 0, 0, 0])].concat().as_bytes().to_vec()
         };
-        assert_eq!(LAYOUT.read_from(&memory(16), 9).unwrap().1.len(), 9, "a circle");
+        let in_circle = |buckets, frames| LAYOUT.read_from(&memory(16), buckets, frames).unwrap().1.len();
+        assert_eq!([in_circle(9, 99), in_circle(99, 5)], [9, 5]);
         stacktap_fuzz::run("go_heap", &[memory(0)], |bytes| {
-            LAYOUT.read_from(&bytes.to_vec(), 64).is_some_and(|(rate, buckets)| {
+            LAYOUT.read_from(&bytes.to_vec(), 64, 4096).is_some_and(|(rate, buckets, _)| {
                 buckets.iter().any(|bucket| bucket.scale(bucket.live, rate).bytes > 0)
             })
         });

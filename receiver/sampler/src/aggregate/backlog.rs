@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
-use super::interval::Batch;
+use super::Batch;
 use crate::files::{Held, Loan};
 
 /// While this many batches wait, the next interval goes on instead of ending.

@@ -5,17 +5,16 @@ use std::ops::Deref;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use stacktap_ebpf::abi::SampleHeader;
 use stacktap_memory::Share;
-use stacktap_model::{FrameKind, Link, Sample, Stacks, Thread, clean_text};
-use stacktap_runtimes::waits::Cause;
-use stacktap_runtimes::{Language, ScriptCode};
+use stacktap_model::{FrameKind, Link, Sample, Thread, clean_text};
+use stacktap_runtimes::ScriptCode;
 
+use super::{Batch, LossReason, RawThread, Site, Tags};
 use crate::SECOND;
 use crate::files::{Code, Held, ScriptAddress, Source};
-use crate::labels::Labels;
-use crate::processes::{Identity, Owner};
+use crate::processes::Identity;
 use crate::traces::Request;
 use crate::unwind::Stack;
 
@@ -26,74 +25,6 @@ const MAX_SOURCES: usize = 2048;
 const BATCHES_AT_ONCE: usize = 8;
 /// Each set of tags gets a copy of its process's attributes.
 const RESOURCE_BYTES: usize = 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum LossReason {
-    RingFull,
-    Collision,
-    Throttled,
-    Backlog,
-}
-
-impl LossReason {
-    /// The only frame of the samples that stand for such a loss.
-    pub fn frame_name(self) -> &'static str {
-        match self {
-            Self::RingFull => "[lost: ring full]",
-            Self::Collision => "[lost: collision]",
-            Self::Throttled => "[lost: throttled]",
-            Self::Backlog => "[lost: backlog]",
-        }
-    }
-}
-
-/// A stack that the readings of later intervals may refer to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Site {
-    pub interval: u32,
-    pub stack: u32,
-}
-
-/// What tells the samples of one process apart, beside their thread and their span.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Tags {
-    pub labels: Option<Labels>,
-    pub cause: Option<Cause>,
-}
-
-/// The thread of a sample, as the kernel side gave it.
-pub type RawThread = (u32, [u8; 16]);
-
-/// A finished interval, on its way to be named.
-#[derive(Default)]
-pub struct Batch {
-    pub unix_nanos: std::ops::Range<u64>,
-    /// No more will follow.
-    pub is_last: bool,
-    pub sources: Vec<Source>,
-    /// For each source, the languages whose runtimes it holds.
-    pub languages: Vec<Vec<&'static Language>>,
-    /// What the addresses of script frames index.
-    pub scripts: Vec<Arc<ScriptCode>>,
-    /// An index into `sources`, and an address there.
-    pub locations: Vec<(u32, u64)>,
-    /// Of indices into `locations`.
-    pub stacks: Stacks,
-    /// What a sample's `resource` indexes.
-    pub owners: Vec<Owner>,
-    pub tags: Vec<Tags>,
-    pub threads: Vec<Thread>,
-    pub links: Vec<Link>,
-    pub samples: Vec<Sample>,
-    /// Counts the intervals.
-    pub number: u32,
-    /// The stacks that end in a request for memory.
-    pub requests: HashSet<u32>,
-    /// Samples of levels and of long waits, whose stacks are given by their sites.
-    pub readings: Vec<(Site, Sample)>,
-    /// Those that are still needed after this batch.
-    pub lasting_sites: HashSet<Site>,
-}
 
 #[derive(Default)]
 pub struct Interval {
@@ -342,6 +273,14 @@ impl Interval {
                 has_room || self.resource_index.contains_key(&(Rc::as_ptr(identity).addr(), Tags::default()));
             let identity = if is_kept { identity } else { &nobody };
             self.add_loss(identity, sample.event, LossReason::Backlog, sample.value, unix_nanos);
+        }
+        // No later reading has a process that was killed.
+        for &(site, sample) in &full.batch.readings {
+            let identity = &full.resources[sample.resource as usize].0;
+            if identity.is_oom_killed && self.size_bytes() < max_bytes() / 4 * 3 {
+                let resource = self.resource_of(identity, Tags::default());
+                self.batch.readings.push((site, Sample { resource, thread: None, ..sample }));
+            }
         }
         full.batch.samples.len()
     }

@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use stacktap_ebpf::GoHeapList;
 use stacktap_ebpf::abi::{FLAG_BUCKETS_SENT, Generation, SampleHeader};
+use stacktap_memory::Share;
 use stacktap_runtimes::memory::{Bucket, GoHeapLayout};
 
 use super::holding::{Events, Holder, Holding};
@@ -16,6 +17,8 @@ use crate::unwind::{Markers, Stack, Truncation};
 /// Of one process, and of all together.
 const MAX_BUCKETS: usize = 1 << 16;
 const MAX_ALL_BUCKETS: usize = 1 << 19;
+/// Of one reading.
+const MAX_FRAMES: usize = 1 << 20;
 const MAX_KNOWN_PROGRAMS: usize = 4096;
 
 pub struct GoHeaps {
@@ -120,7 +123,6 @@ impl GoHeaps {
     pub fn add_copy(&mut self, pid: u32, address: u64, words: &[u64]) {
         if let Some(GoProcess { layout: Some(layout), copied, .. }) = self.processes.get_mut(&pid) {
             copied.extend(layout.bucket(address, words));
-            self.last_read = None;
         }
     }
 
@@ -142,23 +144,26 @@ impl GoHeaps {
             return notices.of_go(&identity, "its release of Go is not known");
         };
         let room = MAX_BUCKETS.min(MAX_ALL_BUCKETS.saturating_sub(used));
-        if !process.copied.is_empty()
-            || (process.has_ended && self.last_read.as_ref().is_none_or(|read| read.0 != header.pid))
-        {
-            self.last_read = Some((header.pid, header.detail, std::mem::take(&mut process.copied)));
-        } else if self.last_read.as_ref().is_none_or(|read| read.0 != header.pid) {
-            let read = context.memory().within_deadline(move |memory| layout.read(memory, room));
-            self.last_read = read.ok().flatten().map(|(rate, buckets)| (header.pid, rate, buckets));
+        if !process.has_ended && self.last_read.as_ref().is_none_or(|read| read.0 != header.pid) {
+            let frames = MAX_FRAMES.min(Share::Batches.bytes() / 4 / size_of::<u64>());
+            let read = context.memory().within_deadline(move |memory| layout.read(memory, room, frames));
+            self.last_read = read.ok().flatten().map(|(rate, buckets, is_whole)| {
+                if !is_whole {
+                    notices.of_go(&identity, "only the newest part of its heap profile fits");
+                }
+                (header.pid, rate, buckets)
+            });
         }
-        let Some((_, rate, buckets)) = &self.last_read else { return };
+        let (rate, buckets) = match &self.last_read {
+            _ if process.has_ended => (&header.detail, &process.copied),
+            Some((_, rate, buckets)) => (rate, buckets),
+            None => return,
+        };
         if *rate == 0 {
             return notices.of_go(
                 &identity,
                 "its heap profile is off, as it is in a Go program that does not import runtime/pprof",
             );
-        }
-        if buckets.len() >= room {
-            notices.of_go(&identity, "only the newest part of its heap profile fits");
         }
 
         let is_heap = Some(header.event) == self.events.heap;
@@ -168,6 +173,12 @@ impl GoHeaps {
         if is_heap && !process.has_ended {
             process.holdings.clear();
         }
+        if let Some(reported) =
+            process.reported.as_mut().filter(|all| all.len() >= MAX_BUCKETS && !process.has_ended)
+        {
+            let newest: HashSet<_> = buckets.iter().map(|bucket| bucket.address).collect();
+            reported.retain(|address, _| newest.contains(address));
+        }
         for bucket in buckets {
             let samples = if is_heap {
                 process.holdings.remove(&bucket.address);
@@ -175,11 +186,7 @@ impl GoHeaps {
             } else {
                 let reported = process.reported.get_or_insert_default();
                 // The runtime moves counts between its cycles while they are read, so a total can seem to fall.
-                let Some(known) =
-                    (reported.len() < MAX_BUCKETS).then(|| reported.entry(bucket.address).or_default())
-                else {
-                    continue;
-                };
+                let known = reported.entry(bucket.address).or_default();
                 bucket.sampled.saturating_sub(std::mem::replace(known, bucket.sampled.max(*known))) as f64
             };
             let objects = bucket.scale(samples, *rate);

@@ -55,25 +55,27 @@ impl Sites {
     ) {
         let needed = lasting.iter().chain(readings.iter().map(|(site, _)| site));
         for &site in needed.filter(|site| site.interval == number) {
-            let bytes = self.table.size_bytes;
-            if !self.stack_of.contains_key(&site)
-                && bytes < MAX_BYTES
-                && !Share::Names.is_exceeded_by(2 * bytes)
-            {
+            if !self.stack_of.contains_key(&site) && !self.is_full() {
                 let frames =
                     profile.stacks.get(site.stack).iter().map(|&frame| &profile.frames[frame as usize]);
                 self.stack_of.insert(site, self.table.insert(frames));
             }
         }
         self.copy_into(profile, readings);
-        self.stack_of.retain(|site, _| lasting.contains(site));
-        if self.table.size_bytes > self.tidy_bytes + self.tidy_bytes / 4 {
+        let has_dropped_some = self.stack_of.extract_if(|site, _| !lasting.contains(site)).count() > 0;
+        if self.table.size_bytes > self.tidy_bytes + self.tidy_bytes / 4
+            || (has_dropped_some && self.is_full())
+        {
             let (old, mut new_index) = (std::mem::take(&mut self.table), HashMap::new());
             for stack in self.stack_of.values_mut() {
                 *stack = *new_index.entry(*stack).or_insert_with(|| self.table.insert(old.get(*stack)));
             }
             self.tidy_bytes = self.table.size_bytes;
         }
+    }
+
+    fn is_full(&self) -> bool {
+        self.table.size_bytes >= MAX_BYTES || Share::Names.is_exceeded_by(2 * self.table.size_bytes)
     }
 
     /// Sites of different intervals often have one stack, so their samples become one.
