@@ -105,7 +105,7 @@ int otel_publish_service(const char *name)
 	uint8_t *end = put_pair(context->room + 2, 1, "service.name", name);
 
 	put_field(context->room, 1, end - context->room - 2);
-	end = put_keys(put_pair(end, 2, "threadlocal.schema_version", "tls_v1"), 2);
+	end = put_pair(put_keys(end, 2), 2, "threadlocal.schema_version", "tls_v1");
 	context->payload = context->room;
 	context->payload_bytes = end - context->room;
 	context->version = 2;

@@ -59,7 +59,7 @@ INLINE int is_killed_for_memory(struct task_struct *task)
 	return !!KERNEL(process->oom_mm);
 }
 
-// The address is in use again, so whatever the table has there is gone.
+// Frees the address in the table. An entry that outlasts its memory moves to another key.
 GLOBAL int make_way(u64 address, u64 program)
 {
 	struct live_key key = { address, program };

@@ -145,10 +145,9 @@ GLOBAL int release_page(u64 page)
 	} else if (address && fate == FATE_RUNNING && now - entry->time > SETTLED_NANOS && !is_released(entry)) {
 		entry->detail = address;
 		entry->state = LIVE_MOVED;
-	} else {
-		forget(&key);
 	}
-	return 0;
+	// At once, since a reading would miss an entry that makes way while it goes on.
+	return make_way(page, 0);
 }
 
 SECTION("raw_tracepoint/mm_page_free") int on_page_free(u64 *arguments)

@@ -332,10 +332,10 @@ fn another_tools_profile_opens_with_its_own_types() {
         let mut browser = Browser::start();
         view(&mut browser, "heap");
         assert!(
-            browser.text("#summary").contains("iB inuse_space")
+            browser.text("#summary").contains("iB heap")
                 && browser.texts("#legend li").contains(&"Go".into())
         );
-        browser.select("#type", "alloc_space");
+        browser.select("#type", "alloc");
         assert_near(browser.figures_of(row[5])[0], row[1].trim_end_matches('%').parse().unwrap(), 0.06);
     });
 }

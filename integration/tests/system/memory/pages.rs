@@ -38,12 +38,24 @@ fn pages_count_until_they_are_released_in_any_way() {
 }
 
 #[test]
+#[ignore = "make test-all"]
 fn a_page_that_was_copied_after_a_fork_ends_with_the_child() {
     isolated(|| {
         compile("memory/pages.c", "pages", &[]);
         let Recording { samples, log } = record_with("resident", &["./pages", "snapshot"]);
         assert_near(total_in(&samples, "resident", "rewrite"), 32.0 * MIB, 0.2, &log);
-        assert!(total_in(&samples, "resident", "stay") <= MIB / 2.0, "{log}");
+        // A page that compaction has moved meanwhile stays. If all did, they would make 4 MiB.
+        assert!(total_in(&samples, "resident", "stay") <= 2.0 * MIB, "{log}");
+    });
+}
+
+#[test]
+fn the_last_reading_is_whole_while_another_process_takes_the_pages() {
+    isolated(|| {
+        compile("memory/pages.c", "pages", &[]);
+        compile("memory/busy.c", "busy", &[]);
+        let _neighbour = Running::start(&mut command(&["./busy", "pages"]));
+        assert_pages_are_followed(&record_with("resident", &["./pages"]), 0.2);
     });
 }
 
