@@ -12,7 +12,7 @@ use super::Problem;
 use super::census::Census;
 use super::files::ProbedFile;
 
-const QUEUEING_TIME: Duration = Duration::from_secs(10);
+pub const QUEUEING_TIME: Duration = Duration::from_secs(10);
 
 /// Dropping it closes the probes in the background. The file stays leased until that is done.
 pub struct Attachment {

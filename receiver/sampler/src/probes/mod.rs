@@ -179,7 +179,7 @@ impl Follower {
         }
         self.make_way_for_writers();
         for (pid, _release) in mail.held {
-            self.processes.look(pid, Occasion::Held);
+            self.processes.look_at_held(pid);
         }
 
         let mut others = self.read_events(mail.events);

@@ -12,7 +12,7 @@ use stacktap_ebpf::{Mmap, ProcessWatch};
 use stacktap_host::live;
 
 use super::Problem;
-use super::attachment::Attachment;
+use super::attachment::{Attachment, QUEUEING_TIME};
 use super::census::Census;
 use super::files::{Files, ProbedFile};
 use super::standing::Standing;
@@ -23,6 +23,7 @@ use crate::common::{Backoff, procfs};
 const MAX_PROCESSES: usize = 32_768;
 /// Of one process, for each thing that is wanted.
 const MAX_ALLOCATOR_FILES: usize = 16;
+const STALL_POLL_PERIOD: Duration = Duration::from_millis(10);
 const MAX_WARNINGS: usize = 20;
 /// Between two looks at a process that could not be settled.
 const UNSETTLED_LOOKS: Backoff = Backoff(SECOND / 50, 15 * SECOND);
@@ -182,6 +183,26 @@ impl Processes {
         }
     }
 
+    /// While a call that was given up is still in the kernel, nothing of the process can be read. Let go
+    /// then, it would run without its probes.
+    pub fn look_at_held(&mut self, pid: u32) {
+        let deadline = Instant::now() + QUEUEING_TIME;
+        let error = loop {
+            match Task::of(pid, pid) {
+                Ok(_) => {
+                    self.look(pid, Occasion::Held);
+                    if Task::of(pid, pid).is_ok() || Instant::now() > deadline {
+                        return;
+                    }
+                }
+                Err(error) if Instant::now() > deadline => break error,
+                Err(_) => std::thread::sleep(STALL_POLL_PERIOD),
+            }
+        };
+        self.look(pid, Occasion::Held);
+        self.warn(0, pid, format!("its first calls are missed, since {error}"));
+    }
+
     fn insert(&mut self, process: Process) {
         if self.table.len() < MAX_PROCESSES || !process.attachments.is_empty() {
             self.next_look =
@@ -296,7 +317,10 @@ impl Processes {
         for (index, problem) in problems {
             is_unsettled |= matches!(problem, Problem::Passing(_));
             match problem {
-                Problem::Passing(_) if !(DELAY_TO_WARN..LAST_DELAY).contains(&process.delay) => {}
+                // A held process runs on without its probes, and may end before the next look.
+                Problem::Passing(_)
+                    if occasion != Occasion::Held
+                        && !(DELAY_TO_WARN..LAST_DELAY).contains(&process.delay) => {}
                 Problem::Passing(reason) | Problem::Lasting(reason) | Problem::Unguarded(reason) => {
                     self.warn(index, task.pid, reason)
                 }
