@@ -236,3 +236,4 @@ $(RIG)/gospin-1.19: $(GO_SOURCES) | test-tools
 
 include integration/guests.mk
 include integration/survey.mk
+include $(wildcard integration/runtimes/*.mk)

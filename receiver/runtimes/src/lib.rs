@@ -8,11 +8,15 @@
 
 mod api;
 mod common;
+mod dotnet;
+mod erlang;
 mod gdb_jit;
 mod hotspot;
 pub mod memory;
 mod options;
 mod perf_map;
+mod perl;
+mod php;
 mod placement;
 mod python;
 mod registry;

@@ -13,6 +13,10 @@ pub const LANGUAGES: &[&Language] = &[
     &crate::ruby::LANGUAGE,
     &crate::hotspot::LANGUAGE,
     &crate::v8::LANGUAGE,
+    &crate::php::LANGUAGE,
+    &crate::dotnet::LANGUAGE,
+    &crate::perl::LANGUAGE,
+    &crate::erlang::LANGUAGE,
     &crate::gdb_jit::LANGUAGE,
 ];
 

@@ -12,16 +12,16 @@ mod waits;
 
 use stacktap_integration::*;
 
-const fn x86_64(kernel: &'static str) -> Machine {
+pub const fn x86_64(kernel: &'static str) -> Machine {
     Machine { kernel, arm64_cpu: None }
 }
 
-const fn arm64(kernel: &'static str, cpu: &'static str) -> Machine {
+pub const fn arm64(kernel: &'static str, cpu: &'static str) -> Machine {
     Machine { kernel, arm64_cpu: Some(cpu) }
 }
 
 /// With pointer authentication, by an algorithm that is quick to emulate.
-const SIGNING_CPU: &str = "max,pauth-impdef=on,sve=off";
+pub const SIGNING_CPU: &str = "max,pauth-impdef=on,sve=off";
 
 /// A little of everything, in one boot. It leaves out the C library's DWARF, which is slow to read there.
 fn assert_basics(machine: Machine) {

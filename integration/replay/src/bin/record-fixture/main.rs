@@ -5,9 +5,13 @@
 
 #[cfg(target_arch = "x86_64")]
 mod capture;
+mod dotnet;
+mod erlang;
 mod hard_cases;
 mod oracle;
 mod packages;
+mod perl;
+mod php;
 mod reduce;
 mod workloads;
 

@@ -6,7 +6,7 @@ use stacktap_integration::workloads::{JAVA_ORACLE_FLAGS, compile, script};
 use stacktap_integration::{built, shell};
 use stacktap_replay::Walk;
 
-use crate::hard_cases;
+use crate::{dotnet, erlang, hard_cases, perl, php};
 
 pub const RUNTIME: &str = "/opt/runtime";
 pub const APP: &str = "/opt/app";
@@ -37,7 +37,8 @@ fn library(name: &str) -> String {
 impl Workload {
     pub fn prepare(name: &str) -> Self {
         shell(&format!("mount -t tmpfs none /opt && mkdir {RUNTIME} {APP}"));
-        if let Some(workload) = hard_cases::prepare(name) {
+        let others = [hard_cases::prepare, php::prepare, dotnet::prepare, perl::prepare, erlang::prepare];
+        if let Some(workload) = others.iter().find_map(|prepare| prepare(name)) {
             return workload;
         }
         let (mut runtimes, mut warm_up) = (1, Duration::from_millis(100));

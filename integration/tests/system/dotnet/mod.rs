@@ -1,0 +1,1 @@
+//! .NET, against its own stack traces.

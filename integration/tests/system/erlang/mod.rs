@@ -1,0 +1,1 @@
+//! Erlang, against its own stack traces.

@@ -1,0 +1,1 @@
+//! Perl, against its own stack traces.

@@ -1,0 +1,1 @@
+//! PHP, against its own stack traces.
