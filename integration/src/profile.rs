@@ -53,7 +53,8 @@ impl Frame {
     }
 
     pub fn is_script(&self) -> bool {
-        ["cpython", "ruby", "jvm", "v8js"].contains(&self.kind()) && !self.name.starts_with('[')
+        const KINDS: [&str; 8] = ["cpython", "ruby", "jvm", "v8js", "php", "dotnet", "perl", "beam"];
+        KINDS.contains(&self.kind()) && !self.name.starts_with('[')
     }
 }
 
