@@ -200,6 +200,7 @@ struct sample_header {
 	u64 environment_start;
 	u64 environment_end;
 	u64 thread_pointer;
+	u64 program_start; // the first address of its executable's code, rounded down to PROGRAM_ALIGNMENT
 	// Walk configurations are sought under the first of these, then the second.
 	u64 family_key;
 	u64 executable_key;

@@ -9,10 +9,22 @@
 #define THREAD_PATHS 4
 #define LAYOUT_WORDS 96
 
-// From the thread pointer to the runtime's state for that thread: add a hop, load, repeat.
+#define PROGRAM_ALIGNMENT 4096
+
+enum path_kind {
+	// From the thread pointer: add a hop, load, repeat.
+	PATH_BY_HOPS,
+	// To a global variable. The first two hops are the halves of its distance from the sample's
+	// `program_start`, which holds for every process of the executable, or of its address.
+	PATH_INTO_PROGRAM,
+	PATH_TO_ADDRESS,
+};
+
+// Leads to the runtime's state for the sampled thread.
 struct thread_path {
 	s32 hop[MAX_HOPS];
-	u32 length;
+	u16 length;
+	u16 kind;
 };
 
 enum walk_flag {

@@ -28,6 +28,7 @@ struct recent_process {
 	u64 executable_key;
 	u64 family_key;
 	u64 stack_start;
+	u64 program_start;
 };
 
 struct process_scratch {

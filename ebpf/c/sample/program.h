@@ -22,12 +22,14 @@ INLINE void note_program(struct scratch *state, struct task_struct *task, struct
 
 		recent->executable_key = executable_key(mm);
 		recent->stack_start = KERNEL(mm->start_stack);
+		recent->program_start = KERNEL(mm->start_code) & ~(u64)(PROGRAM_ALIGNMENT - 1);
 		recent->family_key = mix(service_key(recent->executable_key, recent->cgroup_key) ^ recent->stack_start) | 1;
 		recent->is_forked = KERNEL(leader->flags) & PF_FORKNOEXEC;
 	}
 	state->header.executable_key = recent->executable_key;
 	state->header.family_key = recent->family_key;
 	state->header.thread_pointer = KERNEL(task->THREAD_POINTER_FIELD);
+	state->header.program_start = recent->program_start;
 	state->main_stack_top = recent->stack_start + sizeof(u64);
 	state->is_forked = recent->is_forked;
 }

@@ -105,14 +105,23 @@ GLOBAL int follow_frame_pointers(void)
 
 // ---- Runtimes that have a stack of their own ----
 
-// Follows each path from the thread pointer, until the runtime accepts what is at its end.
-GLOBAL int find_thread_state(u64 thread_pointer)
+INLINE u64 start_of_path(struct thread_path *path, u64 thread_pointer, u64 program_start)
+{
+	u64 halves = (u64)(u32)path->hop[1] << 32 | (u32)path->hop[0];
+
+	if (path->kind == PATH_BY_HOPS)
+		return path->length ? thread_pointer : 0;
+	return path->kind == PATH_INTO_PROGRAM ? program_start + halves : halves;
+}
+
+// Follows each path, until the runtime accepts what is at its end.
+GLOBAL int find_thread_state(u64 thread_pointer, u64 program_start)
 {
 	struct script_scratch *script = this_script();
 
 	for (int choice = 0; script && choice < THREAD_PATHS; choice++) {
 		struct thread_path *path = &script->config.paths[choice];
-		u64 thread = path->length ? thread_pointer : 0;
+		u64 thread = start_of_path(path, thread_pointer, program_start);
 
 		for (int hop = 0; hop < MAX_HOPS && hop < path->length && thread; hop++)
 			thread = user_word(thread + path->hop[hop]);
@@ -160,7 +169,8 @@ GLOBAL int walk_own_stack(u32 index)
 	if (!state || index >= state->config_count)
 		return 0;
 	if (begin_own_stack(index)) {
-		int outcome = find_thread_state(state->header.thread_pointer) ? SCRIPT_CONTINUE : SCRIPT_NO_THREAD;
+		struct sample_header *header = &state->header;
+		int outcome = find_thread_state(header->thread_pointer, header->program_start) ? SCRIPT_CONTINUE : SCRIPT_NO_THREAD;
 
 		for (int step = 0; step < MAX_SCRIPT_FRAMES && outcome == SCRIPT_CONTINUE; step++)
 			outcome = take_script_step();

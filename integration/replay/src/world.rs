@@ -203,6 +203,7 @@ impl World {
         let Task { fixture, generation, cgroup, .. } = &self.tasks[&pid];
         let (manifest, cgroup_key) = (&fixture.manifest, key(cgroup));
         let executable_key = executable_key(manifest.files[0].inode(), manifest.files[0].size);
+        let program = manifest.mappings.iter().find(|mapping| mapping.file == Some(0));
         self.rings.send_cgroup_path(cgroup_key, cgroup);
         let begin = |(index, thread): (usize, &crate::Thread)| {
             let header = SampleHeader {
@@ -214,6 +215,7 @@ impl World {
                 generation: *generation,
                 flags: abi::FLAG_USER_MODE | abi::FLAG_HAS_PROGRAM,
                 thread_pointer: thread.thread_pointer,
+                program_start: program.map_or(0, |mapping| mapping.start),
                 family_key: key((executable_key, cgroup_key, manifest.stack_start)),
                 executable_key,
                 value: 1,

@@ -4,8 +4,10 @@
 //! depends on the C library and on how the program was linked. So the places are searched for a pointer
 //! to a state that refers back to the same thread. The kernel side makes the same check at every sample.
 
-use stacktap_binary::IS_ARM64;
-use stacktap_ebpf::abi::{MAX_HOPS, THREAD_PATHS, ThreadPath};
+use stacktap_binary::{Executable, IS_ARM64};
+use stacktap_ebpf::abi::{
+    MAX_HOPS, PATH_INTO_PROGRAM, PATH_TO_ADDRESS, PROGRAM_ALIGNMENT, THREAD_PATHS, ThreadPath,
+};
 use stacktap_host::ProcessMemory;
 
 use crate::common::memory::{Memory, PAGE_BYTES, is_pointer};
@@ -93,6 +95,21 @@ pub(crate) fn find_thread_paths(
     find_paths(&memory, thread_pointer, |state| is_state(state, thread_pointer))
 }
 
+/// For a runtime whose state is the global variable at this address of its file. If that file is the program,
+/// they serve all its processes, and otherwise those with this `bias`. So `begin` must check what it is given.
+pub(crate) fn paths_to_variable(file: &Executable, bias: u64, address: u64) -> Paths {
+    let path = |kind: u32, value: u64| ThreadPath {
+        hop: [value as i32, (value >> 32) as i32, 0],
+        length: 0,
+        kind: kind as u16,
+    };
+    let start = file.code().start & !u64::from(PROGRAM_ALIGNMENT - 1);
+    let mut paths = Paths::default();
+    paths[0] = path(PATH_INTO_PROGRAM, address.wrapping_sub(start));
+    paths[1] = path(PATH_TO_ADDRESS, address.wrapping_sub(bias));
+    paths
+}
+
 /// For a process that has not been sampled. glibc registers a list that lies in its record of the thread.
 fn first_thread_pointer(memory: ProcessMemory) -> Option<u64> {
     let list = memory.host.robust_list(memory.pid).ok().filter(|&list| is_pointer(list))?;
@@ -115,7 +132,7 @@ fn first_thread_pointer(memory: ProcessMemory) -> Option<u64> {
 fn path(hops: &[i32]) -> ThreadPath {
     let mut hop = [0; MAX_HOPS as usize];
     hop[..hops.len()].copy_from_slice(hops);
-    ThreadPath { hop, length: hops.len() as u32 }
+    ThreadPath { hop, length: hops.len() as u16, ..ThreadPath::default() }
 }
 
 #[cfg(test)]
