@@ -170,6 +170,8 @@ pub enum GeneratedCode<'a> {
     /// Until [`Instance::locate_code`] has found it.
     Unknown,
     Unwinder(&'a Unwinder),
+    /// It lies in anonymous memory that forks share. The process's other generated code is ordinary.
+    Shared(&'a Unwinder),
 }
 
 /// Has the `unwind` hook of a walker step through generated code.

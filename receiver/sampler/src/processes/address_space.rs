@@ -11,6 +11,8 @@ use crate::files::{MappedFile, VDSO};
 const MAX_REGIONS: usize = 4096;
 /// Anonymous code this close together counts as one region, which keeps a JIT's list short.
 const ANONYMOUS_GAP: u64 = 1 << 20;
+/// The kernel backs shared anonymous memory with a file of this name.
+const SHARED_MEMORY: &[u8] = b"/dev/zero (deleted)";
 
 /// Sorted and disjoint. perf reports no `munmap`, so a region stays until another takes its place.
 /// A child shares its parent's list until one of them changes it.
@@ -25,16 +27,19 @@ pub struct Region {
     pub replaced_at: u64,
     /// `None` for anonymous code.
     pub file: Option<Rc<MappedFile>>,
+    /// Whether it is anonymous code that forks share.
+    pub is_shared: bool,
 }
 
 impl Region {
     pub fn new(mmap: Mmap, mapped_at: Option<u64>, root: Option<&Root>) -> Self {
         let root = root.map(Root::downgrade).unwrap_or_default();
         let (start, end) = (mmap.start, mmap.end);
-        let has_file = mmap.file.inode != 0 || &*mmap.path == VDSO;
+        let is_shared = &*mmap.path == SHARED_MEMORY;
+        let has_file = (mmap.file.inode != 0 && !is_shared) || &*mmap.path == VDSO;
         let file =
             has_file.then(|| Rc::new(MappedFile { mmap, mapped_at, root, opened: RefCell::default() }));
-        Self { start, end, replaced_at: 0, file }
+        Self { start, end, replaced_at: 0, file, is_shared }
     }
 
     fn is_unopened(&self) -> bool {
@@ -47,7 +52,8 @@ impl Region {
             let mmap = &region.file.as_ref()?.mmap;
             Some((mmap.file.inode, mmap.start.wrapping_sub(mmap.file_offset)))
         };
-        known.start <= self.start && self.end <= known.end && placement(self) == placement(known)
+        (known.start <= self.start && self.end <= known.end)
+            && (placement(self), self.is_shared) == (placement(known), known.is_shared)
     }
 }
 
@@ -115,7 +121,8 @@ impl AddressSpace {
                 let is_near = |other: &Region| {
                     other.start.max(new.start).saturating_sub(other.end.min(new.end)) <= ANONYMOUS_GAP
                 };
-                if let Some(other) = neighbour.take_if(|other| other.file.is_none() && is_near(other)) {
+                let is_alike = |other: &Region| other.file.is_none() && other.is_shared == new.is_shared;
+                if let Some(other) = neighbour.take_if(|other| is_alike(other) && is_near(other)) {
                     (new.start, new.end) = (new.start.min(other.start), new.end.max(other.end));
                     new.replaced_at = new.replaced_at.max(other.replaced_at);
                 }
@@ -154,6 +161,18 @@ mod tests {
         assert_eq!((space.regions().len(), inode_at(&space, 9000 << 13)), (MAX_REGIONS, None));
         space.merge(region(9000 << 13, (9000 << 13) + 4096, 9000), 9000 << 13, 2);
         assert_eq!((space.regions().len(), inode_at(&space, 9000 << 13)), (MAX_REGIONS, Some(9000)));
+    }
+
+    #[test]
+    fn shared_memory_is_anonymous_code_that_stays_apart_and_is_not_replaced_by_itself() {
+        let file = InodeId { inode: 7, ..InodeId::default() };
+        let mmap = Mmap { start: 100, end: 200, file_offset: 0, file, path: SHARED_MEMORY.into() };
+        let mut space = AddressSpace::default();
+        space.insert(region(0, 100, 0), 1);
+        assert!(!(1..3).any(|now| space.insert(Region::new(mmap.clone(), None, None), now)));
+        let kinds =
+            space.regions().iter().map(|region| (region.start, region.is_shared, region.file.is_none()));
+        assert_eq!(Vec::from_iter(kinds), [(0, false, true), (100, true, true)]);
     }
 
     #[test]

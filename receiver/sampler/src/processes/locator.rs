@@ -38,6 +38,8 @@ pub struct Place {
     /// When it took the place of other code; else 0.
     pub replaced_at: u64,
     pub opened: Opened,
+    /// Whether it is anonymous code that forks share.
+    pub is_shared: bool,
 }
 
 impl Locator {
@@ -85,7 +87,7 @@ impl SampleContext<'_> {
             tables.remove_mappings(pid);
         }
         let replaced_at = region.replaced_at.max(opened.replaced_at);
-        Some(Place { region: region.start..region.end, replaced_at, opened })
+        Some(Place { region: region.start..region.end, replaced_at, opened, is_shared: region.is_shared })
     }
 
     /// `last` remembers the place of the frame before, which is often this one's too.

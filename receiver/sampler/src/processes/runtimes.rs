@@ -132,6 +132,15 @@ impl Runtimes {
         self.instances.iter().filter_map(RuntimeInstance::unwinder)
     }
 
+    /// The one for anonymous code of this kind that no runtime has claimed by its addresses.
+    pub fn unwinder_of_anonymous(&self, is_shared: bool) -> Option<&Unwinder> {
+        self.instances.iter().find_map(|known| match known.instance.generated_code() {
+            GeneratedCode::Unwinder(unwinder) if unwinder.addresses.is_none() => Some(unwinder),
+            GeneratedCode::Shared(unwinder) if is_shared => Some(unwinder),
+            _ => None,
+        })
+    }
+
     /// Whether some anonymous code may belong to a runtime that has yet to say where its code is.
     pub fn has_unknown_code(&self) -> bool {
         self.instances.iter().any(RuntimeInstance::has_unknown_code)
@@ -139,8 +148,9 @@ impl Runtimes {
 
     /// Whether its anonymous code is unwound by its instructions, which only user space can do.
     pub fn infers_generated_code(&self) -> bool {
-        let is_ordinary =
-            |known: &RuntimeInstance| matches!(known.instance.generated_code(), GeneratedCode::Ordinary);
+        let is_ordinary = |known: &RuntimeInstance| {
+            matches!(known.instance.generated_code(), GeneratedCode::Ordinary | GeneratedCode::Shared(_))
+        };
         !IS_ARM64 && !self.frame_pointers.are_kept() && self.instances.iter().all(is_ordinary)
     }
 

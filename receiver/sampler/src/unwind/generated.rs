@@ -39,7 +39,7 @@ pub fn unwind(
         |unwinder: &&Unwinder| unwinder.addresses.as_ref().is_some_and(|code| code.contains(&registers.pc));
     let unwinder = match runtimes.unwinders().find(owner) {
         None if runtimes.has_unknown_code() => return abi::OUTCOME_UNKNOWN_CODE,
-        owner => owner.or_else(|| runtimes.unwinders().find(|unwinder| unwinder.addresses.is_none())),
+        owner => owner.or_else(|| runtimes.unwinder_of_anonymous(place.is_shared)),
     };
     let Some(unwinder) = unwinder else { return abi::OUTCOME_BY_FRAME_POINTER };
     let mapping = mapping_for(unwinder, unwinder.addresses.clone().unwrap_or(place.region.clone()));

@@ -18,11 +18,13 @@ const SETTLING_TIME: u64 = 2 * SECOND;
 pub fn publish_mappings(process: &Process, now: u64, tables: &mut TableStore) {
     let Some(generation) = process.generation else { return };
     let is_settled = |region: &&Region| region.replaced_at == 0 || region.replaced_at + SETTLING_TIME < now;
-    let of_anonymous = process.runtimes.unwinders().find(|unwinder| unwinder.addresses.is_none());
+    let of_anonymous = |region: &Region| process.runtimes.unwinder_of_anonymous(region.is_shared);
     let is_inferred = process.runtimes.infers_generated_code();
     let regions = process.space.regions().iter().filter(is_settled);
-    let regions = regions.filter(|region| region.file.is_some() || !is_inferred);
-    let mut mappings: Vec<_> = regions.filter_map(|region| kernel_mapping(region, of_anonymous)).collect();
+    let regions =
+        regions.filter(|region| region.file.is_some() || !is_inferred || of_anonymous(region).is_some());
+    let mut mappings: Vec<_> =
+        regions.filter_map(|region| kernel_mapping(region, of_anonymous(region))).collect();
     if process.runtimes.has_unknown_code() {
         mappings
             .retain(|mapping| matches!(mapping.stepper.into(), abi::STEPPER_ROWS | abi::STEPPER_UNREADABLE));
