@@ -115,6 +115,22 @@ impl Executable {
         data.read_at(0, &mut bytes).ok().map(|()| bytes)
     }
 
+    /// The address of a constant that begins with these bytes. It is sought from the last constant backwards.
+    pub fn find_constant(&self, start: &[u8]) -> Option<u64> {
+        let finder = Finder::new(start);
+        let segments = self.elf.segments.iter().filter(|segment| segment.kind == elf::PT_LOAD);
+        let blocks = segments.rev().filter(|segment| !segment.is_writable).flat_map(|segment| {
+            let Range { start, end } = segment.addresses;
+            (0..end.saturating_sub(start).div_ceil(BLOCK_BYTES))
+                .rev()
+                .map(move |index| start + index * BLOCK_BYTES)
+        });
+        blocks.take((MAX_STRING_BYTES / BLOCK_BYTES) as usize).find_map(|address| {
+            let block = self.bytes_at(address, BLOCK_BYTES as usize + start.len())?;
+            address.checked_add(finder.find(&block)? as u64)
+        })
+    }
+
     /// The address ranges of the variables that have an initial value.
     pub fn initialised_data(&self) -> impl Iterator<Item = Range<u64>> {
         self.elf

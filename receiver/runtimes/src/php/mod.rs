@@ -1,35 +1,59 @@
 //! PHP.
 
-use std::sync::Arc;
+mod frames;
+mod instance;
+mod jit;
+mod layout;
+mod names;
 
-use stacktap_binary::{Executable, Symbol};
-use stacktap_model::FrameKind;
+use stacktap_model::{FrameKind, Wait};
 
-use crate::{Image, Language, Runtime, Unsupported};
+use crate::waits::{Cause, Waiting};
+use crate::{Language, OwnHeap};
 
 pub static LANGUAGE: Language = Language {
     key: "php",
     name: "PHP",
     frame_kind: FrameKind::script("php"),
     marker: "execute_ex",
-    is_likely_name: |_| false,
-    is_internal: |_| false,
+    is_likely_name: |name| name.starts_with(b"php"),
+    is_internal,
     internal_modules: &[],
     reads_perf_maps: true,
     call_probes: None,
-    own_heap: None,
-    wait: |_| None,
-    start: |_| Box::new(Unwalked),
+    own_heap: Some(OwnHeap {
+        switch: Some(("USE_ZEND_ALLOC", "0")),
+        ..OwnHeap::of("the values of a request")
+    }),
+    wait,
+    start: |_| Box::new(instance::PhpRuntime),
 };
 
-struct Unwalked;
+/// A worker of FPM whose server keeps the connection waits for its next request by reading from that.
+fn wait(waiting: &Waiting<'_>) -> Option<Wait> {
+    let is_reading = waiting.cause == Cause::Likely(Wait::Network) && waiting.scripts().next().is_none();
+    (is_reading && waiting.has(&["fcgi_accept_request"])).then_some(Wait::Idle)
+}
 
-impl Runtime for Unwalked {
-    fn recognise(&self, _: &Arc<Executable>, _: Symbol) -> Result<Box<dyn Image>, Unsupported> {
-        Err(Unsupported {
-            runtime: LANGUAGE.name,
-            version: "of this build".into(),
-            problem: Unsupported::UNKNOWN,
-        })
-    }
+fn is_internal(function: &str) -> bool {
+    const PREFIXES: [&str; 17] = [
+        "ZEND_",
+        "_call_user_function",
+        "do_cli",
+        "execute_ex",
+        "execute_internal",
+        "make_fcontext",
+        "php_array_user_compare",
+        "php_execute_script",
+        "zend_call_function",
+        "zend_call_known_",
+        "zend_call_method",
+        "zend_execute",
+        "zend_fiber_execute",
+        "zend_fiber_trampoline",
+        "zend_generator_resume",
+        "zif_",
+        "zim_",
+    ];
+    PREFIXES.iter().any(|prefix| function.starts_with(prefix))
 }

@@ -1,0 +1,4 @@
+<?php
+// Runs at the top level of a file that another includes.
+
+probe();
