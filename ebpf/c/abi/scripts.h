@@ -34,6 +34,8 @@ enum walk_flag {
 	WALK_FRAME_POINTERS = 2,
 	// Its frames say where they lie on the native stack.
 	WALK_HAS_STACK_ADDRESSES = 4,
+	// After a miss its frames can be found only in the live process, so user space should come at once.
+	WALK_NEEDS_PROCESS = 8,
 };
 
 // All that a walk of one runtime needs. One that holds no address can be tried on any process of an executable.

@@ -37,6 +37,7 @@ struct scratch {
 	u64 leaf_stack_pointer;
 	u32 probed_walker; // whose frames this sample has from probes
 	u32 needs_stack_pointers, stack_pointer_count;
+	u32 walk_flags; // of all the configurations in the set
 
 	s64 copy_allowance;
 	u64 copy_allowance_time;

@@ -35,7 +35,7 @@ GLOBAL int end_native_walk(int outcome)
 	if (!copy_stack(state, top))
 		header->outcome = OUTCOME_COPY_BUDGET;
 
-	if (state->loaded_key) {
+	if (state->loaded_key || state->walk_flags & WALK_NEEDS_PROCESS) {
 		// The rest of the generated code is unwound with the help of the live process.
 		state->is_urgent = 1;
 	} else if (settings.script_stacks && !state->config_count && !state->list_count && !is_known(header->executable_key)) {

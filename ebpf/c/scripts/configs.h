@@ -123,6 +123,7 @@ INLINE void choose_configs(struct scratch *state)
 	for (u32 index = 0; index < MAX_RUNTIMES && index < state->config_count; index++) {
 		u32 flags = ((struct walk_config *)word_at(slab, config_in_set(set, index)))->flags;
 
+		state->walk_flags |= flags;
 		state->needs_stack_pointers |= flags & WALK_HAS_STACK_ADDRESSES;
 		if (flags & WALK_FRAME_POINTERS && state->visiting_config == NO_CONFIG)
 			state->visiting_config = config_in_set(set, index);

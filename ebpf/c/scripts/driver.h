@@ -196,7 +196,7 @@ GLOBAL int begin_scripts(void)
 	if (!state)
 		return 0;
 	state->loaded_config = state->visiting_config = NO_CONFIG;
-	state->loaded_key = state->config_count = state->probed_walker = 0;
+	state->loaded_key = state->config_count = state->probed_walker = state->walk_flags = 0;
 	state->needs_stack_pointers = state->stack_pointer_count = 0;
 	state->leaf_stack_pointer = state->regs.value[REG_STACK];
 	if (settings.script_stacks)

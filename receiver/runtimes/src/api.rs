@@ -177,7 +177,7 @@ pub enum GeneratedCode<'a> {
 /// Has the `unwind` hook of a walker step through generated code.
 pub struct Unwinder {
     pub walker: u32,
-    /// `None` for all code that no file backs.
+    /// `None` for all code that no file backs and, if it has a configuration, that of files which are no executables.
     pub addresses: Option<Range<u64>>,
     /// The hook finds this loaded. Without one it finds the two operands in its mapping, and may read only
     /// the stack.

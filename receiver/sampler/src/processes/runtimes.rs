@@ -141,6 +141,11 @@ impl Runtimes {
         })
     }
 
+    /// The one for the code of files that are no executables, such as a runtime's own images.
+    pub fn unwinder_of_opaque_files(&self) -> Option<&Unwinder> {
+        self.unwinder_of_anonymous(false).filter(|unwinder| unwinder.config.is_some())
+    }
+
     /// Whether some anonymous code may belong to a runtime that has yet to say where its code is.
     pub fn has_unknown_code(&self) -> bool {
         self.instances.iter().any(RuntimeInstance::has_unknown_code)

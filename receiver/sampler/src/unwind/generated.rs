@@ -1,6 +1,7 @@
 //! Has a runtime step through the code that it has generated, after a miss.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use stacktap_ebpf::abi::{self, Mapping, Outcome, Registers, SampleHeader};
@@ -24,7 +25,7 @@ pub fn mapping_for(unwinder: &Unwinder, Range { start, end }: Range<u64>) -> Map
     }
 }
 
-/// For a frame in anonymous code. Adds the frames that a runtime steps over, and leaves `registers` at the next.
+/// For a frame in no executable. Adds the frames that a runtime steps over, and leaves `registers` at the next.
 pub fn unwind(
     place: &Place,
     (header, copy): (&SampleHeader, &StackCopy),
@@ -34,11 +35,13 @@ pub fn unwind(
 ) -> Outcome {
     context.search_for_runtimes();
     locate_code(header, context);
+    let is_anonymous = Rc::ptr_eq(&place.opened.code, &context.locator.anonymous);
     let (memory, runtimes) = (context.memory(), &mut context.process.runtimes);
     let owner =
         |unwinder: &&Unwinder| unwinder.addresses.as_ref().is_some_and(|code| code.contains(&registers.pc));
     let unwinder = match runtimes.unwinders().find(owner) {
         None if runtimes.has_unknown_code() => return abi::OUTCOME_UNKNOWN_CODE,
+        None if !is_anonymous => runtimes.unwinder_of_opaque_files(),
         owner => owner.or_else(|| runtimes.unwinder_of_anonymous(place.is_shared)),
     };
     let Some(unwinder) = unwinder else { return abi::OUTCOME_BY_FRAME_POINTER };

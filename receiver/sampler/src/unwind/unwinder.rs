@@ -115,8 +115,11 @@ fn resume(
         let Some(place) = context.locate_near(&mut last, registers.pc) else {
             return Some(Truncation::UnknownCode);
         };
-        let rule = if Rc::ptr_eq(&place.opened.code, &context.locator.anonymous) {
+        let is_anonymous = Rc::ptr_eq(&place.opened.code, &context.locator.anonymous);
+        let rule = if matches!(place.opened.code.source, Source::Opaque(_)) && place.opened.retry_at.is_none()
+        {
             match generated::unwind(place, (sample.header, copy), &mut registers, context, stack) {
+                abi::OUTCOME_BY_FRAME_POINTER if !is_anonymous => pack_rule(Rule::GuessFramePointer),
                 abi::OUTCOME_BY_FRAME_POINTER => {
                     inferred.rule((&registers, copy), &place.region, sample.header.process_key, context)
                 }
@@ -141,12 +144,11 @@ fn resume(
     Some(Truncation::TooDeep)
 }
 
-fn rule_at(Opened { code, bias, retry_at, .. }: &Opened, address: u64, tables: &mut TableStore) -> abi::Rule {
+fn rule_at(Opened { code, bias, .. }: &Opened, address: u64, tables: &mut TableStore) -> abi::Rule {
     let rule = match (&code.source, &code.keys) {
         (Source::Executable(executable), Some(keys)) => {
             keys.rule(executable, address.wrapping_add(*bias), tables)
         }
-        (Source::Opaque(_), _) if retry_at.is_none() => Some(pack_rule(Rule::GuessFramePointer)),
         _ => None,
     };
     rule.unwrap_or(end_rule(abi::OUTCOME_UNREADABLE_FILE))
