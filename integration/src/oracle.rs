@@ -17,8 +17,11 @@ pub fn record_held(words: &[&str]) -> Recording {
     Recording { samples, log: log + &printed }
 }
 
-/// Before Ruby 3.4, Ruby's own names have no class.
+/// Before Ruby 3.4, Ruby's own names have no class. An Erlang function loses its module and its arity.
 pub fn without_class(name: &str) -> String {
+    if let Some((function, _)) = name.rsplit_once('/').filter(|(_, arity)| arity.parse::<u8>().is_ok()) {
+        return function.rsplit(':').next().unwrap().into();
+    }
     let (prefix, method) = name
         .rsplit_once(' ')
         .map_or((String::new(), name), |(prefix, method)| (format!("{prefix} "), method));

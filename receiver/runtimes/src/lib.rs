@@ -39,7 +39,7 @@ pub use placement::{
     Activity, Context, Finding, Known, Label, NativeEnd, NativeFrame, Origin, Placement, ProcessRead,
     ScriptLine, ScriptStack, ScriptTruncation, Shown, Stacks,
 };
-pub use registry::{LANGUAGES, RuntimeFile, Runtimes, may_hold_runtime};
+pub use registry::{LANGUAGES, RuntimeFile, Runtimes, holds_generated_code, may_hold_runtime};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

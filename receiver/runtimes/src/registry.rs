@@ -59,6 +59,11 @@ pub fn may_hold_runtime(path: &[u8]) -> bool {
     LANGUAGES.iter().any(|language| (language.is_likely_name)(library_name(path)))
 }
 
+/// Whether a file is only a way for a runtime to map its generated code twice. It then counts as anonymous memory.
+pub fn holds_generated_code(path: &[u8]) -> bool {
+    [crate::erlang::CODE_FILE].iter().any(|name| path.starts_with(name))
+}
+
 /// Without its folder and without `lib`.
 pub(crate) fn library_name(path: &[u8]) -> &[u8] {
     let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();

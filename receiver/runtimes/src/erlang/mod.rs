@@ -1,35 +1,59 @@
-//! Erlang.
+//! Erlang and Elixir, on the BEAM with its JIT. Its layout is read from the process.
 
-use std::sync::Arc;
+mod fresh_frames;
+mod functions;
+mod instance;
+mod layout;
+mod names;
+mod program;
+mod stacks;
 
-use stacktap_binary::{Executable, Symbol};
-use stacktap_model::FrameKind;
+use stacktap_model::{FrameKind, Wait};
 
-use crate::{Image, Language, Runtime, Unsupported};
+use crate::waits::Waiting;
+use crate::{Language, OwnHeap};
 
 pub static LANGUAGE: Language = Language {
     key: "erlang",
     name: "Erlang",
     frame_kind: FrameKind::script("beam"),
-    marker: "etp_otp_release",
-    is_likely_name: |_| false,
-    is_internal: |_| false,
+    // From OTP 29 the BEAM exports only what drivers and NIFs may call.
+    marker: "erl_drv_thread_create",
+    is_likely_name: |name| name.starts_with(b"beam."),
+    is_internal,
     internal_modules: &[],
-    reads_perf_maps: true,
+    reads_perf_maps: false,
     call_probes: None,
-    own_heap: None,
-    wait: |_| None,
-    start: |_| Box::new(Unwalked),
+    own_heap: Some(OwnHeap { switch: Some(("ERL_FLAGS", "+Mea min")), ..OwnHeap::of("terms and binaries") }),
+    wait,
+    start: |_| Box::new(instance::BeamRuntime),
 };
 
-struct Unwalked;
+/// The JIT writes its code through one mapping of this file, and runs it through another.
+pub(crate) const CODE_FILE: &[u8] = b"/memfd:vmem (deleted)";
 
-impl Runtime for Unwalked {
-    fn recognise(&self, _: &Arc<Executable>, _: Symbol) -> Result<Box<dyn Image>, Unsupported> {
-        Err(Unsupported {
-            runtime: LANGUAGE.name,
-            version: "of this build".into(),
-            problem: Unsupported::UNKNOWN,
-        })
+/// These sleep on the same events as a thread that has no work.
+const LOCKS: &[&str] = &[
+    "erts_proc_lock_failed",
+    "ethr_mutex_lock*",
+    "ethr_rwmutex_*",
+    "pthread_mutex_lock",
+    "___pthread_mutex_lock",
+    "__pthread_mutex_lock*",
+    "erts_thr_progress_block",
+];
+
+fn is_internal(function: &str) -> bool {
+    ["process_main", "erts_dirty_process_main", "erts_call_dirty_bif", "erts_call_dirty_nif"]
+        .contains(&function)
+        || ["beam_jit_call_bif", "beam_jit_call_nif"].iter().any(|name| function.starts_with(name))
+}
+
+/// An Erlang process that waits has no thread. So a thread of the BEAM that sleeps outside any waits for work.
+fn wait(waiting: &Waiting<'_>) -> Option<Wait> {
+    if waiting.has(LOCKS) {
+        return Some(Wait::Lock);
     }
+    (waiting.is_whole && waiting.scripts().next().is_none() && waiting.is_called_by(&LANGUAGE))
+        .then_some(Wait::Idle)
 }

@@ -55,7 +55,7 @@ pub struct Waiting<'a> {
     pub(crate) cause: Cause,
     /// Leaf first.
     frames: Vec<&'a Frame>,
-    is_whole: bool,
+    pub(crate) is_whole: bool,
 }
 
 /// The frames are leaf first.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use stacktap_ebpf::Mmap;
 use stacktap_host::Root;
+use stacktap_runtimes::holds_generated_code;
 
 use crate::files::{MappedFile, VDSO};
 
@@ -36,7 +37,8 @@ impl Region {
         let root = root.map(Root::downgrade).unwrap_or_default();
         let (start, end) = (mmap.start, mmap.end);
         let is_shared = &*mmap.path == SHARED_MEMORY;
-        let has_file = (mmap.file.inode != 0 && !is_shared) || &*mmap.path == VDSO;
+        let is_anonymous = mmap.file.inode == 0 || is_shared || holds_generated_code(&mmap.path);
+        let has_file = !is_anonymous || &*mmap.path == VDSO;
         let file =
             has_file.then(|| Rc::new(MappedFile { mmap, mapped_at, root, opened: RefCell::default() }));
         Self { start, end, replaced_at: 0, file, is_shared }

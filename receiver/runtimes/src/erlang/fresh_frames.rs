@@ -1,0 +1,125 @@
+//! Finds where a function's frame may have stale words.
+//!
+//! The BEAM knows a return address by its tag, and clears the slots of a new frame only before the next call. A
+//! sample may come sooner, and find there the return addresses of calls that have ended.
+
+use std::collections::HashSet;
+
+use yaxpeax_arch::LengthedInstruction;
+use yaxpeax_x86::long_mode::{InstDecoder, Instruction, Opcode, Operand, RegSpec};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Effect {
+    None,
+    /// The frame grows by so many bytes.
+    Grows(i32),
+    Calls,
+    /// To this offset, which may be outside the function.
+    Branches(u32),
+    Jumps(u32),
+    Leaves,
+}
+
+/// From each offset in the code on, the words of its frame. They are 0 where it has none, or that is not known.
+pub(super) fn frame_sizes(code: &[u8]) -> Vec<(u32, u8)> {
+    let steps = decode(code);
+    let targets: HashSet<_> = (steps.iter())
+        .filter_map(|&(_, effect)| match effect {
+            Effect::Branches(target) | Effect::Jumps(target) => Some(target),
+            _ => None,
+        })
+        .collect();
+    let index_of = |offset| steps.binary_search_by_key(&offset, |&(start, _)| start).ok();
+    let mut sizes = vec![None; steps.len()];
+    // The entry comes first. What only a table of jumps leads to is taken up where it makes a frame.
+    let allocations = (0..steps.len()).filter(|&index| matches!(steps[index].1, Effect::Grows(1..)));
+    let mut paths: Vec<_> = allocations.rev().chain([0]).map(|index| (index, 0i32)).collect();
+    while let Some((index, bytes)) = paths.pop() {
+        let Some(size @ None) = sizes.get_mut(index) else { continue };
+        *size = Some(u8::try_from(bytes / 8).unwrap_or(0));
+        let next = index + 1;
+        match steps[index].1 {
+            Effect::None => paths.push((next, bytes)),
+            Effect::Grows(more) => paths.push((next, bytes.saturating_add(more).max(0))),
+            // A call that raises an exception does not return, and another clause follows it.
+            Effect::Calls if steps.get(next).is_some_and(|(start, _)| targets.contains(start)) => {}
+            Effect::Calls => paths.push((next, bytes)),
+            Effect::Branches(target) => {
+                paths.extend(index_of(target).into_iter().chain([next]).map(|to| (to, bytes)))
+            }
+            Effect::Jumps(target) => paths.extend(index_of(target).map(|to| (to, bytes))),
+            Effect::Leaves => {}
+        }
+    }
+    let mut runs: Vec<_> =
+        steps.iter().zip(sizes).map(|(&(start, _), size)| (start, size.unwrap_or(0))).collect();
+    runs.dedup_by_key(|&mut (_, size)| size);
+    runs
+}
+
+fn decode(code: &[u8]) -> Vec<(u32, Effect)> {
+    let (decoder, mut steps, mut start) = (InstDecoder::default(), Vec::new(), 0);
+    while let Ok(instruction) = decoder.decode_slice(&code[start..]) {
+        let next = start + instruction.len().to_const() as usize;
+        steps.push((start as u32, effect(&instruction, next as u32)));
+        start = next;
+    }
+    steps
+}
+
+fn effect(instruction: &Instruction, next: u32) -> Effect {
+    let number = |index| match (index < instruction.operand_count()).then(|| instruction.operand(index))? {
+        Operand::ImmediateI8 { imm } => Some(i32::from(imm)),
+        Operand::ImmediateI32 { imm } => Some(imm),
+        Operand::ImmediateI64 { imm } => imm.try_into().ok(),
+        _ => None,
+    };
+    let target = || number(0).map(|distance| next.wrapping_add_signed(distance));
+    let is_on_stack = || instruction.operand(0) == Operand::Register { reg: RegSpec::rsp() };
+    match instruction.opcode() {
+        Opcode::SUB if is_on_stack() => number(1).map_or(Effect::Leaves, Effect::Grows),
+        Opcode::ADD if is_on_stack() => {
+            number(1).map_or(Effect::Leaves, |less| Effect::Grows(less.saturating_neg()))
+        }
+        Opcode::PUSH => Effect::Grows(8),
+        Opcode::POP => Effect::Grows(-8),
+        Opcode::LEAVE => Effect::Grows(i32::MIN),
+        Opcode::CALL => Effect::Calls,
+        Opcode::JMP => target().map_or(Effect::Leaves, Effect::Jumps),
+        Opcode::RETURN | Opcode::UD2 => Effect::Leaves,
+        opcode if opcode.is_jcc() => target().map_or(Effect::Leaves, Effect::Branches),
+        _ => Effect::None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_frame_lasts_along_each_path_from_its_allocation() {
+        let code = [
+            &[0x75, 0x10][..],         // 0: jne 18
+            &[0x48, 0x83, 0xec, 0x18], // 2: sub rsp, 24
+            &[0x74, 0x05],             // 6: je 13
+            &[0x48, 0x83, 0xc4, 0x18], // 8: add rsp, 24
+            &[0xc3],                   // 12: ret
+            &[0xe8, 0, 1, 0, 0],       // 13: call, to raise an exception
+            &[0x90, 0xc3],             // 18: the other clause
+        ];
+        assert_eq!(frame_sizes(&code.concat()), [(0, 0), (6, 3), (12, 0), (13, 3), (18, 0)]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_code_gives_runs_in_order(code: Vec<u8>) {
+            let runs = frame_sizes(&code);
+            prop_assert!(runs.windows(2).all(|pair| pair[0].0 < pair[1].0 && pair[0].1 != pair[1].1));
+            prop_assert!(runs.iter().all(|&(start, _)| (start as usize) < code.len()));
+        }
+    }
+}
