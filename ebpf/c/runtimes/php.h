@@ -2,13 +2,15 @@
 #pragma once
 #include "abi/abi.h"
 
-// Offsets, sizes and masks from scripts/add-php-layout.
+// Offsets, sizes and masks from scripts/add-php-layout. What a release lacks is 0.
 struct php_layout {
 	u32 globals_cache_limit, globals_frame, globals_exception_op, globals_throwing_op;
 	u32 frame_bytes, frame_op, frame_function, frame_this, frame_flags, frame_previous, frame_is_top;
 	u32 function_bytes, function_flags, function_name, function_class, function_file;
 	u32 function_ops, function_op_count, function_handler, function_is_trampoline;
 	u32 op_bytes, op_line, op_code, op_extension, code_of_include;
+	// From 8.4. The two tables are where their symbols say, counted from the globals.
+	u32 code_of_frameless_call, frameless_functions, frameless_handlers;
 	u32 class_name, generator_frame, generator_delegate, generator_placeholder;
 };
 
@@ -31,12 +33,14 @@ enum php_frame_flag {
 	PHP_FRAME_DELEGATES = 4,
 	// It has no code. The frames after it are of the code that has resumed a fiber.
 	PHP_FRAME_ENDS_FIBER = 8,
+	// An internal function that gets no frame. It comes after its caller, and may have returned.
+	PHP_FRAME_IS_FRAMELESS = 16,
 };
 // Above those: the kind of `include` or `eval` that it is running, as one bit.
-#define PHP_INCLUSION_SHIFT 4
+#define PHP_INCLUSION_SHIFT 5
 #define PHP_INCLUSION_MASK 0x1f
 // And in the rest: the line that the frame itself has, which in the leaf may lag behind the VM's register.
-#define PHP_SAVED_LINE_SHIFT 9
+#define PHP_SAVED_LINE_SHIFT 10
 
 // The operands of the JIT's mapping. `bias` is an address in the eval loop, with the size of the loop's frame in its top
 // byte, or 0 there if the frame pointer leads to that frame. `extent` says how far PHP's code reaches around the address.
@@ -56,6 +60,8 @@ enum php_frame_flag {
 #define PHP_OP_REGISTER R15
 #endif
 #define PHP_OP_COPY_BYTES 32
+// One for each number of arguments.
+#define PHP_FRAMELESS_CODES 4
 
 // Copies an op of the function in `object` to `text`. Returns its line, or 0 if the function has no such op.
 GLOBAL u32 load_php_op(u64 op)
@@ -75,7 +81,7 @@ GLOBAL u32 load_php_op(u64 op)
 }
 
 // Adds to `flags` what the present op of the frame in `frame` says, and returns its line.
-INLINE u32 find_php_line(struct script_scratch *script, u64 op_in_register, u32 *flags)
+INLINE u32 find_php_line(struct script_scratch *script, u32 *flags)
 {
 	struct php_layout *layout = PHP(script);
 	u64 op = COPIED(u64, script->frame, layout->frame_op), globals = PHP_WALK(script)->globals;
@@ -84,13 +90,20 @@ INLINE u32 find_php_line(struct script_scratch *script, u64 op_in_register, u32 
 		op = user_word(globals + layout->globals_throwing_op);
 
 	u32 line = load_php_op(op);
-	u32 inclusion = *(u32 *)masked((u8 *)script->text, PHP_OP_COPY_BYTES, layout->op_extension) & PHP_INCLUSION_MASK;
+	u32 code = *(u8 *)masked((u8 *)script->text, PHP_OP_COPY_BYTES, layout->op_code);
+	u32 extension = *(u32 *)masked((u8 *)script->text, PHP_OP_COPY_BYTES, layout->op_extension);
 
-	if (*(u8 *)masked((u8 *)script->text, PHP_OP_COPY_BYTES, layout->op_code) == layout->code_of_include && line)
-		*flags |= inclusion << PHP_INCLUSION_SHIFT;
+	if (line && code == layout->code_of_include)
+		*flags |= (extension & PHP_INCLUSION_MASK) << PHP_INCLUSION_SHIFT;
+	if (line && layout->frameless_functions && code - layout->code_of_frameless_call < PHP_FRAMELESS_CODES) {
+		u64 offset = (u64)extension * sizeof(u64);
+
+		PHP_WALK(script)->frameless = user_word(user_word(globals + (s32)layout->frameless_functions) + offset);
+		PHP_WALK(script)->frameless_handler = user_word(user_word(globals + (s32)layout->frameless_handlers) + offset);
+	}
 	*flags |= line >> (32 - PHP_SAVED_LINE_SHIFT) ? 0 : line << PHP_SAVED_LINE_SHIFT;
 	// The VM saves its op only before what may throw. A function that it has called may have another use for the register.
-	return (op_in_register ? load_php_op(op_in_register) : 0) ?: line;
+	return (PHP_WALK(script)->depth == 1 ? load_php_op(PHP_WALK(script)->op_in_register) : 0) ?: line;
 }
 
 // The next generator that delegates to the running one, as a frame. 0 after the last.
@@ -114,6 +127,51 @@ INLINE u8 load_php_function(struct script_scratch *script, u64 function)
 	return 0;
 }
 
+// Code that has just been included is freed while its frame is still the leaf.
+INLINE int php_fault(struct script_scratch *script)
+{
+	PHP_WALK(script)->frameless = 0;
+	return PHP_WALK(script)->depth == 1 ? SCRIPT_CONTINUE : SCRIPT_UNREADABLE;
+}
+
+// Copies the next frame to `frame`, and leaves its function and its flags in the walk. Returns a script_outcome.
+GLOBAL int load_php_frame(void)
+{
+	struct script_scratch *script = this_script();
+
+	if (!script)
+		return SCRIPT_UNREADABLE;
+
+	struct php_layout *layout = PHP(script);
+	struct php_walk *walk = PHP_WALK(script);
+
+	walk->function = walk->frameless;
+	walk->frameless = 0;
+	walk->flags = PHP_FRAME_IS_FRAMELESS;
+	if (walk->function)
+		return SCRIPT_CONTINUE;
+
+	u64 delegator = next_php_delegator(script), frame = delegator ?: walk->cursor;
+
+	if (!frame)
+		return SCRIPT_WHOLE;
+	if (copy_up_to(script->frame, FRAME_COPY_BYTES, layout->frame_bytes, frame))
+		return SCRIPT_UNREADABLE;
+	walk->function = COPIED(u64, script->frame, layout->frame_function);
+	walk->flags = PHP_FRAME_DELEGATES;
+	if (delegator)
+		return SCRIPT_CONTINUE;
+
+	u64 generator = COPIED(u64, script->frame, layout->frame_this);
+
+	walk->cursor = COPIED(u64, script->frame, layout->frame_previous);
+	walk->flags = COPIED(u32, script->frame, layout->frame_flags) & layout->frame_is_top ? SCRIPT_ENTRY : 0;
+	// A frame without a function stands for a chain of `yield from`, or else for nothing.
+	if (!walk->function && generator + layout->generator_placeholder == frame)
+		walk->generator = generator;
+	return SCRIPT_CONTINUE;
+}
+
 GLOBAL int step_php(void)
 {
 	struct script_scratch *script = this_script();
@@ -123,57 +181,38 @@ GLOBAL int step_php(void)
 
 	struct php_layout *layout = PHP(script);
 	struct php_walk *walk = PHP_WALK(script);
-	u64 delegator = next_php_delegator(script), frame = delegator ?: walk->cursor, op_in_register = walk->op_in_register;
-	// Code that has just been included is freed while its frame is still the leaf.
-	int failure = walk->is_past_leaf ? SCRIPT_UNREADABLE : SCRIPT_CONTINUE;
+	int outcome = load_php_frame();
 
-	walk->op_in_register = 0;
-	walk->is_past_leaf = 1;
-	if (!frame)
-		return SCRIPT_WHOLE;
-	if (copy_up_to(script->frame, FRAME_COPY_BYTES, layout->frame_bytes, frame))
-		return SCRIPT_UNREADABLE;
+	walk->depth++;
+	if (outcome != SCRIPT_CONTINUE || !walk->function)
+		return outcome;
 
-	u64 function = COPIED(u64, script->frame, layout->frame_function);
-	u32 flags = PHP_FRAME_DELEGATES;
-
-	if (!delegator) {
-		walk->cursor = COPIED(u64, script->frame, layout->frame_previous);
-		flags = COPIED(u32, script->frame, layout->frame_flags) & layout->frame_is_top ? SCRIPT_ENTRY : 0;
-	}
-	if (!function) {
-		u64 generator = COPIED(u64, script->frame, layout->frame_this);
-
-		// It stands for a chain of `yield from`, or else for nothing.
-		walk->generator = generator + layout->generator_placeholder == frame ? generator : 0;
-		return SCRIPT_CONTINUE;
-	}
-
-	u8 kind = load_php_function(script, function);
-	u32 line = 0;
+	u8 kind = load_php_function(script, walk->function);
+	u32 line = 0, flags = walk->flags;
 
 	walk->name = COPIED(u64, script->object, layout->function_name);
 	walk->class = COPIED(u64, script->object, layout->function_class);
 	walk->file = walk->handler = 0;
 	if (kind == PHP_INTERNAL_FUNCTION) {
-		walk->handler = COPIED(u64, script->object, layout->function_handler);
-		if (!walk->handler)
-			add_script_frame(script, 0, 0, PHP_FRAME_ENDS_FIBER);
+		flags = PHP_FRAME_IS_INTERNAL | (flags & PHP_FRAME_IS_FRAMELESS);
+		walk->handler = flags & PHP_FRAME_IS_FRAMELESS ? walk->frameless_handler
+							       : COPIED(u64, script->object, layout->function_handler);
 		// The other that has no name takes the place of a missing constructor.
+		if (!walk->name && !walk->handler)
+			add_script_frame(script, 0, 0, PHP_FRAME_ENDS_FIBER);
 		if (!walk->name)
 			return SCRIPT_CONTINUE;
-		flags = PHP_FRAME_IS_INTERNAL;
 	} else if (kind != PHP_USER_FUNCTION && kind != PHP_EVALUATED_CODE) {
-		return failure;
+		return php_fault(script);
 	} else if (COPIED(u32, script->object, layout->function_flags) & layout->function_is_trampoline) {
 		// It is about to become the frame of `__call`.
 		add_script_frame(script, 0, 0, flags);
 		return SCRIPT_CONTINUE;
 	} else {
 		walk->file = COPIED(u64, script->object, layout->function_file);
-		line = find_php_line(script, op_in_register, &flags);
+		line = find_php_line(script, &flags);
 	}
-	return yield_php_frame(line, flags) ? SCRIPT_CONTINUE : failure;
+	return yield_php_frame(line, flags) ? SCRIPT_CONTINUE : php_fault(script);
 }
 
 // `globals` is PHP's `executor_globals`. They are those of the process's first thread.

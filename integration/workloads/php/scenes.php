@@ -104,7 +104,8 @@ function shuffle_types()
 
 $cart = new Cart();
 $cart->price();
-$cart->rebate();
+// PHP 7.4 keeps the method's own name, and works out the alias only for a stack trace.
+PHP_VERSION_ID < 80000 ? $cart->discount() : $cart->rebate();
 Cart::größe();
 $cart->missing();
 $cart->colour;
@@ -127,7 +128,8 @@ include __DIR__ . '/included.php';
 require __DIR__ . '/included.php';
 eval('probe();');
 spl_autoload_register(fn ($class) => probe());
-class_exists('Missing');
+// From 8.4 this function gets no frame.
+\class_exists('Missing');
 
 try {
     fail();

@@ -51,6 +51,9 @@ int main(void)
 	FIELD(op_code, zend_op, opcode);
 	FIELD(op_extension, zend_op, extended_value);
 	VALUE(code_of_include, ZEND_INCLUDE_OR_EVAL);
+#ifdef ZEND_FRAMELESS_ICALL_0
+	VALUE(code_of_frameless_call, ZEND_FRAMELESS_ICALL_0);
+#endif
 
 	FIELD(class_name, zend_class_entry, name);
 	FIELD(generator_frame, zend_generator, execute_data);

@@ -8,10 +8,11 @@
 struct php_walk {
 	u64 globals;
 	u64 cursor;    // the frame to read next
-	u64 generator; // unless 0, it comes first
-	u64 op_in_register, is_past_leaf;
-	// Of the frame at hand. Each may be 0.
-	u64 name, class, file, handler;
+	// Unless 0, these come first.
+	u64 generator, frameless, frameless_handler;
+	u64 op_in_register;
+	// Of the frame at hand. The leaf's depth is 1, and each address may be 0.
+	u64 depth, flags, function, name, class, file, handler;
 	u64 identity;
 };
 

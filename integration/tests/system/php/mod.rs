@@ -49,7 +49,7 @@ fn assert_scenes_agree(recording: &Recording, has_fibers: bool) {
     let samples = &recording.samples;
     let names = [
         "Shop\\Basket::price",
-        "Shop\\Cart::rebate",
+        "Shop\\Cart::__call",
         "Shop\\Cart::größe",
         "Shop\\middle",
         "usort",

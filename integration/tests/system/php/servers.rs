@@ -122,7 +122,10 @@ fn a_worker_that_waits_for_a_request_is_idle() {
         };
         wait_until("they are in `read` and in `accept`", || calls().split_whitespace().eq(["0", "43"]));
         let recorder = Recorder::start(&["-e", "off_cpu", "-d", "0.3", "-p", &server.pid().to_string()]);
-        let samples = recorder.finish().samples.within("fcgi_accept_request");
+        let samples = recorder
+            .finish()
+            .samples
+            .filter(|sample| sample.attribute("process.pid") != server.pid().to_string());
         let waits =
             samples.iter().map(|sample| (sample.attribute("process.pid"), sample.attribute("stacktap.wait")));
         assert_eq!(Vec::from_iter(BTreeSet::from_iter(waits).into_iter().map(|(_, wait)| wait)), ["idle"; 2]);
@@ -145,16 +148,8 @@ fn apache_s_module() {
         fs::write("apache.conf", modules.concat() + &settings).unwrap();
         shell(&format!("cp -r {} .; mkdir -m 777 jobs", script("php")));
         let server = Running::start(
-            command(&[
-                "setsid",
-                &format!("{rig}/sbin/apache2"),
-                "-DFOREGROUND",
-                "-d",
-                &folder(),
-                "-f",
-                "apache.conf",
-            ])
-            .env("LD_LIBRARY_PATH", format!("{rig}/lib/x86_64-linux-gnu")),
+            command(&[&format!("{rig}/sbin/apache2"), "-DFOREGROUND", "-d", &folder(), "-f", "apache.conf"])
+                .env("LD_LIBRARY_PATH", format!("{rig}/lib/x86_64-linux-gnu")),
         );
         wait_for_server();
         let get = |number: u32| {

@@ -1,23 +1,47 @@
 //! Turns walked frames into shown ones, and matches their segments with the calls of the eval loop.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use stacktap_ebpf::abi::{
-    PHP_FRAME_DELEGATES, PHP_FRAME_IS_INTERNAL, PHP_INCLUSION_MASK, PHP_INCLUSION_SHIFT,
-    PHP_SAVED_LINE_SHIFT, ScriptFrame,
+    PHP_FRAME_DELEGATES, PHP_FRAME_IS_FRAMELESS, PHP_FRAME_IS_INTERNAL, PHP_INCLUSION_MASK,
+    PHP_INCLUSION_SHIFT, PHP_SAVED_LINE_SHIFT, ScriptFrame,
 };
 
 use super::names::{IS_DESTRUCTOR, IS_TOP_LEVEL};
 use crate::common::interleave::{Role, Step};
 use crate::common::segments::Segments;
-use crate::{Context, Placement, ScriptCode, ScriptLine, Shown};
+use crate::{Context, NativeFrame, Placement, ScriptCode, ScriptLine, Shown};
 
 /// What stack traces call the top level of a file that is run in each way, by the number of that way's bit.
 static INCLUSIONS: LazyLock<[Arc<ScriptCode>; 5]> = LazyLock::new(|| {
     ["eval", "include", "include_once", "require", "require_once"]
         .map(|name| Arc::new(ScriptCode { name: name.into(), ..ScriptCode::default() }))
 });
+
+/// Puts each internal function that has no frame before its caller, if it is running, and otherwise leaves it out.
+pub(super) fn with_frameless_calls<'a>(
+    walked: &'a [ScriptFrame],
+    native: &[NativeFrame],
+    context: &mut dyn Context,
+) -> Cow<'a, [ScriptFrame]> {
+    let is_frameless = |frame: &ScriptFrame| frame.flags & PHP_FRAME_IS_FRAMELESS != 0;
+    if !walked.iter().any(is_frameless) {
+        return walked.into();
+    }
+    let mut frames = Vec::with_capacity(walked.len());
+    for frame in walked {
+        if !is_frameless(frame) {
+            frames.push(*frame);
+        } else if let Some(known) = context.known(frame.key)
+            && native.iter().any(|native| known.native_function.contains(&native.address))
+        {
+            frames.insert(frames.len().saturating_sub(1), *frame);
+        }
+    }
+    frames.into()
+}
 
 /// Adds a step for each frame, root first. Gives the indices of those that are destructors.
 pub(super) fn add_steps(

@@ -54,9 +54,14 @@ struct PhpInstance {
 
 impl Runtime for PhpRuntime {
     fn recognise(&self, file: &Arc<Executable>, eval: Symbol) -> Result<Box<dyn Image>, Unsupported> {
-        let (version, layout) = layout::of(file)?;
-        let [globals, destroyer, fiber_root] =
-            file.symbols(["executor_globals", "zend_objects_destroy_object", "make_fcontext"]);
+        let (version, mut layout) = layout::of(file)?;
+        let [globals, destroyer, fiber_root, functions, handlers] = file.symbols([
+            "executor_globals",
+            "zend_objects_destroy_object",
+            "make_fcontext",
+            "zend_flf_functions",
+            "zend_flf_handlers",
+        ]);
         let Some(globals) = globals else {
             return Err(Unsupported {
                 runtime: LANGUAGE.name,
@@ -64,6 +69,10 @@ impl Runtime for PhpRuntime {
                 problem: "is built for threads (ZTS)",
             });
         };
+        if let Some(tables) = functions.zip(handlers) {
+            [layout.frameless_functions, layout.frameless_handlers] =
+                <[_; 2]>::from(tables).map(|table| table.address.wrapping_sub(globals.address) as u32);
+        }
         let code = |symbol: Symbol| symbol.address..symbol.address.saturating_add(symbol.size);
         let eval_loop = EvalLoop::default();
         // While the file is sure to be open.
@@ -181,6 +190,8 @@ impl PhpInstance {
         segments: &mut Segments,
         out: &mut Placement,
     ) -> (Option<ScriptTruncation>, Vec<Shown>) {
+        let walked = frames::with_frameless_calls(script.frames, stacks.native, context);
+        let script = &ScriptStack { frames: &walked, ..*script };
         let mut destructors = frames::add_steps(script.frames, context, segments, out);
         if let Some(leaf) = script.frames.first() {
             frames::mend_line_of_compiled_leaf(leaf, segments);

@@ -29,14 +29,18 @@ pub static LANGUAGE: Language = Language {
     start: |_| Box::new(instance::PhpRuntime),
 };
 
-/// A worker of FPM whose server keeps the connection waits for its next request by reading from that.
+/// A worker of FPM whose server keeps the connection waits for its next request by reading from that. A stripped
+/// one has no name for that function, but has for those that serve a request.
 fn wait(waiting: &Waiting<'_>) -> Option<Wait> {
-    let is_reading = waiting.cause == Cause::Likely(Wait::Network) && waiting.scripts().next().is_none();
-    (is_reading && waiting.has(&["fcgi_accept_request"])).then_some(Wait::Idle)
+    let is_between_requests = waiting.has(&["__libc_start_main*"])
+        && waiting.scripts().next().is_none()
+        && !waiting.has(&["php_*", "sapi_*", "zend_*"]);
+    (waiting.cause == Cause::Likely(Wait::Network) && is_between_requests && waiting.is_called_by(&LANGUAGE))
+        .then_some(Wait::Idle)
 }
 
 fn is_internal(function: &str) -> bool {
-    const PREFIXES: [&str; 17] = [
+    const PREFIXES: [&str; 18] = [
         "ZEND_",
         "_call_user_function",
         "do_cli",
@@ -52,6 +56,7 @@ fn is_internal(function: &str) -> bool {
         "zend_fiber_execute",
         "zend_fiber_trampoline",
         "zend_generator_resume",
+        "zflf_",
         "zif_",
         "zim_",
     ];
