@@ -82,9 +82,14 @@ fn read_thread(tid: u32) -> Thread {
     Thread { registers, pc: saved.rip, thread_pointer: saved.fs_base }
 }
 
+/// Shared anonymous memory has the path `/dev/zero (deleted)`.
+fn open(path: &str) -> fs::File {
+    fs::File::open(path.trim_end_matches(" (deleted)")).unwrap()
+}
+
 /// The program is the first file. The kernel's own code is left out.
 fn read_mappings(pid: u32) -> (Vec<File>, Vec<Mapping>) {
-    let file = |path: &str| File { path: path.into(), size: fs::metadata(path).unwrap().len() };
+    let file = |path: &str| File { path: path.into(), size: open(path).metadata().unwrap().len() };
     let mut files = vec![file(fs::read_link(format!("/proc/{pid}/exe")).unwrap().to_str().unwrap())];
     let mut mappings = Vec::new();
     for line in fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().lines() {
@@ -95,9 +100,9 @@ fn read_mappings(pid: u32) -> (Vec<File>, Vec<Mapping>) {
         if access.contains('x') && !path.first().is_some_and(|path| path.starts_with("[v")) {
             let [start, end, offset] =
                 [fields[0], fields[1], offset].map(|hex| u64::from_str_radix(hex, 16).unwrap());
-            let index = path.first().filter(|path| path.starts_with('/')).map(|path| {
-                files.iter().position(|known| known.path == *path).unwrap_or_else(|| {
-                    files.push(file(path));
+            let index = Some(path.join(" ")).filter(|path| path.starts_with('/')).map(|path| {
+                files.iter().position(|known| known.path == path).unwrap_or_else(|| {
+                    files.push(file(&path));
                     files.len() - 1
                 })
             });
@@ -134,7 +139,7 @@ impl Stopped {
     }
 
     fn sources(&self) -> Vec<Arc<LiveSource>> {
-        let files = self.manifest.files.iter().map(|file| Some(fs::File::open(&file.path).unwrap()));
+        let files = self.manifest.files.iter().map(|file| Some(open(&file.path)));
         [None]
             .into_iter()
             .chain(files)
