@@ -4,7 +4,7 @@
 
 // Offsets, sizes and masks from scripts/add-php-layout. What a release lacks is 0.
 struct php_layout {
-	u32 globals_cache_limit, globals_frame, globals_exception_op, globals_throwing_op;
+	u32 globals_cache_limit, globals_bailout, globals_frame, globals_exception_op, globals_throwing_op;
 	u32 frame_bytes, frame_op, frame_function, frame_this, frame_flags, frame_previous, frame_is_top;
 	u32 function_bytes, function_flags, function_name, function_class, function_file;
 	u32 function_ops, function_op_count, function_handler, function_is_trampoline;
@@ -215,7 +215,17 @@ GLOBAL int step_php(void)
 	return yield_php_frame(line, flags) ? SCRIPT_CONTINUE : php_fault(script);
 }
 
-// `globals` is PHP's `executor_globals`. They are those of the process's first thread.
+// One thread runs PHP, and has the buffer for PHP's `longjmp` on its stack. Any other's stack lies above that, or ends
+// at its thread pointer below. It is nearly always the first thread, which also counts while it is between two fibers.
+INLINE int runs_php(struct scratch *state, u64 bailout)
+{
+	u64 distance = bailout - state->leaf_stack_pointer;
+
+	return state->header.pid == state->header.tid ||
+	       (bailout > state->leaf_stack_pointer && state->header.thread_pointer - state->leaf_stack_pointer > distance);
+}
+
+// `globals` is PHP's `executor_globals`.
 GLOBAL int begin_php(u64 globals)
 {
 	struct script_scratch *script = this_script();
@@ -231,7 +241,7 @@ GLOBAL int begin_php(u64 globals)
 		return 0;
 	PHP_WALK(script)->globals = globals;
 	PHP_WALK(script)->op_in_register = state->regs.value[PHP_OP_REGISTER];
-	if (state->header.pid == state->header.tid)
+	if (runs_php(state, user_word(globals + PHP(script)->globals_bailout)))
 		PHP_WALK(script)->cursor = user_word(globals + PHP(script)->globals_frame);
 	return 1;
 }

@@ -24,6 +24,7 @@ int main(void)
 {
 	printf("%d.%d\n", PHP_MAJOR_VERSION, PHP_MINOR_VERSION);
 	FIELD(globals_cache_limit, zend_executor_globals, symtable_cache_limit);
+	FIELD(globals_bailout, zend_executor_globals, bailout);
 	FIELD(globals_frame, zend_executor_globals, current_execute_data);
 	FIELD(globals_exception_op, zend_executor_globals, exception_op);
 	FIELD(globals_throwing_op, zend_executor_globals, opline_before_exception);

@@ -6,7 +6,7 @@ mod servers;
 
 use std::fs;
 
-use stacktap_integration::workloads::script;
+use stacktap_integration::workloads::{compile, script};
 use stacktap_integration::*;
 
 /// Debian 12's, which is stripped.
@@ -92,13 +92,30 @@ fn assert_lines_of_leaves(name: &str) {
     samples.assert_share(0.99, "in either", |sample| is_at(8)(sample) || is_at(9)(sample));
 }
 
+/// No moment of a call, a return or a switch gives a function another caller than its own.
+fn assert_whole_in_transitions(name: &str, flags: &[String]) {
+    let samples = record_held(&["-F", "1999"], &[&php(name), flags].concat(), &[&workload("churn")]).samples;
+    samples.within("spin").assert_share(0.99, "whole", Sample::is_whole);
+    samples.filter(Sample::is_whole).within("spin").assert_share(1.0, "called by their callers", |sample| {
+        let is_own =
+            |name: &&str| name.len() <= 4 && name.bytes().all(|letter| (b'a'..=b'g').contains(&letter));
+        let names =
+            sample.frames.iter().filter(|frame| frame.is_script()).map(|frame| &*frame.name).filter(is_own);
+        // A destructor runs after the function that has made its object has returned.
+        names.zip(1..).all(|(name, depth)| name.len() == depth || (name, depth) == ("def", 2))
+            && sample.passes_through(&["{main}", "spin"])
+    });
+}
+
 fn assert_works(name: &str) {
     assert_scenes(name, &[]);
     assert_scenes(name, &opcache(name, "off"));
     assert_lines_of_leaves(name);
+    assert_whole_in_transitions(name, &[]);
     events::assert_order_down_to_the_kernel(&php(name));
     for jit in ["tracing", "function"].into_iter().filter(|_| name >= "php-8.0") {
         assert_scenes_with_jit(name, jit);
+        assert_whole_in_transitions(name, &opcache(name, jit));
     }
 }
 
@@ -117,6 +134,11 @@ fn a_leaf_has_the_line_that_it_runs() {
     isolated(|| assert_lines_of_leaves(MAIN));
 }
 
+#[test]
+fn entering_and_leaving_code() {
+    isolated(|| assert_whole_in_transitions(MAIN, &[]));
+}
+
 versions! {
     assert_works;
     #[ignore = "make test-all"] v7_4: "php-7.4",
@@ -125,6 +147,28 @@ versions! {
     #[ignore = "make test-all"] v8_2: "php-8.2",
     #[ignore = "make test-all"] v8_4: "php-8.4",
     #[ignore = "make test-all"] v8_5: "php-8.5",
+}
+
+#[test]
+fn a_library_s_thread_does_not_get_the_frames_of_the_one_that_runs_php() {
+    isolated(|| {
+        compile("php/helper.c", "helper.so", &["-shared", "-fPIC", "-pthread"]);
+        let rig = built(&format!("rig/{MAIN}/usr"));
+        let libraries = format!("LD_LIBRARY_PATH={rig}/lib/x86_64-linux-gnu");
+        let php = ["env", "LD_PRELOAD=./helper.so", &libraries, &format!("{rig}/bin/php8.2"), "-n"]
+            .map(String::from);
+        let code = format!(
+            "<?php require '{}'; probe(null, 400); (new Fiber(fn () => probe(null, 400)))->start();",
+            workload("oracle")
+        );
+        fs::write("busy.php", code).unwrap();
+        let recording = record_held(&[], &php, &["busy.php"]);
+        assert_stacks_agree(&recording, true);
+        recording
+            .samples
+            .within("help")
+            .assert_share(1.0, "only native frames", |sample| !sample.has_scripts());
+    });
 }
 
 #[test]

@@ -114,13 +114,10 @@ fn a_worker_that_waits_for_a_request_is_idle() {
         // One worker reads from this connection, and the other waits for a connection.
         let mut connection = TcpStream::connect(ADDRESS).unwrap();
         connection.write_all(&[1]).unwrap();
-        let calls = || {
-            shell(&format!(
-                "for pid in $(pgrep -P {}); do cut -d' ' -f1 /proc/$pid/syscall; done | sort",
-                server.pid()
-            ))
-        };
-        wait_until("they are in `read` and in `accept`", || calls().split_whitespace().eq(["0", "43"]));
+        let calls = || shell("grep -ls php-fpm /proc/*/comm | sed s/comm/syscall/ | xargs cut -d' ' -f1");
+        wait_until("they are in `read` and in `accept`", || {
+            BTreeSet::from_iter(calls().split_whitespace()).is_superset(&["0", "43"].into())
+        });
         let recorder = Recorder::start(&["-e", "off_cpu", "-d", "0.3", "-p", &server.pid().to_string()]);
         let samples = recorder
             .finish()

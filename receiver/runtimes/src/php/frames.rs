@@ -110,17 +110,15 @@ pub(super) fn balance(segments: &mut Segments, destructors: &[usize], destroyer:
     // A call that is ending frees its variables, and so may run their destructors in further calls.
     let (mut spare, mut is_destroying) = (calls.saturating_sub(entries), false);
     let mut starts = (0..steps.len()).filter(|&index| steps[index].is_entry).peekable();
-    for (role, address) in roles {
-        if spare == 0 {
-            break;
-        }
-        is_destroying |= destroyer.contains(address);
-        if *role != Role::Eval {
+    for index in 0..roles.len() {
+        is_destroying |= destroyer.contains(&roles[index].1);
+        if spare == 0 || roles[index].0 != Role::Eval {
             continue;
         }
         let is_its = |start: &usize| is_destroying || !destructors.contains(start);
-        if starts.next_if(is_its).is_none() && (spare == 1 || starts.peek().is_some()) {
-            (*role, spare) = (Role::Interpreter, spare - 1);
+        let runs_destructor = || roles[index..].iter().any(|(_, address)| destroyer.contains(address));
+        if starts.next_if(is_its).is_none() && (spare == 1 || runs_destructor()) {
+            (roles[index].0, spare) = (Role::Interpreter, spare - 1);
         }
         is_destroying = false;
     }
@@ -158,6 +156,7 @@ mod tests {
         assert_eq!(balanced("EiEdE", "AD"), ("Ei-dE".into(), 2));
         assert_eq!(balanced("EdEiE", "AD"), ("EdEi-".into(), 2));
         assert_eq!(balanced("EiEdEiE", "AD"), ("Ei-dEi-".into(), 2));
+        assert_eq!(balanced("EiEdE", "A"), ("Ei-d-".into(), 1));
     }
 
     #[test]

@@ -19,8 +19,8 @@ use crate::common::memory::{Described, Memory};
 use crate::common::segments::Segments;
 use crate::common::threads::paths_to_variable;
 use crate::{
-    Context, Finding, GeneratedCode, Image, Instance, Label, Named, NativeEnd, Origin, Placement, Runtime,
-    ScriptStack, ScriptTruncation, Shown, Stacks, Unsupported, Unwinder,
+    Activity, Context, Finding, GeneratedCode, Image, Instance, Label, Named, NativeEnd, Origin, Placement,
+    Runtime, ScriptStack, ScriptTruncation, Shown, Stacks, Unsupported, Unwinder,
 };
 
 static JIT: Label = Label { name: "[jit]", is_script: false, is_internal: true };
@@ -137,7 +137,9 @@ impl Instance for PhpInstance {
 
             self.find_roles(&own, context, &mut segments.roles);
             let activity = segments.activity(self.image.eval_loop.is_known());
-            let (truncation, resumers) = match &stacks.script {
+            // A program that embeds PHP may run it in another thread than its first.
+            let is_elsewhere = activity == Activity::Outside && native_end == NativeEnd::Whole;
+            let (truncation, resumers) = match stacks.script.as_ref().filter(|_| !is_elsewhere) {
                 Some(script) => self.merge((&own, script), last.is_some(), context, segments, out),
                 None => {
                     segments.slots.extend((0..kept).map(Slot::Native));
