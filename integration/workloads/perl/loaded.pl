@@ -1,0 +1,4 @@
+# A file that runs code as it is loaded.
+
+probe();
+1;
