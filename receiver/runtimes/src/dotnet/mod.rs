@@ -1,35 +1,44 @@
-//! .NET.
+//! .NET's CoreCLR. The kernel side finds each frame's method, and the metadata in the process names it.
 
-use std::sync::Arc;
+mod bounds;
+mod image;
+mod instance;
+mod layout;
+mod metadata;
+mod methods;
+mod names;
+mod pdb;
+mod ready_to_run;
+mod symbol_files;
+#[cfg(test)]
+mod tests;
+mod waits;
 
-use stacktap_binary::{Executable, Symbol};
 use stacktap_model::FrameKind;
 
-use crate::{Image, Language, Runtime, Unsupported};
+use crate::{Language, OwnHeap};
 
 pub static LANGUAGE: Language = Language {
     key: "dotnet",
     name: ".NET",
     frame_kind: FrameKind::script("dotnet"),
     marker: "g_dacTable",
-    is_likely_name: |_| false,
-    is_internal: |_| false,
+    is_likely_name: |name| name.starts_with(b"coreclr.so"),
+    is_internal,
     internal_modules: &[],
-    reads_perf_maps: true,
+    reads_perf_maps: false,
     call_probes: None,
-    own_heap: None,
-    wait: |_| None,
-    start: |_| Box::new(Unwalked),
+    own_heap: Some(OwnHeap::of("objects")),
+    wait: waits::wait,
+    start: |_| Box::<instance::DotnetRuntime>::default(),
 };
 
-struct Unwalked;
+/// It writes its code through one mapping of this file, and runs it in another.
+pub const CODE_FILE: &[u8] = b"/memfd:doublemapper";
 
-impl Runtime for Unwalked {
-    fn recognise(&self, _: &Arc<Executable>, _: Symbol) -> Result<Box<dyn Image>, Unsupported> {
-        Err(Unsupported {
-            runtime: LANGUAGE.name,
-            version: "of this build".into(),
-            problem: Unsupported::UNKNOWN,
-        })
-    }
+/// The functions through which the runtime calls managed code. They have names only with its debug file.
+fn is_internal(function: &str) -> bool {
+    ["CallDescrWorker", "MethodDescCallSite::", "DispatchCallSimple", "ManagedThreadBase"]
+        .iter()
+        .any(|prefix| function.starts_with(prefix))
 }
