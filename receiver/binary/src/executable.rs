@@ -48,6 +48,8 @@ pub struct Executable {
     pub(crate) go: Option<GoTable>,
     /// Code that no table describes, and that is known to keep frame pointers.
     pub(crate) framed_code: OnceLock<Range<u64>>,
+    /// Code that no table describes, and that is known to have no caller.
+    pub(crate) root_code: OnceLock<Range<u64>>,
     mapping: Arc<Mapping>,
     eh_frame: OnceLock<Option<CallFrames>>,
     debug_frame: OnceLock<Option<CallFrames>>,
@@ -108,6 +110,7 @@ impl Executable {
             go: None,
             mapping: Arc::new(Mapping { file_name, path, start, limit, file_offset, build_ids }),
             framed_code: OnceLock::new(),
+            root_code: OnceLock::new(),
             eh_frame: OnceLock::new(),
             debug_frame: OnceLock::new(),
             faults: faults.clone(),

@@ -153,6 +153,11 @@ impl Executable {
         Some(self.framed_code.get_or_init(|| gap).clone())
     }
 
+    /// For the code with which the stack of a coroutine begins. From then on a walk ends there.
+    pub fn end_walks_in(&self, code: Range<u64>) {
+        self.root_code.get_or_init(|| code);
+    }
+
     pub fn is_go(&self) -> bool {
         self.go.is_some()
     }

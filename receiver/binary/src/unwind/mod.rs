@@ -114,8 +114,10 @@ impl Executable {
     /// describe.
     fn described(&self, range: Range<u64>) -> Result<(Spans, Vec<Range<u64>>)> {
         let mut spans = Spans::new();
-        let framed = self.framed_code.get().filter(|code| code.start < range.end && range.start < code.end);
-        spans.extend(framed.map(|code| (code.clone(), Rule::GuessFramePointer)));
+        for (code, rule) in [(&self.framed_code, Rule::GuessFramePointer), (&self.root_code, Rule::Root)] {
+            let code = code.get().filter(|code| code.start < range.end && range.start < code.end);
+            spans.extend(code.map(|code| (code.clone(), rule)));
+        }
         if let Some(go) = &self.go {
             self.tolerate(go.describe(range.clone(), &mut spans))?;
         }
