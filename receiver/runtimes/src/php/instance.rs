@@ -27,6 +27,8 @@ static JIT: Label = Label { name: "[jit]", is_script: false, is_internal: true }
 static REGULAR_EXPRESSION: Label =
     Label { name: "[regular expression]", is_script: false, is_internal: false };
 const REGULAR_EXPRESSION_LIBRARY: &[u8] = b"libpcre2-";
+/// A fiber's first function would return into this much of the end of `make_fcontext`, which has no unwind rules.
+const FIBER_ROOT_BYTES: u64 = 16;
 
 pub struct PhpRuntime;
 
@@ -42,7 +44,6 @@ struct PhpImage {
     resumption: Option<Resumption>,
     /// The function that calls destructors.
     destroyer: Range<u64>,
-    /// What a fiber's first function would return to.
     fiber_root: Range<u64>,
 }
 
@@ -74,6 +75,9 @@ impl Runtime for PhpRuntime {
                 <[_; 2]>::from(tables).map(|table| table.address.wrapping_sub(globals.address) as u32);
         }
         let code = |symbol: Symbol| symbol.address..symbol.address.saturating_add(symbol.size);
+        let fiber_root =
+            fiber_root.map(code).map_or(0..0, |code| code.end.saturating_sub(FIBER_ROOT_BYTES)..code.end);
+        file.end_walks_in(fiber_root.clone());
         let eval_loop = EvalLoop::default();
         // While the file is sure to be open.
         eval_loop.find(file, eval.address, 0);
@@ -87,7 +91,7 @@ impl Runtime for PhpRuntime {
             eval_loop,
             resumption: Resumption::find(file, eval),
             destroyer: destroyer.map(code).unwrap_or_default(),
-            fiber_root: fiber_root.map(code).unwrap_or_default(),
+            fiber_root,
         })))
     }
 }
@@ -126,33 +130,20 @@ impl Instance for PhpInstance {
 
     fn place(&self, stacks: &Stacks<'_>, context: &mut dyn Context, out: &mut Placement) -> Finding {
         Segments::with(stacks, out, |segments, out| {
-            let fiber_root = self.at_run_time(&self.image.fiber_root);
-            // Beyond that, the walk has read whatever lies above the fiber's stack.
-            let last = stacks.native.iter().position(|frame| fiber_root.contains(&frame.address));
-            let kept = last.map_or(stacks.native.len(), |last| last + 1);
-            out.hidden.extend(kept..stacks.native.len());
-            segments.roles.drain(..stacks.native.len() - kept);
-            let native_end = if last.is_some() { NativeEnd::Whole } else { stacks.native_end };
-            let own = Stacks { native: &stacks.native[..kept], native_end, ..*stacks };
-
-            self.find_roles(&own, context, &mut segments.roles);
+            self.find_roles(stacks, context, &mut segments.roles);
             let activity = segments.activity(self.image.eval_loop.is_known());
             // A program that embeds PHP may run it in another thread than its first.
-            let is_elsewhere = activity == Activity::Outside && native_end == NativeEnd::Whole;
+            let is_elsewhere = activity == Activity::Outside && stacks.native_end == NativeEnd::Whole;
             let (truncation, resumers) = match stacks.script.as_ref().filter(|_| !is_elsewhere) {
-                Some(script) => self.merge((&own, script), last.is_some(), context, segments, out),
+                Some(script) => self.merge((stacks, script), context, segments, out),
                 None => {
-                    segments.slots.extend((0..kept).map(Slot::Native));
+                    segments.slots.extend((0..stacks.native.len()).map(Slot::Native));
                     (None, Vec::new())
                 }
             };
             segments.emit(None, label_of, out);
             out.added.extend(resumers.into_iter().rev().map(|shown| (stacks.native.len(), shown)));
-            Finding {
-                activity,
-                truncation: truncation.or(out.unreadable_code()),
-                is_coroutine: last.is_some(),
-            }
+            Finding { activity, truncation: truncation.or(out.unreadable_code()), is_coroutine: false }
         })
     }
 }
@@ -187,7 +178,6 @@ impl PhpInstance {
     fn merge(
         &self,
         (stacks, script): (&Stacks<'_>, &ScriptStack<'_>),
-        is_in_fiber: bool,
         context: &mut dyn Context,
         segments: &mut Segments,
         out: &mut Placement,
@@ -198,6 +188,8 @@ impl PhpInstance {
         if let Some(leaf) = script.frames.first() {
             frames::mend_line_of_compiled_leaf(leaf, segments);
         }
+        let fiber_root = self.at_run_time(&self.image.fiber_root);
+        let is_in_fiber = matches!(stacks.native, [_, .., root] if fiber_root.contains(&root.address));
         let own_frames = match script.frames.iter().position(|frame| frame.flags & PHP_FRAME_ENDS_FIBER != 0)
         {
             // A fiber that is starting has yet to link its frames to these.
