@@ -6,8 +6,10 @@
 struct erlang_offsets {
 	// Of variables, from the sample's `program_start`.
 	u32 code_ranges, active_code_index, atom_segments, normal_exit;
-	u16 scheduler_thread, scheduler_process; // the scheduler's type follows its process
-	u16 process_stack, process_heap_end;	 // the heap's start precedes its end
+	u16 scheduler_thread;  // followed by the dummy process that runs match specifications
+	u16 scheduler_process; // followed by the scheduler's type
+	u16 process_stack;
+	u16 process_heap_end; // preceded by the heap's start
 	u16 module_functions;
 	u16 has_binary_atoms; // from OTP 28
 };
@@ -43,6 +45,9 @@ RUNTIME(erlang) = {};
 #define BEAM_FRAGMENT_BYTES 32
 // User space must see each return address here, to tell the stale ones from the true one.
 #define BEAM_UNFOLDED_BYTES 256
+#define BEAM_MAX_FRAME_BYTES (1026 * 8)
+// Tracing leaves a few words between two frames that look like return addresses. More are no stack.
+#define BEAM_MAX_STRAY_WORDS 16
 
 GLOBAL int begin_erlang(u64 scheduler)
 {
@@ -65,16 +70,18 @@ GLOBAL int begin_erlang(u64 scheduler)
 	u32 active = user_word(program + layout->active_code_index);
 
 	read_user(&walk->modules, sizeof walk->modules, program + layout->code_ranges + (u64)active * BEAM_RANGES_BYTES);
-	read_user(&walk->heap, sizeof walk->heap, walk->process + layout->process_heap_end - sizeof(u64));
 	walk->normal_exit = user_word(program + layout->normal_exit);
+	if (walk->process == user_word(scheduler + layout->scheduler_thread + sizeof(u64)))
+		walk->process = find_matching_process(user_word(scheduler)) ?: walk->process;
+	read_user(&walk->heap, sizeof walk->heap, walk->process + layout->process_heap_end - sizeof(u64));
 	walk->first_slot = walk->slot = find_erlang_stack(script, state, scheduler);
 	return 1;
 }
 
 // Direct recursion is folded, as in Erlang's own stack traces. With +JPperf, frames also have links.
-INLINE int may_be_erlang_return(u64 word, u64 folded, u64 slot, u64 end)
+INLINE int may_be_erlang_return(u64 word, u64 folded, u64 slot)
 {
-	return !(word & BEAM_TAG_MASK) && word != folded && word - slot > end - slot;
+	return !(word & BEAM_TAG_MASK) && word != folded && word - slot > BEAM_MAX_FRAME_BYTES;
 }
 
 // Reads on to the end of the window. Returns the first word that may be a return address, or 0.
@@ -87,7 +94,7 @@ GLOBAL u64 next_erlang_return(void)
 
 	struct erlang_walk *walk = ERLANG_WALK(script);
 	u64 slot = walk->slot, depth = slot - walk->first_slot, word;
-	u64 folded = depth < BEAM_UNFOLDED_BYTES ? 0 : walk->last_return, end = in_erlang_heap(walk, slot) ? walk->heap.end : slot;
+	u64 folded = depth < BEAM_UNFOLDED_BYTES ? 0 : walk->last_return;
 
 	walk->slot = 0;
 	if (slot % sizeof word || read_through(&script->windows[0], &word, slot))
@@ -99,7 +106,7 @@ GLOBAL u64 next_erlang_return(void)
 	for (u64 count = 0; count < WINDOW_BYTES / sizeof word; count++) {
 		word = *(u64 *)masked((u8 *)script->windows[0].words, WINDOW_BYTES - sizeof word + 1, slot);
 		walk->slot = slot + sizeof word;
-		if (may_be_erlang_return(word, folded, slot, end))
+		if (may_be_erlang_return(word, folded, slot))
 			return word;
 		slot = READ_ONCE(walk->slot);
 		if (!(slot % WINDOW_BYTES))
@@ -135,11 +142,13 @@ GLOBAL int step_erlang(void)
 		add_script_frame(script, 0, 0, 0);
 		return SCRIPT_WHOLE;
 	}
-	if (yield_erlang_frame(script, state, is_first ? address : address - 1))
+	if (yield_erlang_frame(script, state, is_first ? address : address - 1)) {
 		walk->last_return = is_first ? 0 : address;
-	else if (is_first)
+		walk->stray_words = 0;
+	} else if (is_first) {
 		add_script_frame(script, 0, 0, 0);
-	return SCRIPT_CONTINUE;
+	}
+	return ++walk->stray_words > BEAM_MAX_STRAY_WORDS ? SCRIPT_UNREADABLE : SCRIPT_CONTINUE;
 }
 
 RUNTIME(erlang) = { .begin = begin_erlang, .step = step_erlang, .unwind = unwind_erlang, .describe = describe_erlang };

@@ -17,7 +17,7 @@ main() ->
     inlines(),
     {ok, Server} = gen_server:start(?MODULE, [], []),
     ok = gen_server:call(Server, work, infinity),
-    in_bif(), in_helper(), in_fragment(), in_collector(), in_dirty_collector(), in_kernel(),
+    in_bif(), in_match(), in_helper(), in_fragment(), in_collector(), in_dirty_collector(), in_kernel(),
     in_nif(), in_dirty_nif(), in_io_nif(),
     halt().
 
@@ -44,6 +44,14 @@ handle_call(work, _, State) -> {reply, oracle:spin(?WORK), State}.
 in_bif() ->
     Orders = lists:seq(1, 20000),
     oracle:spin(fun() -> {erlang:phash2(Orders)} end),
+    ok.
+
+%% The scheduler lends a dummy process to a match specification.
+in_match() ->
+    Table = ets:new(orders, []),
+    ets:insert(Table, [{Number, Number} || Number <- lists:seq(1, 500)]),
+    Guards = [{'>', {'+', '$1', Number}, 0} || Number <- lists:seq(1, 100)],
+    oracle:spin(fun() -> {ets:select_count(Table, [{{'_', '$1'}, Guards, [true]}])} end),
     ok.
 
 %% The BEAM calls its comparison without saving the stack pointer in the process.

@@ -18,7 +18,7 @@ struct erlang_walk {
 	u64 process, normal_exit;
 	struct erlang_span heap; // the stack grows down from its end
 	u64 running;		 // an address in the generated code that runs, or that has called C
-	u64 first_slot, slot, last_return;
+	u64 first_slot, slot, last_return, stray_words;
 	struct { u64 table, count; } modules;
 	// Of the function that was found last.
 	u64 module, index;

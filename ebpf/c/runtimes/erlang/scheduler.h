@@ -96,6 +96,21 @@ GLOBAL u64 guess_erlang_stack(u64 top)
 	return best ?: state->regs.value[RBP];
 }
 
+// While a match specification runs, as for ETS, a dummy is the scheduler's process. Generated code has the true
+// one in r13, which the BIF has saved among its first words.
+GLOBAL u64 find_matching_process(u64 top)
+{
+	struct script_scratch *script = this_script();
+
+	for (int count = 0; script && count < BEAM_CALLEE_SAVED_REGISTERS; count++) {
+		u64 process = user_word(top - 16 - count * sizeof(u64)), end = user_word(process + ERLANG(script)->process_heap_end);
+
+		if (user_word(end - sizeof(u64)) == ERLANG_WALK(script)->normal_exit)
+			return process;
+	}
+	return 0;
+}
+
 // Returns the top of the Erlang stack, or 0, and sets `running`.
 INLINE u64 find_erlang_stack(struct script_scratch *script, struct scratch *state, u64 scheduler)
 {

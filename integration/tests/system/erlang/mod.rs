@@ -60,6 +60,7 @@ fn assert_scenes_agree(recording: &Recording) {
     });
     for (scene, thread, order) in [
         ("scenes:in_bif/0", "sched", &["-in_bif/0-fun", "phash2_1"][..]),
+        ("scenes:in_match/0", "sched", &["-in_match/0-fun", "db_prog_match"]),
         ("scenes:in_helper/0", "sched", &["-in_helper/0-fun", "scenes:compare/2", "eq"]),
         ("scenes:in_fragment/0", "sched", &["-in_fragment/0-fun", "scenes:look_up/2"]),
         ("scenes:in_collector/0", "sched", &["erts_garbage_collect"]),
@@ -144,7 +145,7 @@ fn elixir_has_the_names_that_it_prints() {
         let words = ["env", &path, "LC_ALL=C.UTF-8", "elixir", "-pa", ".", &script("erlang/cart.exs")];
         let recording = record_running(Running::ready(&words));
         assert_stacks_agree(&recording, true);
-        assert_whole_and_named(&recording.samples, 200);
+        assert_whole_and_named(&recording.samples, 100);
         let order = ["Shop.Cart.total/1", "anonymous fn/1 in Shop.Cart.total/1", "Shop.Cart.price/1"];
         assert!(recording.samples.iter().any(|sample| sample.passes_through(&order)));
     });

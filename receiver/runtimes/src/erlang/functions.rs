@@ -22,6 +22,8 @@ const MAX_LOCATIONS: u64 = 1 << 14;
 const MAX_DECODED_BYTES: u64 = 128 << 10;
 const MAX_FILES: usize = 16;
 const NAME_FIELDS: [u32; 3] = [BEAM_FUNCTION_NAME, BEAM_FUNCTION_NAME + 8, BEAM_FUNCTION_NAME + 16];
+/// A function's head is followed by a jump over what a breakpoint would run, which may hold data.
+const BODY: u32 = BEAM_FUNCTION_HEAD_BYTES + 8;
 const LIST_TAG: u64 = 1;
 const SMALL_SHIFT: u32 = 4;
 
@@ -129,8 +131,8 @@ impl Function {
             let count = memory.read(self.code.start + filled as u64, &mut code[filled..]);
             filled += Some(count).filter(|&count| count > 0)?;
         }
-        let sizes = frame_sizes(code.get(BEAM_FUNCTION_HEAD_BYTES as usize..)?).into_iter();
-        Some(sizes.map(|(start, words)| (start + BEAM_FUNCTION_HEAD_BYTES, words)).collect())
+        let sizes = frame_sizes(code.get(BODY as usize..)?).into_iter();
+        Some(sizes.map(|(start, words)| (start + BODY, words)).collect())
     }
 }
 

@@ -11,12 +11,9 @@ const NEARBY_WORDS: usize = 64;
 const CODE_INDICES: usize = 3;
 const RANGES_WORDS: usize = 4;
 const RANGE_BYTES: u64 = 16;
-/// Between a module's table of functions and the first of them.
-const MAX_PADDING_BYTES: u64 = 64;
 const FIRST_ATOM: &[u8] = b"false";
 
 /// In the file's own numbering.
-#[derive(Default)]
 pub(super) struct Variables {
     pub program_start: u64,
     pub schedulers: u64,
@@ -59,7 +56,7 @@ pub(super) fn read(memory: &impl Memory, variables: &Variables, bias: u64) -> Op
         scheduler_process: offset(process),
         process_stack: offset(stack),
         process_heap_end: offset(heap_end),
-        module_functions: offset(module_functions(memory, memory.word(first_range, 0)?)?),
+        module_functions: offset(module_functions(memory, first_range)?),
         has_binary_atoms: has_binary_atoms.into(),
     };
     Some(Layout {
@@ -99,14 +96,12 @@ fn code_ranges(memory: &impl Memory, neighbour: u64) -> Option<(u64, u64)> {
     Some((start.wrapping_add(8 * index as u64), words[index]))
 }
 
-/// A module starts with the number of its functions. Their table ends its header, and the first follows that.
-fn module_functions(memory: &impl Memory, module: u64) -> Option<usize> {
-    let header = memory.words(module, HEAD_WORDS);
-    let table_bytes = header.first()?.checked_add(1)?.checked_mul(8)?;
-    (BEAM_MODULE_LINES as usize / 8 + 1..header.len()).find(|&index| {
-        header[index].wrapping_sub(module).wrapping_sub(table_bytes).wrapping_sub(8 * index as u64)
-            < MAX_PADDING_BYTES
-    })
+/// A module's header ends with the addresses of its functions, of which it has at least two, and of their end.
+fn module_functions(memory: &impl Memory, range: u64) -> Option<usize> {
+    let module = memory.word(range, 0)?..=memory.word(range, 8)?;
+    let are_functions = |words: &[u64]| words.is_sorted() && words.iter().all(|word| module.contains(word));
+    let first = BEAM_MODULE_LINES as usize / 8 + 1;
+    Some(first + memory.words(*module.start(), HEAD_WORDS).windows(3).skip(first).position(are_functions)?)
 }
 
 /// The field that leads to the first atom, and whether its text is in a binary.

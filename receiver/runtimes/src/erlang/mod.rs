@@ -7,6 +7,8 @@ mod layout;
 mod names;
 mod program;
 mod stacks;
+#[cfg(test)]
+mod tests;
 
 use stacktap_model::{FrameKind, Wait};
 

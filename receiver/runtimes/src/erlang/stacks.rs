@@ -7,8 +7,8 @@ use stacktap_ebpf::abi::{BEAM_STACK_IS_GUESSED, ScriptFrame};
 use super::functions::{LINE_BITS, LINE_MASK};
 use super::program::Program;
 use crate::{
-    Activity, Context, Finding, Label, NativeEnd, NativeFrame, Origin, Placement, ScriptTruncation, Shown,
-    Stacks,
+    Activity, Context, Finding, Label, NativeEnd, NativeFrame, Origin, Placement, ScriptStack,
+    ScriptTruncation, Shown, Stacks,
 };
 
 /// Code that all modules share.
@@ -34,12 +34,16 @@ pub(super) fn place(
     let script = stacks.script.filter(|_| is_in_process);
     let mut frames = script.map_or(&[][..], |script| script.frames);
 
-    let mut truncation = script.and_then(|script| script.truncation());
-    if let Some((script, first)) = script.zip(frames.first())
-        && script.flags & BEAM_STACK_IS_GUESSED != 0
-        && native[generated.clone()].get(1).and_then(|frame| frame.stack_pointer) != Some(first.stack_address)
-    {
-        (frames, truncation) = (&frames[..1], Some(ScriptTruncation::UnreadableStack));
+    let is_wrong_guess = |script: &ScriptStack<'_>| {
+        let kept = native[generated.clone()].get(1).and_then(|frame| frame.stack_pointer);
+        script.flags & BEAM_STACK_IS_GUESSED != 0 && kept != frames.first().map(|first| first.stack_address)
+    };
+    let truncation = script.and_then(|script| {
+        if is_wrong_guess(&script) { Some(ScriptTruncation::UnreadableStack) } else { script.truncation() }
+    });
+    // Only its end shows that a walk was on the stack, which the collector may have moved.
+    if truncation == Some(ScriptTruncation::UnreadableStack) {
+        frames = &frames[..frames.len().min(1)];
     }
     if is_in_process && !generated.is_empty() && frames.first().is_none_or(|first| first.key == 0) {
         out.added.push((caller, Shown::Label(&FRAGMENT)));

@@ -82,8 +82,9 @@ fn read_thread(tid: u32) -> Thread {
     Thread { registers, pc: saved.rip, thread_pointer: saved.fs_base }
 }
 
-/// Shared anonymous memory has the path `/dev/zero (deleted)`.
+/// Shared anonymous memory has the path `/dev/zero (deleted)`. Code in a memfd is read as memory too.
 fn open(path: &str) -> fs::File {
+    let path = if path.starts_with("/memfd:") { "/dev/zero" } else { path };
     fs::File::open(path.trim_end_matches(" (deleted)")).unwrap()
 }
 
