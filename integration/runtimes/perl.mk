@@ -10,7 +10,7 @@ $(RIG)/perl-5.%/.done: | test-tools
 	$(CONDA) $(@D) perl=5.$*
 	touch $@
 
-# Debian's are stripped, and have the interpreter in the program. Their modules go to one folder.
+# Debian's are stripped, and have the interpreter in the program.
 $(RIG)/perl-bullseye/.done: PERL_RELEASE := 5.32
 $(RIG)/perl-trixie/.done: PERL_RELEASE := 5.40
 $(RIG)/perl-bullseye/.done $(RIG)/perl-trixie/.done: $(RIG)/perl-%/.done: | test-tools
@@ -24,6 +24,7 @@ $(RIG)/perl-unthreaded/.done: | test-tools
 	scripts/unpack-debian --source trixie $(@D)/source perl
 	cd $(@D)/source && ./Configure -des -Doptimize=-O0 -Dldflags=-Wl,-E >/dev/null 2>&1 && MAKEFLAGS= make -s miniperl >/dev/null
 	install -D -s $(@D)/source/miniperl $(@D)/bin/perl
+	$(@D)/bin/perl -e 'printf "perl\t%vd\t/bin/perl\n", $$^V' >$(@D)/.packages
 	rm -rf $(@D)/source
 	touch $@
 
@@ -34,5 +35,5 @@ $(RIG)/exiftool/.done: | test-tools
 # It is laid over the root of an arm64 guest.
 $(RIG)/arm64-perl/.done: | test-tools
 	rm -rf $(@D)
-	scripts/unpack-debian --arch arm64 trixie $(@D) perl-base libperl5.40 perl-modules-5.40 libcrypt1
+	scripts/unpack-debian --arch arm64 trixie $(@D) perl-base libperl5.40 perl-modules-5.40
 	touch $@

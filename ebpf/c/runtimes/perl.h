@@ -7,7 +7,8 @@ struct perl_layout {
 	// Without threads these are global variables, which count from the first of them.
 	u32 interpreter_op, interpreter_cop, interpreter_stack_info, interpreter_main_stack;
 	u32 interpreter_save_stack, interpreter_jump;
-	u32 info_bytes, info_stack, info_contexts, info_previous, info_top, info_type, info_multicall, jump_previous;
+	u32 info_bytes, info_stack, info_contexts, info_previous, info_top, info_top_frame, info_type;
+	u32 info_multicall, jump_previous;
 	u32 context_bytes, context_save_index, context_cop, context_return_op;
 	u32 sub_cv, sub_old_depth, eval_required_name;
 	u32 context_sub, context_format, context_eval, context_substitution, context_defer;
@@ -71,6 +72,7 @@ INLINE int enter_perl_stack(struct script_scratch *script, u64 info)
 	walk->is_multicall = COPIED(u32, script->frame, layout->info_type) == layout->info_multicall;
 	walk->contexts = COPIED(u64, script->frame, layout->info_contexts);
 	walk->index = (u32)(COPIED(u32, script->frame, layout->info_top) + 1);
+	walk->frames_end = layout->info_top_frame ? (u32)(COPIED(u32, script->frame, layout->info_top_frame) + 1) : walk->index;
 	return PERL_PASSING;
 }
 
@@ -93,8 +95,9 @@ GLOBAL int load_perl_context(void)
 
 	u32 type = script->frame[0] & PERL_CONTEXT_TYPE_MASK;
 
+	// A context that has just been counted still has the type of the last one in its place.
 	if (type == layout->context_eval)
-		return script->frame[0] & layout->is_try ? PERL_PASSING : PERL_AT_CONTEXT;
+		return script->frame[0] & layout->is_try || walk->index >= walk->frames_end ? PERL_PASSING : PERL_AT_CONTEXT;
 	if (type == layout->context_sub || type == layout->context_format || type == layout->context_defer)
 		return PERL_AT_CONTEXT;
 	return type == PERL_CONTEXT_NULL ? PERL_AT_CONTEXT : PERL_PASSING;

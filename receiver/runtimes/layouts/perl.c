@@ -48,6 +48,9 @@ static void show_contexts(void)
 	FIELD(info_contexts, PERL_SI, si_cxstack);
 	FIELD(info_previous, PERL_SI, si_prev);
 	FIELD(info_top, PERL_SI, si_cxix);
+#if PERL_VERSION >= 32
+	FIELD(info_top_frame, PERL_SI, si_cxsubix);
+#endif
 	FIELD(info_type, PERL_SI, si_type);
 	SHOW(info_multicall, PERLSI_MULTICALL);
 	FIELD(jump_previous, JMPENV, je_prev);

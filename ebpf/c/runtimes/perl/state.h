@@ -6,6 +6,7 @@ struct perl_walk {
 	u64 op, save_stack, stack_pointer;
 	u64 jump;	     // the JMPENV to read next
 	u64 contexts, index; // the context to read next is the one below that index
+	u64 frames_end;	     // from 5.32: no sub or eval has this index, or a higher one
 	u64 outer_info;
 	// Where the next frame is: its statement, and the op that it goes on with after its call.
 	u64 cop, return_op;

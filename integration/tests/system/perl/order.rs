@@ -105,3 +105,19 @@ fn nested_compilations_have_their_places() {
 fn a_compilation_that_5_32_has_put_aside_has_no_place() {
     isolated(|| assert_compilations_have_true_places(&from_rig("5.32"), false));
 }
+
+#[test]
+#[ignore = "make test-all"]
+fn a_sub_that_is_being_entered_or_left_has_its_own_file() {
+    isolated(|| {
+        let mut perl = Running::ready(&["env", "HELD=1", SYSTEM, &script("perl/calls.pl"), "3000"]);
+        let recorder = Recorder::start(&["-F", "1999", "-p", &perl.pid().to_string()]);
+        perl.release();
+        perl.finish();
+        recorder.finish().samples.within("main::all").assert_share(0.99, "whole, with true files", |sample| {
+            let frames = sample.frames.iter().skip_while(|frame| frame.name != "main::all");
+            let mut subs = frames.filter_map(|frame| Some((frame.name.strip_prefix("main::")?, &frame.file)));
+            sample.is_whole() && subs.all(|(name, file)| name == file)
+        });
+    });
+}

@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use stacktap_integration::{built, shell};
 use stacktap_replay::Walk;
 
 use crate::workloads::{APP, RUNTIME, Workload, install, install_runtime};
 
 pub fn prepare(name: &str) -> Option<Workload> {
     let perl = match name.strip_prefix("perl-")? {
-        "5.36" => "/usr/bin/perl".into(),
+        // Only one package has a file of this name.
+        "5.36" => "/usr/bin/perl5.36.0".into(),
         // It needs the C library of its own release of Debian.
         "trixie" => {
-            shell(&format!("mount --bind -o ro {} {RUNTIME}", built("rig/perl-trixie/usr")));
-            let libraries = format!("{RUNTIME}/lib/x86_64-linux-gnu");
-            format!("{libraries}/ld-linux-x86-64.so.2 --library-path {libraries} {RUNTIME}/bin/perl")
+            install_runtime(name);
+            let libraries = format!("{RUNTIME}/usr/lib/x86_64-linux-gnu");
+            format!("{libraries}/ld-linux-x86-64.so.2 --library-path {libraries} {RUNTIME}/usr/bin/perl")
         }
         _ => {
             install_runtime(name);
