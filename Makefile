@@ -59,7 +59,7 @@ other-lint: test-tools
 	shellcheck --shell=bash integration/survey/{common.sh,programs/*}
 	tsc --project receiver/viewer/page
 	$(WITH_RATTLER) mypy --strict --cache-dir=target/mypy --scripts-are-modules \
-		scripts/{add-layout,conda-create,sbom} docker/demo/*.py docs/examples/*.py
+		scripts/{add-layout,add-perl-layout,conda-create,sbom} docker/demo/*.py docs/examples/*.py
 
 # Cargo's steps wait for each other in any case. Go's come after the Collector, to find its cache.
 test-build: test-dist

@@ -134,7 +134,7 @@ fn each_instruction_is_unwound_as_by_its_own_tables() {
 /// frame whose inferred rule is not the true one.
 fn assert_stacks(path: &str, words: &[&str]) {
     let path = &std::fs::canonicalize(path).unwrap().display().to_string();
-    let flags = ["--no-dwarf", "--no-python", "-F", "4999", "--"];
+    let flags = ["--no-dwarf", "--no-python", "--no-perl", "-F", "4999", "--"];
     let (samples, pair) = (Recorder::start(&[&flags, words].concat()).finish().samples, Pair::of(path));
     let judge = |sample: &Sample| {
         let user = sample.frames.iter().rev().filter(|frame| frame.kind() == "native");

@@ -21,8 +21,9 @@ fn assert_reaches_first_function(samples: &Samples, what: &str) {
 }
 
 /// Under `run`, which polls less often than `record` and so unwinds more in user space.
+/// Only native stacks are judged, so Perl is not attached to.
 fn profile(script: &str, executables: &[&str]) {
-    let samples = Agent::profile("frequency: 997", || drop(shell(script))).samples;
+    let samples = Agent::profile("frequency: 997, runtimes: { perl: false }", || drop(shell(script))).samples;
     let own = samples.filter(|sample| {
         executables.iter().any(|name| sample.attribute("process.executable.name").contains(name))
     });

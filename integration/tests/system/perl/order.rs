@@ -114,10 +114,15 @@ fn a_sub_that_is_being_entered_or_left_has_its_own_file() {
         let recorder = Recorder::start(&["-F", "1999", "-p", &perl.pid().to_string()]);
         perl.release();
         perl.finish();
-        recorder.finish().samples.within("main::all").assert_share(0.99, "whole, with true files", |sample| {
-            let frames = sample.frames.iter().skip_while(|frame| frame.name != "main::all");
-            let mut subs = frames.filter_map(|frame| Some((frame.name.strip_prefix("main::")?, &frame.file)));
-            sample.is_whole() && subs.all(|(name, file)| name == file)
-        });
+        recorder.finish().samples.within("main::all").assert_share(
+            0.99,
+            "whole, with true files",
+            |sample| {
+                let frames = sample.frames.iter().skip_while(|frame| frame.name != "main::all");
+                let mut subs =
+                    frames.filter_map(|frame| Some((frame.name.strip_prefix("main::")?, &frame.file)));
+                sample.is_whole() && subs.all(|(name, file)| name == file)
+            },
+        );
     });
 }
