@@ -2,7 +2,7 @@
 
 use stacktap_integration::*;
 
-use super::{QUIET, assert_runs, assert_scenes_agree, build_workloads, tool};
+use super::{QUIET, assert_runs, assert_scenes_agree, build_workloads, start_idle, tool};
 use crate::guests::x86_64;
 
 /// What Debian's `erl` does, without a shell.
@@ -60,6 +60,7 @@ fn linux_5_10() {
 #[ignore = "make test-all"]
 fn rabbitmq_under_load() {
     isolated(|| {
+        let _first = start_idle("otp-bookworm");
         let survey = repository().join("integration/survey").display().to_string();
         let script = format!(". {survey}/common.sh; . {survey}/programs/rabbitmq.sh");
         let work = || {

@@ -151,22 +151,24 @@ fn elixir_has_the_names_that_it_prints() {
     });
 }
 
+/// The agent reads an executable's layout from this one, and so has it before the next has started.
+fn start_idle(otp: &str) -> Running {
+    Running::ready(&[&tool(otp, "erl"), "-noshell", "-eval", r#"io:format("ready~n")."#])
+}
+
 #[test]
 fn a_beam_that_ends_at_once_is_named() {
-    alone(|| {
+    isolated(|| {
         build_workloads(USUAL);
+        let _first = start_idle(USUAL);
         let once = format!("{} {} -s orders brief", tool(USUAL, "erl"), QUIET.join(" "));
         // `run` reads a process later than `record` does.
-        let turns = format!("for name in first second a b c d; do OTEL_SERVICE_NAME=$name {once}; done");
+        let turns = format!("for name in a b c d; do OTEL_SERVICE_NAME=$name {once}; done");
         let samples = Agent::profile("frequency: 997", || drop(shell(&turns))).samples.of("beam.smp");
-        // The layout is read from one of the first two.
-        let later = samples.filter(|sample| sample.attribute("service.name").len() == 1);
-        assert_whole_and_named(&later, 200);
-        let counting = later.filter(|sample| sample.passes_through(&["orders:brief/0", "oracle:count/1"]));
-        assert_eq!(
-            counting.iter().map(|sample| sample.attribute("service.name")).collect::<BTreeSet<_>>().len(),
-            4
-        );
+        assert_whole_and_named(&samples, 200);
+        let counting = samples.filter(|sample| sample.passes_through(&["orders:brief/0", "oracle:count/1"]));
+        let names: BTreeSet<_> = counting.iter().map(|sample| sample.attribute("service.name")).collect();
+        assert_eq!(names, ["a", "b", "c", "d"].into());
     });
 }
 

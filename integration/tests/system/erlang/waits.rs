@@ -55,3 +55,25 @@ fn a_nif_that_allocates_or_blocks_has_its_callers_and_an_idle_scheduler_has_none
             .assert_share(1.0, "no Erlang frames", |sample| sample.is_whole() && scripts(sample).is_empty());
     });
 }
+
+#[test]
+#[ignore = "make test-all"]
+fn with_its_switch_the_beam_has_its_heaps_among_the_allocations() {
+    isolated(|| {
+        build_workloads(USUAL);
+        let mut workload = start(&["env", "ERL_FLAGS=+Mea min", &tool(USUAL, "erl")], "scenes", "main");
+        let recorder = Recorder::start(&["-e", "alloc", "-p", &workload.pid().to_string()]);
+        workload.release();
+        workload.finish();
+        let Recording { samples, log } = recorder.finish();
+        assert!(!log.contains("ERL_FLAGS"), "{log}");
+        let allocated = samples.of_event("alloc_space");
+        let is_of_heap =
+            |sample: &Sample| sample.passes_through(&["scenes:collect/1", "erts_garbage_collect"]);
+        assert!(allocated.filter(is_of_heap).total() > 10 << 20, "{log}");
+        assert!(
+            allocated.filter(Sample::is_whole).total() as f64 >= 0.99 * allocated.total() as f64,
+            "{log}"
+        );
+    });
+}

@@ -44,6 +44,8 @@ const LOCKS: &[&str] = &[
     "__pthread_mutex_lock*",
     "erts_thr_progress_block",
 ];
+/// A thread is at work in these, also if it has no Erlang frames.
+const WORK: &[&str] = &["erts_call_dirty_*", "beam_jit_call_*", "erts_port_task_execute"];
 
 fn is_internal(function: &str) -> bool {
     ["process_main", "erts_dirty_process_main", "erts_call_dirty_bif", "erts_call_dirty_nif"]
@@ -56,6 +58,7 @@ fn wait(waiting: &Waiting<'_>) -> Option<Wait> {
     if waiting.has(LOCKS) {
         return Some(Wait::Lock);
     }
-    (waiting.is_whole && waiting.scripts().next().is_none() && waiting.is_called_by(&LANGUAGE))
-        .then_some(Wait::Idle)
+    let is_at_work =
+        waiting.scripts().next().is_some() || waiting.has(WORK) || !waiting.is_called_by(&LANGUAGE);
+    (waiting.is_whole && !is_at_work).then_some(Wait::Idle)
 }
