@@ -68,7 +68,16 @@ impl Executable {
     /// Rows for `range`: the first is at its start, and no two neighbours are equal. Damage to
     /// the file is counted and worked around; the only error is a file system that has stalled.
     pub fn rows(&self, range: Range<u64>) -> Result<Vec<Row>> {
-        Ok(rows_of(self.spans(&range)?, range))
+        let mut spans = self.spans(&range)?;
+        // Only now, since the code around it is inferred with its help.
+        if let Some(root) = self.root_code.get().filter(|root| overlap(root, &range) > 0) {
+            let parts = |(span, rule): (Range<u64>, Rule)| {
+                [(span.start..span.end.min(root.start), rule), (span.start.max(root.end)..span.end, rule)]
+            };
+            spans = spans.into_iter().flat_map(parts).filter(|(span, _)| !span.is_empty()).collect();
+            spans.push((root.clone(), Rule::Root));
+        }
+        Ok(rows_of(spans, range))
     }
 
     fn spans(&self, range: &Range<u64>) -> Result<Spans> {
@@ -114,10 +123,8 @@ impl Executable {
     /// describe.
     fn described(&self, range: Range<u64>) -> Result<(Spans, Vec<Range<u64>>)> {
         let mut spans = Spans::new();
-        for (code, rule) in [(&self.framed_code, Rule::GuessFramePointer), (&self.root_code, Rule::Root)] {
-            let code = code.get().filter(|code| code.start < range.end && range.start < code.end);
-            spans.extend(code.map(|code| (code.clone(), rule)));
-        }
+        let framed = self.framed_code.get().filter(|code| code.start < range.end && range.start < code.end);
+        spans.extend(framed.map(|code| (code.clone(), Rule::GuessFramePointer)));
         if let Some(go) = &self.go {
             self.tolerate(go.describe(range.clone(), &mut spans))?;
         }
