@@ -5,7 +5,8 @@
 // Offsets, sizes and masks from scripts/add-php-layout. What a release lacks is 0.
 struct php_layout {
 	u32 globals_cache_limit, globals_bailout, globals_frame, globals_exception_op, globals_throwing_op;
-	u32 frame_bytes, frame_op, frame_function, frame_this, frame_flags, frame_previous, frame_is_top;
+	u32 frame_bytes, frame_op, frame_function, frame_this, frame_flags, frame_previous;
+	u32 frame_is_top, frame_is_generator;
 	u32 function_bytes, function_flags, function_name, function_class, function_file;
 	u32 function_ops, function_op_count, function_handler, function_is_trampoline;
 	u32 op_bytes, op_line, op_code, op_extension, code_of_include;
@@ -109,12 +110,13 @@ INLINE u32 find_php_line(struct script_scratch *script, u32 *flags)
 // The next generator that delegates to the running one, as a frame. 0 after the last.
 INLINE u64 next_php_delegator(struct script_scratch *script)
 {
-	u64 generator = PHP_WALK(script)->generator;
+	struct php_walk *walk = PHP_WALK(script);
+	u64 delegate = walk->generator ? user_word(walk->generator + PHP(script)->generator_delegate) : 0;
+	u64 frame = delegate ? user_word(walk->generator + PHP(script)->generator_frame) : 0;
 
-	if (!generator)
-		return 0;
-	PHP_WALK(script)->generator = user_word(generator + PHP(script)->generator_delegate);
-	return PHP_WALK(script)->generator ? user_word(generator + PHP(script)->generator_frame) : 0;
+	// The one that runs may have just begun to delegate.
+	walk->generator = frame == walk->running ? 0 : delegate;
+	return walk->generator ? frame : 0;
 }
 
 // Copies a function to `object`, and returns its kind. An internal one is shorter, and may end its mapping.
@@ -163,11 +165,14 @@ GLOBAL int load_php_frame(void)
 		return SCRIPT_CONTINUE;
 
 	u64 generator = COPIED(u64, script->frame, layout->frame_this);
+	u32 call = COPIED(u32, script->frame, layout->frame_flags);
 
 	walk->cursor = COPIED(u64, script->frame, layout->frame_previous);
-	walk->flags = COPIED(u32, script->frame, layout->frame_flags) & layout->frame_is_top ? SCRIPT_ENTRY : 0;
-	// A frame without a function stands for a chain of `yield from`, or else for nothing.
-	if (!walk->function && generator + layout->generator_placeholder == frame)
+	walk->flags = call & layout->frame_is_top ? SCRIPT_ENTRY : 0;
+	// After a generator's, a frame without a function may stand for a chain of `yield from`.
+	if (walk->function)
+		walk->running = call & layout->frame_is_generator ? frame : 0;
+	else if (walk->running && generator + layout->generator_placeholder == frame)
 		walk->generator = generator;
 	return SCRIPT_CONTINUE;
 }

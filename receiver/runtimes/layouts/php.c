@@ -36,6 +36,7 @@ int main(void)
 	FIELD(frame_flags, zend_execute_data, This.u1.type_info);
 	FIELD(frame_previous, zend_execute_data, prev_execute_data);
 	VALUE(frame_is_top, ZEND_CALL_TOP);
+	VALUE(frame_is_generator, ZEND_CALL_GENERATOR);
 
 	VALUE(function_bytes, END_OF(zend_op_array, filename));
 	FIELD(function_flags, zend_function, common.fn_flags);

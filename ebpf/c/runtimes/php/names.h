@@ -8,6 +8,7 @@
 struct php_walk {
 	u64 globals;
 	u64 cursor;    // the frame to read next
+	u64 running;   // the frame before it, if that is a generator's
 	// Unless 0, these come first.
 	u64 generator, frameless, frameless_handler;
 	u64 op_in_register;

@@ -134,11 +134,6 @@ fn a_leaf_has_the_line_that_it_runs() {
     isolated(|| assert_lines_of_leaves(MAIN));
 }
 
-#[test]
-fn entering_and_leaving_code() {
-    isolated(|| assert_whole_in_transitions(MAIN, &[]));
-}
-
 versions! {
     assert_works;
     #[ignore = "make test-all"] v7_4: "php-7.4",

@@ -82,7 +82,7 @@ mod tests {
 
     /// A method runs as a generator, to which another delegates.
     fn seed_of_walk(layout: &PhpLayout) -> Vec<u8> {
-        let [pointer, globals, frame, function, class, text, ops, outer, inner] =
+        let [pointer, globals, frame, function, class, text, ops, outer, inner, waiting] =
             std::array::from_fn(|n| fuzz::object(n as u64));
         let placeholder = outer + u64::from(layout.generator_placeholder);
         let words = [
@@ -90,11 +90,13 @@ mod tests {
             (globals, layout.globals_cache_limit, globals + u64::from(layout.globals_cache_limit)),
             (globals, layout.globals_frame, frame),
             (frame, layout.frame_function, function),
+            (frame, layout.frame_flags, layout.frame_is_generator.into()),
             (frame, layout.frame_op, ops),
             (frame, layout.frame_previous, placeholder),
             (placeholder, layout.frame_this, outer),
             (outer, layout.generator_delegate, inner),
-            (outer, layout.generator_frame, frame),
+            (outer, layout.generator_frame, waiting),
+            (waiting, layout.frame_function, function),
             (function, 0, PHP_USER_FUNCTION.into()),
             (function, layout.function_name, text),
             (function, layout.function_class, class),
