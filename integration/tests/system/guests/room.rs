@@ -11,8 +11,9 @@ use regex_lite::{Captures, Regex};
 use stacktap_integration::*;
 
 const COPIES: usize = 10;
-/// Words of C and of its paths that the shared code happens not to use.
-const KEPT_WORDS: &str = "case continue default do goto ifndef runtimes switch undef union while";
+/// Words of C, of its flags and of its paths that the shared code happens not to use.
+const KEPT_WORDS: &str =
+    "TARGET_X86_64 case continue default do goto ifndef runtimes switch undef union while";
 
 fn sources(test: &str) -> Vec<String> {
     shell(&format!("find c -name '*.h' {test}")).lines().map(String::from).collect()
