@@ -113,6 +113,11 @@ pub trait Instance: Send + Sync {
         self.template().copied()
     }
 
+    /// Whether it runs for a good while before [`Self::attach`] can work, and so is worth trying often.
+    fn starts_slowly(&self) -> bool {
+        false
+    }
+
     /// Learns what naming will need, which takes longer than a short process may have left. False if the
     /// runtime has not got that far.
     fn prepare(&self, _memory: ProcessMemory) -> bool {

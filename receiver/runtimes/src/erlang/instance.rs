@@ -66,6 +66,11 @@ impl Instance for Beam {
         })
     }
 
+    /// It compiles its first modules before it starts its schedulers.
+    fn starts_slowly(&self) -> bool {
+        true
+    }
+
     fn generated_code(&self) -> GeneratedCode<'_> {
         GeneratedCode::Unwinder(&self.unwinder)
     }

@@ -19,6 +19,9 @@ const GRACE: u64 = SECOND / 20;
 /// A runtime that may be starting is retried this often without waiting for its next sample.
 const EAGER_DELAYS: Backoff = Backoff(SECOND / 2000, SECOND / 4);
 const EAGER_ATTEMPTS: u32 = 10;
+/// The same for one that starts slowly.
+const PATIENT_DELAYS: Backoff = Backoff(SECOND / 2000, SECOND / 100);
+const PATIENT_ATTEMPTS: u32 = 300;
 const MAX_EAGER: usize = 16;
 /// A runtime that has run script code through this many attempts is not starting.
 const ATTEMPTS_TO_WARN: u32 = 10;
@@ -151,9 +154,13 @@ impl Attacher {
             if now < *due {
                 return true;
             }
-            *due = now + EAGER_DELAYS.delay(*count);
+            let (delays, attempts) = match attempt.instance.starts_slowly() {
+                true => (PATIENT_DELAYS, PATIENT_ATTEMPTS),
+                false => (EAGER_DELAYS, EAGER_ATTEMPTS),
+            };
+            *due = now + delays.delay(*count);
             *count += 1;
-            !attempt.make(tables) && *count < EAGER_ATTEMPTS
+            !attempt.make(tables) && *count < attempts
         });
     }
 }
