@@ -33,7 +33,7 @@ pub(super) struct Layout {
     pub its_thread_pointer: u64,
 }
 
-/// `None` until the schedulers run, and have loaded a few modules.
+/// `None` until the schedulers run.
 pub(super) fn read(memory: &impl Memory, variables: &Variables, bias: u64) -> Option<Layout> {
     let value = |variable: u64| memory.word(variable.wrapping_sub(bias), 0);
     let head = |variable| Some(memory.words(value(variable).filter(|&word| is_pointer(word))?, HEAD_WORDS));
@@ -42,7 +42,7 @@ pub(super) fn read(memory: &impl Memory, variables: &Variables, bias: u64) -> Op
     let thread = scheduler.iter().position(|&word| is_pointer(word) && memory.word(word, 0) == Some(word))?;
     let process = scheduler_type(&scheduler, &dirty)?.checked_sub(1)?;
     let (stack, heap_end) = stack_fields(memory, &head(variables.purger)?, value(variables.normal_exit)?)?;
-    let (code_ranges, first_range) = code_ranges(memory, variables.beside_ranges.wrapping_sub(bias))?;
+    let (code_ranges, first_range) = code_ranges(memory, variables, bias)?;
     let (segments, has_binary_atoms) = atom_segments(memory, variables.atom_table.wrapping_sub(bias))?;
 
     let distance = |variable: u64| u32::try_from(variable.wrapping_sub(variables.program_start)).ok();
@@ -83,17 +83,20 @@ fn stack_fields(memory: &impl Memory, process: &[u64], normal_exit: u64) -> Opti
     Some((process[..start].windows(2).position(are_tops)? + 1, start + 1))
 }
 
-/// Each code index has a table, its length, its capacity, and a pointer into it. Also gives one such entry.
-fn code_ranges(memory: &impl Memory, neighbour: u64) -> Option<(u64, u64)> {
-    let start = (neighbour & !7).checked_sub(8 * NEARBY_WORDS as u64)?;
-    let words = memory.words(start, 2 * NEARBY_WORDS);
-    let is_table = |fields: &[u64]| {
-        let &[table, count, capacity, middle] = fields else { return false };
+/// Each code index has a table, its length, its capacity, and a pointer into it. Also gives one table.
+fn code_ranges(memory: &impl Memory, variables: &Variables, bias: u64) -> Option<(u64, u64)> {
+    let start = (variables.beside_ranges.wrapping_sub(bias) & !7).checked_sub(8 * NEARBY_WORDS as u64)?;
+    let active = || memory.half(variables.active_code_index.wrapping_sub(bias), 0);
+    let (before, words) = (active()?, memory.words(start, 2 * NEARBY_WORDS));
+    let is_table = |fields: &&[u64]| {
+        let &&[table, count, capacity, middle] = fields else { return false };
         is_pointer(table) && count <= capacity && middle.wrapping_sub(table) / RANGE_BYTES < count
     };
-    let mut places = words.windows(CODE_INDICES * RANGES_WORDS);
-    let index = places.position(|tables| tables.chunks(RANGES_WORDS).all(is_table))?;
-    Some((start.wrapping_add(8 * index as u64), words[index]))
+    let count_from = |first: usize| words[first..].chunks(RANGES_WORDS).take_while(is_table).count();
+    let first = (0..words.len()).find(|&first| count_from(first) > 0)?;
+    // The indices come into use in turn. One that is being filled has no table, and the next may pass for it.
+    let is_first = [CODE_INDICES, before as usize + 1].contains(&count_from(first)) && active()? == before;
+    is_first.then(|| (start.wrapping_add(8 * first as u64), words[first]))
 }
 
 /// A module's header ends with the addresses of its functions, of which it has at least two, and of their end.

@@ -129,3 +129,17 @@ impl Memory for Through<'_> {
         self.0(address, out)
     }
 }
+
+#[test]
+fn the_code_ranges_are_found_from_the_first_load_on_and_not_while_the_first_is_being_filled() {
+    let found = |active: u8, without: &[u64]| {
+        let mut memory = memory();
+        memory[VARIABLES.active_code_index as usize] = active;
+        without
+            .iter()
+            .for_each(|index| memory[(VARIABLES.beside_ranges + 32 * index) as usize..][..32].fill(0));
+        layout::read(&memory, &VARIABLES, 0).map(|layout| u64::from(layout.offsets.code_ranges))
+    };
+    assert_eq!([found(0, &[1, 2]), found(1, &[2]), found(1, &[])], [Some(VARIABLES.beside_ranges); 3]);
+    assert_eq!(found(2, &[0]), None);
+}
