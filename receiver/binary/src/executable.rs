@@ -248,6 +248,14 @@ impl Executable {
         )
     }
 
+    /// Whether this offset lies after all its segments, where a program may carry other files.
+    pub fn is_appended(&self, file_offset: u64) -> bool {
+        let ends_before = |segment: &crate::elf::Segment| {
+            segment.offset.saturating_add(segment.addresses.end - segment.addresses.start) <= file_offset
+        };
+        self.elf.segments.iter().all(ends_before) && file_offset < self.elf.data.len()
+    }
+
     pub(crate) fn eh_frame(&self) -> Result<Option<&CallFrames>> {
         self.load_once(&self.eh_frame, || CallFrames::eh_frame(&self.elf))
     }

@@ -132,6 +132,9 @@ impl Files {
     pub fn open(&mut self, mapped: &MappedFile, mapper: &mut Mapper<'_>, now: u64) -> Opened {
         let mmap = &mapped.mmap;
         let code = if &*mmap.path == VDSO { self.vdso.clone() } else { self.find(mapped, mapper, now) };
+        let is_appended =
+            |code: &Rc<Code>| code.executable().is_some_and(|file| file.is_appended(mmap.file_offset));
+        let code = code.map(|code| if is_appended(&code) { opaque(mapped.path()) } else { code });
         code.and_then(|code| Opened::new(code, mmap))
             .inspect(|opened| opened.code.note_use(now))
             .unwrap_or_else(|| {
