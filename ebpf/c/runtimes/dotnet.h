@@ -30,6 +30,9 @@ enum dotnet_code {
 	DOTNET_DYNAMIC,      // `owner` is the same, and `names[0]` is its name
 };
 
+// In the flags of a frame and of a description: the code can be freed, and was found only after its sample.
+#define DOTNET_FOUND_LATE 0x80
+
 // A method or a funclet, by offsets from the start of its image or heap.
 struct runtime_function {
 	u32 begin, end, unwind_info;
@@ -45,8 +48,10 @@ RUNTIME(dotnet) = {};
 // The process seldom touches its unwind tables, and only a read from user space brings their pages in.
 #ifdef __bpf__
 #define OUTCOME_NOT_RESIDENT OUTCOME_MISS
+#define LATENESS(state) 0
 #else
 #define OUTCOME_NOT_RESIDENT OUTCOME_UNKNOWN_CODE
+#define LATENESS(state) ((state)->header.flags & FLAG_STILL_BLOCKED ? 0 : DOTNET_FOUND_LATE)
 #endif
 
 // What is kept of a return address in the cache of rules, under a tag that no native frame has.
@@ -86,7 +91,7 @@ GLOBAL int unwind_dotnet(void)
 	if (found == CODE_UNREADABLE)
 		return OUTCOME_NOT_RESIDENT;
 	if (found != CODE_METHOD) {
-		if (is_leaf(&state->regs) && leave_stub()) {
+		if (is_leaf(&state->regs) && leave_stub(found == CODE_STUB)) {
 			add_script_frame(script, 0, 0, 0);
 			return OUTCOME_CONTINUE;
 		}
@@ -95,7 +100,7 @@ GLOBAL int unwind_dotnet(void)
 	if (!find_frame_shape())
 		return OUTCOME_NOT_RESIDENT;
 	if (walk->is_collectible) {
-		yield_frame(script, code_key(state, combine(identify_method(), walk->function)), address, 0);
+		yield_frame(script, code_key(state, combine(identify_method(), walk->function)), address, LATENESS(state));
 	} else {
 		// Such code is never freed.
 		yield_frame(script, code_key(state, walk->function), address, 0);
@@ -126,6 +131,7 @@ GLOBAL int describe_dotnet(void)
 		script->description.names[0] = walk->low;
 	}
 	script->needs_process = script->description.flags != DOTNET_DYNAMIC;
+	script->description.flags |= script->yielded.flags;
 	return 0;
 }
 

@@ -4,7 +4,7 @@ using System.Runtime.InteropServices;
 using System.Threading;
 using System.Threading.Tasks;
 
-/// Runs the workload that its first argument names. Those that are `held` first wait for the test.
+/// Runs the workload that its first argument names. One that is `held` waits for the test before and after.
 static class Program
 {
     static readonly object Stock = new();
@@ -65,5 +65,6 @@ static class Program
             case "waits": Waits(); break;
             default: throw new ArgumentException(arguments[0]);
         }
+        if (arguments[^1] == "held") MeetTest("<done>");
     }
 }

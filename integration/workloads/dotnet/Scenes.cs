@@ -49,7 +49,8 @@ public static class Scenes
         }
         catch (InvalidOperationException)
         {
-            total += Oracle.InHandler() + Oracle.Probe();
+            // The optimiser of .NET 8 records one line for a whole `catch`, and none if it begins with an inlined call.
+            total++; total += Oracle.InHandler() + Oracle.Probe();
         }
         finally
         {

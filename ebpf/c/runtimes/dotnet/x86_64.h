@@ -170,8 +170,9 @@ GLOBAL int follows_call(u64 address)
 	       (code >> 32 & 0x38ff) == 0x10ff || (code >> 16 & 0x38ff) == 0x10ff || (code >> 8 & 0x38ff) == 0x10ff;
 }
 
-// For a leaf that is in no method. A stub has no unwind codes, and never builds a frame.
-INLINE int leave_stub(void)
+// For a leaf that is in no method. A stub has no unwind codes, and never builds a frame. Some lie outside the range
+// map, as the write barrier does, and are told from other generated code by their caller.
+INLINE int leave_stub(int is_in_range_map)
 {
 	struct script_scratch *script = this_script();
 	struct scratch *state = this_cpu();
@@ -179,10 +180,10 @@ INLINE int leave_stub(void)
 	for (int pushes = 0; script && state && pushes <= MAX_STUB_PUSHES; pushes++) {
 		u64 address = stack_word(state->regs.value[REG_STACK] + pushes * sizeof address);
 
-		if (follows_call(address) && find_range_section(address) == CODE_STUB) {
-			DOTNET_WALK(script)->shape = (struct frame_shape){ .return_slot = pushes * sizeof address };
-			return leave_managed_frame() == OUTCOME_CONTINUE;
-		}
+		if (!follows_call(address))
+			continue;
+		DOTNET_WALK(script)->shape = (struct frame_shape){ .return_slot = pushes * sizeof address };
+		return (is_in_range_map || find_range_section(address) == CODE_STUB) && leave_managed_frame() == OUTCOME_CONTINUE;
 	}
 	return 0;
 }

@@ -20,8 +20,9 @@ fn assert_events(series: &str) {
     service.wait_for_output("done");
     service.wait_until_reading();
     recorder.0.signal(rustix::process::Signal::INT);
-    let samples = recorder.finish().samples;
+    let Recording { samples, log } = recorder.finish();
     let asleep = samples.of_event("off_cpu").within("[sleeping]");
+    let paths = BTreeSet::from_iter(asleep.iter().map(Sample::path));
     for (function, kind) in [
         ("Program.Nap", "timer"),
         ("Program.TakeStock", "lock"),
@@ -30,7 +31,11 @@ fn assert_events(series: &str) {
     ] {
         let waits = asleep.filter(|sample| sample.is_whole() && sample.path().contains(function));
         let longest = waits.iter().max_by_key(|sample| sample.value);
-        assert_eq!(longest.map(|sample| sample.attribute("stacktap.wait")), Some(kind), "{function}");
+        assert_eq!(
+            longest.map(|sample| sample.attribute("stacktap.wait")),
+            Some(kind),
+            "{function}: {paths:#?} {log}"
+        );
     }
     let reads = asleep.filter(|sample| {
         sample.is_whole() && sample.passes_through(&["Program.Waits", "Program.MeetTest", "read"])
@@ -44,8 +49,9 @@ fn assert_events(series: &str) {
     crate::memory::assert_near(leaked.total() as f64, f64::from(200 << 20), 0.2, "allocated by `Leak`");
 }
 
+// Its probes are in the C library, where they may meet those of another test.
 versions! {
-    assert_events;
+    alone: assert_events;
     #[ignore = "make test-all"] v8: "8",
     #[ignore = "make test-all"] v9: "9",
     v10: "10",

@@ -2,7 +2,7 @@
 
 use stacktap_integration::*;
 
-use super::{PRIVATE, USUAL, assert_scenes_agree, home, programs, record_shop, shop};
+use super::{PRIVATE, USUAL, assert_scenes_agree, home, programs, record_shop, record_whole, shop};
 
 /// .NET uses no address of an assembly again until its first reservation is used up. That is a share of this limit.
 const CRAMPED: &str =
@@ -47,11 +47,11 @@ fn processes_that_live_a_tenth_of_a_second_have_their_names() {
 fn a_pdb_is_found_in_the_mount_namespace_of_its_process() {
     isolated(|| {
         let inside = format!(
-            "mount -t tmpfs none /mnt; cp {}/* /mnt; exec env {PRIVATE} {}/dotnet /mnt/shop.dll scenes 5",
+            "mount -t tmpfs none /mnt; cp {}/* /mnt; exec env {PRIVATE} {}/dotnet /mnt/shop.dll scenes 5 $0",
             programs(USUAL),
             home(USUAL)
         );
-        assert_scenes_agree(&record(&["unshare", "--mount", "--pid", "--fork", "sh", "-c", &inside]));
+        assert_scenes_agree(&record_whole(&format!("unshare --mount sh -c '{inside}'")));
     });
 }
 
@@ -69,6 +69,43 @@ fn the_pdb_of_another_build_gives_no_lines() {
                 .filter(|frame| frame.is_script())
                 .all(|frame| frame.file.is_empty() && frame.line == 0)
         });
+    });
+}
+
+#[test]
+#[ignore = "make test-all"]
+fn a_program_in_one_file_with_its_runtime() {
+    isolated(|| {
+        assert_scenes_agree(&record_whole(&format!(
+            "env {PRIVATE} {} scenes 5",
+            built("rig/dotnet-extras/embedded")
+        )));
+    });
+}
+
+#[test]
+#[ignore = "make test-all"]
+fn ready_to_run_code_has_its_lines() {
+    isolated(|| {
+        let (home, program) = (home(USUAL), built("rig/dotnet-extras/precompiled.dll"));
+        let listing = "DOTNET_JitDisasmSummary=1 DOTNET_JitStdOutFile=compiled";
+        let recording = record_whole(&format!("env {PRIVATE} {listing} {home}/dotnet {program}"));
+        assert_stacks_agree(&recording, true);
+        let method = "Microsoft.FSharp.Core.StringModule.Exists";
+        recording.samples.within("Oracle.spin").within(method).assert_share(
+            1.0,
+            "a file and a line",
+            |sample| {
+                sample
+                    .frame(method)
+                    .is_some_and(|frame| frame.file.ends_with("/string.fs") && frame.line != 0)
+            },
+        );
+        let compiled = shell("cat compiled");
+        assert!(
+            compiled.contains("Oracle:Probe(") && !compiled.contains("StringModule:Exists("),
+            "{compiled}"
+        );
     });
 }
 

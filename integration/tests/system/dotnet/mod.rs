@@ -28,20 +28,32 @@ fn ready(line: &str) -> Running {
     Running::ready(&["sh", "-c", &format!("exec {line}")])
 }
 
-/// Records a workload from its first line on.
-fn record_shop(series: &str, variables: &str, workload: &str) -> Recording {
-    let mut workload = ready(&shop(series, variables, &format!("{workload} held")));
+/// Records a workload from its first line to its last. It stays until the recorder has read all its code.
+fn record_whole(line: &str) -> Recording {
+    let mut workload = ready(&format!("{line} held"));
     let recorder = Recorder::attach(&mut workload);
-    let printed = workload.finish();
+    workload.wait_for_output("<done>");
+    recorder.0.signal(rustix::process::Signal::INT);
     let Recording { samples, log } = recorder.finish();
-    Recording { samples, log: log + &printed }
+    workload.release();
+    Recording { samples, log: log + &workload.finish() }
+}
+
+fn record_shop(series: &str, variables: &str, workload: &str) -> Recording {
+    record_whole(&shop(series, variables, workload))
 }
 
 fn managed(sample: &Sample) -> Vec<&str> {
     sample.frames.iter().filter(|frame| frame.is_script()).map(|frame| &*frame.name).collect()
 }
 
-fn assert_scenes_agree(recording: &Recording) {
+fn assert_scenes_agree(Recording { samples, log }: &Recording) {
+    // A dynamic method has no name in the samples that missed before it was first seen. Those must be marked.
+    let is_early = |sample: &Sample| {
+        sample.frames[0].name == "[truncated: dotnet unreadable code]"
+            && sample.passes_through(&["System.Threading.Tasks.Task.ExecuteWithThreadLocal", "[unknown]"])
+    };
+    let recording = &Recording { samples: samples.filter(|sample| !is_early(sample)), log: log.clone() };
     assert_stacks_agree(recording, true);
     assert_whole_and_named(&recording.samples, 200);
     assert!(!recording.log.contains(" WARN "), "{}", recording.log);
@@ -51,13 +63,8 @@ fn assert_scenes_agree(recording: &Recording) {
         let frame = sample.frame("Oracle.spin").unwrap();
         (frame.kind(), &*frame.file) == ("dotnet", "/opt/app/Oracle.cs") && (25..=31).contains(&frame.line)
     });
-    let order = [
-        "coreclr_execute_assembly",
-        "Program.Main",
-        "Shop.Scenes.Relay",
-        "relay_call",
-        "Shop.Scenes.Callback",
-    ];
+    let order =
+        ["__libc_start_main", "Program.Main", "Shop.Scenes.Relay", "relay_call", "Shop.Scenes.Callback"];
     let calling_back = spinning.within("Shop.Scenes.Callback");
     calling_back.assert_share(0.99, "native code in between", |sample| sample.passes_through(&order));
     for name in
@@ -84,7 +91,7 @@ fn assert_edges(series: &str, variables: &str) {
         ("Edges.Dispatch", "Edges.Square.Area"),
         ("Edges.Dispatch", "Edges.Line.Area"),
     ];
-    let samples = record_shop(series, variables, "edges 60000000").samples;
+    let samples = record_shop(series, variables, "edges 100000000").samples;
     assert_whole_and_named(&samples, 200);
     let is_own = |name: &&str| name.starts_with("Edges.") && !name.contains("ctor");
     let inside = samples.filter(|sample| sample.is_whole() && managed(sample).iter().any(is_own));

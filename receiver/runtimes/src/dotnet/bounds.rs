@@ -7,8 +7,7 @@ const HAS_INLINING: u8 = 2;
 /// In place of the size of the bounds: a profiler has rewritten the IL, and the original bounds follow its own.
 const IS_INSTRUMENTED: u32 = u32::MAX;
 const MAX_HEADER_BYTES: usize = 24;
-const CALL_INSTRUCTION: u32 = 0x10;
-const PACKED_CALL_INSTRUCTION: u64 = 1;
+const MAX_ENTRIES: u32 = 1 << 16;
 const PACKED_SOURCE_BITS: u32 = 2;
 
 /// What the machine code from some offset on was compiled from.
@@ -77,11 +76,10 @@ pub fn read(memory: &impl Memory, record: u64, major: u32) -> Option<Vec<(u32, S
 
 pub(super) fn decode(bytes: &[u8], is_packed: bool) -> Option<Vec<(u32, Source)>> {
     let (mut nibbles, mut offset, mut bounds) = (Nibbles { bytes, count: 0 }, 0u32, Vec::new());
-    let count = nibbles.next()?;
-    let mut add = |distance: u32, source: u32, is_call: bool| {
+    let count = nibbles.next().filter(|&count| count <= MAX_ENTRIES)?;
+    let mut add = |distance: u32, source: u32| {
         offset = offset.checked_add(distance)?;
-        // The entry of a call instruction does not end the statement around it.
-        bounds.extend((!is_call).then(|| (offset, Source::new(source))));
+        bounds.push((offset, Source::new(source)));
         Some(())
     };
     if is_packed {
@@ -93,15 +91,12 @@ pub(super) fn decode(bytes: &[u8], is_packed: bool) -> Option<Vec<(u32, Source)>
             let own = entries.get(first_bit / 8..(first_bit + entry_bits).div_ceil(8))?;
             let entry = own.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)) >> (first_bit % 8);
             let field = |from: u32, bits: u32| (entry >> (PACKED_SOURCE_BITS + from)) as u32 % (1 << bits);
-            add(
-                field(0, distance_bits),
-                field(distance_bits, il_bits),
-                entry & PACKED_CALL_INSTRUCTION != 0,
-            )?;
+            add(field(0, distance_bits), field(distance_bits, il_bits))?;
         }
     } else {
         for _ in 0..count {
-            add(nibbles.next()?, nibbles.next()?, nibbles.next()? & CALL_INSTRUCTION != 0)?;
+            add(nibbles.next()?, nibbles.next()?)?;
+            let _kind_of_source = nibbles.next()?;
         }
     }
     Some(bounds)

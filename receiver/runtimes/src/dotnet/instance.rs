@@ -6,12 +6,13 @@ use std::sync::{Arc, OnceLock};
 use stacktap_binary::{Executable, Symbol};
 use stacktap_ebpf::Description;
 use stacktap_ebpf::abi::{
-    DOTNET_DYNAMIC, DotnetLayout, ScriptFrame, WALK_NEEDS_PROCESS, WALKER_DOTNET, WalkConfig,
+    DOTNET_DYNAMIC, DOTNET_FOUND_LATE, DotnetLayout, ScriptFrame, WALK_NEEDS_PROCESS, WALKER_DOTNET,
+    WalkConfig,
 };
 use stacktap_host::ProcessMemory;
 
 use super::layout::Layout;
-use super::methods::{self, FUNCLET, STUB};
+use super::methods::{self, FUNCLET, KINDS, STUB};
 use super::symbol_files::{Inflated, SymbolFiles};
 use crate::common::config::{new_config, with_layout};
 use crate::common::memory::{Described, Memory};
@@ -106,13 +107,20 @@ impl Instance for CoreClr {
     }
 
     fn name(&self, description: &Description, processes: &[ProcessMemory]) -> Option<Named> {
-        if !self.needs_process(description) {
-            return methods::read_dynamic(&Described::new(description, &[]), &description.header);
+        let header = &description.header;
+        let mut named = match methods::kind(header) {
+            DOTNET_DYNAMIC => methods::read_dynamic(&Described::new(description, &[]), header)?,
+            _ => {
+                let process = processes.first()?;
+                methods::read(process, &self.layout, header, |memory, image, row| {
+                    self.symbol_files.points((*process, memory), image, row)
+                })?
+            }
+        };
+        if u32::from(header.flags) & DOTNET_FOUND_LATE != 0 {
+            named.extra |= processes.first()?.host.now() & !KINDS;
         }
-        let process = processes.first()?;
-        methods::read(process, &self.layout, &description.header, |memory, image, row| {
-            self.symbol_files.points((*process, memory), image, row)
-        })
+        Some(named)
     }
 
     fn place(&self, stacks: &Stacks<'_>, context: &mut dyn Context, out: &mut Placement) -> Finding {
@@ -133,7 +141,10 @@ impl Instance for CoreClr {
         let mut rest = &placed[..];
         while let Some(&(index, frame)) = rest.split_off_first() {
             let known = Some(frame.key).filter(|&key| key != 0).and_then(|key| context.known(key));
-            let shown = match frame.key == 0 || known.is_some_and(|known| known.extra == STUB) {
+            // Code that was first seen after the sample may be the successor of what has run.
+            let known =
+                known.filter(|known| frame.flags & DOTNET_FOUND_LATE == 0 || known.extra <= stacks.time);
+            let shown = match frame.key == 0 || known.is_some_and(|known| known.extra & STUB != 0) {
                 true => Shown::Label(&STUB_LABEL),
                 false => Shown::Script(out.line_of(known, frame.position)),
             };
@@ -160,7 +171,7 @@ fn frames_in_funclet(
 ) -> usize {
     let mut method_of = |frame: &ScriptFrame| {
         let known = context.known(Some(frame.key).filter(|&key| key != 0)?)?;
-        Some((known.base, known.extra == FUNCLET))
+        Some((known.base, known.extra & FUNCLET != 0))
     };
     let Some((start, true)) = method_of(frame) else { return 0 };
     callers

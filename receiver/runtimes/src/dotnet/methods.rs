@@ -1,8 +1,8 @@
 //! From the description of a piece of code to its method's name and lines.
 
 use stacktap_ebpf::abi::{
-    DOTNET_CHUNK_BYTES, DOTNET_COMPILED, DOTNET_HEADER_METHOD, DOTNET_NAME_BYTES, DOTNET_READY_TO_RUN,
-    DOTNET_TABLE_MODULE, DescriptionHeader,
+    DOTNET_CHUNK_BYTES, DOTNET_COMPILED, DOTNET_FOUND_LATE, DOTNET_HEADER_METHOD, DOTNET_NAME_BYTES,
+    DOTNET_READY_TO_RUN, DOTNET_TABLE_MODULE, DescriptionHeader,
 };
 use stacktap_model::clean_text;
 
@@ -14,9 +14,11 @@ use super::{bounds, names, ready_to_run};
 use crate::common::memory::{Cached, Memory};
 use crate::{Named, ScriptCode};
 
-/// What a [`Named`] has as its `extra`, if not 0.
+/// The low bits of a [`Named`]'s `extra`.
 pub const FUNCLET: u64 = 1;
 pub const STUB: u64 = 2;
+/// Its other bits are those of the time by which the code is known to have been there.
+pub const KINDS: u64 = FUNCLET | STUB;
 
 /// A token's low bits are in the MethodDesc, and as many more in its chunk.
 const TOKEN_BITS: u32 = 12;
@@ -36,6 +38,10 @@ struct Definition {
     row: u32,
     /// No other assembly that can be unloaded has the same.
     allocator_number: u64,
+}
+
+pub fn kind(header: &DescriptionHeader) -> u32 {
+    u32::from(header.flags) & !DOTNET_FOUND_LATE
 }
 
 /// A dynamic method has only a name, and so has a stub that the runtime has compiled from IL.
@@ -59,7 +65,7 @@ pub fn read<M: Memory>(
     points: impl FnOnce(&Cached<'_, M>, &Image, u32) -> Option<SequencePoints>,
 ) -> Option<Named> {
     let memory = &Cached::new(live);
-    let (method, start, index) = match header.flags.into() {
+    let (method, start, index) = match kind(header) {
         DOTNET_COMPILED => (header.names[0], header.owner, None),
         DOTNET_READY_TO_RUN => {
             let found = ready_to_run::find(memory, layout, header.owner, header.names[0] as u32)?;

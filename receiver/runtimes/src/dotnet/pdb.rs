@@ -56,7 +56,9 @@ impl SequencePoints {
 
     /// By the offsets in the machine code that has these bounds.
     pub fn lines(&self, bounds: &[(u32, Source)]) -> Lines {
-        let line = |source| match source {
+        let line = |start, source| match source {
+            // That of a funclet, for which the optimiser may have recorded nothing else.
+            Source::Prologue if start != 0 => None,
             // .NET's own stack traces do the same.
             Source::Prologue | Source::Nothing => self.points.first(),
             Source::Epilogue => self.points.last(),
@@ -67,7 +69,9 @@ impl SequencePoints {
         let ends = bounds.iter().skip(1).map(|&(start, _)| start).chain([u32::MAX]);
         let spans = bounds.iter().zip(ends);
         Lines::new(
-            spans.map(|(&(start, source), end)| (start..end, line(source).map_or(0, |point| point.1.into()))),
+            spans.map(|(&(start, source), end)| {
+                (start..end, line(start, source).map_or(0, |point| point.1.into()))
+            }),
             0,
         )
     }

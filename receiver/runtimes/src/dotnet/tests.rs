@@ -117,7 +117,7 @@ fn name_at(memory: &Vec<u8>, layout: &Layout, pc: u64, is_leaf: bool) -> Option<
         &mut Registers { pc, known, ..Registers::default() },
     );
     let header = &walk.descriptions.first()?.header;
-    if u32::from(header.flags) == abi::DOTNET_DYNAMIC {
+    if methods::kind(header) == abi::DOTNET_DYNAMIC {
         return methods::read_dynamic(memory, header);
     }
     methods::read(memory, layout, header, |memory, image, row| {
