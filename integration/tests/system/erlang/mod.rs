@@ -174,6 +174,18 @@ fn a_beam_that_ends_at_once_is_named() {
 
 #[test]
 #[ignore = "make test-all"]
+fn a_beam_that_is_attached_to_as_it_boots_has_frames_on_each_kind_of_scheduler() {
+    isolated(|| {
+        let reads = r#"[file:read_file("/proc/self/maps") || _ <- lists:seq(1, 3000)], halt()."#;
+        let samples = record(&[&tool(USUAL, "erl"), "-noshell", "-eval", reads]).samples;
+        let is_attached = |sample: &Sample| sample.frame("[truncated: erlang not attached]").is_none();
+        let reading = samples.within("read_file_nif").filter(is_attached);
+        reading.assert_share(0.99, "whole", |sample| sample.is_whole() && sample.has_scripts());
+    });
+}
+
+#[test]
+#[ignore = "make test-all"]
 fn an_unknown_version_has_native_frames_and_one_warning() {
     isolated(|| {
         let once =

@@ -11,6 +11,8 @@ const NEARBY_WORDS: usize = 64;
 const CODE_INDICES: usize = 3;
 const RANGES_WORDS: usize = 4;
 const RANGE_BYTES: u64 = 16;
+/// From a thread's pointer, past its thread-local variables.
+const MAX_REGISTERS_DEPTH: u64 = 512 << 10;
 const FIRST_ATOM: &[u8] = b"false";
 
 /// In the file's own numbering.
@@ -40,6 +42,11 @@ pub(super) fn read(memory: &impl Memory, variables: &Variables, bias: u64) -> Op
     let (scheduler, dirty) = (head(variables.schedulers)?, head(variables.dirty_schedulers)?);
     // The C library's record of a thread starts with its own address.
     let thread = scheduler.iter().position(|&word| is_pointer(word) && memory.word(word, 0) == Some(word))?;
+    // Its loop notes where on its stack the registers are. Before that the thread may lack its key, and other
+    // pointers to the scheduler would pass for that.
+    if scheduler[thread].wrapping_sub(scheduler[0]) > MAX_REGISTERS_DEPTH {
+        return None;
+    }
     let process = scheduler_type(&scheduler, &dirty)?.checked_sub(1)?;
     let (stack, heap_end) = stack_fields(memory, &head(variables.purger)?, value(variables.normal_exit)?)?;
     let (code_ranges, first_range) = code_ranges(memory, variables, bias)?;

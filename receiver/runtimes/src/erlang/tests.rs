@@ -37,6 +37,7 @@ fn words() -> Vec<(u64, u32, u64)> {
         &[(VARIABLES.schedulers, 0, scheduler), (VARIABLES.dirty_schedulers, 0, dirty)][..],
         &[(VARIABLES.purger, 0, process), (VARIABLES.normal_exit, 0, exit), (VARIABLES.atom_table, 8, atoms)],
         &[(thread, 0, dirty), (object(11), 0, object(11)), (scheduler, 8, object(11)), (scheduler, 56, 1)],
+        &[(scheduler, 0, object(11) - 0x100)],
         &[(dirty, 8, thread), (dirty, 40, process), (dirty, 48, 1), (dirty, 64, 1)],
         &[(process, 0, heap), (process, 8, heap + 0x30), (process, 24, heap), (process, 32, heap + 0x40)],
         &[(heap, 0x30, end - 4), (heap, 0x38, exit), (ranges, 0, module), (ranges, 8, module + 0x200)],
