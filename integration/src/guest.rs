@@ -151,7 +151,8 @@ impl Guest {
             ": >/log; ./stacktap record --log-level=debug -o /recording.otlp {flags} >/log 2>&1 & recorder=$!; \
              while kill -0 $recorder && ! grep -q 'DEBUG recording' /log; do sleep 0.1; done"
         ));
-        self.shell(work);
+        // Each line has its own time limit.
+        work.lines().for_each(|line| drop(self.shell(line)));
         let log = self.shell(&format!("{ending} wait $recorder; cat /log"));
         self.fetch_recording(log)
     }

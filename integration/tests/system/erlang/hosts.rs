@@ -50,8 +50,11 @@ fn linux_5_10() {
             debian_s_erl(),
             QUIET.join(" ")
         ));
-        let Recording { samples, log } =
-            guest.record_to_end("--no-dwarf -F 499 -p $held", "echo >&3; wait $held");
+        let until = |lines| {
+            format!("while kill -0 $held && [ $(wc -l </printed) -lt {lines} ]; do sleep 0.2; done\n")
+        };
+        let work = format!("echo >&3\n{}wait $held", String::from_iter((4..=22).step_by(3).map(until)));
+        let Recording { samples, log } = guest.record_to_end("--no-dwarf -F 499 -p $held", &work);
         assert_scenes_agree(&Recording { samples, log: log + &guest.shell("cat /printed") });
     });
 }
