@@ -66,7 +66,6 @@ sub { probe() }->();
 my sub lexical { probe() }
 lexical();
 descend(600);
-alternate(100);
 
 eval { probe() };
 eval "\n\nprobe()";
@@ -79,6 +78,9 @@ my @sorted = sort { probe() } 1, 2;
 matching();
 my $pattern = qr/a(?{ probe() })/;
 'a' =~ $pattern;
+
+# Each `sort` takes kilobytes of native stack, which are copied for as long as the agent lacks its rows.
+alternate(8);
 
 tie my $tied, 'Shop::Cart';
 my $fetched = $tied;
