@@ -5,6 +5,7 @@
 // Offsets, sizes and masks from scripts/add-layout. What a release lacks is 0.
 struct ruby_layout {
 	u32 thread_context, thread_vm, thread_status;
+	u32 thread_native, native_id; // the pthread_t is in the thread itself if that has no native part
 	u32 context_stack, context_stack_words, context_frame, context_thread;
 	u32 context_native_top, context_native_bytes;
 	u32 frame_bytes, frame_instruction, frame_iseq, frame_environment;

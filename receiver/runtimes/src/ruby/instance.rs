@@ -75,8 +75,9 @@ impl Instance for RubyInstance {
     }
 
     fn attach(&self, memory: ProcessMemory, thread_pointer: Option<u64>) -> Option<WalkConfig> {
-        let paths =
-            find_thread_paths(memory, thread_pointer, |state, _| self.ruby.is_thread(&memory, state))?;
+        let paths = find_thread_paths(memory, thread_pointer, |state, pointer| {
+            self.ruby.is_thread(&memory, state, pointer)
+        })?;
         Some(WalkConfig { paths, ..self.template })
     }
 

@@ -18,6 +18,7 @@ use stacktap_model::FrameKind;
 use self::objects::Objects;
 use self::tables::TableFinder;
 use crate::common::memory::{Cached, Described, Memory, is_pointer};
+use crate::common::threads::is_thread_at;
 use crate::{Language, Named, OwnHeap, ScriptCode, Unsupported};
 
 pub static LANGUAGE: Language = Language {
@@ -80,13 +81,19 @@ impl Ruby {
     }
 
     /// A thread and its execution context point at each other, and that has whole frames on its stack.
-    pub fn is_thread(&self, memory: &impl Memory, thread: u64) -> bool {
+    /// A thread without Ruby, such as the timer's, may have pointers to others' states, so the owner is checked.
+    pub fn is_thread(&self, memory: &impl Memory, thread: u64, thread_pointer: u64) -> bool {
         let layout = &self.layout;
         let check = || {
             let context =
                 memory.word(thread, layout.thread_context).filter(|&context| is_pointer(context))?;
             let field = |offset| memory.word(context, offset);
             (field(layout.context_thread)? == thread).then_some(())?;
+            let native = match layout.thread_native {
+                0 => thread,
+                offset => memory.word(thread, offset)?,
+            };
+            is_thread_at(memory.word(native, layout.native_id)?, thread_pointer).then_some(())?;
             let words = field(layout.context_stack_words).filter(|&words| words < MAX_STACK_WORDS)?;
             let used = field(layout.context_stack)?
                 .checked_add(words * 8)?
@@ -303,6 +310,26 @@ mod tests {
     }
 
     #[test]
+    fn a_state_belongs_only_to_its_own_thread() {
+        for release in [[2, 6, 0], [3, 1, 0], [3, 2, 0], [4, 0, 0]] {
+            let layout = layout::generated(release).unwrap();
+            let [own, other, thread, context, native] = std::array::from_fn(|n| fuzz::object(4 * n as u64));
+            let id = if stacktap_binary::IS_ARM64 { own - 0x700 } else { own };
+            let mut memory = vec![0; fuzz::object(20) as usize];
+            for (object, offset, word) in [
+                (thread, layout.thread_context, context),
+                (context, layout.context_thread, thread),
+                (thread, layout.thread_native, native),
+                (if layout.thread_native == 0 { thread } else { native }, layout.native_id, id),
+            ] {
+                memory[object as usize + offset as usize..][..8].copy_from_slice(&word.to_ne_bytes());
+            }
+            let ruby = Ruby::with_layout(String::new(), release, layout);
+            assert_eq!([own, other].map(|pointer| ruby.is_thread(&memory, thread, pointer)), [true, false]);
+        }
+    }
+
+    #[test]
     fn fuzz_ruby_memory() {
         let releases =
             [[2, 6, 0], [2, 7, 0], [3, 0, 0], [3, 1, 0], [3, 2, 0], [3, 3, 0], [3, 4, 0], [4, 0, 0]];
@@ -314,7 +341,7 @@ mod tests {
             let (ruby, memory, at) = (&rubies[usize::from(*version) % 8], Reads::new(input), Reads::POINTER);
             let (objects, symbols) = (Objects { memory: &memory, layout: &ruby.layout }, Symbols::any(*part));
             match part % 8 {
-                0 => _ = find_paths(&memory, at, |thread| ruby.is_thread(&memory, thread)),
+                0 => _ = find_paths(&memory, at, |thread| ruby.is_thread(&memory, thread, at)),
                 1 => {
                     let is_named = |description| {
                         let memory = Described { description, live: None };
