@@ -16,13 +16,16 @@ pub(super) struct Enclosing {
     pub has_symbol: bool,
 }
 
-/// Each entry says whether a frame has been made of it since the last sweep.
+/// Most of a service's functions are in only some of its batches, and finding one again reads its file.
+const KEPT_SWEEPS: u8 = 8;
+
+/// Each entry says how many more sweeps it will outlast. Making a frame of it renews that.
 #[derive(Default)]
 pub(super) struct KnownNames {
     /// By their first address.
-    functions: BTreeMap<u64, (Enclosing, bool)>,
+    functions: BTreeMap<u64, (Enclosing, u8)>,
     /// The lines of each address for which DWARF or Go's table has more than the function's name.
-    lines: HashMap<u64, (Lines, bool)>,
+    lines: HashMap<u64, (Lines, u8)>,
     pub size_bytes: usize,
 }
 
@@ -68,12 +71,12 @@ impl KnownNames {
 
     pub fn add_function(&mut self, function: Enclosing) {
         self.size_bytes += function.size_bytes();
-        self.functions.insert(function.code.start, (function, false));
+        self.functions.insert(function.code.start, (function, 0));
     }
 
     pub fn add_lines(&mut self, address: u64, lines: Lines) {
         self.size_bytes += lines_bytes(&lines);
-        self.lines.insert(address, (lines, false));
+        self.lines.insert(address, (lines, 0));
     }
 
     pub fn absorb(&mut self, mut other: Self) {
@@ -86,14 +89,14 @@ impl KnownNames {
     pub fn frame(&mut self, address: u64, mapping: &Arc<Mapping>) -> Frame {
         let last = self.functions.range_mut(..=address).next_back().map(|(_, entry)| entry);
         let (kind, function) = match last.filter(|(function, _)| function.code.contains(&address)) {
-            Some((function, is_used)) => {
-                *is_used = true;
+            Some((function, sweeps_left)) => {
+                *sweeps_left = KEPT_SWEEPS;
                 (function.kind, Arc::clone(&function.function))
             }
             None => (FrameKind::Native, Enclosing::nameless(mapping, address..address).function),
         };
-        let lines = self.lines.get_mut(&address).map(|(lines, is_used)| {
-            *is_used = true;
+        let lines = self.lines.get_mut(&address).map(|(lines, sweeps_left)| {
+            *sweeps_left = KEPT_SWEEPS;
             lines.clone()
         });
         Frame {
@@ -104,10 +107,11 @@ impl KnownNames {
         }
     }
 
-    /// Keeps only the entries that were used for a frame since the last sweep. Returns whether any are left.
+    /// Keeps only the entries that were lately used for a frame. Returns whether any are left.
     pub fn sweep(&mut self) -> bool {
-        self.functions.retain(|_, (_, is_used)| std::mem::take(is_used));
-        self.lines.retain(|_, (_, is_used)| std::mem::take(is_used));
+        let outlasts = |left: &mut u8| std::mem::replace(left, left.saturating_sub(1)) > 0;
+        self.functions.retain(|_, (_, sweeps_left)| outlasts(sweeps_left));
+        self.lines.retain(|_, (_, sweeps_left)| outlasts(sweeps_left));
         self.lines.shrink_to(2 * self.lines.len());
         self.size_bytes = self.functions.values().map(|(function, _)| function.size_bytes()).sum::<usize>()
             + self.lines.values().map(|(lines, _)| lines_bytes(lines)).sum::<usize>();
