@@ -73,7 +73,7 @@ impl Options {
     }
 
     /// Whether a process may be sampled before it has run for long, and then in a burst.
-    pub(crate) fn needs_early_notice(&self) -> bool {
+    pub fn needs_early_notice(&self) -> bool {
         self.probed_walker.is_some() || self.events.iter().any(|event| event.source != EventSource::Cpu)
     }
 
@@ -192,6 +192,15 @@ impl Control {
     /// Has the ring bring a sample without a stack, for each process that `await` may read.
     pub fn visit_processes(&self) -> Option<Visit> {
         self.attached.processes.as_ref()?.begin().ok()
+    }
+
+    /// Whether no new program and no unknown code has come since the last call. If so, the next wakes the reader.
+    pub fn may_doze(&self) -> bool {
+        let [polls, has_news, dozes] =
+            [abi::READER_POLLS, abi::READER_HAS_NEWS, abi::READER_DOZES].map(u64::from);
+        let state = &self.switches.atomics()[offset_of!(Switches, reader) / 8];
+        let next = |state| Some(if state == has_news { polls } else { dozes });
+        state.fetch_update(Ordering::SeqCst, Ordering::SeqCst, next) != Ok(has_news)
     }
 
     /// Ends the events other than the CPU clock and `off_cpu`.

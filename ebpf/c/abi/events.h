@@ -51,7 +51,11 @@ struct switches {
 	u64 booked_until, visiting_for;
 	// Blocks are still followed then, until the last visit is over.
 	u64 is_stopped;
+	u64 reader; // an `enum reader_state`, which both sides write
 };
+
+// A reader that dozes comes by seldom, and is woken for news.
+enum reader_state { READER_POLLS, READER_HAS_NEWS, READER_DOZES };
 
 // One sample stands for this many, to stay within the CPU limit. Also written by user space.
 struct slowdowns {

@@ -1,5 +1,6 @@
 // What happens as a program starts, before its first instruction.
 #pragma once
+#include "sample/switches.h"
 #include "sample/tasks.h"
 
 #define MAX_VARIABLES 4096
@@ -128,7 +129,7 @@ SECTION("raw_tracepoint/sched_process_exec") int on_exec(u64 *arguments)
 	// Its first probe may be a moment away, with no tick before it to have the agent prepare.
 	u64 record = RECORD_WAKE_UP;
 
-	if (settings.wake_on_exec || (ring_query(&ring, RING_BYTES_UNREAD) >= settings.wake_at_bytes))
+	if (note_news() || settings.wake_on_exec || (ring_query(&ring, RING_BYTES_UNREAD) >= settings.wake_at_bytes))
 		ring_output(&ring, &record, sizeof record, RING_FORCE_WAKEUP);
 	return 0;
 }

@@ -7,6 +7,7 @@
 #include "sample/losses.h"
 #include "sample/skipped_ticks.h"
 #include "sample/sleeps.h"
+#include "sample/switches.h"
 #include "sample/tasks.h"
 #include "sample/thinning.h"
 #include "sample/trace_context.h"
@@ -14,18 +15,6 @@
 
 // The tracing helpers are only open to GPL-compatible programs.
 char program_license[] SECTION("license") = "Dual MIT/GPL";
-
-struct {
-	ARRAY_FIELDS(MAP_ARRAY, struct switches, 1, MAP_MMAPABLE);
-} switch_board SECTION(".maps");
-
-// Null once sampling has stopped. Detaching a probe takes far longer than this does.
-INLINE struct switches *running_switches(void)
-{
-	struct switches *switches = array_entry(&switch_board, 0);
-
-	return switches && !READ_ONCE(switches->is_stopped) ? switches : 0;
-}
 
 // Where the registers are that the task had when it last left user space. `typed` is the task as the
 // verifier knows it, or null for the current one.
@@ -273,8 +262,11 @@ INLINE void send_sample(u32 event)
 	struct sample_header *header = &state->header;
 	struct task_struct *task = current_task();
 
-	if (header->outcome == OUTCOME_MISS || header->outcome == OUTCOME_COPY_BUDGET)
+	if (header->outcome == OUTCOME_MISS || header->outcome == OUTCOME_COPY_BUDGET) {
 		copy_environment(state, KERNEL(task->mm), recent);
+		if (!in_mapping(state) && note_news())
+			state->is_urgent = 1;
+	}
 	// Events can come fast enough to use up the budget for copies before the next drain.
 	if (WITH_EVENTS && header->outcome == OUTCOME_MISS && event_settings(event)->kind > EVENT_OFF_CPU)
 		state->is_urgent = 1;

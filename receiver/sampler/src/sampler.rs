@@ -18,10 +18,12 @@ use crate::finisher::Finisher;
 use crate::ingest::KernelFeed;
 use crate::limiter::Limiter;
 use crate::probes::{Follower, FollowerHandle, Prober};
-use crate::{Options, SECOND, StartError, Statistics, Urgency, raise_priority};
+use crate::{Options, Purpose, SECOND, StartError, Statistics, Urgency, raise_priority};
 
 /// Reading the kernel's counters costs as much as a quiet drain does.
 const REPORT_PERIOD: u64 = SECOND;
+/// Between two drains while nothing new comes. An idle file is still closed within 2 s of its last sample.
+const DOZE_PERIOD: Duration = Duration::from_millis(800);
 
 /// Samples until it is stopped or dropped.
 pub struct Sampler {
@@ -143,8 +145,11 @@ fn sample(
     let (host, interval) = (stacktap_host::live(), options.interval.as_nanos() as u64);
     let mut limiter = Limiter::new(options, &feed.control);
     let (mut deadline, mut next_report, mut has_kill) = (host.now() + interval, 0, false);
+    let can_doze = options.purpose == Purpose::Continuous && !options.kernel.needs_early_notice();
     loop {
-        let timeout = options.poll_period.min(Duration::from_nanos(deadline.saturating_sub(host.now())));
+        let dozes = can_doze && engine.is_settled() && feed.control.may_doze();
+        let period = if dozes { DOZE_PERIOD } else { options.poll_period };
+        let timeout = period.min(Duration::from_nanos(deadline.saturating_sub(host.now())));
         match feed.wait(timeout.min(engine.timeout()), stopped.as_fd()) {
             Ok(false) => engine.drain(),
             Ok(true) => break,

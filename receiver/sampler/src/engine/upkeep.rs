@@ -18,6 +18,7 @@ use crate::processes::SampleContext;
 use crate::unwind::publish_mappings;
 
 const RELEASE_PERIOD: u64 = SECOND / 5;
+const CLOSING_TIME: u64 = SECOND * 5 / 4;
 const SWEEP_PERIOD: u64 = 2 * SECOND;
 const HOTPLUG_PERIOD: u64 = 2 * SECOND;
 /// Nothing wakes the engine for a program's libraries, which are mapped about this long after it starts.
@@ -89,6 +90,11 @@ impl Engine {
             self.memory.as_ref().map_or(Duration::MAX, |memory| Duration::from_nanos(memory.timeout(now)));
         let tasks = self.tasks_due.map_or(Duration::MAX, |due| Duration::from_nanos(due.saturating_sub(now)));
         self.attacher.timeout(now).min(linking).min(loading).min(reading).min(tasks)
+    }
+
+    /// False while the root and the files of a process that has ended may still have to be closed.
+    pub fn is_settled(&self) -> bool {
+        self.replayed_until > self.processes.last_exit + CLOSING_TIME
     }
 
     /// Acts on what cannot wait for its turn in the timeline: a new process may need probes, or a walk

@@ -58,6 +58,7 @@ pub struct Processes {
     no_service: Arc<Environment>,
     /// Those that have an `exited_at`.
     ending: Vec<u32>,
+    pub last_exit: u64,
     /// As of the last sweep.
     pub size_bytes: usize,
 }
@@ -237,7 +238,10 @@ impl Processes {
             Change::Lost { .. } => self.table.drain().for_each(|(pid, _)| tables.remove_mappings(pid)),
             change => {
                 if let Some(process) = self.table.get_mut(&pid) {
-                    self.ending.extend((change == Change::Exit).then_some(pid));
+                    if change == Change::Exit {
+                        self.ending.push(pid);
+                        self.last_exit = time;
+                    }
                     update(process, change, time, tables);
                 }
             }
