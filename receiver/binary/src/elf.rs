@@ -53,7 +53,7 @@ pub(crate) struct Section {
     pub name: Box<str>,
     pub addresses: Range<u64>,
     offset: u64,
-    is_compressed: bool,
+    pub is_compressed: bool,
 }
 
 impl Elf {
@@ -198,16 +198,11 @@ impl Elf {
         self.load_counted_section(section, limit)
     }
 
-    /// For a caller with a budget of its own.
+    /// For a caller with a budget of its own. `limit` is for its size once it is decompressed.
     pub fn load_counted_section(&self, section: &Section, limit: u64) -> Result<Vec<u8>> {
-        self.load_stored_section(section, limit)?.unpack()
-    }
-
-    /// `limit` is for its size once it is unpacked.
-    pub fn load_stored_section(&self, section: &Section, limit: u64) -> Result<StoredSection> {
         let raw = self.raw_data(section)?;
         if !section.is_compressed {
-            return Ok(StoredSection { bytes: raw.read_all(limit, "section")?, compression: None });
+            return raw.read_all(limit, "section");
         }
         let header: CompressionHeader64<LE> = raw.read(0)?;
         let size = header.ch_size.get(LE);
@@ -215,8 +210,18 @@ impl Elf {
             return Err(Error::TooLarge("section"));
         }
         // No compressor makes data much larger.
-        let bytes = raw.tail(size_of_val(&header) as u64)?.read_all(size + size / 8 + 4096, "section")?;
-        Ok(StoredSection { bytes, compression: Some((header.ch_type.get(LE), size)) })
+        let stored = raw.tail(size_of_val(&header) as u64)?.read_all(size + size / 8 + 4096, "section")?;
+        match header.ch_type.get(LE) {
+            elf::ELFCOMPRESS_ZLIB => {
+                let mut bytes = Vec::with_capacity(size as usize);
+                flate2::bufread::ZlibDecoder::new(&*stored).take(size).read_to_end(&mut bytes)?;
+                Ok(bytes)
+            }
+            // This decompresses in one call, since a streaming decoder would first allocate whatever window
+            // size the file asks for.
+            elf::ELFCOMPRESS_ZSTD => Ok(zstd::bulk::decompress(&stored, size as usize)?),
+            _ => Err(Error::Malformed("compression type")),
+        }
     }
 
     /// A file in memory that has only the wanted sections of this one.
@@ -282,36 +287,4 @@ pub fn code_offset(headers: Vec<u8>, distances: Range<u64>) -> Option<u64> {
             && end <= addresses.end.next_multiple_of(LARGEST_PAGE_BYTES)
     })?;
     (segment.offset + start).checked_sub(segment.addresses.start)
-}
-
-/// The bytes of a section as the file stores them.
-#[derive(Default, Hash)]
-pub(crate) struct StoredSection {
-    bytes: Vec<u8>,
-    /// The type of compression, and the decompressed size.
-    compression: Option<(u32, u64)>,
-}
-
-impl StoredSection {
-    /// Its content, which it keeps unpacked from now on.
-    pub fn content(&mut self) -> Result<&[u8]> {
-        self.bytes = std::mem::take(self).unpack()?;
-        Ok(&self.bytes)
-    }
-
-    /// Decompresses the section, and stops at the size that its header states.
-    pub fn unpack(self) -> Result<Vec<u8>> {
-        match self.compression {
-            None => Ok(self.bytes),
-            Some((elf::ELFCOMPRESS_ZLIB, size)) => {
-                let mut bytes = Vec::with_capacity(size as usize);
-                flate2::bufread::ZlibDecoder::new(&*self.bytes).take(size).read_to_end(&mut bytes)?;
-                Ok(bytes)
-            }
-            // This decompresses in one call, since a streaming decoder would first allocate whatever window
-            // size the file asks for.
-            Some((elf::ELFCOMPRESS_ZSTD, size)) => Ok(zstd::bulk::decompress(&self.bytes, size as usize)?),
-            Some(_) => Err(Error::Malformed("compression type")),
-        }
-    }
 }

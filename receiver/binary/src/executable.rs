@@ -14,7 +14,7 @@ use crate::error::{Error, Faults, Result};
 use crate::go::GoTable;
 use crate::identity;
 use crate::io::{Allowance, FileVersion, Region};
-use crate::symbols::TableKeys;
+use crate::symbols::TableKey;
 use crate::unwind::CallFrames;
 
 /// Offsets within the code are kept in 32 bits.
@@ -24,9 +24,10 @@ const MAX_CODE_BYTES: u64 = 2 << 30;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileId(u64);
 
-/// Keeps an executable's files open.
+/// Keeps an executable's files open, and those of its split DWARF within reach.
 pub struct Hold {
     _files: [Option<Arc<OpenFile>>; 3],
+    _roots: Vec<Root>,
 }
 
 /// One version of an executable or a shared library. Holds its headers and little else. Its files
@@ -42,7 +43,7 @@ pub struct Executable {
     roots: Vec<WeakRoot>,
     /// The symbols of another copy of this file that is not stripped.
     pub(crate) borrowed: OnceLock<(Elf, Allowance)>,
-    pub(crate) table_keys: Mutex<TableKeys>,
+    pub(crate) table_key: Mutex<TableKey>,
     /// The file's metadata when it was opened. `None` for the vDSO.
     stamp: Option<Stamp>,
     pub(crate) go: Option<GoTable>,
@@ -101,7 +102,7 @@ impl Executable {
         let mut executable = Self {
             id: FileId(IDS.fetch_add(1, Ordering::Relaxed)),
             borrowed: OnceLock::new(),
-            table_keys: Mutex::default(),
+            table_key: Mutex::default(),
             stamp: None,
             elf,
             debug: None,
@@ -211,7 +212,10 @@ impl Executable {
     }
 
     pub fn hold(&self) -> Hold {
-        Hold { _files: self.versions().map(|version| version?.hold()) }
+        // The skeletons of split units have their addresses in this section.
+        let may_be_split = self.debug().unwrap_or(&self.elf).section(".debug_addr").is_some();
+        let roots = self.roots.iter().filter(|_| may_be_split).filter_map(WeakRoot::upgrade);
+        Hold { _files: self.versions().map(|version| version?.hold()), _roots: roots.collect() }
     }
 
     /// Closes its files, as soon as nothing holds them.

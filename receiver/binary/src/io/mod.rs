@@ -1,6 +1,7 @@
 //! Bounded reads from files that may change, shrink or never answer.
 
 mod allowance;
+mod packed;
 mod region;
 mod sorted_table;
 mod version;

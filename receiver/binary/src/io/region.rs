@@ -1,3 +1,4 @@
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use object::Pod;
@@ -5,6 +6,7 @@ use object::Pod;
 use stacktap_host::OpenFile;
 
 use super::FileVersion;
+use super::packed::Packed;
 use crate::error::{Error, Result};
 
 const OUT_OF_BOUNDS: Error = Error::Malformed("offset or length");
@@ -21,6 +23,7 @@ pub(crate) struct Region {
 enum Backing {
     File(Arc<FileVersion>),
     Memory(Arc<Vec<u8>>),
+    Packed(Arc<Packed>),
 }
 
 impl From<OpenFile> for Region {
@@ -36,6 +39,11 @@ impl From<Vec<u8>> for Region {
 }
 
 impl Region {
+    /// A copy that takes less memory, and more time to read.
+    pub fn packed(bytes: &[u8]) -> Result<Self> {
+        Ok(Self { offset: 0, len: bytes.len() as u64, backing: Backing::Packed(Packed::new(bytes)?.into()) })
+    }
+
     pub fn len(&self) -> u64 {
         self.len
     }
@@ -45,6 +53,7 @@ impl Region {
         match &self.backing {
             Backing::File(_) => 0,
             Backing::Memory(bytes) => bytes.len(),
+            Backing::Packed(bytes) => bytes.size_bytes(),
         }
     }
 
@@ -52,7 +61,7 @@ impl Region {
     pub fn file(&self) -> Option<&FileVersion> {
         match &self.backing {
             Backing::File(file) => Some(file),
-            Backing::Memory(_) => None,
+            Backing::Memory(_) | Backing::Packed(_) => None,
         }
     }
 
@@ -73,6 +82,7 @@ impl Region {
         self.check(offset, out.len() as u64)?;
         match &self.backing {
             Backing::File(file) => file.read_at(self.offset + offset, out),
+            Backing::Packed(bytes) => bytes.read_at((self.offset + offset) as usize, out),
             Backing::Memory(bytes) => {
                 out.copy_from_slice(&bytes[(self.offset + offset) as usize..][..out.len()]);
                 Ok(())
@@ -121,7 +131,7 @@ fn plain<T: Pod>(bytes: &[u8]) -> Result<T> {
 
 /// Reads a region through a few cached windows, for look-ups that stay close to each other.
 pub(crate) struct Reader<'a> {
-    region: &'a Region,
+    region: Cow<'a, Region>,
     windows: [(u64, Vec<u8>); 4],
     next_victim: usize,
 }
@@ -133,7 +143,11 @@ impl<'a> Reader<'a> {
     const MAX_STRING: u64 = 8 << 10;
 
     pub fn new(region: &'a Region) -> Self {
-        Self { region, windows: Default::default(), next_victim: 0 }
+        Self { region: Cow::Borrowed(region), windows: Default::default(), next_victim: 0 }
+    }
+
+    pub fn owning(region: Region) -> Self {
+        Self { region: Cow::Owned(region), windows: Default::default(), next_victim: 0 }
     }
 
     pub fn bytes(&mut self, offset: u64, len: u64) -> Result<&[u8]> {
@@ -200,9 +214,9 @@ mod tests {
         #![proptest_config(crate::testing::seeded(64))]
 
         #[test]
-        fn a_reader_agrees_with_the_bytes(reads in prop::collection::vec((0..41_000u64, 0..9000u64), 1..40)) {
+        fn a_reader_agrees_with_the_bytes(is_packed: bool, reads in prop::collection::vec((0..41_000u64, 0..9000u64), 1..40)) {
             let bytes: Vec<u8> = (0..40_000u32).map(|index| (index % 251) as u8).collect();
-            let region = Region::from(bytes.clone());
+            let region = if is_packed { Region::packed(&bytes).unwrap() } else { Region::from(bytes.clone()) };
             let mut reader = Reader::new(&region);
             for (offset, len) in reads {
                 prop_assert_eq!(reader.bytes(offset, len).ok(), bytes.get(offset as usize..(offset + len) as usize));

@@ -1,15 +1,16 @@
 //! Symbol tables and DWARF, under one byte budget.
 //!
-//! A file can claim any build id. An entry's key is therefore a digest of the bytes that it was built from,
-//! so copies of a file share an entry and no other file can impersonate them.
+//! A file can claim any build id. A symbol table's key is therefore a digest of the bytes that it was built
+//! from, so copies of a file share it and no other file can impersonate them. DWARF is never read whole, so
+//! each file has its own.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use moka::policy::EvictionPolicy;
 use stacktap_memory::Share;
 
-use super::dwarf::{Dwarf, RawDwarf};
+use super::dwarf::{Dwarf, DwarfReader};
 use super::table::{RawSymbols, SymbolTable};
 use crate::elf::Elf;
 use crate::error::Result;
@@ -17,16 +18,10 @@ use crate::executable::Executable;
 use crate::identity::{Digest, digest};
 
 const TIME_TO_IDLE: Duration = Duration::from_secs(90);
-/// An entry that was built while memory was short is built again after this time.
+/// What may have been built while memory was short is built again after this time.
 pub(super) const RETRY_DELAY: Duration = Duration::from_secs(300);
 /// The smallest size that an entry counts as.
 const MIN_WEIGHT: usize = 1 << 10;
-
-#[derive(Clone, Copy, Hash)]
-enum Part {
-    Symbols,
-    Dwarf,
-}
 
 /// Where the names that a file lacks come from.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -37,22 +32,24 @@ pub(super) enum Origin {
     Downloaded,
 }
 
-/// The entries of one executable, by [`Part`]. Remembering them spares reading it again.
+/// The key of an executable's symbol table. Remembering it spares reading that again.
 #[derive(Default)]
-pub(crate) struct TableKeys([Option<(Origin, Digest)>; 2]);
+pub(crate) struct TableKey(Option<(Origin, Digest)>);
 
 #[derive(Clone)]
 enum Entry {
     Symbols(Arc<SymbolTable>),
     /// `None` remembers that it cannot be loaded.
-    Dwarf(Option<Arc<Dwarf>>),
+    Dwarf(Option<Arc<Mutex<Dwarf>>>),
 }
 
 impl Entry {
     fn weight(&self) -> u32 {
         let bytes = match self {
             Self::Symbols(table) => table.size_bytes(),
-            Self::Dwarf(dwarf) => dwarf.as_ref().map_or(0, |dwarf| dwarf.size_bytes),
+            Self::Dwarf(dwarf) => {
+                dwarf.as_ref().and_then(|dwarf| dwarf.lock().ok()).map_or(0, |dwarf| dwarf.size_bytes())
+            }
         };
         bytes.max(MIN_WEIGHT).try_into().unwrap_or(u32::MAX)
     }
@@ -86,31 +83,8 @@ impl Cache {
         lapses_at.is_none_or(|time| Instant::now() < time).then_some(entry)
     }
 
-    /// Also says whether the entry had to be built.
-    fn get_or_build<Raw: std::hash::Hash>(
-        &self,
-        (executable, origin, part): (&Executable, Origin, Part),
-        read: impl FnOnce() -> Result<Raw>,
-        build: impl FnOnce(Raw) -> Entry,
-    ) -> Result<(Entry, bool)> {
-        let mut keys = executable.table_keys.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = &mut keys.0[part as usize];
-        if let Some(entry) = known.filter(|(of, _)| *of == origin).and_then(|(_, key)| self.get(&key)) {
-            return Ok((entry, false));
-        }
-        let (before, raw) = (sheddings(), read()?);
-        let key = digest(&(part, &executable.build_ids().gnu, &raw));
-        // If the file was written to during the read, the bytes belong to no version of it, so their key is
-        // not remembered.
-        *known = executable.is_unchanged().then_some((origin, key));
-        if let Some(entry) = self.get(&key) {
-            return Ok((entry, false));
-        }
-        let entry = build(raw);
-        let lapses_at = (sheddings() != before).then(|| Instant::now() + RETRY_DELAY);
-        self.entries.insert(key, (entry.clone(), lapses_at));
-        self.evict();
-        Ok((entry, true))
+    fn table(&self, key: &Digest) -> Option<Arc<SymbolTable>> {
+        if let Entry::Symbols(table) = self.get(key)? { Some(table) } else { None }
     }
 
     /// The only error is a file that cannot be read for now.
@@ -120,39 +94,56 @@ impl Cache {
         debug: Option<&Elf>,
         origin: Origin,
     ) -> Result<Arc<SymbolTable>> {
-        let read = || RawSymbols::read(executable, debug);
-        let build = |raw: RawSymbols| Entry::Symbols(Arc::new(raw.into_table(executable)));
-        let (Entry::Symbols(table), is_new) =
-            self.get_or_build((executable, origin, Part::Symbols), read, build)?
-        else {
-            unreachable!("the part is in the key")
-        };
-        *if is_new { &mut self.tables_built } else { &mut self.table_hits } += 1;
+        let known = &mut executable.table_key.lock().unwrap_or_else(PoisonError::into_inner).0;
+        if let Some(table) = known.filter(|(of, _)| *of == origin).and_then(|(_, key)| self.table(&key)) {
+            self.table_hits += 1;
+            return Ok(table);
+        }
+        let (before, raw) = (sheddings(), RawSymbols::read(executable, debug)?);
+        let key = digest(&(&executable.build_ids().gnu, &raw));
+        // If the file was written to during the read, the bytes belong to no version of it, so their key is
+        // not remembered.
+        *known = executable.is_unchanged().then_some((origin, key));
+        if let Some(table) = self.table(&key) {
+            self.table_hits += 1;
+            return Ok(table);
+        }
+        let table = Arc::new(raw.into_table(executable));
+        let lapses_at = (sheddings() != before).then(|| Instant::now() + RETRY_DELAY);
+        self.entries.insert(key, (Entry::Symbols(Arc::clone(&table)), lapses_at));
+        self.evict();
+        self.tables_built += 1;
         Ok(table)
     }
 
-    pub fn dwarf(
+    /// Lends the DWARF that `file` has for `executable`, if it can be read. Look-ups make it grow.
+    pub fn with_dwarf<T>(
         &self,
-        executable: &Executable,
-        debug: Option<&Elf>,
-        origin: Origin,
-    ) -> Result<Option<Arc<Dwarf>>> {
-        let Some(file) = [&executable.elf].into_iter().chain(debug).find(|file| Dwarf::is_in(file)) else {
-            return Ok(None);
+        (file, executable, origin): (Option<&Elf>, &Executable, Origin),
+        is_fresh: bool,
+        look_up: impl FnOnce(Option<DwarfReader<'_>>) -> T,
+    ) -> T {
+        let Some(file) = file else { return look_up(None) };
+        let key = digest(&(executable.id(), origin));
+        let (shared, lapses_at, is_new) = match self.entries.get(&key) {
+            Some((Entry::Dwarf(shared), Some(time))) if Instant::now() < time => (shared, time, false),
+            _ => match executable.tolerate(Dwarf::open(file, executable, is_fresh, self.budget_bytes)) {
+                Ok(dwarf) => (dwarf.map(|dwarf| Arc::new(dwarf.into())), Instant::now() + RETRY_DELAY, true),
+                Err(_) => return look_up(None),
+            },
         };
-        // A failure is remembered for this file alone.
-        let read = || {
-            let raw = executable.tolerate(RawDwarf::read(file, executable, self.budget_bytes))?;
-            Ok(raw.ok_or((executable.id(), origin)))
-        };
-        let build = |raw: Result<RawDwarf, _>| {
-            Entry::Dwarf(raw.ok().and_then(|raw| executable.tolerate(raw.parse()).ok()?).map(Arc::new))
-        };
-        let (Entry::Dwarf(dwarf), _) = self.get_or_build((executable, origin, Part::Dwarf), read, build)?
-        else {
-            unreachable!("the part is in the key")
-        };
-        Ok(dwarf)
+        let mut dwarf = shared.as_ref().and_then(|dwarf| dwarf.lock().ok());
+        let reader = dwarf.as_mut().map(|dwarf| executable.tolerate(dwarf.reader(file, executable)));
+        let value = look_up(reader.and_then(|reader| reader.ok()?));
+        // What was read during a write belongs to no version of the file.
+        let is_safe = dwarf.is_some_and(|dwarf| dwarf.is_copied() && !is_new);
+        if is_safe || executable.is_unchanged() || !executable.has_changed() {
+            self.entries.insert(key, (Entry::Dwarf(shared), Some(lapses_at)));
+        } else {
+            self.entries.invalidate(&key);
+        }
+        self.evict();
+        value
     }
 
     /// moka has no background thread, so eviction must be run from here.

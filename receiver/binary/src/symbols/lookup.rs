@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 use stacktap_model::{FrameKind, Function, Line, Lines, clean_text};
 
 use super::Demangle;
-use super::dwarf::Dwarf;
+use super::dwarf::{DwarfReader, SourceLine};
 use super::known::{Enclosing, KnownNames};
 use super::table::SymbolReader;
 use crate::error::Result;
@@ -17,19 +17,19 @@ use crate::unwind::Functions;
 /// The functions that DWARF has named, by symbol and file.
 pub(super) type SourceFunctions = HashMap<(Vec<u8>, Vec<u8>), Arc<Function>>;
 
-pub(super) struct Lookup<'a> {
+pub(super) struct Lookup<'a, 'd> {
     pub executable: &'a Executable,
     pub demangle: Demangle,
     pub go: Option<GoLines<'a>>,
     pub symbols: Option<SymbolReader<'a>>,
-    pub dwarf: Option<Arc<Dwarf>>,
+    pub dwarf: Option<DwarfReader<'d>>,
     /// `None` if the file has no unwind tables, or cannot be read.
     pub bounds: Option<Functions<'a>>,
     pub is_readable: bool,
     pub source_functions: &'a mut SourceFunctions,
 }
 
-impl Lookup<'_> {
+impl Lookup<'_, '_> {
     /// Adds to `found` what `known` lacks. The only error is a file that cannot be read for now.
     pub fn learn(&mut self, address: u64, known: &KnownNames, found: &mut KnownNames) -> Result<()> {
         let enclosing = known.function_at(address).or(found.function_at(address)).cloned();
@@ -46,8 +46,8 @@ impl Lookup<'_> {
             Some(enclosing) => enclosing,
             None => self.enclosing(address).inspect(|enclosing| found.add_function(enclosing.clone()))?,
         };
-        if let Some(dwarf) = self.dwarf.clone() {
-            let lines = self.source_lines(&dwarf, address, &enclosing);
+        if let Some(lines) = self.dwarf.as_mut().map(|dwarf| dwarf.lines(address)) {
+            let lines = lines.map(|lines| self.source_lines(lines, &enclosing));
             found.add_lines(address, self.tolerate(Some(lines))?.unwrap_or(Line::only(enclosing.function)));
         }
         Ok(())
@@ -74,9 +74,8 @@ impl Lookup<'_> {
         Ok(Enclosing { code, kind, function: Arc::new(function), has_symbol: true })
     }
 
-    fn source_lines(&mut self, dwarf: &Dwarf, address: u64, enclosing: &Enclosing) -> Result<Option<Lines>> {
-        let mut found = Vec::new();
-        dwarf.lines(address, |line| found.push(((line.symbol.to_vec(), line.file.to_vec()), line.number)))?;
+    fn source_lines(&mut self, lines: Vec<SourceLine>, enclosing: &Enclosing) -> Option<Lines> {
+        let mut found = Vec::from_iter(lines.into_iter().map(|line| ((line.symbol, line.file), line.number)));
         // The symbol table's name is preferred: it is the public one, and the same as when DWARF is off.
         if let Some(((outermost, _), _)) = found.last_mut().filter(|_| enclosing.has_symbol) {
             let Function { name, system_name, .. } = &*enclosing.function;
@@ -90,6 +89,6 @@ impl Lookup<'_> {
             });
             Line { function: Arc::clone(function), number }
         };
-        Ok(is_named.then(|| found.into_iter().map(line).collect()))
+        is_named.then(|| found.into_iter().map(line).collect())
     }
 }

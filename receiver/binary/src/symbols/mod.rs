@@ -10,11 +10,10 @@ mod known;
 mod lookup;
 mod plt;
 mod probe_points;
-mod split_dwarf;
 mod symbolizer;
 mod table;
 
-pub(crate) use cache::TableKeys;
+pub(crate) use cache::TableKey;
 pub use debuginfod::{DebuginfodOptions, http_options};
 pub use demangle::Demangle;
 pub use downloads::Downloads;

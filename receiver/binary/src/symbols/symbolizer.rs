@@ -74,8 +74,8 @@ fn debug_file_of<'a>(executable: &'a Executable, downloaded: Option<&'a Elf>) ->
     downloaded.or(executable.borrowed.get().map(|(file, _)| file)).or(executable.debug())
 }
 
-fn has_dwarf(executable: &Executable, debug: Option<&Elf>) -> bool {
-    [&executable.elf].into_iter().chain(debug).any(Dwarf::is_in)
+fn file_with_dwarf<'a>(executable: &'a Executable, debug: Option<&'a Elf>) -> Option<&'a Elf> {
+    [&executable.elf].into_iter().chain(debug).find(|file| Dwarf::is_in(file))
 }
 
 fn is_fresh(executable: &Executable) -> bool {
@@ -168,8 +168,8 @@ impl Symbolizer {
     fn look_up(&mut self, executable: &Executable, addresses: &[u64], file: &mut FileNames) -> Result<()> {
         let debug = debug_file_of(executable, file.downloaded.as_ref());
         let is_go = |address: u64| executable.go.as_ref().is_some_and(|go| go.covers(address));
-        let uses_dwarf = self.wants_dwarf && has_dwarf(executable, debug);
-        let is_known = |address: u64| match uses_dwarf || is_go(address) {
+        let with_dwarf = file_with_dwarf(executable, debug).filter(|_| self.wants_dwarf);
+        let is_known = |address: u64| match with_dwarf.is_some() || is_go(address) {
             true => file.known.has_lines_at(address),
             false => file.known.function_at(address).is_some(),
         };
@@ -185,7 +185,6 @@ impl Symbolizer {
         // A Go program has no need of a symbol table, unless its C code was sampled.
         let is_all_go = new.iter().all(|&address| is_go(address));
         let table = (!is_all_go).then(|| self.cache.symbols(executable, debug, file.origin)).transpose()?;
-        let dwarf = (uses_dwarf && !is_all_go).then(|| self.cache.dwarf(executable, debug, file.origin));
         let has_room = used_bytes < MAX_NAME_BYTES.min(Share::Names.bytes()) / 16;
         let kept_bytes = if has_room && is_fresh(executable) { MAX_COPIED_STRING_BYTES } else { 0 };
         let had_strings = file.strings.is_some();
@@ -193,22 +192,26 @@ impl Symbolizer {
             .then(|| &*file.strings.get_or_insert_with(|| Strings::of(executable, debug, kept_bytes)));
 
         let frames = (is_readable && !is_all_go).then(|| executable.eh_frame()).transpose()?.flatten();
-        let mut lookup = Lookup {
-            executable,
-            demangle: self.demangle,
-            go: executable.go.as_ref().map(|table| GoLines::new(table, &mut file.go_functions)),
-            symbols: table.as_ref().zip(strings).map(|(table, strings)| table.reader(strings)),
-            dwarf: dwarf.and_then(|dwarf| dwarf.ok()?),
-            bounds: frames.map(|frames| frames.functions()),
-            is_readable,
-            source_functions: &mut file.source_functions,
-        };
-        let mut found = KnownNames::default();
-        for address in new {
-            if !is_too_much(used_bytes + found.size_bytes) {
-                let _ = lookup.learn(address, &file.known, &mut found);
+        let source = (with_dwarf.filter(|_| !is_all_go), executable, file.origin);
+        let found = self.cache.with_dwarf(source, is_fresh(executable), |dwarf| {
+            let mut lookup = Lookup {
+                executable,
+                demangle: self.demangle,
+                go: executable.go.as_ref().map(|table| GoLines::new(table, &mut file.go_functions)),
+                symbols: table.as_ref().zip(strings).map(|(table, strings)| table.reader(strings)),
+                dwarf,
+                bounds: frames.map(|frames| frames.functions()),
+                is_readable,
+                source_functions: &mut file.source_functions,
+            };
+            let mut found = KnownNames::default();
+            for address in new {
+                if !is_too_much(used_bytes + found.size_bytes) {
+                    let _ = lookup.learn(address, &file.known, &mut found);
+                }
             }
-        }
+            found
+        });
         if is_readable && !executable.is_unchanged() && executable.has_changed() {
             file.strings.take_if(|_| !had_strings);
             return self.look_up(executable, addresses, file);
@@ -223,13 +226,13 @@ impl Symbolizer {
         get: fn(&Debuginfod, &str) -> Option<Elf>,
     ) -> Option<Elf> {
         let debuginfod = self.debuginfod.as_ref()?;
-        let is_complete =
-            executable.has_all_symbols() && (!self.wants_dwarf || has_dwarf(executable, executable.debug()));
+        let is_complete = executable.has_all_symbols()
+            && (!self.wants_dwarf || file_with_dwarf(executable, executable.debug()).is_some());
         let file = get(debuginfod, executable.build_ids().gnu.as_deref().filter(|_| !is_complete)?)?;
         debug_file::has_layout_of(&file, &executable.elf).then_some(file)
     }
 
-    /// Forgets the names that no frame has had since the last call, and frees the tables that have
+    /// Forgets the names that no frame has had for some calls, and frees the tables that have
     /// been idle. Call it after each batch.
     pub fn evict(&mut self) {
         self.files.retain(|_, file| {

@@ -1,109 +1,61 @@
 //! Files, lines and inlined calls from DWARF.
+//!
+//! Samples hit a small part of a program. So its DWARF stays in its file, and only the units and the functions
+//! that are hit get tables. A table holds offsets in place of names.
 
-use std::sync::{Arc, Mutex, PoisonError};
+mod bytes;
+mod functions;
+mod lines;
+mod objects;
+mod spans;
+mod split;
+mod units;
 
-use addr2line::{LookupContinuation, LookupResult};
-use gimli::{EndianReader, LittleEndian, Reader};
+use hashbrown::HashMap;
 use stacktap_memory::Share;
 
-use super::split_dwarf::{RawSplitUnits, SplitUnits};
-use crate::elf::{Elf, StoredSection};
+use self::functions::{Calls, Functions};
+use self::lines::{Lines, Place};
+use self::objects::{Objects, Sections};
+use self::units::Index;
+use crate::elf::Elf;
 use crate::error::{Error, Result};
 use crate::executable::Executable;
 
-/// The sections that line look-ups read.
-const SECTIONS: [&str; 10] = [
-    ".debug_abbrev",
-    ".debug_addr",
-    ".debug_aranges",
-    ".debug_info",
-    ".debug_line",
-    ".debug_line_str",
-    ".debug_ranges",
-    ".debug_rnglists",
-    ".debug_str",
-    ".debug_str_offsets",
-];
-const MAX_NESTING: isize = 1000;
 const MAX_INLINE_DEPTH: usize = 64;
-const MAX_TEXT_BYTES: usize = 8 << 10;
 
-pub(super) type Bytes = EndianReader<LittleEndian, Arc<[u8]>>;
-
+/// What is known of the DWARF of one executable. It keeps no file open.
 pub(super) struct Dwarf {
-    context: Mutex<addr2line::Context<Bytes>>,
-    split: SplitUnits,
-    pub size_bytes: usize,
+    sections: Sections,
+    index: Index,
+    tables: Tables,
+}
+
+/// By the offset of a unit, and whether its split part was at hand. `None` remembers that it cannot be read.
+struct Tables {
+    units: HashMap<(usize, bool), Option<UnitTables>>,
+    size_bytes: usize,
+    limit_bytes: usize,
+}
+
+struct UnitTables {
+    lines: Lines,
+    functions: Functions,
+    /// By the offset of their function.
+    calls: HashMap<usize, Calls>,
 }
 
 /// A function and a place in it.
-pub(super) struct SourceLine<'a> {
-    pub symbol: &'a [u8],
-    pub file: &'a [u8],
+pub(super) struct SourceLine {
+    pub symbol: Vec<u8>,
+    pub file: Vec<u8>,
     pub number: u32,
 }
 
-/// All that a [`Dwarf`] is made from, as it was read.
-#[derive(Hash)]
-pub(super) struct RawDwarf {
-    /// Of the file, and of its supplement if it has one. In the order of `SECTIONS`.
-    files: Vec<Vec<StoredSection>>,
-    split: RawSplitUnits,
-    size_bytes: usize,
-}
-
-impl RawDwarf {
-    /// The sections are held in memory, and what is parsed from them is reckoned to take as much again.
-    pub fn read(file: &Elf, executable: &Executable, limit_bytes: u64) -> Result<Self> {
-        let (files, mut size_bytes) = (|| [file].into_iter().chain(executable.supplement()), 0u64);
-        for file in files() {
-            for section in SECTIONS.iter().filter_map(|name| file.section(name)) {
-                size_bytes = size_bytes.saturating_add(file.size_of(section)?.saturating_mul(2));
-            }
-        }
-        check_size(size_bytes, limit_bytes)?;
-        let sections = |file: &Elf| {
-            let load = |section| file.load_stored_section(section, limit_bytes);
-            SECTIONS
-                .iter()
-                .map(|name| file.section(name).map_or(Ok(StoredSection::default()), load))
-                .collect()
-        };
-        let mut files: Vec<Vec<_>> = files().map(sections).collect::<Result<_>>()?;
-        let mut split = RawSplitUnits::default();
-        // Split units have their addresses in this section. Without them there are still lines.
-        if file.section(".debug_addr").is_some() {
-            let contents = files[0].iter_mut().map(StoredSection::content).collect::<Result<Vec<_>>>()?;
-            let content =
-                |id: gimli::SectionId| SECTIONS.iter().zip(&contents).find(|(name, _)| **name == id.name());
-            let skeletons = gimli::Dwarf::load(|id| {
-                Ok::<_, Error>(gimli::EndianSlice::new(
-                    content(id).map_or(&[], |(_, bytes)| bytes),
-                    LittleEndian,
-                ))
-            })?;
-            executable.tolerate(split.read(&skeletons, executable, &mut size_bytes, limit_bytes))?;
-        }
-        Ok(Self { files, split, size_bytes: size_bytes as usize })
-    }
-
-    pub fn parse(mut self) -> Result<Dwarf> {
-        let load = |file: &mut [StoredSection], id: gimli::SectionId| {
-            let index = SECTIONS.iter().position(|name| *name == id.name());
-            let bytes = index.map(|index| std::mem::take(&mut file[index]).unpack()).transpose()?;
-            Ok::<_, Error>(Bytes::new(Arc::from(bytes.unwrap_or_default()), LittleEndian))
-        };
-        let mut sections = gimli::Dwarf::load(|id| load(&mut self.files[0], id))?;
-        if let Some(supplement) = self.files.get_mut(1) {
-            sections.load_sup(|id| load(supplement, id))?;
-        }
-        check_nesting(&sections)?;
-        Ok(Dwarf {
-            context: Mutex::new(addr2line::Context::from_dwarf(sections)?),
-            split: self.split.parse(),
-            size_bytes: self.size_bytes,
-        })
-    }
+/// For some look-ups in a row, while the files are open.
+pub(super) struct DwarfReader<'a> {
+    objects: Objects<'a>,
+    tables: &'a mut Tables,
 }
 
 impl Dwarf {
@@ -112,68 +64,92 @@ impl Dwarf {
     }
 
     pub fn reads(section: &str) -> bool {
-        SECTIONS.contains(&section)
+        objects::SECTIONS.iter().any(|id| id.name() == section)
     }
 
-    /// Visits the functions at `address`, the innermost first.
-    pub fn lines(&self, address: u64, mut visit: impl FnMut(SourceLine<'_>)) -> Result<()> {
-        let context = self.context.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut lookup = context.find_frames(address);
-        let mut frames = loop {
-            match lookup {
-                LookupResult::Output(frames) => break frames?,
-                LookupResult::Load { load, continuation } => {
-                    let unit =
-                        self.split.unit(load.dwo_id, &load.parent).filter(|unit| check_nesting(unit).is_ok());
-                    lookup = continuation.resume(unit.map(Arc::new));
-                }
-            }
+    /// `file` has the DWARF of `executable`. A fresh one may be overwritten before its last samples are named.
+    pub fn open(file: &Elf, executable: &Executable, is_fresh: bool, limit_bytes: u64) -> Result<Self> {
+        let limit_bytes = Share::Symbols.bytes().min(limit_bytes as usize);
+        let sections = Sections::read(file, executable, is_fresh, limit_bytes)?;
+        let index = Objects::new(file, executable, &sections, &Index::default())?.index(limit_bytes)?;
+        let tables = Tables { units: HashMap::new(), size_bytes: 0, limit_bytes };
+        Ok(Self { sections, index, tables })
+    }
+
+    /// Whether it reads a copy, to which a later write makes no difference.
+    pub fn is_copied(&self) -> bool {
+        self.sections.is_copied
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.sections.size_bytes() + self.index.size_bytes() + self.tables.size_bytes
+    }
+
+    pub fn reader<'a>(&'a mut self, file: &Elf, executable: &'a Executable) -> Result<DwarfReader<'a>> {
+        let objects = Objects::new(file, executable, &self.sections, &self.index)?;
+        Ok(DwarfReader { objects, tables: &mut self.tables })
+    }
+}
+
+impl DwarfReader<'_> {
+    /// The functions at `address`, the innermost first. Where only a line is known, its symbol is empty.
+    pub fn lines(&mut self, address: u64) -> Result<Vec<SourceLine>> {
+        self.objects.meter.begin_look_up();
+        let Some(offset) = self.objects.index.unit_of_code(address) else { return Ok(Vec::new()) };
+        if self.tables.size_bytes > self.tables.limit_bytes / 2 {
+            (self.tables.units, self.tables.size_bytes) = Default::default();
+        }
+        if self.tables.units.get(&(offset, false)).is_some_and(Option::is_none) {
+            return Ok(Vec::new());
+        }
+        let outcome = self.lines_in(offset, address).map_err(|error| self.objects.meter.cause_of(error));
+        if outcome.as_ref().is_err_and(|error| !matches!(error, Error::Stalled)) {
+            self.tables.units.insert((offset, false), None);
+        }
+        outcome
+    }
+
+    fn lines_in(&mut self, offset: usize, address: u64) -> Result<Vec<SourceLine>> {
+        let (Self { objects, tables }, mut found) = (self, Vec::new());
+        let (skeleton, split) = objects.unit_and_its_split_part(offset)?;
+        let (key, unit) = ((offset, split.is_some()), split.as_ref().unwrap_or(&skeleton));
+        if !tables.units.contains_key(&key) {
+            let lines = Lines::read(&skeleton.unit, tables.limit_bytes)?;
+            let functions = Functions::read(unit, tables.limit_bytes)?;
+            tables.size_bytes += lines.size_bytes() + functions.size_bytes();
+            tables.units.insert(key, Some(UnitTables { lines, functions, calls: HashMap::new() }));
+        }
+        let Some(Some(known)) = tables.units.get_mut(&key) else { return Ok(found) };
+        let (row, function) = (known.lines.at(address), known.functions.at(address));
+        let mut add = |entry: Option<usize>, place: Place| {
+            let symbol = entry.map(|entry| objects.name(unit, entry)).transpose()?.unwrap_or_default();
+            found.push(SourceLine { symbol, file: lines::path(&skeleton, place.file)?, number: place.line });
+            Ok::<_, Error>(())
         };
-        for _ in 0..MAX_INLINE_DEPTH {
-            let Some(frame) = frames.next()? else { break };
-            let symbol = frame
-                .function
-                .as_ref()
-                .map(|function| function.name.to_slice())
-                .transpose()?
-                .unwrap_or_default();
-            let file =
-                frame.location.as_ref().and_then(|location| location.file).unwrap_or_default().as_bytes();
-            let number = frame.location.as_ref().and_then(|location| location.line).unwrap_or(0);
-            visit(SourceLine {
-                symbol: &symbol[..symbol.len().min(MAX_TEXT_BYTES)],
-                file: &file[..file.len().min(MAX_TEXT_BYTES)],
-                number,
-            });
+        let mut place = row.unwrap_or(Place::UNKNOWN);
+        if let Some(function) = function {
+            if !known.calls.contains_key(&function) {
+                let calls = Calls::read(unit, function)?;
+                tables.size_bytes += calls.size_bytes();
+                known.calls.insert(function, calls);
+            }
+            for (depth, call) in known.calls[&function].at(address).into_iter().enumerate().rev() {
+                if depth + 1 < MAX_INLINE_DEPTH {
+                    add(Some(call.entry), place)?;
+                }
+                place = call.site;
+            }
         }
-        Ok(())
+        if row.is_some() || function.is_some() {
+            add(function, place)?;
+        }
+        Ok(found)
     }
 }
 
-pub(super) fn check_size(size_bytes: u64, limit_bytes: u64) -> Result<()> {
-    match size_bytes > limit_bytes || Share::Symbols.is_exceeded_by(size_bytes as usize) {
-        true => Err(Error::TooLarge("for the symbol cache, its DWARF is")),
-        false => Ok(()),
-    }
+/// For a table that a file could make grow without bound.
+fn check_size<T>(table: &[T], limit_bytes: usize) -> Result<()> {
+    (size_of_val(table) <= limit_bytes / 4).then_some(()).ok_or(TOO_LARGE)
 }
 
-/// addr2line recurses once for each level, and a stack overflow cannot be caught.
-fn check_nesting(dwarf: &gimli::Dwarf<Bytes>) -> Result<()> {
-    let mut units = dwarf.units();
-    while let Some(unit) = units.next()? {
-        let abbreviations = dwarf.abbreviations(&unit)?;
-        let mut entries = unit.entries_raw(&abbreviations, None)?;
-        // Zig leaves room in a unit, as zeros. Each reads as the end of one more level.
-        let mut outermost = 0;
-        while !entries.is_empty() {
-            outermost = entries.next_depth().min(outermost);
-            if entries.next_depth() - outermost > MAX_NESTING {
-                return Err(Error::Malformed("DWARF: its entries nest too deeply"));
-            }
-            if let Some(abbreviation) = entries.read_abbreviation()? {
-                entries.skip_attributes(abbreviation.attributes())?;
-            }
-        }
-    }
-    Ok(())
-}
+const TOO_LARGE: Error = Error::TooLarge("for the symbol cache, its DWARF is");
