@@ -29,7 +29,7 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 # make looks up a plain command on the PATH that it started with; a shell uses the one above.
 SHELL := /usr/bin/env bash
 
-.PHONY: build quick-build run lint rust-lint other-lint test test-build test-go test-all bench soak fixture fuzz rig tools test-tools
+.PHONY: build quick-build run lint rust-lint other-lint test test-build test-go test-all bench bench-large-host soak fixture fuzz rig tools test-tools
 .DELETE_ON_ERROR:
 
 build: tools
@@ -91,6 +91,9 @@ test-all: all-guests $(RIG)/gospin-1.19 $(patsubst %,$(RIG)/%/.done,sudo ocaml z
 bench: build rig $(patsubst %,$(RIG)/%/.done,openjdk-21 nodejs-24 python-3.12 ruby-3.3 perf spies memory-peers)
 	cargo run --locked -p stacktap-integration --bin bench -- $(if $(REFERENCE),--reference $(abspath $(REFERENCE))) \
 		$(if $(BASELINE),--baseline $(abspath $(BASELINE))) $(ARGS)
+
+bench-large-host: tools
+	$(CARGO) run --locked --profile quick -p stacktap-replay --bin large-host
 
 # What `record` is measured beside, and GNU time to measure with.
 $(RIG)/perf/.done: | test-tools

@@ -18,6 +18,7 @@ mod node;
 mod oracle;
 mod process;
 mod profile;
+pub mod survey;
 pub mod telemetry;
 mod terminal;
 pub mod web_apps;

@@ -91,6 +91,10 @@ impl Running {
         String::from_utf8_lossy(&fs::read(self.output.path()).unwrap()).into_owned()
     }
 
+    pub fn output_bytes(&self) -> u64 {
+        self.output.as_file().metadata().unwrap().len()
+    }
+
     pub fn is_alive(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }

@@ -25,7 +25,7 @@ is_listening() (: <>"/dev/tcp/127.0.0.1/$PORT")
 # load URL [FLAG...]: sends requests to the server that was started last, and then stops it.
 load() {
 	wait_for is_listening
-	wrk --threads 1 --connections 8 --duration 4 "${@:2}" "$1" | awk '/Non-2xx/ { exit 1 }'
+	wrk --threads 1 --connections 8 --duration 4 "${@:2}" ${LOAD_SECONDS:+--duration "$LOAD_SECONDS"} "$1" | awk '/Non-2xx/ { exit 1 }'
 	kill $!
 	wait $! || true
 }

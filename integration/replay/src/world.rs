@@ -11,6 +11,7 @@ use stacktap_discovery::Discovery;
 use stacktap_ebpf::abi::{self, Generation, Registers, SampleHeader};
 use stacktap_ebpf::{Change, Event, EventOptions, EventSource, Tick, executable_key};
 use stacktap_host::{Host, ProcessMemory};
+use stacktap_model::Profile;
 use stacktap_sampler::{GroupBy, Options, Replay, Statistics};
 use zerocopy::IntoBytes;
 
@@ -267,10 +268,14 @@ impl World {
         self.replay().name();
     }
 
+    pub fn end_interval(&mut self) -> Profile {
+        self.replay().end_interval(false)
+    }
+
     /// Drains, ends the interval, and gives all that is exported then.
     pub fn export(&mut self) -> Vec<Stack> {
         self.drain();
-        let profile = self.replay().end_interval(false);
+        let profile = self.end_interval();
         let released = std::iter::from_fn(|| self.discovery().handover().take_released())
             .map(|released| released.profile);
         released.chain([profile]).flat_map(|profile| Stack::all_in(&profile)).collect()

@@ -1,30 +1,25 @@
 //! Profiles real programs under load, and prints how whole and how well named their stacks are.
-//!
-//! Each script in `survey/programs` begins with two comments: a title, and the executables that count.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::process::ExitCode;
 
+use stacktap_integration::survey::RealProgram;
 use stacktap_integration::*;
 
 /// Fewer say nothing about a share of 99%.
 const LEAST_SAMPLES: usize = 300;
 
 fn main() -> ExitCode {
-    let folder = repository().join("integration/survey");
     let names: Vec<_> = std::env::args().skip(1).collect();
     // Each program has a host of its own.
     if let [flag, name] = &names[..]
         && flag == "--row"
     {
         enter_own_host([]);
-        println!("{}", row(&folder.display().to_string(), name));
+        println!("{}", row(name));
         return ExitCode::SUCCESS;
     }
-    let scripts = fs::read_dir(folder.join("programs")).unwrap().map(|entry| entry.unwrap().path());
-    let mut all: Vec<_> = scripts.map(|path| path.file_stem().unwrap().display().to_string()).collect();
-    all.sort();
+    let all = RealProgram::names();
     if let Some(unknown) = names.iter().find(|name| !all.contains(name)) {
         eprintln!("the survey has no program `{unknown}`, but these: {}", all.join(" "));
         return ExitCode::from(2);
@@ -37,25 +32,17 @@ fn main() -> ExitCode {
     ExitCode::from(u8::from(failures > 0))
 }
 
-fn row(folder: &str, name: &str) -> String {
-    let script = fs::read_to_string(format!("{folder}/programs/{name}.sh")).unwrap();
-    let mut comments = script.lines().map(|line| line.trim_start_matches("# "));
-    let (title, executables) = (comments.next().unwrap(), comments.next().unwrap());
-    let work = || {
-        let mut bash = command(&["bash", "-c", &format!(". {folder}/common.sh\n{script}")]);
-        drop(run(bash.env("RIG", built("rig")).env("APPS", format!("{folder}/apps"))));
-    };
-    let samples = Agent::profile("frequency: 499", work).samples.filter(|sample| {
-        let is_its = executables.split(' ').any(|name| name == sample.attribute("process.executable.name"));
-        // Neither a lost sample nor a task that is inside `exec` or `exit` has a user stack.
-        is_its && sample.path() != ";" && !sample.path().starts_with(";[lost: ")
-    });
+fn row(name: &str) -> String {
+    let program = RealProgram::named(name);
+    let samples = Agent::profile("frequency: 499", || drop(run(&mut program.once()))).samples;
+    let samples = samples.filter(|sample| program.counts(sample));
     assert!(samples.len() >= LEAST_SAMPLES, "{name} has only {} samples", samples.len());
     let is_named = |sample: &Sample| {
         !["+0x", "[unknown]", "[compiled code]"].iter().any(|mark| sample.path().contains(mark))
     };
     format!(
-        "| {title} | {} | {:.1}% | {:.1}% | {} |",
+        "| {} | {} | {:.1}% | {:.1}% | {} |",
+        program.title,
         samples.len(),
         100.0 * samples.share(Sample::is_whole),
         100.0 * samples.share(is_named),

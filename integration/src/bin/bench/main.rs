@@ -6,6 +6,7 @@ mod depth;
 mod events;
 mod gate;
 mod history;
+mod idle;
 mod memory;
 mod metadata;
 mod mix;
@@ -58,7 +59,7 @@ struct Arguments {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "cost,start,slowdown,depth,record,pods,churn,scale,events,memory,waits,traffic,viewer,history,gate"
+        default_value = "cost,idle,start,slowdown,depth,record,pods,churn,scale,events,memory,waits,traffic,viewer,history,gate"
     )]
     parts: Vec<Part>,
     /// The length of the soak
@@ -70,9 +71,11 @@ struct Arguments {
 enum Part {
     /// CPU, memory and whole stacks, for each mix and rate
     Cost,
+    /// The agent's wake-ups on a host where nothing runs
+    Idle,
     /// The time from a profiler's start to its first whole stack, for each rate
     Start,
-    /// The throughput that a workload loses, for each rate
+    /// The CPU time that the ticks add to a workload's, for each rate
     Slowdown,
     /// The time that a sample takes in the kernel, by the depth of the stack
     Depth,
@@ -117,6 +120,7 @@ fn main() -> ExitCode {
     for part in &arguments.parts {
         match part {
             Part::Cost => compare_costs(&arguments, &contenders),
+            Part::Idle => println!("\n{}", idle::wake_ups()),
             Part::Start => println!("\n{}", start::times(&contenders, &arguments.rates, arguments.runs)),
             Part::Slowdown => {
                 println!("\n{}", slowdown::losses(&contenders, &arguments.rates, arguments.runs))

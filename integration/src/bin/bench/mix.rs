@@ -1,5 +1,6 @@
-//! The loads. Each keeps two cores busy.
+//! The loads.
 
+use stacktap_integration::survey::RealProgram;
 use stacktap_integration::web_apps::WebApp;
 use stacktap_integration::workloads::{perl_script, script, small_c_project, sql_script, write_text};
 use stacktap_integration::{Running, built, command, run};
@@ -12,12 +13,28 @@ pub enum Mix {
     Services,
     /// A parallel build of small C files, again and again.
     Build,
+    /// These four are the survey's real programs, one for each runtime.
+    Mediawiki,
+    Aspnet,
+    Exiftool,
+    Rabbitmq,
 }
 
 impl Mix {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    pub fn real_program(self) -> Option<RealProgram> {
+        (!matches!(self, Self::Services | Self::Build)).then(|| RealProgram::named(&self.name()))
+    }
+
     pub fn start(self) -> Vec<Running> {
         let start = |words: &[&str]| Running::start(&mut command(words));
         match self {
+            Self::Mediawiki | Self::Aspnet | Self::Exiftool | Self::Rabbitmq => {
+                Vec::from_iter(self.real_program().map(|program| Running::start(&mut program.endlessly())))
+            }
             Self::Build => vec![start(&["sh", "-c", &format!("while {}; do :; done", small_c_project(3))])],
             Self::Services => {
                 write_text("orders.txt", 400_000);

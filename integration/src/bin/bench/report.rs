@@ -31,11 +31,11 @@ pub fn ratio_cell(figures: &[f64]) -> String {
 
 pub fn print(rows: &[Row]) {
     println!(
-        "| Load | Profiler | CPU, % of a core (process + eBPF) | MiB (resident + maps) | Peak MiB | Ticks reported | Of those, whole |"
+        "| Load | Profiler | CPU, % of a core (process + eBPF) | MiB (resident + maps) | Peak MiB | Ticks reported | Of those, whole | Whole, with script frames |"
     );
-    println!("|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|");
     for Row { mix, rate, results } in rows {
-        let load = format!("{mix:?}, {rate} Hz").to_lowercase().replace("hz", "Hz");
+        let load = format!("{}, {rate} Hz", mix.name());
         let mut totals = Vec::new();
         for (name, trials) in results {
             let of = |figure: fn(&Figures) -> f64| median(trials.iter().map(figure).collect());
@@ -44,8 +44,10 @@ pub fn print(rows: &[Row]) {
                 of(|trial| trial.resident_mib + trial.maps_mib),
                 of(|trial| trial.peak_mib),
             );
+            let scripted = trials.iter().map(|trial| trial.scripted).collect::<Option<_>>();
+            let scripted = scripted.map_or(String::new(), |shares| format!("{:.1}%", median(shares)));
             println!(
-                "| {load} | {name} | {cpu:.2} ({:.2} + {:.2}) | {memory:.1} ({:.1} + {:.1}) | {peak:.1} | {:.1}% | {:.1}% |",
+                "| {load} | {name} | {cpu:.2} ({:.2} + {:.2}) | {memory:.1} ({:.1} + {:.1}) | {peak:.1} | {:.1}% | {:.1}% | {scripted} |",
                 of(|trial| trial.process_cpu),
                 of(|trial| trial.ebpf_cpu),
                 of(|trial| trial.resident_mib),
@@ -57,7 +59,7 @@ pub fn print(rows: &[Row]) {
         }
         if let [ours, theirs] = totals[..] {
             println!(
-                "| {load} | **ratio** | **{:.2}** | **{:.2}** | **{:.2}** | | |",
+                "| {load} | **ratio** | **{:.2}** | **{:.2}** | **{:.2}** | | | |",
                 ours.0 / theirs.0,
                 ours.1 / theirs.1,
                 ours.2 / theirs.2

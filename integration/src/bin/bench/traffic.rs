@@ -36,7 +36,7 @@ pub fn per_hour(mixes: &[Mix], rates: &[u32]) -> String {
         sleep(INTERVAL * BATCHES as u32);
         let last = request_counts();
         let seconds = INTERVAL.as_secs_f64() * BATCHES as f64;
-        let name = format!("{mix:?}").to_lowercase();
+        let name = mix.name();
         table += &format!("\n| {name}, {rate} Hz | {:.0} |", (reported() - before) / seconds);
         for (index, server) in servers.iter().enumerate() {
             let requests = &server.received()[first[index]..last[index]];

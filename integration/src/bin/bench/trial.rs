@@ -4,7 +4,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use stacktap_integration::{Collector, Sample, wait_until};
+use stacktap_integration::survey::RealProgram;
+use stacktap_integration::{Collector, Sample, shell, wait_until};
 
 use crate::contender::{Contender, EXPORT_INTERVAL, stop, unix_nanos};
 use crate::mix::Mix;
@@ -34,6 +35,8 @@ pub struct Figures {
     pub reported: f64,
     /// In percent of the samples that were reported.
     pub whole: f64,
+    /// For a real program: in percent of its samples, those that are whole and have named script frames.
+    pub scripted: Option<f64>,
 }
 
 impl Trial<'_> {
@@ -69,7 +72,14 @@ impl Trial<'_> {
         watch(&mut peak, pid, EXPORT_INTERVAL * 3 / 2);
         stop(profiler);
         let samples = collector.finish().filter(|sample| window.contains(&sample.unix_nanos));
+        end_daemons();
 
+        let is_scripted = |sample: &Sample| {
+            let mut scripts = sample.frames.iter().filter(|frame| frame.is_script());
+            sample.is_whole() && sample.has_scripts() && scripts.all(|frame| !frame.name.is_empty())
+        };
+        let scripted =
+            |program: RealProgram| 100.0 * samples.filter(|sample| program.counts(sample)).share(is_scripted);
         let [process, ebpf, namespace] = [0, 1, 2].map(|index| after[index] - before[index]);
         Figures {
             process_cpu: 100.0 * process / elapsed,
@@ -79,8 +89,15 @@ impl Trial<'_> {
             peak_mib: peak.mib(),
             reported: 100.0 * samples.seconds() / namespace,
             whole: 100.0 * samples.share(Sample::is_whole),
+            scripted: self.mix.real_program().map(scripted),
         }
     }
+}
+
+/// A server may have left the process group of its load.
+fn end_daemons() {
+    assert_eq!(std::process::id(), 1, "the benchmark has a PID namespace of its own");
+    shell("kill -KILL -1 || true");
 }
 
 fn watch(peak: &mut Peak, pid: u32, time: Duration) {
