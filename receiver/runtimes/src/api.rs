@@ -33,6 +33,8 @@ pub struct Language {
     pub internal_modules: &'static [&'static str],
     /// Whether a perf map names the generated code of its processes. Otherwise the runtime does.
     pub reads_perf_maps: bool,
+    /// How the path begins of a file that only lets the runtime map its generated code twice.
+    pub code_file: Option<&'static [u8]>,
     pub call_probes: Option<CallProbes>,
     pub own_heap: Option<OwnHeap>,
     /// What a stack with its frames waits for. `None` leaves that to the native frames and the system call.

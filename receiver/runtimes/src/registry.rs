@@ -61,7 +61,7 @@ pub fn may_hold_runtime(path: &[u8]) -> bool {
 
 /// Whether a file is only a way for a runtime to map its generated code twice. It then counts as anonymous memory.
 pub fn holds_generated_code(path: &[u8]) -> bool {
-    [crate::dotnet::CODE_FILE, crate::erlang::CODE_FILE].iter().any(|name| path.starts_with(name))
+    LANGUAGES.iter().filter_map(|language| language.code_file).any(|name| path.starts_with(name))
 }
 
 /// Without its folder and without `lib`.

@@ -27,14 +27,12 @@ pub static LANGUAGE: Language = Language {
     is_internal,
     internal_modules: &[],
     reads_perf_maps: false,
+    code_file: Some(b"/memfd:doublemapper"),
     call_probes: None,
     own_heap: Some(OwnHeap::of("objects")),
     wait: waits::wait,
     start: |_| Box::<instance::DotnetRuntime>::default(),
 };
-
-/// It writes its code through one mapping of this file, and runs it in another.
-pub const CODE_FILE: &[u8] = b"/memfd:doublemapper";
 
 /// The functions through which the runtime calls managed code. They have names only with its debug file.
 fn is_internal(function: &str) -> bool {

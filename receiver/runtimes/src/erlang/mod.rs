@@ -25,14 +25,12 @@ pub static LANGUAGE: Language = Language {
     is_internal,
     internal_modules: &[],
     reads_perf_maps: false,
+    code_file: Some(b"/memfd:vmem (deleted)"),
     call_probes: None,
     own_heap: Some(OwnHeap { switch: Some(("ERL_FLAGS", "+Mea min")), ..OwnHeap::of("terms and binaries") }),
     wait,
     start: |_| Box::new(instance::BeamRuntime),
 };
-
-/// The JIT writes its code through one mapping of this file, and runs it through another.
-pub(crate) const CODE_FILE: &[u8] = b"/memfd:vmem (deleted)";
 
 /// These sleep on the same events as a thread that has no work.
 const LOCKS: &[&str] = &[

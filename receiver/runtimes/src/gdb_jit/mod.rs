@@ -30,6 +30,7 @@ pub static LANGUAGE: Language = Language {
     is_internal: |_| false,
     internal_modules: &[],
     reads_perf_maps: true,
+    code_file: None,
     call_probes: None,
     own_heap: None,
     wait: |_| None,

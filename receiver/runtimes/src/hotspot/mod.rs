@@ -29,6 +29,7 @@ pub static LANGUAGE: Language = Language {
     is_internal,
     internal_modules: &[],
     reads_perf_maps: false,
+    code_file: None,
     call_probes: None,
     own_heap: Some(OwnHeap { refills: &REFILLS, ..OwnHeap::of("objects") }),
     wait: waits::wait,

@@ -21,6 +21,7 @@ pub static LANGUAGE: Language = Language {
     is_internal,
     internal_modules: &[],
     reads_perf_maps: true,
+    code_file: None,
     call_probes: None,
     own_heap: Some(OwnHeap::of("values that come from its arenas")),
     wait,

@@ -20,6 +20,7 @@ pub static LANGUAGE: Language = Language {
     is_internal,
     internal_modules: &[],
     reads_perf_maps: true,
+    code_file: None,
     call_probes: None,
     own_heap: Some(OwnHeap {
         switch: Some(("USE_ZEND_ALLOC", "0")),

@@ -35,6 +35,7 @@ pub static LANGUAGE: Language = Language {
         ..OwnHeap::of("small objects")
     }),
     wait: waits::wait,
+    code_file: None,
     call_probes: Some(CallProbes {
         walker: WALKER_PYTHON,
         provider: "python",

@@ -30,6 +30,7 @@ pub static LANGUAGE: Language = Language {
     is_internal,
     internal_modules: &[],
     reads_perf_maps: false,
+    code_file: None,
     call_probes: None,
     own_heap: Some(OwnHeap::of("objects that fit in a slot")),
     wait: waits::wait,

@@ -34,6 +34,7 @@ pub static LANGUAGE: Language = Language {
     is_internal,
     internal_modules: &[],
     reads_perf_maps: false,
+    code_file: None,
     call_probes: None,
     own_heap: Some(OwnHeap::of("objects")),
     wait: |waiting| waiting.is_runtime_at_rest().then_some(stacktap_model::Wait::Idle),
