@@ -1,4 +1,4 @@
-//! The page shows kinds of frame that its script has never heard of.
+//! The page shows the kinds of frame that are stored by name, also those that its script has never heard of.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ fn a_kind_that_is_stored_by_name_gets_a_label_and_a_colour() {
     isolated(|| {
         let header = r#"{"title":"","startMicros":0,"durationMicros":1,"threads":[],
             "events":[{"name":"cpu","unit":"count","scale":1}],"resources":[{"name":"","attributes":[]}],
-            "texts":["","outer","inner"],"kinds":["cobol","ada"]}"#;
+            "texts":["","outer","inner"],"kinds":["dotnet","ada"]}"#;
         // A varint of two bytes, and then two places of the kinds 10 and 11, one stack and one sample.
         let length = [header.len() as u8 | 0x80, (header.len() >> 7) as u8];
         let body =
@@ -21,7 +21,7 @@ fn a_kind_that_is_stored_by_name_gets_a_label_and_a_colour() {
 
         let mut browser = Browser::start();
         browser.open("page.html");
-        assert_eq!(browser.texts("#legend li"), ["Cobol", "Ada"]);
+        assert_eq!(browser.texts("#legend li"), [".NET", "Ada"]);
         assert!(browser.tooltip_of("inner").contains("Ada"));
         let swatches =
             "new Set([...document.querySelectorAll('#legend li > *')].map((swatch) => swatch.style.cssText))";

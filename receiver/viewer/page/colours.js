@@ -24,15 +24,24 @@ const TRUNCATED = 7;
 /** Never stored. It is shown for a native frame without a binary, which in another tool's file may be of any language. */
 const OTHER = KINDS.length - 1;
 
+/** The languages that the format stores by name. */
+const NAMED_KINDS = new Map([
+  ["php", { label: "PHP", hue: 236 }],
+  ["dotnet", { label: ".NET", hue: 284 }],
+  ["perl", { label: "Perl", hue: 191 }],
+  ["beam", { label: "Erlang", hue: 98 }],
+]);
+
 /**
- * Returns the index of a kind that a profile gives by name. Its label and colour follow from the name.
+ * Returns the index of a kind that a profile gives by name. An unknown one's label and colour follow from the name.
  * @param {string} name
  */
 function kindNamed(name) {
   const known = KINDS.findIndex(({ id }) => id === name);
   if (known >= 0) return known;
   const label = name.charAt(0).toUpperCase() + name.slice(1);
-  return KINDS.push({ id: name, label, hue: (hashText(name) >>> 0) % 360, saturation: 60, isScript: true }) - 1;
+  const look = NAMED_KINDS.get(name) ?? { label, hue: (hashText(name) >>> 0) % 360 };
+  return KINDS.push({ id: name, ...look, saturation: 60, isScript: true }) - 1;
 }
 
 const isDark = () => document.documentElement.dataset.theme === "dark";
