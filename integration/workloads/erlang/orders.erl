@@ -14,5 +14,5 @@ stock() -> {relay:leak()}.
 await() -> {relay:wait()}.
 
 brief() ->
-    oracle:repeat(fun oracle:count/0, 30),
+    oracle:repeat(fun oracle:count/0, 50),
     halt().

@@ -158,14 +158,18 @@ fn start_idle(otp: &str) -> Running {
 
 #[test]
 fn a_beam_that_ends_at_once_is_named() {
-    isolated(|| {
+    alone(|| {
         build_workloads(USUAL);
         let _first = start_idle(USUAL);
         let once = format!("{} {} -s orders brief", tool(USUAL, "erl"), QUIET.join(" "));
         // `run` reads a process later than `record` does.
         let turns = format!("for name in a b c d; do OTEL_SERVICE_NAME=$name {once}; done");
-        let samples = Agent::profile("frequency: 997", || drop(shell(&turns))).samples.of("beam.smp");
-        assert_whole_and_named(&samples, 200);
+        let samples = Agent::profile("frequency: 499", || drop(shell(&turns))).samples.of("beam.smp");
+        // Each has a copy of its stack, and how many of those fit in the ring depends on the agent's speed.
+        let samples = samples.filter(|sample| sample.frame("[truncated: copy budget]").is_none());
+        // While it boots, the BEAM has not yet mapped in the header of each module that it runs.
+        assert_whole_and_named(&samples.within("orders:brief/0"), 50);
+        assert!(samples.within("[truncated: erlang not attached]").is_empty());
         let counting = samples.filter(|sample| sample.passes_through(&["orders:brief/0", "oracle:count/1"]));
         let names: BTreeSet<_> = counting.iter().map(|sample| sample.attribute("service.name")).collect();
         assert_eq!(names, ["a", "b", "c", "d"].into());

@@ -68,12 +68,9 @@ fn with_its_switch_the_beam_has_its_heaps_among_the_allocations() {
         let Recording { samples, log } = recorder.finish();
         assert!(!log.contains("ERL_FLAGS"), "{log}");
         let allocated = samples.of_event("alloc_space");
-        let is_of_heap =
-            |sample: &Sample| sample.passes_through(&["scenes:collect/1", "erts_garbage_collect"]);
-        assert!(allocated.filter(is_of_heap).total() > 10 << 20, "{log}");
-        assert!(
-            allocated.filter(Sample::is_whole).total() as f64 >= 0.99 * allocated.total() as f64,
-            "{log}"
-        );
+        assert!(allocated.within("scenes:collect/1").total() > 10 << 20, "{log}");
+        // The collector resizes a heap with its stack in it, so that stack is gone when `realloc` returns.
+        let others = allocated.filter(|sample| sample.frame("erts_sys_realloc").is_none());
+        others.assert_share(0.99, "whole", Sample::is_whole);
     });
 }
