@@ -6,7 +6,7 @@ use object::elf::{self, FileHeader64, SectionHeader64, Sym64};
 use object::{LittleEndian as LE, Pod};
 use stacktap_binary::Demangle;
 
-use crate::common::memory::{MAX_TEXT_BYTES, Memory, PAGE_BYTES};
+use crate::common::memory::{Cached, MAX_TEXT_BYTES, Memory, PAGE_BYTES};
 
 const VERSION: u32 = 1;
 const MAX_OBJECTS: usize = 4096;
@@ -26,7 +26,7 @@ pub struct Descriptor {
 impl Descriptor {
     pub fn read(memory: &impl Memory, address: u64) -> Option<Self> {
         let [head, changed, first] = memory.words(address, 3).try_into().ok()?;
-        Some(if head as u32 == VERSION {
+        Some(if head as u32 == VERSION && !is_for_plug_in(memory, first) {
             Self { action: (head >> 32) as u32, changed, first }
         } else {
             Self::default()
@@ -52,6 +52,14 @@ impl Descriptor {
             entries.take(MAX_OBJECTS).find_map(|entry| search.in_object(memory.word(entry, ENTRY_OBJECT)?));
         found.map_or((search.vacant, None), |(code, name)| (code, Some(name)))
     }
+}
+
+/// Whether a list has a format of its compiler's own. Erlang's is such, and is long: searching it for each new
+/// address would cost more than all else.
+fn is_for_plug_in(memory: &impl Memory, first: u64) -> bool {
+    let memory = Cached::new(memory);
+    let magic = || memory.bytes(memory.word(first, ENTRY_OBJECT)?, elf::ELFMAG.len() as u64);
+    first != 0 && magic().is_some_and(|magic| magic != elf::ELFMAG)
 }
 
 struct Search<'a, M> {
@@ -123,6 +131,21 @@ mod tests {
     use stacktap_fuzz::Reads;
 
     use super::*;
+
+    #[test]
+    fn a_list_of_other_objects_than_elf_counts_as_empty() {
+        let is_empty = [b"\x7fELF", b"\x01\0\0\0"].map(|magic| {
+            let mut memory = vec![0; 0x1000];
+            for (address, word) in
+                [(0, VERSION.into()), (16, 0x400), (0x400 + ENTRY_OBJECT as usize, 0x800u64)]
+            {
+                memory[address..][..8].copy_from_slice(&word.to_le_bytes());
+            }
+            memory[0x800..][..4].copy_from_slice(magic);
+            Descriptor::read(&memory, 0).unwrap().is_empty()
+        });
+        assert_eq!(is_empty, [false, true]);
+    }
 
     #[test]
     fn a_name_of_numbas_is_the_same_in_every_run() {
