@@ -87,7 +87,7 @@ fn an_unknown_version_gives_native_frames_and_one_warning() {
 fn exiftool() {
     alone(|| {
         let survey = repository().join("integration/survey");
-        let line = format!(". {0}/common.sh; . {0}/programs/perl.sh", survey.display());
+        let line = format!(". {0}/common.sh; . {0}/programs/exiftool.sh", survey.display());
         let work = || drop(run(command(&["bash", "-c", &line]).env("RIG", built("rig"))));
         let samples = Agent::profile("frequency: 499", work).samples.of("perl");
         assert_whole_and_named(&samples, 500);
