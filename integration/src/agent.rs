@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use crate::collector::Collector;
-use crate::process::{Running, command};
+use crate::process::{Running, command, wait_until};
 use crate::profile::{Samples, decode_request};
 
 pub fn stacktap(arguments: &[&str]) -> Command {
@@ -66,6 +66,18 @@ impl Recorder {
         let recorder = Self::start(&["-p", &workload.pid().to_string()]);
         workload.release();
         recorder
+    }
+
+    /// Ends the recording once a process has had 0.3 s of CPU time in it, however busy the machine is.
+    pub fn finish_after_work_of(self, pid: u32) -> Recording {
+        let cpu_nanos = || {
+            let text = fs::read_to_string(format!("/proc/{pid}/schedstat")).unwrap();
+            text.split(' ').next().unwrap().parse::<u64>().unwrap()
+        };
+        let before = cpu_nanos();
+        wait_until("the process has worked", || cpu_nanos() - before > 300_000_000);
+        self.0.signal(Signal::INT);
+        self.finish()
     }
 
     pub fn finish(self) -> Recording {

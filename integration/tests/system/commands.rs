@@ -93,7 +93,7 @@ fn record_exits_as_its_command_did() {
 
 #[test]
 fn a_duration_or_a_signal_ends_a_recording() {
-    isolated(|| {
+    alone(|| {
         compile("spin.c", "spin", &[]);
         Recorder::start(&["-d", "400ms", "./spin", "600000"]).finish().samples.assert_calls("main;a;b;c");
         assert_eq!(shell("cat /proc/[0-9]*/comm").matches("spin").count(), 0, "the command was left running");

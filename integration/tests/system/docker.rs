@@ -134,7 +134,7 @@ fn rules_and_opt_outs_go_by_names_and_labels() {
 
 #[test]
 fn record_finds_a_container_by_name_or_id_even_if_it_has_opted_out() {
-    isolated(|| {
+    alone(|| {
         let docker = Docker::start();
         let id = docker.run("-d --name=shy --label=stacktap/profile=false", FOR_EVER);
         docker.run("-d --name=bystander", FOR_EVER);

@@ -71,7 +71,8 @@ fn code_that_was_moved_to_anonymous_pages_keeps_its_names() {
             wait_until("the code has moved", || {
                 std::fs::read_to_string(&maps).unwrap().contains("r-xp 00000000 00:00 0 \n")
             });
-            let recording = Recorder::start(&["-p", &program.pid().to_string(), "-d", "0.5"]).finish();
+            let recording =
+                Recorder::start(&["-p", &program.pid().to_string()]).finish_after_work_of(program.pid());
             recording.samples.assert_calls("main;serve;price");
         }
     });

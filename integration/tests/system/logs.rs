@@ -100,7 +100,7 @@ fn dropped_lines_are_counted_and_told_of_and_the_last_ones_arrive() {
 
 #[test]
 fn with_a_full_pipe_record_still_writes_its_file() {
-    isolated(|| {
+    alone(|| {
         let (_spin, (_unread, pipe)) = (spinner(), io::pipe().unwrap());
         let recorder = stacktap(&["record", "--log-level=debug", "-d", "300ms", "-o", "out.otlp"]);
         assert_ends_well(start_on_full_pipe(recorder, pipe));

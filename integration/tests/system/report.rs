@@ -97,7 +97,11 @@ fn record_takes_in_the_workers_that_a_master_already_has() {
         let mut master =
             Running::start(&mut command(&["sh", "-c", "sh -c './worker 600000 & echo ready; wait' & wait"]));
         master.wait_for_output("ready");
-        let samples = Recorder::start(&["-d", "0.5", "-p", &master.pid().to_string()]).finish().samples;
+        let worker = || shell("grep -lsx worker /proc/*/comm | cut -d/ -f3 || true").trim().parse();
+        wait_until("the worker runs", || worker().is_ok());
+        let samples = Recorder::start(&["-p", &master.pid().to_string()])
+            .finish_after_work_of(worker().unwrap())
+            .samples;
         assert!(samples.within("of_worker").len() > 20 && samples.within("of_stranger").is_empty());
     });
 }

@@ -230,7 +230,9 @@ fn bad_contexts_give_one_warning_and_no_link() {
 fn a_new_span_for_each_sample_adds_no_stacks() {
     isolated(|| {
         let workload = publisher(&["restless"]);
-        let samples = Recorder::start(&["-d", "1", "-p", &workload.pid().to_string()]).finish().samples;
+        let samples = Recorder::start(&["-p", &workload.pid().to_string()])
+            .finish_after_work_of(workload.pid())
+            .samples;
         let spans: BTreeSet<_> = samples.iter().map(link_of).collect();
         assert!(samples.len() > 50 && spans.len() * 10 > samples.len() * 9, "{} spans", spans.len());
         let stacks = stack_count(&fs::read("recording.otlp").unwrap());
