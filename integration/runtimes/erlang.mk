@@ -4,6 +4,7 @@ rig: $(RIG)/otp-27/.done
 test-all: $(patsubst %,$(RIG)/%/.done,$(addprefix otp-,24 25 26 28 29 bookworm trixie) elixir)
 survey: $(RIG)/otp-bookworm/.done
 fixture: $(patsubst %,$(RIG)/%/.done,$(filter otp-% elixir,$(NAME)))
+all-guests: $(patsubst %,$(RIG)/%/.done,otp-25 otp-27 arm64-otp-bookworm arm64-otp-trixie)
 
 $(RIG)/otp-%/.done: | test-tools
 	rm -rf $(@D)
@@ -29,4 +30,12 @@ $(RIG)/otp-trixie/.done: | test-tools
 	rm -rf $(@D)
 	scripts/unpack-debian trixie $(@D) erlang-base libc6 libcap2 libgcc-s1 libstdc++6 libsystemd0 libtinfo6 zlib1g
 	rm -r $(@D)/usr/share $(@D)/usr/lib/*/gconv
+	touch $@
+
+# OTP 25 and 27, stripped. Each is laid over the root of an arm64 guest.
+$(RIG)/arm64-otp-%/.done: | test-tools
+	rm -rf $(@D)
+	scripts/unpack-debian --arch arm64 $* $(@D) erlang-base
+	scripts/unpack-debian --arch arm64 trixie $(@D) libcap2 libstdc++6 libsystemd0 libtinfo6
+	rm -r $(@D)/usr/share
 	touch $@

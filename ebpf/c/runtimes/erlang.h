@@ -1,4 +1,4 @@
-// Walks the stack of the Erlang process that a scheduler of the BEAM runs, on x86-64.
+// Walks the stack of the Erlang process that a scheduler of the BEAM runs.
 #pragma once
 #include "abi/abi.h"
 
@@ -29,19 +29,22 @@ struct erlang_offsets {
 #define BEAM_LENGTH_SHIFT 48
 // In the `flags` of a result: the walk has begun at a guess, which the native walk has yet to confirm.
 #define BEAM_STACK_IS_GUESSED 1
+// On arm64 the flags are then a digest of that guess.
+#define BEAM_DIGEST_BITS 16
 
 #ifndef LAYOUT_ONLY
 #include "scripts/contract.h"
 
-#ifdef TARGET_ARM64
-RUNTIME(erlang) = {};
-#else
 #include "runtimes/erlang/functions.h"
+#ifdef TARGET_ARM64
+#include "runtimes/erlang/arm64/scheduler.h"
+#else
 #include "runtimes/erlang/scheduler.h"
+#endif
 
 // Any other word on the stack is a term, and has a tag in these bits.
 #define BEAM_TAG_MASK 3
-// A fragment that does not let the collector run is called with no care for those bits, and may push a few words.
+// On x86-64 a fragment that does not let the collector run is called with no care for those bits, and may push a few words.
 #define BEAM_FRAGMENT_BYTES 32
 // User space must see each return address here, to tell the stale ones from the true one.
 #define BEAM_UNFOLDED_BYTES 256
@@ -60,7 +63,7 @@ GLOBAL int begin_erlang(u64 scheduler)
 	struct erlang_offsets *layout = ERLANG(script);
 	struct erlang_walk *walk = ERLANG_WALK(script);
 
-	if (!layout->process_heap_end || user_word(scheduler + layout->scheduler_thread) != state->header.thread_pointer)
+	if (!layout->process_heap_end || !IS_THREAD_AT(user_word(scheduler + layout->scheduler_thread), state->header.thread_pointer))
 		return 0;
 	walk->process = user_word(scheduler + layout->scheduler_process);
 	if (!walk->process)
@@ -99,10 +102,12 @@ GLOBAL u64 next_erlang_return(void)
 	walk->slot = 0;
 	if (slot % sizeof word || read_through(&script->windows[0], &word, slot))
 		return 0;
+#ifndef TARGET_ARM64
 	if (!walk->module && depth < BEAM_FRAGMENT_BYTES) {
 		walk->slot = slot + sizeof word;
 		return word;
 	}
+#endif
 	for (u64 count = 0; count < WINDOW_BYTES / sizeof word; count++) {
 		word = *(u64 *)masked((u8 *)script->windows[0].words, WINDOW_BYTES - sizeof word + 1, slot);
 		walk->slot = slot + sizeof word;
@@ -132,9 +137,16 @@ GLOBAL int step_erlang(void)
 		return SCRIPT_WHOLE;
 	if (!walk->slot)
 		return SCRIPT_UNREADABLE;
-	if (!is_first && walk->slot == walk->heap.end)
+
+#ifdef TARGET_ARM64
+	u64 link = take_erlang_link(walk, is_first);
+#else
+	u64 link = 0;
+#endif
+
+	if (!is_first && !link && walk->slot == walk->heap.end)
 		return walk->slot == walk->first_slot ? SCRIPT_WHOLE : SCRIPT_UNREADABLE;
-	if (!is_first && !(address = next_erlang_return()))
+	if (!is_first && !(address = link ?: next_erlang_return()))
 		return SCRIPT_CONTINUE;
 	script->stack_address = walk->slot;
 	// While the collector moves the stack, its end is not known. Otherwise an earlier exit is a stale word.
@@ -152,5 +164,4 @@ GLOBAL int step_erlang(void)
 }
 
 RUNTIME(erlang) = { .begin = begin_erlang, .step = step_erlang, .unwind = unwind_erlang, .describe = describe_erlang };
-#endif
 #endif

@@ -4,8 +4,8 @@
 
 #define REG_FRAME 29
 #define REG_LINK 30
-// No common code keeps its CFA in another register across a call, so no rule restores this one.
-#define REG_BASE 19
+// Code that the BEAM generates keeps the top of its stack there while it calls C.
+#define REG_BASE 20
 
 // Go saves the frame pointer below the stack pointer.
 #define RED_ZONE_BYTES 16

@@ -1,6 +1,9 @@
 // Finds the Erlang function at an address, and gives it a key.
 #pragma once
 #include "scripts/naming.h"
+#ifdef TARGET_ARM64
+#include "runtimes/erlang/arm64/code.h"
+#endif
 
 // `struct ranges`, of which the BEAM has one for each code index.
 #define BEAM_RANGES_BYTES 32
@@ -29,6 +32,11 @@ struct erlang_walk {
 
 #define ERLANG(script) RUNTIME_LAYOUT(erlang_offsets, script)
 #define ERLANG_WALK(script) RUNTIME_STATE(erlang_walk, script)
+
+INLINE int in_erlang_heap(struct erlang_walk *walk, u64 address)
+{
+	return address - walk->heap.start <= walk->heap.end - walk->heap.start;
+}
 
 // The last entry of a sorted table whose first word is no greater than `address`, or else the first entry.
 GLOBAL u64 search_erlang_table(u64 entry, u64 count, u64 entry_bytes, u64 address)
@@ -79,6 +87,7 @@ GLOBAL int examine_erlang_lines(void)
 	return 0;
 }
 
+#ifndef TARGET_ARM64
 // A module's last function is followed by jumps to the shared fragments, which its table counts as part of it.
 INLINE int is_erlang_veneer(u64 address)
 {
@@ -86,6 +95,7 @@ INLINE int is_erlang_veneer(u64 address)
 
 	return (u8)code == 0xe9 || code == 0xe940 || code == 0x25ff;
 }
+#endif
 
 // Says whether the address is in a function. The position is the low half of the address.
 INLINE int yield_erlang_frame(struct script_scratch *script, struct scratch *state, u64 address)

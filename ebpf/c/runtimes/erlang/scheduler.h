@@ -1,4 +1,4 @@
-// The two stacks of a scheduler thread.
+// The two stacks of a scheduler thread, on x86-64.
 //
 // Generated code runs on the stack of an Erlang process, and switches to the thread's own to call C. It has one
 // frame there, which holds the BEAM's registers, and rbx always points into that.
@@ -54,11 +54,6 @@ GLOBAL int unwind_erlang(void)
 	regs->pc = state->mapping.bias - 1;
 	regs->known = REGISTER_BIT(RSP) | REGISTER_BIT(RBP);
 	return OUTCOME_CONTINUE;
-}
-
-INLINE int in_erlang_heap(struct erlang_walk *walk, u64 address)
-{
-	return address - walk->heap.start <= walk->heap.end - walk->heap.start;
 }
 
 // The first instruction in a piece of code that switches back to the Erlang stack. 0 if it has none.

@@ -1,5 +1,6 @@
 //! Every BEAM, against its own stack traces.
 
+mod guests;
 mod hosts;
 mod waits;
 
@@ -80,7 +81,11 @@ fn assert_scenes_agree(recording: &Recording) {
 }
 
 fn assert_no_stale_frames(erl: &[&str]) {
-    let samples = record_running(start(erl, "fresh", "main")).samples.within("fresh:compare/2");
+    assert_fresh_frames_are_clean(&record_running(start(erl, "fresh", "main")).samples);
+}
+
+fn assert_fresh_frames_are_clean(samples: &Samples) {
+    let samples = samples.within("fresh:compare/2");
     assert!(samples.len() >= 100, "{} samples", samples.len());
     let callers = ["oracle:until/2", "fresh:'-main/0-fun-2-'/2", "fresh:rounds/3", "fresh:compare/2"];
     samples.assert_share(0.99, "whole", Sample::is_whole);
@@ -91,7 +96,10 @@ fn assert_no_stale_frames(erl: &[&str]) {
 }
 
 fn assert_reuse(erl: &[&str]) {
-    let Recording { samples, log } = record_running(start(erl, "reuse", "main"));
+    assert_no_name_outlives_its_module(record_running(start(erl, "reuse", "main")));
+}
+
+fn assert_no_name_outlives_its_module(Recording { samples, log }: Recording) {
     let addresses: Vec<_> = log.lines().filter(|line| line.starts_with("address\t")).collect();
     assert!(BTreeSet::from_iter(&addresses).len() < addresses.len() / 2, "{addresses:?}");
     let working = samples.within("guest:same/0");

@@ -122,7 +122,7 @@ fn rule<'a>(
         cfa,
         return_address,
         frame_pointer: callee_saved(FRAME_POINTER),
-        base: BASE.map_or(Saved::Lost, callee_saved),
+        base: callee_saved(BASE),
     }))
 }
 

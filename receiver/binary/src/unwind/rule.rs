@@ -3,7 +3,7 @@
 use crate::machine::IS_ARM64;
 use crate::{arm64, x86};
 
-pub(crate) const BASE: Option<u8> = if IS_ARM64 { None } else { Some(x86::RBX) };
+pub(crate) const BASE: u8 = if IS_ARM64 { 20 } else { x86::RBX };
 pub(crate) const FRAME_POINTER: u8 = if IS_ARM64 { arm64::FRAME_POINTER } else { x86::RBP };
 pub(crate) const STACK_POINTER: u8 = if IS_ARM64 { arm64::STACK_POINTER } else { x86::RSP };
 pub(crate) const GENERAL_REGISTERS: u8 = if IS_ARM64 { 32 } else { 16 };
@@ -30,7 +30,7 @@ pub struct FrameRule {
     pub cfa: Cfa,
     pub return_address: Saved,
     pub frame_pointer: Saved,
-    /// `rbx`, which the dynamic linker's trampoline needs on x86-64.
+    /// `rbx`, which the dynamic linker's trampoline needs on x86-64. On arm64 `x20`, which the BEAM needs.
     pub base: Saved,
 }
 

@@ -115,18 +115,22 @@ fn first_thread_pointer(memory: ProcessMemory) -> Option<u64> {
     let list = memory.host.robust_list(memory.pid).ok().filter(|&list| is_pointer(list))?;
     let mut distances = (0..RECORD_WORDS as u64).map(|index| 8 * index);
     if IS_ARM64 {
-        // After the record comes the table of modules, whose first has its variables just above.
-        let first_block =
-            |address| memory.word(memory.word(address, 0).filter(|&table| is_pointer(table))?, 16);
-        distances.map(|distance| list + distance).find(|&address| {
-            first_block(address).is_some_and(|block| (16..PAGE_BYTES).contains(&block.wrapping_sub(address)))
-        })
+        thread_pointer_above(&memory, list)
     } else {
         // The record starts with its own address, twice.
         let is_record =
             |&address: &u64| [0, 16].map(|offset| memory.word(address, offset)) == [Some(address); 2];
         distances.find_map(|distance| Some(list - distance).filter(is_record))
     }
+}
+
+/// On arm64, from an address in glibc's record of a thread.
+pub(crate) fn thread_pointer_above(memory: &impl Memory, record: u64) -> Option<u64> {
+    // After the record comes the table of modules, whose first has its variables just above.
+    let first_block = |address| memory.word(memory.word(address, 0).filter(|&table| is_pointer(table))?, 16);
+    (0..RECORD_WORDS as u64).map(|index| record + 8 * index).find(|&address| {
+        first_block(address).is_some_and(|block| (16..PAGE_BYTES).contains(&block.wrapping_sub(address)))
+    })
 }
 
 fn path(hops: &[i32]) -> ThreadPath {

@@ -5,11 +5,14 @@
 
 use std::collections::HashSet;
 
+use stacktap_binary::IS_ARM64;
 use yaxpeax_arch::LengthedInstruction;
 use yaxpeax_x86::long_mode::{InstDecoder, Instruction, Opcode, Operand, RegSpec};
 
+use super::arm64;
+
 #[derive(Clone, Copy, PartialEq)]
-enum Effect {
+pub(super) enum Effect {
     None,
     /// The frame grows by so many bytes.
     Grows(i32),
@@ -22,7 +25,10 @@ enum Effect {
 
 /// From each offset in the code on, the words of its frame. They are 0 where it has none, or that is not known.
 pub(super) fn frame_sizes(code: &[u8]) -> Vec<(u32, u8)> {
-    let steps = decode(code);
+    sizes_along(&if IS_ARM64 { arm64::effects(code) } else { decode(code) })
+}
+
+pub(super) fn sizes_along(steps: &[(u32, Effect)]) -> Vec<(u32, u8)> {
     let targets: HashSet<_> = (steps.iter())
         .filter_map(|&(_, effect)| match effect {
             Effect::Branches(target) | Effect::Jumps(target) => Some(target),
@@ -109,7 +115,7 @@ mod tests {
             &[0xe8, 0, 1, 0, 0],       // 13: call, to raise an exception
             &[0x90, 0xc3],             // 18: the other clause
         ];
-        assert_eq!(frame_sizes(&code.concat()), [(0, 0), (6, 3), (12, 0), (13, 3), (18, 0)]);
+        assert_eq!(sizes_along(&decode(&code.concat())), [(0, 0), (6, 3), (12, 0), (13, 3), (18, 0)]);
     }
 
     proptest! {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use stacktap_binary::IS_ARM64;
 use stacktap_ebpf::abi::{
     BEAM_FILE_SHIFT, BEAM_FUNCTION_HEAD_BYTES, BEAM_FUNCTION_NAME, BEAM_LENGTH_SHIFT, BEAM_LINES_HEAD_BYTES,
     BEAM_MODULE_LINES, DescriptionHeader,
@@ -23,7 +24,7 @@ const MAX_DECODED_BYTES: u64 = 128 << 10;
 const MAX_FILES: usize = 16;
 const NAME_FIELDS: [u32; 3] = [BEAM_FUNCTION_NAME, BEAM_FUNCTION_NAME + 8, BEAM_FUNCTION_NAME + 16];
 /// A function's head is followed by a jump over what a breakpoint would run, which may hold data.
-const BODY: u32 = BEAM_FUNCTION_HEAD_BYTES + 8;
+const BODY: u32 = BEAM_FUNCTION_HEAD_BYTES + if IS_ARM64 { 12 } else { 8 };
 const LIST_TAG: u64 = 1;
 const SMALL_SHIFT: u32 = 4;
 

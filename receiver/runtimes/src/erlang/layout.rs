@@ -1,8 +1,10 @@
 //! Finds the BEAM's layout in a live process. No package has its internal headers, and releases move its fields.
 
+use stacktap_binary::IS_ARM64;
 use stacktap_ebpf::abi::{BEAM_ATOM_TEXT, BEAM_MODULE_LINES, BEAM_SHORT_BINARY_TEXT, ErlangOffsets};
 
 use crate::common::memory::{Memory, is_pointer};
+use crate::common::threads::thread_pointer_above;
 
 /// Of the start of a struct, within which its fields are sought.
 const HEAD_WORDS: usize = 48;
@@ -40,8 +42,7 @@ pub(super) fn read(memory: &impl Memory, variables: &Variables, bias: u64) -> Op
     let value = |variable: u64| memory.word(variable.wrapping_sub(bias), 0);
     let head = |variable| Some(memory.words(value(variable).filter(|&word| is_pointer(word))?, HEAD_WORDS));
     let (scheduler, dirty) = (head(variables.schedulers)?, head(variables.dirty_schedulers)?);
-    // The C library's record of a thread starts with its own address.
-    let thread = scheduler.iter().position(|&word| is_pointer(word) && memory.word(word, 0) == Some(word))?;
+    let (thread, its_thread_pointer) = thread_field(memory, &scheduler)?;
     // Its loop notes where on its stack the registers are. Before that the thread may lack its key, and other
     // pointers to the scheduler would pass for that.
     if scheduler[thread].wrapping_sub(scheduler[0]) > MAX_REGISTERS_DEPTH {
@@ -66,11 +67,19 @@ pub(super) fn read(memory: &impl Memory, variables: &Variables, bias: u64) -> Op
         module_functions: offset(module_functions(memory, first_range)?),
         has_binary_atoms: has_binary_atoms.into(),
     };
-    Some(Layout {
-        offsets,
-        first_scheduler: value(variables.schedulers)?,
-        its_thread_pointer: scheduler[thread],
-    })
+    Some(Layout { offsets, first_scheduler: value(variables.schedulers)?, its_thread_pointer })
+}
+
+/// The field with the address of the C library's record of the thread. Also gives the thread pointer.
+fn thread_field(memory: &impl Memory, scheduler: &[u64]) -> Option<(usize, u64)> {
+    let mut pointers = scheduler.iter().copied().enumerate().filter(|&(_, word)| is_pointer(word));
+    if !IS_ARM64 {
+        // The record starts with its own address.
+        return pointers.find(|&(_, word)| memory.word(word, 0) == Some(word));
+    }
+    // It is the nearest thing above the registers, which lie on the same stack.
+    let (field, record) = pointers.filter(|&(_, word)| word > scheduler[0]).min_by_key(|&(_, word)| word)?;
+    Some((field, thread_pointer_above(memory, record)?))
 }
 
 /// The type is followed by a scheduler's number among the normal ones, and among the dirty ones.

@@ -1,5 +1,6 @@
 //! Erlang and Elixir, on the BEAM with its JIT. Its layout is read from the process.
 
+mod arm64;
 mod fresh_frames;
 mod functions;
 mod instance;

@@ -5,12 +5,14 @@ use std::ops::{Range, RangeInclusive};
 use stacktap_binary::{Executable, IS_ARM64, Symbol};
 use stacktap_ebpf::abi::PROGRAM_ALIGNMENT;
 
-use super::LANGUAGE;
 use super::layout::Variables;
+use super::{LANGUAGE, arm64};
 use crate::Unsupported;
 
 /// The layout is read from the process, but not how frames and lines are encoded.
 const RELEASES: RangeInclusive<u32> = 25..=29;
+/// The walk reads generated instructions, and those of later releases have not been tested.
+const LAST_ARM64_RELEASE: u32 = 27;
 const MAX_THREAD_FUNCTION_BYTES: u64 = 16 << 10;
 const MAX_CANDIDATES: usize = 64;
 const CALL: u8 = 0xe8;
@@ -38,7 +40,7 @@ impl Program {
             None => "is stripped of the symbols that stacktap needs",
             Some(release) if !RELEASES.contains(&release) => Unsupported::UNKNOWN,
             _ if jit.is_none() => "is built without its JIT",
-            _ if IS_ARM64 => "is not walked on arm64",
+            Some(release) if IS_ARM64 && release > LAST_ARM64_RELEASE => "is not walked on arm64",
             _ => match Self::read(file, &version) {
                 Some(program) => return Ok(program),
                 None => Unsupported::OTHER_LAYOUT,
@@ -72,7 +74,7 @@ impl Program {
             normal_exit: normal_exit?,
             active_code_index: active_code_index?,
             atom_table: atom_table?,
-            beside_ranges: *file.data_used_by(&code(size_of_ranges)?).first()?,
+            beside_ranges: *addresses_in(file, &code(size_of_ranges)?).first()?,
         };
         Some(Self {
             release: release.into(),
@@ -91,13 +93,27 @@ fn number_in(text: &[u8]) -> Option<u32> {
     str::from_utf8(digits).ok()?.parse().ok()
 }
 
+fn code_of(file: &Executable, function: &Range<u64>) -> Option<Vec<u8>> {
+    file.bytes_at(function.start, (function.end - function.start).min(MAX_THREAD_FUNCTION_BYTES) as usize)
+}
+
+fn addresses_in(file: &Executable, function: &Range<u64>) -> Vec<u64> {
+    if IS_ARM64 {
+        arm64::addresses_in(&code_of(file, function).unwrap_or_default(), function.start)
+    } else {
+        file.data_used_by(function)
+    }
+}
+
 /// A scheduler's first function is static. It is among those that the function which starts them points to.
 fn scheduler_return(file: &Executable, starter: &Range<u64>, process_main: u64) -> Option<u64> {
     let code = file.code();
-    let pointers = file.data_used_by(starter).into_iter().filter(|address| code.contains(address));
+    let pointers = addresses_in(file, starter).into_iter().filter(|address| code.contains(address));
     file.functions_at(pointers.take(MAX_CANDIDATES)).into_iter().flatten().find_map(|function| {
-        let length = (function.end - function.start).min(MAX_THREAD_FUNCTION_BYTES);
-        let code = file.bytes_at(function.start, length as usize)?;
+        let code = code_of(file, &function)?;
+        if IS_ARM64 {
+            return arm64::return_from(process_main, &code, &function);
+        }
         let mut calls = code.array_windows::<CALL_BYTES>().zip(function.start + CALL_BYTES as u64..);
         calls.find_map(|(&[opcode, distance @ ..], next)| {
             let target = next.wrapping_add_signed(i32::from_le_bytes(distance).into());

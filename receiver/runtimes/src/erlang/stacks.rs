@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use stacktap_ebpf::abi::{BEAM_STACK_IS_GUESSED, ScriptFrame};
+use stacktap_binary::IS_ARM64;
+use stacktap_ebpf::abi::{BEAM_DIGEST_BITS, BEAM_STACK_IS_GUESSED, ScriptFrame};
 
 use super::functions::{LINE_BITS, LINE_MASK};
 use super::program::Program;
@@ -36,14 +37,23 @@ pub(super) fn place(
 
     let is_wrong_guess = |script: &ScriptStack<'_>| {
         let kept = native[generated.clone()].get(1).and_then(|frame| frame.stack_pointer);
-        script.flags & BEAM_STACK_IS_GUESSED != 0 && kept != frames.first().map(|first| first.stack_address)
+        let is_confirmed = if IS_ARM64 {
+            kept.is_some_and(|both| {
+                [both >> BEAM_DIGEST_BITS, both % (1 << BEAM_DIGEST_BITS)].contains(&script.flags)
+            })
+        } else {
+            kept == frames.first().map(|first| first.stack_address)
+        };
+        script.flags & BEAM_STACK_IS_GUESSED != 0 && !is_confirmed
     };
     let truncation = script.and_then(|script| {
         if is_wrong_guess(&script) { Some(ScriptTruncation::UnreadableStack) } else { script.truncation() }
     });
     // Only its end shows that a walk was on the stack, which the collector may have moved.
     if truncation == Some(ScriptTruncation::UnreadableStack) {
-        frames = &frames[..frames.len().min(1)];
+        // On arm64 the code that runs is part of the guess.
+        let is_first_certain = !(IS_ARM64 && script.as_ref().is_some_and(is_wrong_guess));
+        frames = &frames[..frames.len().min(is_first_certain.into())];
     }
     if is_in_process && !generated.is_empty() && frames.first().is_none_or(|first| first.key == 0) {
         out.added.push((caller, Shown::Label(&FRAGMENT)));
