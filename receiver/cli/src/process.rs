@@ -66,20 +66,6 @@ pub fn release_free_memory() {
     }
 }
 
-/// Drops the executable's pages from the resident set, since much of its code only runs at the start. The
-/// rest comes back from the page cache as it is used.
-pub fn release_code() {
-    unsafe extern "C" {
-        static __ehdr_start: u8;
-        static etext: u8;
-    }
-    let (start, page) = (&raw const __ehdr_start, rustix::param::page_size());
-    let bytes = ((&raw const etext).addr() - start.addr()) / page * page;
-    // SAFETY: linkers put only segments that are never written before the end of the text, so these
-    // pages are read from the file again with the same content.
-    unsafe { libc::madvise(start.cast_mut().cast(), bytes, libc::MADV_DONTNEED) };
-}
-
 /// SIGINT and SIGTERM. From its creation on, neither ends the process.
 pub struct StopSignals {
     interrupt: unix::Signal,

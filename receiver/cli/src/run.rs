@@ -52,7 +52,6 @@ struct Agent {
     health: Health,
     shutdown_timeout: Duration,
     last_profile: Instant,
-    profile_count: u64,
     /// Set by the stop signal.
     deadline: Option<Instant>,
 }
@@ -119,7 +118,6 @@ async fn reread(
 
 fn announce(config: &Config) {
     process::release_free_memory();
-    process::release_code();
     config.log_notes();
     tracing::info!(
         "sampling at {} Hz; a profile goes to {} every {:?}",
@@ -152,7 +150,6 @@ impl Agent {
             health,
             shutdown_timeout: config.shutdown_timeout,
             last_profile: Instant::now(),
-            profile_count: 0,
             deadline: None,
         })
     }
@@ -165,12 +162,6 @@ impl Agent {
         drop(profile);
         tracing::debug!("{}", self.sampling.statistics());
         process::release_free_memory();
-        // Much code runs only for the first connection or the first sample of a program, so its pages are
-        // dropped again at growing intervals.
-        self.profile_count += 1;
-        if self.profile_count.is_power_of_two() {
-            process::release_code();
-        }
     }
 
     fn reload(&mut self, reread: Reread) {

@@ -27,8 +27,6 @@ impl Started {
         std::thread::Builder::new().name("stacktap-watch".into()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => runtime.block_on(async {
-                    // Lowers the peak at the start, when the loader holds the kernel's type information.
-                    crate::process::release_code();
                     let _ = started.send(Sampler::start(options));
                     let _ = dropped.await;
                 }),
