@@ -3,7 +3,12 @@
 #include "base/kernel.h"
 
 // It divides a page, so a window can be read whenever a word in it can.
+#ifdef __bpf__
+#define WINDOW_BYTES 2048
+#else
+// User space reads through a cache of its own.
 #define WINDOW_BYTES 512
+#endif
 
 struct window {
 	u64 start; // 1 while it is empty

@@ -19,6 +19,7 @@ struct ruby_layout {
 	u32 class_is_singleton, class_path, class_attached;
 	u32 vm_shapes, shape_bytes, shape_name, shape_count, shape_parent;
 	u32 vm_heap, heap_flags, heap_is_collecting; // from the code of rb_during_gc
+	u32 heap_count, heap_minor_count, old_flags; // of collections, from the code of rb_gc_count; and of an old object
 	// The ways to names, which only the configuration of one fork family has.
 	u32 symbols_low, symbols_high; // the halves of the address of the variable that holds the table
 	u32 block_pointer, block_first_name, class_extension, class_variables, id_class_path, id_attached;
@@ -85,19 +86,31 @@ INLINE long read_scope(struct ruby_scope *scope, u64 environment)
 
 // Set in the result of `find_ruby_method` if the method does not keep the frame's code alive.
 #define IS_EVALUATED 1
+// Its whole result if an earlier sample has had this frame's code. The key is then in `last_key`.
+#define IS_RECALLED 2
+
+// Only a major collection frees or moves an old object. Until the next, an old method entry's address proves
+// which method it is, and so which code it keeps alive.
+INLINE u64 lasting_tag_of(struct script_scratch *script, u64 iseq, u64 method)
+{
+	return combine(hash_pair(RUBY_WALK(script)->epoch, iseq), method) | 1;
+}
 
 // The entry of the method that a scope is written in, or 0. Leaves the entry's head in `text`.
-GLOBAL u64 find_ruby_method(u64 method, u64 outer, u64 flags)
+GLOBAL u64 find_ruby_method(u64 iseq, u64 method, u64 outer, u64 flags)
 {
 	struct script_scratch *script = this_script();
 	struct ruby_scope scope = { method, outer, flags };
 	u64 marks = 0;
 
 	for (int level = 0; script && level < MAX_NESTED_SCOPES; level++) {
-		u64 head = scope.method ? load_head(script, scope.method) : 0;
-
 		marks |= (scope.flags & SCOPE_KIND_MASK) == SCOPE_EVAL;
 		OPAQUE(marks);
+		if (scope.method && !marks && recall_key(lasting_tag_of(script, iseq, scope.method)))
+			return IS_RECALLED;
+
+		u64 head = scope.method ? load_head(script, scope.method) : 0;
+
 		if (is_memo(head, RUBY(script)->memo_specials)) {
 			scope.method = head_word(script, RUBY(script)->specials_method);
 			head = scope.method ? load_head(script, scope.method) : 0;
@@ -116,7 +129,7 @@ INLINE u64 identify_ruby_frame(struct script_scratch *script, u64 iseq, u64 foun
 	struct ruby_layout *layout = RUBY(script);
 	struct ruby_walk *walk = RUBY_WALK(script);
 	struct scratch *state = this_cpu();
-	u64 method = found & ~IS_EVALUATED, serial = 0;
+	u64 method = found & ~IS_EVALUATED, serial = 0, is_old = !(~head_word(script, 0) & layout->old_flags);
 
 	script->hash = combine(0, iseq);
 	if (method) {
@@ -130,6 +143,8 @@ INLINE u64 identify_ruby_frame(struct script_scratch *script, u64 iseq, u64 foun
 	// No two definitions have the same serial number. Other code is known by its content.
 	if (!state || (iseq ? (!serial || found & IS_EVALUATED) && !examine_iseq(script, iseq) : !method))
 		return 0;
+	if (walk->may_remember && is_old && serial && found == method)
+		script->lasting_tag = lasting_tag_of(script, iseq, method);
 	walk->iseq = iseq;
 	walk->method = method;
 	walk->name_flags = walk->class_name = walk->method_name = 0;
@@ -244,7 +259,15 @@ GLOBAL int step_ruby(void)
 		return SCRIPT_CONTINUE;
 	}
 
-	u64 key = identify_ruby_frame(script, iseq, find_ruby_method(scope.method, scope.outer, scope.flags));
+	u64 found = find_ruby_method(iseq, scope.method, scope.outer, scope.flags);
+
+	if (found == IS_RECALLED) {
+		*memo = (struct memo){ tag, script->last_key };
+		add_script_frame(script, script->last_key, position, flags);
+		return SCRIPT_CONTINUE;
+	}
+
+	u64 key = identify_ruby_frame(script, iseq, found);
 
 	if (!key)
 		return failure;
@@ -253,6 +276,26 @@ GLOBAL int step_ruby(void)
 	script->memo_tag = tag;
 	yield_frame(script, key, position, flags);
 	return SCRIPT_CONTINUE;
+}
+
+// The low bit of the collector's flags. What is in use while it marks may yet be freed by the same collection.
+#define HEAP_IS_MARKING 1
+
+// The count of major collections is in no header. It follows that of minor ones, if both add up to the total.
+INLINE void find_ruby_epoch(struct script_scratch *script, struct scratch *state, u64 heap, u64 heap_flags)
+{
+	struct ruby_layout *layout = RUBY(script);
+	u64 total_at = layout->heap_count - layout->heap_minor_count;
+
+	if (!layout->heap_count || copy_up_to(script->text, OBJECT_WORDS_BYTES, total_at + sizeof(u64), heap + layout->heap_minor_count))
+		return;
+
+	u64 minor = script->text[0], major = script->text[1];
+
+	if (!minor || !major || minor + major != head_word(script, total_at))
+		return;
+	RUBY_WALK(script)->epoch = combine(hash_pair(state->header.process_key, heap), major);
+	RUBY_WALK(script)->may_remember = !(heap_flags & (layout->heap_is_collecting | HEAP_IS_MARKING));
 }
 
 // The walk is that of the thread's present fiber.
@@ -280,11 +323,11 @@ GLOBAL int begin_ruby(u64 thread)
 	RUBY_WALK(script)->vm = user_word(thread + layout->thread_vm);
 
 	// The flag is the whole VM's. A thread that has given up the VM's lock is not "runnable", which is 0.
-	u64 heap = user_word(RUBY_WALK(script)->vm + layout->vm_heap);
+	u64 heap = user_word(RUBY_WALK(script)->vm + layout->vm_heap), heap_flags = user_word(heap + layout->heap_flags);
 
-	if (user_word(heap + layout->heap_flags) & layout->heap_is_collecting &&
-	    !(user_word(thread + layout->thread_status) & 3))
+	if (heap_flags & layout->heap_is_collecting && !(user_word(thread + layout->thread_status) & 3))
 		script->stack_flags = RUBY_IS_COLLECTING;
+	find_ruby_epoch(script, state, heap, heap_flags);
 	return 1;
 }
 

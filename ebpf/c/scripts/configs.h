@@ -55,7 +55,7 @@ INLINE int begin_script_frames(struct script_scratch *script, struct sample_head
 		script->result = index;
 		script->memo_salt = sample->time + layout_id;
 		script->count = script->stack_address = script->stack_flags = script->last_key = 0;
-		script->yielded.key = script->may_share = script->memo_tag = 0;
+		script->yielded.key = script->may_share = script->memo_tag = script->lasting_tag = 0;
 		close_window(&script->windows[0]);
 		close_window(&script->windows[1]);
 		return 1;

@@ -52,6 +52,7 @@ struct script_scratch {
 	struct script_frame yielded;
 	u64 may_share; // forks that have the same code may have one key for it
 	u64 memo_tag;  // unless 0, the key that the frame gets is remembered under this
+	u64 lasting_tag; // the same for later samples; see `recall_key`
 
 	u64 examination;
 	u64 hash;

@@ -25,9 +25,10 @@ INLINE void name_yielded_frame(struct script_scratch *script, struct scratch *st
 	if (!key)
 		return;
 	if (state->is_forked && script->may_share) {
-		if (find_alias(key)) {
+		if (recall_key(key)) {
 			key = script->last_key;
 		} else {
+			begin_sharing(script);
 			CALL_RUNTIME(walker, describe, 0);
 			key = share_key(key);
 		}

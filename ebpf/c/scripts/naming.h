@@ -11,14 +11,14 @@
 #include "native/stack_copy.h"
 #include "scripts/contract.h"
 
-#define ALIAS_SLOTS 4096
+#define ALIAS_SLOTS 8192
 
 // The kernel side adds keys. User space takes them out when it forgets their names.
 struct {
 	ARRAY_FIELDS(MAP_ARRAY, struct bucket, KNOWN_KEY_BUCKETS, MAP_MMAPABLE);
 } known_keys SECTION(".maps");
 
-// From a process's own key to the one that it shares.
+// From a process's own key to the one that it shares, or from a lasting tag to a key.
 struct alias {
 	u64 shared;
 	u64 check; // both keys, so that a slot which two CPUs write at once matches neither
@@ -28,14 +28,19 @@ struct {
 	ARRAY_FIELDS(MAP_ARRAY, struct alias, ALIAS_SLOTS, 0);
 } aliases SECTION(".maps");
 
+INLINE struct bucket *bucket_of_key(u64 key)
+{
+	return array_entry(&known_keys, (key >> 32) % KNOWN_KEY_BUCKETS);
+}
+
 GLOBAL int is_known(u64 key)
 {
-	return has_key(array_entry(&known_keys, (key >> 32) % KNOWN_KEY_BUCKETS), key);
+	return has_key(bucket_of_key(key), key);
 }
 
 GLOBAL int make_known(u64 key)
 {
-	struct bucket *bucket = array_entry(&known_keys, (key >> 32) % KNOWN_KEY_BUCKETS);
+	struct bucket *bucket = bucket_of_key(key);
 	u64 victim = monotonic_time() >> 4;
 
 	if (!bucket)
@@ -121,40 +126,51 @@ INLINE struct alias *alias_of(u64 own_key)
 	return array_entry(&aliases, (own_key >> 32) % ALIAS_SLOTS);
 }
 
-// Says whether the key has an alias whose code has been described, and leaves that in `last_key`.
-// Otherwise the caller must examine the code's memory, and then call `share_key`.
-GLOBAL int find_alias(u64 own_key)
+INLINE void set_alias(u64 from, u64 key)
+{
+	struct alias *alias = alias_of(from);
+
+	if (alias)
+		*alias = (struct alias){ key, key ^ from };
+}
+
+// Says whether this stands for a key whose code has been described, and leaves that key in `last_key`.
+// A runtime that can prove by a tag that code is the same as in an earlier sample need then read no more of it.
+GLOBAL int recall_key(u64 from)
 {
 	struct script_scratch *script = this_script();
-	struct alias *alias = alias_of(own_key);
+	struct alias *alias = alias_of(from);
 
 	if (!script || !alias)
 		return 0;
 
-	u64 shared = READ_ONCE(alias->shared);
+	u64 key = READ_ONCE(alias->shared);
 
-	if ((READ_ONCE(alias->check) ^ shared) == own_key && is_known(shared)) {
-		script->last_key = shared;
-		return 1;
-	}
+	if ((READ_ONCE(alias->check) ^ key) != from || !has_key(bucket_of_key(key), key))
+		return 0;
+	script->last_key = key;
+	return 1;
+}
+
+// The caller must then examine the code's memory, and call `share_key`.
+INLINE void begin_sharing(struct script_scratch *script)
+{
 	script->examination = HASH_ALL;
 	script->hash = script->is_unshared = 0;
-	return 0;
 }
 
 GLOBAL u64 share_key(u64 own_key)
 {
 	struct script_scratch *script = this_script();
 	struct scratch *state = this_cpu();
-	struct alias *alias = alias_of(own_key);
 
-	if (!script || !state || !alias)
+	if (!script || !state)
 		return own_key;
 
 	u64 key = script->is_unshared ? own_key : mix(script->hash ^ state->header.family_key) | 1;
 
 	script->examination = HASH_ENDS;
-	*alias = (struct alias){ key, key ^ own_key };
+	set_alias(own_key, key);
 	return key;
 }
 
@@ -201,5 +217,7 @@ INLINE void commit_frame(struct script_scratch *script, u64 key)
 	add_script_frame(script, key, script->yielded.position, script->yielded.flags);
 	if (script->memo_tag)
 		*memo_for(script, script->memo_tag) = (struct memo){ script->memo_tag, key };
-	script->yielded.key = script->may_share = script->memo_tag = 0;
+	if (script->lasting_tag)
+		set_alias(script->lasting_tag, key);
+	script->yielded.key = script->may_share = script->memo_tag = script->lasting_tag = 0;
 }

@@ -26,6 +26,12 @@ pub struct Symbol {
     pub size: u64,
 }
 
+impl Symbol {
+    pub fn addresses(self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.size)
+    }
+}
+
 impl Executable {
     /// The definitions of these names, exported or not.
     pub fn symbols<const N: usize>(&self, names: [&str; N]) -> [Option<Symbol>; N] {

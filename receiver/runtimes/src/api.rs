@@ -101,8 +101,10 @@ pub trait Image {
 /// The methods that take a [`ProcessMemory`] run on a helper thread. The sampler keeps their deadlines,
 /// their retries and their budget of time.
 pub trait Instance: Send + Sync {
-    /// For warnings.
-    fn version(&self) -> &str;
+    /// For the warning that [`Self::attach`] keeps failing.
+    fn version(&self) -> &str {
+        ""
+    }
 
     /// The configuration that [`Self::attach`] completes. `None` if the runtime is not walked by one.
     fn template(&self) -> Option<&WalkConfig> {

@@ -27,7 +27,7 @@ STEP_INLINE int step_by_frame_pointer(const struct memory *memory, struct regist
 
 	if (!read_register(regs, REG_FRAME, &frame) || frame % sizeof frame ||
 	    frame - regs->value[REG_STACK] > MAX_GUESSED_FRAME_BYTES ||
-	    read_memory(memory, link, sizeof link, frame) || !is_code_address(link[1]))
+	    read_word(memory, &link[0], frame) || read_word(memory, &link[1], frame + sizeof frame) || !is_code_address(link[1]))
 		return OUTCOME_NO_UNWIND_INFO;
 	regs->value[REG_STACK] = frame + sizeof link;
 	regs->value[REG_FRAME] = link[0];

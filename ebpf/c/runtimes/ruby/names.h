@@ -7,6 +7,8 @@ struct ruby_walk {
 	u64 end;    // where the frames end
 	u64 is_past_leaf;
 	u64 vm;
+	u64 epoch; // stands for the process, from one major collection to the next
+	u64 may_remember;
 	// Of the frame at hand.
 	u64 iseq, method, class_name, method_name, name_flags;
 };
@@ -14,6 +16,7 @@ struct ruby_walk {
 #define RUBY(script) RUNTIME_LAYOUT(ruby_layout, script)
 #define RUBY_WALK(script) RUNTIME_STATE(ruby_walk, script)
 #define OBJECT_HEAD_BYTES 40
+#define OBJECT_WORDS_BYTES 64
 #define SEARCHED_VARIABLES 128
 // Like every value below this, it is no object.
 #define NO_VARIABLE 1
@@ -26,7 +29,7 @@ struct ruby_walk {
 
 INLINE u64 head_word(struct script_scratch *script, u64 offset)
 {
-	return *(u64 *)masked((u8 *)script->text, 64, offset);
+	return *(u64 *)masked((u8 *)script->text, OBJECT_WORDS_BYTES, offset);
 }
 
 // Copies the head of an object to `text`, and returns its flags.

@@ -38,8 +38,8 @@ pub struct Lines {
 }
 
 impl Lines {
-    /// `spans` must be in order. Positions outside them have the line `elsewhere`.
-    pub(crate) fn new(spans: impl IntoIterator<Item = (Range<u32>, i64)>, elsewhere: i64) -> Self {
+    /// `spans` must be in order, with no gaps. Positions after them have the line `after`.
+    pub(crate) fn new(spans: impl IntoIterator<Item = (Range<u32>, i64)>, after: i64) -> Self {
         let (mut runs, mut end) = (Vec::<(u32, u32)>::new(), 0);
         let mut add = |start, line: i64| {
             let line = u32::try_from(line).unwrap_or(0);
@@ -51,7 +51,7 @@ impl Lines {
             add(span.start, if count < MAX_SPANS { line } else { 0 });
             end = span.end;
         }
-        add(end, elsewhere);
+        add(end, after);
         Self { runs: runs.into() }
     }
 
@@ -73,6 +73,7 @@ impl ScriptCode {
     }
 }
 
+/// A PDB has the paths of the machine that has built it, which may have run Windows.
 pub(crate) fn base_name(file: &str) -> &str {
-    file.rsplit_once('/').map(|(_, name)| name).filter(|name| !name.is_empty()).unwrap_or(file)
+    file.rsplit_once(['/', '\\']).map(|(_, name)| name).filter(|name| !name.is_empty()).unwrap_or(file)
 }

@@ -1,10 +1,12 @@
 //! Which functions a compiler has inlined at each place of its code, and at which of their lines.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use stacktap_memory::Share;
 
+use super::code::base_name;
+use super::lock;
 use crate::ScriptCode;
 
 /// Of places, and of calls. HotSpot's largest methods have a few thousand.
@@ -40,6 +42,16 @@ impl Compiled {
         let first = self.calls.get(offset.and_then(span).map_or(0, |&(_, call)| call as usize));
         std::iter::successors(first, |call| self.calls.get(call.caller as usize))
             .map(|call| (&self.functions[call.function as usize], call.line))
+    }
+
+    /// Leaves only the base name of each function's file.
+    pub(crate) fn shorten_paths(&mut self) {
+        for function in self.functions.iter_mut().filter(|code| base_name(&code.file) != &*code.file) {
+            let (name, file) = (function.name.clone(), base_name(&function.file).into());
+            let (short, new_bytes) = intern(ScriptCode { name, file, ..ScriptCode::default() });
+            *function = short;
+            self.name_bytes += new_bytes;
+        }
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -132,7 +144,7 @@ struct SharedNames {
 /// Also gives the name's size, if it is new.
 fn intern(name: ScriptCode) -> (Arc<ScriptCode>, usize) {
     static SHARED: LazyLock<Mutex<SharedNames>> = LazyLock::new(Mutex::default);
-    let shared = &mut *SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    let shared = &mut *lock(&SHARED);
     if let Some(known) = shared.names.get(&name) {
         return (Arc::clone(known), 0);
     }
@@ -173,6 +185,16 @@ mod tests {
             (at(Some(20)), at(Some(9)), at(None)),
             (vec![("outer", 7)], vec![("outer", 0)], vec![("outer", 0)])
         );
+    }
+
+    #[test]
+    fn a_path_of_either_kind_is_shortened() {
+        for path in ["/src/cart.hrl", r"C:\src\cart.hrl", "cart.hrl"] {
+            let function = ScriptCode { file: path.into(), ..named("f") };
+            let mut compiled = Builder::new(&function).finish().unwrap();
+            compiled.shorten_paths();
+            assert_eq!(Vec::from_iter(compiled.frames(None).map(|(code, _)| &*code.file)), ["cart.hrl"]);
+        }
     }
 
     #[test]

@@ -4,12 +4,14 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use stacktap_binary::arm64::{self, Instruction};
 use stacktap_binary::{Executable, IS_ARM64};
 
+use super::instructions::{direct_calls, x86_64_branches};
 use super::interleave::Role;
+use super::lock;
 
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 /// Bytes that only look like a jump lead all over the file, and seldom to one function this often.
@@ -20,11 +22,6 @@ const MAX_CALLER_PARTS: usize = 16;
 /// A file has one. The others are what processes have falsely pointed to.
 const MAX_LOOPS: usize = 4;
 const RETRY_NANOS: u64 = 1_000_000_000;
-/// x86-64's instructions with a distance of 32 bits. The second opcode of a conditional jump names its condition.
-const CALL: u8 = 0xe8;
-const TWO_BYTE_OPCODE: u8 = 0x0f;
-const FIRST_CONDITIONAL_JUMP: u8 = 0x80;
-const LAST_CONDITIONAL_JUMP: u8 = 0x8f;
 
 /// In the file's own numbering.
 struct Loop {
@@ -40,10 +37,6 @@ pub(crate) struct EvalLoop {
     /// What all processes of the file have found, the latest last.
     found: Arc<Mutex<Vec<Arc<Loop>>>>,
     failed_at: Mutex<Option<u64>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn contains(parts: &[Range<u64>], address: u64) -> bool {
@@ -147,17 +140,7 @@ fn calls(executable: &Executable, caller: &[Range<u64>], callee: &[Range<u64>]) 
     let is_callee = |target| callee.iter().any(|part| part.start == target);
     caller.iter().any(|part| {
         let code = code_of(executable, part).unwrap_or_default();
-        if IS_ARM64 {
-            (part.start..).step_by(4).zip(arm64::words(&code)).any(|(address, word)| {
-                matches!(Instruction::decode(word), Instruction::Call(Some(distance))
-                    if is_callee(address.wrapping_add_signed(distance)))
-            })
-        } else {
-            (part.start + 5..).zip(code.windows(5)).any(|(next, bytes)| {
-                matches!(*bytes, [CALL, a, b, c, d]
-                    if is_callee(next.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into())))
-            })
-        }
+        direct_calls(&code, part.start).into_iter().any(|(_, target)| is_callee(target))
     })
 }
 
@@ -168,7 +151,10 @@ fn function_parts(executable: &Executable, address: u64) -> Option<Vec<Range<u64
     let is_elsewhere = |target: &u64| !hot.contains(target) && executable.code().contains(target);
     let mut targets: Vec<_> = match IS_ARM64 {
         true => arm64_targets(&code, hot.start).filter(is_elsewhere).take(MAX_TARGETS).collect(),
-        false => branch_targets(&code, hot.start).filter(is_elsewhere).take(MAX_TARGETS).collect(),
+        false => {
+            let all = x86_64_branches(&code, hot.start).map(|(_, target)| target);
+            all.filter(is_elsewhere).take(MAX_TARGETS).collect()
+        }
     };
     targets.sort_unstable();
     // A tail call goes to a function's start, however often it is made.
@@ -180,16 +166,6 @@ fn function_parts(executable: &Executable, address: u64) -> Option<Vec<Range<u64
     }
     let cold = counts.into_iter().filter(|&(_, count)| count >= MIN_JUMPS).max_by_key(|&(_, count)| count);
     Some([hot].into_iter().chain(cold.map(|((start, end), _)| start..end)).collect())
-}
-
-/// Where the conditional jumps with 32-bit distances lead, and whatever else reads like one.
-fn branch_targets(code: &[u8], start: u64) -> impl Iterator<Item = u64> {
-    (start + 6..).zip(code.windows(6)).filter_map(|(next, bytes)| match *bytes {
-        [TWO_BYTE_OPCODE, FIRST_CONDITIONAL_JUMP..=LAST_CONDITIONAL_JUMP, a, b, c, d] => {
-            Some(next.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into()))
-        }
-        _ => None,
-    })
 }
 
 fn arm64_targets(code: &[u8], start: u64) -> impl Iterator<Item = u64> {

@@ -23,6 +23,8 @@ pub enum Role {
     Jit,
     /// Generated code that only calls the eval loop.
     Trampoline,
+    /// Generated code that matches a regular expression.
+    RegularExpression,
     /// Other code that no file backs. The walk through it may have skipped its callers.
     Generated,
     /// Where foreign code has the interpreter run a source text.

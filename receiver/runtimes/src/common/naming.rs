@@ -21,6 +21,9 @@ pub fn name_code(
     };
     if !full_paths {
         named.code.file = base_name(&named.code.file).into();
+        if let Some(compiled) = &mut named.code.compiled {
+            compiled.shorten_paths();
+        }
     }
     Some(named)
 }

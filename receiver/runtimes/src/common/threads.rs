@@ -103,11 +103,15 @@ pub(crate) fn paths_to_variable(file: &Executable, bias: u64, address: u64) -> P
         length: 0,
         kind: kind as u16,
     };
-    let start = file.code().start & !u64::from(PROGRAM_ALIGNMENT - 1);
     let mut paths = Paths::default();
-    paths[0] = path(PATH_INTO_PROGRAM, address.wrapping_sub(start));
+    paths[0] = path(PATH_INTO_PROGRAM, address.wrapping_sub(program_start(file)));
     paths[1] = path(PATH_TO_ADDRESS, address.wrapping_sub(bias));
     paths
+}
+
+/// A sample's `program_start` if this file is the program, in the file's own numbering.
+pub(crate) fn program_start(file: &Executable) -> u64 {
+    file.code().start & !u64::from(PROGRAM_ALIGNMENT - 1)
 }
 
 /// For a process that has not been sampled. glibc registers a list that lies in its record of the thread.

@@ -50,8 +50,9 @@ impl Nibbles<'_> {
 pub fn skip_preamble(memory: &impl Memory, record: u64, major: u32) -> Option<u64> {
     let (flags, mut next) = (memory.bytes(record, 1)?[0], record.checked_add(1)?);
     if flags & HAS_PATCHPOINTS != 0 {
-        let count_of_locals = if major >= 10 { 16 } else { 8 };
-        let bytes = u64::from(count_of_locals) + 24 + 4 * u64::from(memory.half(next, count_of_locals)?);
+        let count_at = if major >= 10 { 16 } else { 8 };
+        let locals = memory.half(next, count_at)?;
+        let bytes = u64::from(count_at) + 24 + 4 * u64::from(locals);
         next = next.checked_add(bytes)?;
     }
     if flags & HAS_INLINING != 0 {

@@ -68,10 +68,6 @@ impl Image for CoreClrImage {
 }
 
 impl Instance for CoreClr {
-    fn version(&self) -> &str {
-        ""
-    }
-
     fn template(&self) -> Option<&WalkConfig> {
         Some(&self.template)
     }

@@ -37,9 +37,11 @@ pub fn all() -> Vec<Layout> {
 impl Layout {
     pub fn of(file: &Executable) -> Result<Self, Unsupported> {
         let major = major_version(file);
-        let mut layout = all().into_iter().find(|layout| Some(layout.major) == major);
-        let problem = if IS_ARM64 { "runs on arm64" } else { Unsupported::UNKNOWN };
-        let mut layout = layout.take_if(|_| !IS_ARM64).ok_or_else(|| unsupported(major, problem))?;
+        if IS_ARM64 {
+            return Err(unsupported(major, "runs on arm64"));
+        }
+        let layout = all().into_iter().find(|layout| Some(layout.major) == major);
+        let mut layout = layout.ok_or_else(|| unsupported(major, Unsupported::UNKNOWN))?;
         layout.walk.has_nibble_pointers = (layout.major >= 10).into();
         Ok(layout)
     }

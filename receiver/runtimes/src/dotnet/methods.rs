@@ -47,7 +47,8 @@ pub fn kind(header: &DescriptionHeader) -> u32 {
 /// A dynamic method has only a name, and so has a stub that the runtime has compiled from IL.
 pub fn read_dynamic(memory: &impl Memory, header: &DescriptionHeader) -> Option<Named> {
     let name = clean_text(&memory.c_string(header.names[0], DOTNET_NAME_BYTES as usize)?);
-    let extra = if name.starts_with("IL_STUB_") { STUB } else { (header.code != header.owner).into() };
+    let part = if header.code == header.owner { 0 } else { FUNCLET };
+    let extra = if name.starts_with("IL_STUB_") { STUB } else { part };
     let name = if name.is_empty() { "(dynamic method)".into() } else { name.into() };
     Some(Named {
         code: ScriptCode { name, ..ScriptCode::default() },

@@ -6,12 +6,13 @@ use std::io::{BufRead, BufReader, Read};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use stacktap_host::{OpenFile, ProcessMemory, Root};
 
 use super::image::Image;
 use super::pdb::{self, PdbId, SequencePoints};
+use crate::common::lock;
 use crate::common::memory::{Cached, Memory, Snapshot};
 
 const CODE_VIEW: u32 = 2;
@@ -39,10 +40,6 @@ enum Place {
     Nowhere,
     Embedded(Weak<Vec<u8>>),
     Beside(PathBuf),
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Inflated {
@@ -125,7 +122,7 @@ pub(super) fn inflate(memory: &impl Memory, entry: Range<u64>) -> Option<Vec<u8>
 fn path_at(process: ProcessMemory, address: u64) -> Option<PathBuf> {
     let maps = process.host.open_text(&format!("/proc/{}/maps", process.pid)).ok()?;
     let mut lines = BufReader::new(maps.take(MAX_MAPS_BYTES)).split(b'\n').map_while(Result::ok);
-    let start = format!("{address:x}-");
+    let start = format!("{address:08x}-");
     let line = lines.find(|line| line.starts_with(start.as_bytes()))?;
     Some(OsStr::from_bytes(&line[line.iter().position(|&byte| byte == b'/')?..]).into())
 }

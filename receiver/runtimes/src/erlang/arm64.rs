@@ -1,7 +1,5 @@
 //! What the instructions of the BEAM, and those that it generates, say on arm64.
 
-use std::ops::Range;
-
 use stacktap_binary::arm64::{Instruction, words};
 
 use super::fresh_frames::Effect;
@@ -52,14 +50,6 @@ pub(super) fn addresses_in(code: &[u8], start: u64) -> Vec<u64> {
     instructions(code, start).filter_map(address).collect()
 }
 
-/// Where the first call of `callee` in this function returns to.
-pub(super) fn return_from(callee: u64, code: &[u8], function: &Range<u64>) -> Option<u64> {
-    instructions(code, function.start).find_map(|(at, instruction)| {
-        let Instruction::Call(Some(distance)) = instruction else { return None };
-        (at.wrapping_add_signed(distance) == callee).then_some(at + 4)
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -92,10 +82,8 @@ mod tests {
             0xb000_0001, // adrp x1, the next page
             0xd503_201f, // nop
             0x9100_4021, // add x1, x1, 16
-            0x97ff_fffd, // bl to the start
         ]);
         assert_eq!(addresses_in(&code, 0x5008), [0x6010]);
-        assert_eq!(return_from(0x5008, &code, &(0x5008..0x5018)), Some(0x5018));
     }
 
     proptest! {

@@ -10,6 +10,7 @@ mod program;
 mod stacks;
 #[cfg(test)]
 mod tests;
+mod x86_64;
 
 use stacktap_model::{FrameKind, Wait};
 

@@ -3,11 +3,12 @@
 use std::ops::{Range, RangeInclusive};
 
 use stacktap_binary::{Executable, IS_ARM64, Symbol};
-use stacktap_ebpf::abi::PROGRAM_ALIGNMENT;
 
 use super::layout::Variables;
 use super::{LANGUAGE, arm64};
 use crate::Unsupported;
+use crate::common::instructions::direct_calls;
+use crate::common::threads::program_start;
 
 /// The layout is read from the process, but not how frames and lines are encoded.
 const RELEASES: RangeInclusive<u32> = 25..=29;
@@ -15,8 +16,6 @@ const RELEASES: RangeInclusive<u32> = 25..=29;
 const LAST_ARM64_RELEASE: u32 = 27;
 const MAX_THREAD_FUNCTION_BYTES: u64 = 16 << 10;
 const MAX_CANDIDATES: usize = 64;
-const CALL: u8 = 0xe8;
-const CALL_BYTES: usize = 5;
 
 /// Its addresses are in the file's own numbering.
 pub(super) struct Program {
@@ -67,7 +66,7 @@ impl Program {
             variables.map(|symbol| symbol.map(|symbol| symbol.address));
         let code = |symbol: Option<Symbol>| file.functions_at([symbol?.address]).pop()?;
         let variables = Variables {
-            program_start: file.code().start & !u64::from(PROGRAM_ALIGNMENT - 1),
+            program_start: program_start(file),
             schedulers: schedulers?,
             dirty_schedulers: dirty_schedulers?,
             purger: purger?,
@@ -110,14 +109,7 @@ fn scheduler_return(file: &Executable, starter: &Range<u64>, process_main: u64) 
     let code = file.code();
     let pointers = addresses_in(file, starter).into_iter().filter(|address| code.contains(address));
     file.functions_at(pointers.take(MAX_CANDIDATES)).into_iter().flatten().find_map(|function| {
-        let code = code_of(file, &function)?;
-        if IS_ARM64 {
-            return arm64::return_from(process_main, &code, &function);
-        }
-        let mut calls = code.array_windows::<CALL_BYTES>().zip(function.start + CALL_BYTES as u64..);
-        calls.find_map(|(&[opcode, distance @ ..], next)| {
-            let target = next.wrapping_add_signed(i32::from_le_bytes(distance).into());
-            (opcode == CALL && target == process_main).then_some(next)
-        })
+        let calls = direct_calls(&code_of(file, &function)?, function.start);
+        calls.into_iter().find_map(|(end, target)| (target == process_main).then_some(end))
     })
 }

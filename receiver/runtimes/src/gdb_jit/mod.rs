@@ -6,7 +6,7 @@ mod objects;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use stacktap_binary::{Executable, Symbol};
 use stacktap_ebpf::Description;
@@ -15,6 +15,7 @@ use stacktap_memory::{Lease, Share};
 use stacktap_model::FrameKind;
 
 use self::objects::Descriptor;
+use crate::common::lock;
 use crate::common::memory::Cached;
 use crate::{
     Context, Finding, Image, Instance, Language, Named, Origin, Placement, Runtime, ScriptCode, Shown,
@@ -69,10 +70,7 @@ impl Runtime for GdbJit {
     }
 
     fn sweep(&self, now: u64) {
-        self.lists
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .retain(|_, list| list.read_at + KEEP_IDLE > now);
+        lock(&self.lists).retain(|_, list| list.read_at + KEEP_IDLE > now);
     }
 }
 
@@ -83,10 +81,6 @@ impl Image for GdbJit {
 }
 
 impl Instance for GdbJit {
-    fn version(&self) -> &str {
-        ""
-    }
-
     fn name(&self, _: &Description, _: &[ProcessMemory]) -> Option<Named> {
         None
     }
@@ -96,7 +90,7 @@ impl Instance for GdbJit {
             stacks.native.iter().enumerate().filter(|(_, frame)| frame.origin == Origin::Anonymous);
         let mut generated = generated.peekable();
         if generated.peek().is_some() {
-            let mut lists = self.lists.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut lists = lock(&self.lists);
             let list = lists.entry((stacks.process_key, self.descriptor)).or_default();
             list.refresh(self.descriptor, stacks.time, context);
             for (index, frame) in generated {

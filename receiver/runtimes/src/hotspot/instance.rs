@@ -40,10 +40,6 @@ impl Image for HotSpotImage {
 }
 
 impl Instance for Jvm {
-    fn version(&self) -> &str {
-        ""
-    }
-
     fn generated_code(&self) -> GeneratedCode<'_> {
         self.code_cache.get().map_or(GeneratedCode::Unknown, GeneratedCode::Unwinder)
     }

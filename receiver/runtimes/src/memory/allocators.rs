@@ -49,9 +49,8 @@ fn probe_for(symbol: &[u8]) -> Option<AllocatorProbe> {
 
 /// By its further parameters: a size, an alignment and `nothrow`.
 fn is_usual_operator(parameters: &[u8]) -> bool {
-    let skip = |rest: &[u8], known: &[u8]| if rest.starts_with(known) { known.len() } else { 0 };
     let usual = [&b"m"[..], b"St11align_val_t", b"RKSt9nothrow_t"];
-    usual.iter().fold(parameters, |rest, known| &rest[skip(rest, known)..]).is_empty()
+    usual.into_iter().fold(parameters, |rest, known| rest.strip_prefix(known).unwrap_or(rest)).is_empty()
 }
 
 fn own_heaps() -> impl Iterator<Item = (&'static Language, &'static OwnHeap)> {

@@ -55,9 +55,8 @@ struct PerlInstance {
 impl Runtime for PerlRuntime {
     fn recognise(&self, file: &Arc<Executable>, _: Symbol) -> Result<Box<dyn Image>, Unsupported> {
         let perl = Perl::of(file)?;
-        let range = |Symbol { address, size }| address..address.saturating_add(size);
-        let functions =
-            file.symbols(FUNCTIONS.map(|(name, _)| name)).map(|symbol| symbol.map_or(0..0, range));
+        let symbols = file.symbols(FUNCTIONS.map(|(name, _)| name));
+        let functions = symbols.map(|symbol| symbol.map_or(0..0, Symbol::addresses));
         let template = new_config(WALKER_PERL, WALK_OWN_STACK | WALK_HAS_STACK_ADDRESSES, &perl.layout);
         Ok(Box::new(PerlImage { perl, file: Arc::clone(file), functions, template }))
     }

@@ -77,7 +77,7 @@ fn each_segment_follows_a_call_of_its_kind() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn any_two_stacks_keep_their_orders_and_their_subs(natives in "[PLLCTOJ..]{0,16}", scripts in "m?[sssctb0-9]{0,8}") {

@@ -74,9 +74,8 @@ impl Runtime for PhpRuntime {
             [layout.frameless_functions, layout.frameless_handlers] =
                 <[_; 2]>::from(tables).map(|table| table.address.wrapping_sub(globals.address) as u32);
         }
-        let code = |symbol: Symbol| symbol.address..symbol.address.saturating_add(symbol.size);
-        let fiber_root =
-            fiber_root.map(code).map_or(0..0, |code| code.end.saturating_sub(FIBER_ROOT_BYTES)..code.end);
+        let end = fiber_root.map_or(0, |symbol| symbol.addresses().end);
+        let fiber_root = end.saturating_sub(FIBER_ROOT_BYTES)..end;
         file.end_walks_in(fiber_root.clone());
         let eval_loop = EvalLoop::default();
         // While the file is sure to be open.
@@ -90,7 +89,7 @@ impl Runtime for PhpRuntime {
             eval_function: eval.address,
             eval_loop,
             resumption: Resumption::find(file, eval),
-            destroyer: destroyer.map(code).unwrap_or_default(),
+            destroyer: destroyer.map(Symbol::addresses).unwrap_or_default(),
             fiber_root,
         })))
     }
@@ -153,7 +152,7 @@ impl PhpInstance {
         code.start.wrapping_sub(self.bias)..code.end.wrapping_sub(self.bias)
     }
 
-    /// Besides the JIT's code, all that PHP generates is regular expressions. They get the role `Trampoline`.
+    /// Besides the JIT's code, all that PHP generates is regular expressions.
     fn find_roles(&self, stacks: &Stacks<'_>, context: &dyn Context, roles: &mut [(Role, u64)]) {
         let PhpImage { executable, eval_function, eval_loop, .. } = &*self.image;
         eval_loop.find(executable, *eval_function, stacks.time);
@@ -165,8 +164,8 @@ impl PhpInstance {
             if frame.origin == Origin::Anonymous {
                 roles[index].0 = match roles[index - 1] {
                     (Role::Eval | Role::Jit, _) => Role::Jit,
-                    (Role::Interpreter | Role::Trampoline, _) => Role::Trampoline,
-                    (_, caller) if is_in_library(caller) => Role::Trampoline,
+                    (Role::Interpreter | Role::RegularExpression, _) => Role::RegularExpression,
+                    (_, caller) if is_in_library(caller) => Role::RegularExpression,
                     _ => Role::Generated,
                 };
             }
@@ -210,7 +209,7 @@ impl PhpInstance {
 fn label_of(role: Role) -> Option<Shown> {
     match role {
         Role::Jit => Some(Shown::Label(&JIT)),
-        Role::Trampoline => Some(Shown::Label(&REGULAR_EXPRESSION)),
+        Role::RegularExpression => Some(Shown::Label(&REGULAR_EXPRESSION)),
         _ => None,
     }
 }

@@ -68,13 +68,12 @@ pub(crate) struct Python {
 impl Python {
     pub fn new(executable: &Executable) -> Result<Self, Unsupported> {
         let (release, layout, tasks) = layout::of(executable)?;
-        let code = |symbol: Symbol| symbol.address..symbol.address.saturating_add(symbol.size);
-        let launchers = executable.symbols(LAUNCHERS).into_iter().flatten().map(code).collect();
+        let launchers = executable.symbols(LAUNCHERS).into_iter().flatten().map(Symbol::addresses).collect();
         let jit_entry = match release.minor {
             ..15 => 0..0,
-            _ => executable.symbols(["_PyJIT_Entry"])[0].map_or(executable.code(), code),
+            _ => executable.symbols(["_PyJIT_Entry"])[0].map_or(executable.code(), Symbol::addresses),
         };
-        let runtime = executable.symbols(["_PyRuntime"])[0].map(code).unwrap_or_default();
+        let runtime = executable.symbols(["_PyRuntime"])[0].map(Symbol::addresses).unwrap_or_default();
         Ok(Self {
             version: release.to_string(),
             runtime,

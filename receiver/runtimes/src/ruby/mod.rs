@@ -1,6 +1,7 @@
 //! CRuby.
 
 mod classes;
+mod collector;
 mod instance;
 mod layout;
 mod lines;
@@ -54,8 +55,8 @@ pub(crate) struct Ruby {
 }
 
 impl Ruby {
-    pub fn new(executable: &Executable, gnative_function: u64) -> Result<Self, Unsupported> {
-        let (version, release, layout) = layout::of(executable, gnative_function)?;
+    pub fn new(executable: &Executable, gc_function: u64) -> Result<Self, Unsupported> {
+        let (version, release, layout) = layout::of(executable, gc_function)?;
         Ok(Self::with_layout(version, release, layout))
     }
 

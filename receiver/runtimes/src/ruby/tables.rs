@@ -1,7 +1,7 @@
 //! The ways to the names of methods and classes, which only a live process can show.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use stacktap_binary::Executable;
 use stacktap_ebpf::abi::RubyLayout;
@@ -9,6 +9,7 @@ use stacktap_ebpf::abi::RubyLayout;
 use super::classes::Classes;
 use super::objects::Objects;
 use super::symbols::Symbols;
+use crate::common::lock;
 use crate::common::memory::{Cached, Memory};
 
 /// A search for the names of classes can fail because the process moves a table meanwhile.
@@ -59,7 +60,7 @@ impl TableFinder {
         if let Some(tables) = self.proven() {
             return Some(tables);
         }
-        let suggestion = || self.suggested.lock().unwrap_or_else(PoisonError::into_inner);
+        let suggestion = || lock(&self.suggested);
         let (suggested, objects) = (*suggestion(), &Objects { memory: &Cached::new(live), layout });
         let symbols = suggested.map(|tables| tables.symbols).filter(|symbols| symbols.fits(objects, bias));
         let symbols = symbols.or_else(|| Symbols::find(objects, executable, bias))?;

@@ -10,7 +10,7 @@ use super::{Loaded, Problem};
 use crate::common::memory::Memory;
 use stacktap_host::ProcessMemory;
 
-/// `None` for a program that cannot set a label, so that its samples cost no more than before.
+/// `None` for a program that cannot set a label, so that its samples are not searched for one.
 pub fn go_config(file: &Loaded, memory: ProcessMemory) -> Result<Option<TraceConfig>, Problem> {
     let executable = &file.executable;
     if !executable.has_go_function("runtime_setProfLabel") {

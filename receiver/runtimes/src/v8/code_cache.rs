@@ -1,13 +1,14 @@
 //! Keeps what has been read of the code that V8 has compiled.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use stacktap_binary::Executable;
 use stacktap_memory::{Lease, Share};
 
 use super::V8;
 use super::machine_code::{CodeKind, MachineCode};
+use crate::common::lock;
 use crate::{Context, Origin, Stacks};
 
 const MAX_BYTES: usize = 16 << 20;
@@ -99,7 +100,7 @@ impl CodeReader {
 
 impl CodeCache {
     fn entries(&self) -> MutexGuard<'_, Entries> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// For what was found at `address`.

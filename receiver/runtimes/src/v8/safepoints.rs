@@ -4,6 +4,7 @@ use stacktap_binary::IS_ARM64;
 use stacktap_binary::arm64;
 
 use super::positions::number;
+use crate::common::instructions::x86_64_branches;
 
 /// How many operands each instruction of a translation has. Those beyond repeat an earlier translation.
 const OPERANDS: [u8; 45] = [
@@ -84,15 +85,10 @@ pub fn jumps(code: &[u8]) -> Vec<(u32, u32)> {
         arm64::Instruction::Branch(distance) => Some((at + 4, at.checked_add_signed(distance as i32)?)),
         _ => None,
     };
-    let on_x86 = |(bytes, end): (&[u8], u32)| match *bytes {
-        [0x0f, 0x80..=0x8f, a, b, c, d] => {
-            Some((end, end.checked_add_signed(i32::from_le_bytes([a, b, c, d]))?))
-        }
-        _ => None,
-    };
+    let on_x86 = |(end, target): (u64, u64)| Some((end as u32, u32::try_from(target).ok()?));
     match IS_ARM64 {
         true => arm64::words(code).zip((0..).step_by(4)).filter_map(on_arm64).collect(),
-        false => code.windows(6).zip(6..).filter_map(on_x86).collect(),
+        false => x86_64_branches(code, 0).filter_map(on_x86).collect(),
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::heap::Characters;
+use crate::common::lock;
 use crate::common::memory::Memory;
 
 const BLOCK: u32 = 2048;
@@ -53,7 +54,7 @@ impl LineIndexes {
 
     pub fn source(&self, memory: &impl Memory, key: ScriptKey, text: Characters) -> Option<Source> {
         let key = (self.family, key);
-        let indexes = || self.indexes.lock().unwrap_or_else(PoisonError::into_inner);
+        let indexes = || lock(&self.indexes);
         let known =
             indexes().get(&key).filter(|index| index.len() == text.count.div_ceil(BLOCK) as usize).cloned();
         let index = known.or_else(|| {

@@ -75,7 +75,8 @@ fn attempt_for(index: usize, header: &SampleHeader, context: &SampleContext<'_>)
 
 /// Whether the instance's configuration can be the suggestion for all processes of its executable.
 fn is_first_of_executable(header: &SampleHeader, context: &SampleContext<'_>) -> bool {
-    context.process.runtimes.instances.len() == 1 && header.scripts.iter().all(|result| result.layout_id == 0)
+    let walked = context.process.runtimes.instances.iter().filter(|known| known.layout_id() != 0);
+    walked.count() == 1 && header.scripts.iter().all(|result| result.layout_id == 0)
 }
 
 /// Attaches to the process's runtime with this index, through the sampled thread. Says whether that worked.
