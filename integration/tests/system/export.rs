@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use rustix::process::Signal;
+use stacktap_integration::telemetry::Metrics;
 use stacktap_integration::workloads::compile;
 use stacktap_integration::*;
 
@@ -113,6 +114,26 @@ fn one_batch_leaves_in_each_interval() {
             .collect();
         let spacing = (starts[5] - starts[1]) as f64 / 4e9;
         assert!((0.4..0.6).contains(&spacing), "{spacing}");
+    });
+}
+
+#[test]
+fn gathered_batches_share_a_request_and_the_last_leave_at_shutdown() {
+    isolated(|| {
+        let _spin = spinner();
+        let collector = Collector::start();
+        let keys = format!("{}, sending_queue: {{ batch: {{ flush_timeout: 1h }} }}", Agent::TO_COLLECTOR);
+        Agent::configure_with("frequency: 199, collection_interval: 200ms", &[("otlp_grpc", keys)], "");
+        let agent = Agent::from_file();
+        let is_long = |request: &Samples| {
+            let times = || request.iter().map(|sample| sample.unix_nanos);
+            times().max().zip(times().min()).is_some_and(|(last, first)| last - first > 1_000_000_000)
+        };
+        wait_until("a request has many batches", || collector.requests().iter().any(is_long));
+        wait_until("more are gathered", || Metrics::scrape().sum("exporter_queue_samples", "") > 0.0);
+        let recording = Recording { log: agent.stop(), samples: collector.finish() };
+        recording.assert_accounts_for_all("otlp_grpc");
+        assert_eq!(recording.samples.len() as u64, recording.figure("taken"), "{}", recording.log);
     });
 }
 

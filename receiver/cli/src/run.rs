@@ -119,11 +119,18 @@ async fn reread(
 fn announce(config: &Config) {
     process::release_free_memory();
     config.log_notes();
+    let gathering = config.exporters.iter().filter_map(|(id, exporter)| match exporter {
+        ExporterConfig::Queued(options) => {
+            Some(format!("; {id} gathers them for up to {:?}", options.gathering_time()?))
+        }
+        ExporterConfig::Direct(_) => None,
+    });
     tracing::info!(
-        "sampling at {} Hz; a profile goes to {} every {:?}",
+        "sampling at {} Hz; a profile goes to {} every {:?}{}",
         config.sampler.kernel.frequency,
         config.exporters.iter().map(destination).collect::<Vec<_>>().join(" and "),
         config.sampler.interval,
+        String::from_iter(gathering),
     );
 }
 

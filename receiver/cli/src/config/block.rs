@@ -40,7 +40,7 @@ impl Config {
         for (_, exporter) in &mut config.exporters {
             // Requests are not delayed: a crash would lose them, and no other agent shares this server.
             if let ExporterConfig::Queued(options) = exporter {
-                options.spread = Duration::ZERO;
+                options.interval = Duration::ZERO;
             }
         }
         Ok(config)

@@ -13,7 +13,7 @@ use super::extensions::Extensions;
 use super::mistake::{Location, Mistake, Notes};
 use super::quantity::{Bytes, Count, Fraction, Limit, Multiplier};
 use super::reader::Located;
-use super::value::{FromText, Mebibytes, ShortForm, TextOr, Value, choice, or};
+use super::value::{FromText, Mebibytes, ShortForm, TextOr, Value, Wait, choice, or};
 
 const MAX_CONSUMERS: usize = 64;
 
@@ -134,6 +134,12 @@ pub struct SendingQueue {
     /// This stays text, since its unit depends on `sizer`.
     queue_size: Text,
     storage: Option<Located<TextOr<StorageKeys>>>,
+    batch: Option<BatchKeys>,
+}
+
+#[derive(Deserialize)]
+struct BatchKeys {
+    flush_timeout: Option<Value<Wait>>,
 }
 
 #[derive(Deserialize)]
@@ -176,6 +182,8 @@ impl SendingQueue {
                 || Mistake::at(location, format!("with `sizer: bytes`, expected {}", Bytes::EXPECTED));
             options.queue.memory_bytes = Bytes::from_text(size.trim()).ok_or_else(mistake)?.0;
         }
+        options.flush_timeout =
+            self.batch.and_then(|batch| batch.flush_timeout).map(|Value(Wait(time))| time);
         options.queue.storage =
             self.storage.map(|storage| storage_options(storage, extensions)).transpose()?;
         Ok(())

@@ -56,8 +56,8 @@ const KEYS: &[(&str, &str, Treatment)] = &[
     ("Tls", "tpm.enabled", Refused("stacktap cannot use a key in a TPM: give `key_file`, or send through a Collector")),
     ("Tls", "tpm.path tpm.auth tpm.owner_auth", Silent),
 
-    ("SendingQueue", "batch.flush_timeout batch.min_size batch.max_size batch.sizer batch.partition",
-        Ignored("a batch leaves in each `collection_interval`, in requests of at most `max_request_bytes`")),
+    ("BatchKeys", "min_size max_size sizer partition",
+        Ignored("a request is bounded by `flush_timeout` and by `max_request_bytes`")),
     ("SendingQueue", "block_on_overflow blocking wait_for_result",
         Refused("sampling cannot wait for a server, so a full queue drops its oldest: use `storage` to keep more")),
 

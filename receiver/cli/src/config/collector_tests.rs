@@ -292,3 +292,25 @@ fn the_debian_packages_file_follows_the_standard_variables() {
     );
     assert!(with("endpoint: 'a:1'").err().unwrap().contains("unknown key `endpoint`"));
 }
+
+#[test]
+fn batches_are_gathered_unless_they_are_wanted_soon_or_on_disk() {
+    let seconds = |receiver: &str, keys: &str| {
+        let config = load(&format!(
+            "receivers: {{ stacktap: {{ {receiver} }} }}\nexporters: {{ otlp_grpc: {{ endpoint: 'a:1', {keys} }} }}\n\
+             service: {{ pipelines: {{ profiles: {{ receivers: [stacktap], exporters: [otlp_grpc] }} }} }}"
+        ));
+        let ExporterConfig::Queued(options) = &config.exporters[0].1 else { panic!("it has a queue") };
+        options.gathering_time().map(|time| time.as_secs())
+    };
+    assert_eq!(seconds("", ""), Some(60));
+    assert_eq!(seconds("collection_interval: 5s", ""), None);
+    assert_eq!(
+        seconds("collection_interval: 5s", "sending_queue: { batch: { flush_timeout: 20s } }"),
+        Some(20)
+    );
+    assert_eq!(seconds("", "sending_queue: { batch: { flush_timeout: 0 } }"), None);
+    assert_eq!(seconds("", "sending_queue: { batch: { flush_timeout: 200ms } }"), None);
+    assert_eq!(seconds("", "sending_queue: { storage: { directory: /queue } }"), None);
+    assert_eq!(seconds("", "max_bytes_per_interval: 100000"), None);
+}

@@ -34,7 +34,7 @@ impl Config {
             Some(client) => {
                 let id = if client.protocol == Protocol::Grpc { "otlp_grpc" } else { "otlp_http" };
                 let options = ExporterOptions::new(backend(client, &variable));
-                let options = ExporterOptions { spread: sampler.interval, ..options };
+                let options = ExporterOptions { interval: sampler.interval, ..options };
                 exporters.push((id.to_owned(), ExporterConfig::Queued(Box::new(options))));
             }
             None => sampler.group_by = GroupBy::Thread,

@@ -247,7 +247,7 @@ impl Server {
             interval,
             users: 1,
         });
-        let mut options = ExporterOptions { spread: interval, budget, ..ExporterOptions::new(backend) };
+        let mut options = ExporterOptions { interval, budget, ..ExporterOptions::new(backend) };
         options.retry = self.retry_on_failure.unwrap_or_default().into_options();
         self.sending_queue.unwrap_or_default().apply(&mut options, around.extensions, around.notes)?;
         // A request must leave the queue room for another, or a large batch would be dropped whole.

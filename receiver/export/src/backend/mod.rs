@@ -13,6 +13,7 @@ use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfil
 use prost::Message;
 use stacktap_model::{Event, Measure, Profile, Resource, Sample};
 
+pub(crate) use self::otlp::Gathering;
 use crate::file::{FileOptions, RotatingFile};
 use crate::queue::{Request, blocking};
 use crate::retry::Failure;

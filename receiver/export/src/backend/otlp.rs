@@ -1,12 +1,14 @@
 //! OTLP requests for a server. stacktap cannot know which backend is behind a Collector, so each request has
 //! a form from which Pyroscope loses nothing.
 
+mod gathering;
 mod gauge;
 #[cfg(test)]
 mod split_tests;
 
 use stacktap_model::{Attribute, Profile, Resource, Sample, Value, Wait};
 
+pub(crate) use self::gathering::Gathering;
 use self::gauge::Gauge;
 use super::pyroscope::{MAX_LABELS, MAX_NAME_BYTES, MAX_VALUE_BYTES, is_copied};
 use super::{Part, request, split};
@@ -48,7 +50,7 @@ pub fn encode(profile: &Profile, batch: Part<'_>, limit_bytes: usize) -> Vec<Req
     let mut rest = Part { samples: &sorted, ..batch };
     while !rest.samples.is_empty() {
         let part;
-        (part, rest) = rest.split_at(gauge.count_that_fits(rest.samples));
+        (part, rest) = rest.split_at(gauge.measure(rest.samples).0);
         let bodies = split(part, limit_bytes, |Part { samples, place }| {
             Some(otlp::encode_samples(profile, samples, Some(ForServer { repeated: &repeated, place })))
         });

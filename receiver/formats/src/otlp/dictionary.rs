@@ -1,14 +1,15 @@
-//! The tables that a request's samples point into.
+//! Finds a profile's entries in the tables that a request's samples point into.
 
+use std::mem::replace;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, ArrayValue, any_value};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
-use stacktap_model::{BuildIds, FrameKind, Function, Mapping, Profile, Sample, Value};
+use stacktap_model::{BuildIds, Frame, FrameKind, Function, Mapping, Profile, Sample, Value};
 
 use super::MAPPING_KEYS;
-use super::table::Table;
+use super::table::Tables;
 
 /// A value that owns nothing.
 pub enum Any<'a> {
@@ -44,14 +45,7 @@ impl From<Any<'_>> for AnyValue {
 pub struct Dictionary<'a> {
     profile: &'a Profile,
     has_paths: bool,
-    // Kept apart because like entries compress best together.
-    mappings: Table,
-    locations: Table,
-    functions: Table,
-    links: Table,
-    strings: Table,
-    attributes: Table,
-    stacks: Table,
+    tables: &'a mut Tables,
     // By the profile's own indices; 0 until first needed.
     location_of_frame: Vec<i32>,
     index_of_stack: Vec<i32>,
@@ -65,19 +59,23 @@ pub struct Dictionary<'a> {
 }
 
 impl<'a> Dictionary<'a> {
-    pub fn new(profile: &'a Profile, has_paths: bool, samples: usize) -> Self {
-        // A request may hold only a few of the profile's samples.
-        let (frames, stacks) = (profile.frames.len().min(8 * samples), profile.stacks.len().min(samples));
-        Self {
+    /// Adds the frames of these samples to the tables.
+    pub fn new(tables: &'a mut Tables, profile: &'a Profile, samples: &[Sample], has_paths: bool) -> Self {
+        let (mut has_stack, mut has_frame) =
+            (vec![false; profile.stacks.len()], vec![false; profile.frames.len()]);
+        for sample in samples.iter().filter(|sample| !replace(&mut has_stack[sample.stack as usize], true)) {
+            profile.stacks.get(sample.stack).iter().for_each(|&frame| has_frame[frame as usize] = true);
+        }
+        let [stacks, frames] =
+            [&has_stack, &has_frame].map(|marks| marks.iter().filter(|&&mark| mark).count());
+        tables.stacks.expect(stacks);
+        tables.locations.expect(frames);
+        tables.functions.expect(frames / 2);
+        tables.strings.expect(frames / 2);
+        let mut dictionary = Self {
             profile,
             has_paths,
-            mappings: Table::new(1, 0),
-            locations: Table::new(2, frames),
-            functions: Table::new(3, frames / 2),
-            links: Table::new(4, 0),
-            strings: Table::new(5, frames / 2),
-            attributes: Table::new(6, 0),
-            stacks: Table::new(7, stacks),
+            tables,
             location_of_frame: vec![0; profile.frames.len()],
             index_of_stack: vec![0; profile.stacks.len()],
             attributes_of_thread: vec![[0; 2]; profile.threads.len()],
@@ -86,22 +84,22 @@ impl<'a> Dictionary<'a> {
             attribute_of_kind: HashMap::new(),
             location: proto::Location::default(),
             stack: proto::Stack::default(),
+        };
+        // A profile has each file's frames together and by address, and in that order they compress best.
+        for (index, frame) in profile.frames.iter().enumerate().filter(|&(index, _)| has_frame[index]) {
+            dictionary.location_of_frame[index] = dictionary.location(frame);
         }
-    }
-
-    pub fn into_bytes(self) -> Vec<u8> {
-        let Self { mappings, locations, functions, links, strings, attributes, stacks, .. } = { self };
-        [mappings, locations, functions, links, strings, attributes, stacks].map(|table| table.bytes).concat()
+        dictionary
     }
 
     pub fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {
-        let [type_strindex, unit_strindex] = [name, unit].map(|text| self.strings.index_of_text(text));
+        let [type_strindex, unit_strindex] = [name, unit].map(|text| self.tables.strings.index_of_text(text));
         proto::ValueType { type_strindex, unit_strindex }
     }
 
     pub fn attribute(&mut self, key: &str, value: Any<'_>) -> i32 {
-        self.attributes.index_of(&proto::KeyValueAndUnit {
-            key_strindex: self.strings.index_of_text(key),
+        self.tables.attributes.index_of(&proto::KeyValueAndUnit {
+            key_strindex: self.tables.strings.index_of_text(key),
             value: Some(value.into()),
             unit_strindex: 0,
         })
@@ -121,7 +119,9 @@ impl<'a> Dictionary<'a> {
 
     pub fn link(&mut self, sample: &Sample) -> i32 {
         self.profile.link(sample).map_or(0, |link| {
-            self.links.index_of(&proto::Link { trace_id: link.trace_id.into(), span_id: link.span_id.into() })
+            self.tables
+                .links
+                .index_of(&proto::Link { trace_id: link.trace_id.into(), span_id: link.span_id.into() })
         })
     }
 
@@ -136,20 +136,20 @@ impl<'a> Dictionary<'a> {
             memory_start: mapping.start,
             memory_limit: mapping.limit,
             file_offset: mapping.file_offset,
-            filename_strindex: self.strings.index_of_text(&mapping.file_name),
+            filename_strindex: self.tables.strings.index_of_text(&mapping.file_name),
             attribute_indices: attributes
                 .filter_map(|(key, text)| Some(self.attribute(key, Any::Text(text?))))
                 .collect(),
         };
-        *self.index_of_mapping.entry(Arc::as_ptr(mapping)).or_insert(self.mappings.index_of(&entry))
+        *self.index_of_mapping.entry(Arc::as_ptr(mapping)).or_insert(self.tables.mappings.index_of(&entry))
     }
 
     fn function(&mut self, function: &Arc<Function>) -> i32 {
         *self.index_of_function.entry(Arc::as_ptr(function)).or_insert_with(|| {
-            self.functions.index_of(&proto::Function {
-                name_strindex: self.strings.index_of_text(&function.name),
-                system_name_strindex: self.strings.index_of_text(&function.system_name),
-                filename_strindex: self.strings.index_of_text(&function.file),
+            self.tables.functions.index_of(&proto::Function {
+                name_strindex: self.tables.strings.index_of_text(&function.name),
+                system_name_strindex: self.tables.strings.index_of_text(&function.system_name),
+                filename_strindex: self.tables.strings.index_of_text(&function.file),
                 start_line: function.start_line.into(),
             })
         })
@@ -163,34 +163,28 @@ impl<'a> Dictionary<'a> {
         *self.attribute_of_kind.entry(kind).or_insert(index)
     }
 
-    fn location(&mut self, frame_index: u32) -> i32 {
-        let (index, profile) = (frame_index as usize, self.profile);
-        if self.location_of_frame[index] == 0 {
-            let frame = &profile.frames[index];
-            self.location.lines.clear();
-            for line in &frame.lines {
-                let function_index = self.function(&line.function);
-                self.location.lines.push(proto::Line { function_index, line: line.number.into(), column: 0 });
-            }
-            self.location.mapping_index = frame.mapping.as_ref().map_or(0, |mapping| self.mapping(mapping));
-            self.location.address = frame.address;
-            let frame_type = self.frame_type(frame.kind);
-            self.location.attribute_indices.clear();
-            self.location.attribute_indices.push(frame_type);
-            self.location_of_frame[index] = self.locations.index_of(&self.location);
+    fn location(&mut self, frame: &Frame) -> i32 {
+        self.location.lines.clear();
+        for line in &frame.lines {
+            let function_index = self.function(&line.function);
+            self.location.lines.push(proto::Line { function_index, line: line.number.into(), column: 0 });
         }
-        self.location_of_frame[index]
+        self.location.mapping_index = frame.mapping.as_ref().map_or(0, |mapping| self.mapping(mapping));
+        self.location.address = frame.address;
+        let frame_type = self.frame_type(frame.kind);
+        self.location.attribute_indices.clear();
+        self.location.attribute_indices.push(frame_type);
+        self.tables.locations.index_of(&self.location)
     }
 
+    /// For the stack of one of the samples that the dictionary was made for.
     pub fn stack(&mut self, stack_index: u32) -> i32 {
-        let (index, profile) = (stack_index as usize, self.profile);
+        let index = stack_index as usize;
         if self.index_of_stack[index] == 0 {
+            let frames = self.profile.stacks.get(stack_index).iter();
             self.stack.location_indices.clear();
-            for &frame in profile.stacks.get(stack_index) {
-                let location = self.location(frame);
-                self.stack.location_indices.push(location);
-            }
-            self.index_of_stack[index] = self.stacks.index_of(&self.stack);
+            self.stack.location_indices.extend(frames.map(|&frame| self.location_of_frame[frame as usize]));
+            self.index_of_stack[index] = self.tables.stacks.index_of(&self.stack);
         }
         self.index_of_stack[index]
     }

@@ -9,7 +9,7 @@ mod tests;
 mod write;
 
 pub(crate) use read::{has_lengths, read};
-pub use write::{ForServer, encode, encode_samples, is_one_entry, stands_alone};
+pub use write::{ForServer, Request, encode, encode_samples, is_one_entry, stands_alone};
 
 /// The attributes of a mapping.
 const MAPPING_KEYS: [&str; 4] = [

@@ -1,4 +1,4 @@
-//! One table of the dictionary, in wire format.
+//! The tables of the dictionary, in wire format.
 
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -22,14 +22,17 @@ struct Known {
 }
 
 impl Table {
-    /// `count` is about how many entries there will be.
-    pub fn new(field: u32, count: usize) -> Self {
-        let (bytes, hasher, known) =
-            (Vec::new(), DefaultHashBuilder::default(), HashTable::with_capacity(count));
+    pub fn new(field: u32) -> Self {
+        let (bytes, hasher, known) = Default::default();
         let mut table = Self { field, bytes, hasher, known };
         // Entry 0 of every table is its zero value, which encodes as an empty field.
         table.index_of(&());
         table
+    }
+
+    /// Makes room for about this many entries in all.
+    pub fn expect(&mut self, count: usize) {
+        self.known.reserve(count.saturating_sub(self.known.len()), |known| known.hash);
     }
 
     pub fn index_of(&mut self, entry: &impl prost::Message) -> i32 {
@@ -56,6 +59,47 @@ impl Table {
             Entry::Vacant(entry) => {
                 entry.insert(Known { hash, place: start..bytes.len(), index }).get().index
             }
+        }
+    }
+}
+
+/// They are kept apart because like entries compress best together.
+pub struct Tables {
+    pub mappings: Table,
+    pub locations: Table,
+    pub functions: Table,
+    pub links: Table,
+    pub strings: Table,
+    pub attributes: Table,
+    pub stacks: Table,
+}
+
+impl Default for Tables {
+    fn default() -> Self {
+        let [mappings, locations, functions, links, strings, attributes, stacks] =
+            [1, 2, 3, 4, 5, 6, 7].map(Table::new);
+        Self { mappings, locations, functions, links, strings, attributes, stacks }
+    }
+}
+
+impl Tables {
+    /// In the order of their fields.
+    pub fn all(&self) -> [&Table; 7] {
+        let Self { mappings, locations, functions, links, strings, attributes, stacks } = self;
+        [mappings, locations, functions, links, strings, attributes, stacks]
+    }
+
+    pub fn lengths(&self) -> [usize; 7] {
+        self.all().map(|table| table.bytes.len())
+    }
+
+    /// Forgets the entries that have come since the tables had these lengths.
+    pub fn truncate(&mut self, lengths: [usize; 7]) {
+        let Self { mappings, locations, functions, links, strings, attributes, stacks } = self;
+        let tables = [mappings, locations, functions, links, strings, attributes, stacks];
+        for (table, length) in tables.into_iter().zip(lengths) {
+            table.bytes.truncate(length);
+            table.known.retain(|known| known.place.end <= length);
         }
     }
 }

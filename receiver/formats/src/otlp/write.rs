@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use opentelemetry_proto::tonic::common::v1::{InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::profiles::v1development as proto;
 use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
-use prost::encoding::{bytes, message};
+use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint, key_len, message};
 use stacktap_model::{Attribute, Event, Interned, Measure, Profile, Sample, Value, Wait};
 
 use super::dictionary::{Any, Dictionary};
+use super::table::Tables;
 use crate::differ_only_in_time;
 
 /// Field numbers of the request.
@@ -25,7 +26,7 @@ pub fn encode(profile: &Profile) -> Vec<u8> {
 pub struct ForServer<'a> {
     /// For each resource, the attributes that its samples carry: their own, and those that they repeat.
     pub repeated: &'a [Vec<&'a Attribute>],
-    /// The request's first Profile starts this many nanoseconds early, and each further one a nanosecond
+    /// The first Profile of these samples starts this many nanoseconds early, and each further one a nanosecond
     /// earlier still. They all end with the batch.
     pub place: u64,
 }
@@ -53,7 +54,64 @@ pub fn is_one_entry(profile: &Profile, a: &Sample, b: &Sample) -> bool {
 
 /// One request, with a dictionary of its own.
 pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForServer<'_>>) -> Vec<u8> {
-    let mut dictionary = Dictionary::new(profile, server.is_none(), samples.len());
+    let mut request = Request::default();
+    request.add(profile, samples, server);
+    request.into_bytes()
+}
+
+/// A request that may take the samples of several profiles, which then share their names and stacks.
+#[derive(Default)]
+pub struct Request {
+    resource_profiles: Vec<u8>,
+    tables: Tables,
+}
+
+impl Request {
+    fn add(&mut self, profile: &Profile, samples: &[Sample], server: Option<ForServer<'_>>) {
+        let dictionary = Dictionary::new(&mut self.tables, profile, samples, server.is_none());
+        encode_resources(profile, samples, server, dictionary, &mut self.resource_profiles);
+    }
+
+    /// Returns false, and stays as it was, if the samples would make it larger than the limit.
+    pub fn add_within(
+        &mut self,
+        limit_bytes: usize,
+        profile: &Profile,
+        samples: &[Sample],
+        server: ForServer<'_>,
+    ) -> bool {
+        let (length, table_lengths) = (self.resource_profiles.len(), self.tables.lengths());
+        self.add(profile, samples, Some(server));
+        let fits = self.size_bytes() <= limit_bytes;
+        if !fits {
+            self.resource_profiles.truncate(length);
+            self.tables.truncate(table_lengths);
+        }
+        fits
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        let tables: usize = self.tables.lengths().iter().sum();
+        self.resource_profiles.len() + key_len(DICTIONARY) + encoded_len_varint(tables as u64) + tables
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        let (size, Self { resource_profiles: mut bytes, tables }) = (self.size_bytes(), self);
+        bytes.reserve_exact(size - bytes.len());
+        encode_key(DICTIONARY, WireType::LengthDelimited, &mut bytes);
+        encode_varint(tables.lengths().iter().sum::<usize>() as u64, &mut bytes);
+        tables.all().iter().for_each(|table| bytes.extend_from_slice(&table.bytes));
+        bytes
+    }
+}
+
+fn encode_resources(
+    profile: &Profile,
+    samples: &[Sample],
+    server: Option<ForServer<'_>>,
+    mut dictionary: Dictionary<'_>,
+    request: &mut Vec<u8>,
+) {
     // Entries of equal value are merged, so each sample is renumbered before it is grouped.
     let (mut resources, mut attribute_lists) = (Interned::default(), Interned::default());
     let mut numbers = vec![None; profile.resources.len()];
@@ -83,7 +141,7 @@ pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForS
         });
     }
 
-    let (mut request, mut places) = (Vec::new(), server.map(|server| server.place..));
+    let mut places = server.map(|server| server.place..);
     for (resource, mut group) in groups {
         group.sort_unstable();
         let profiles = group
@@ -99,10 +157,8 @@ pub fn encode_samples(profile: &Profile, samples: &[Sample], server: Option<ForS
                 }
             });
         let entry = resource_profiles(&resources[resource], profiles.collect(), server.is_some());
-        message::encode(RESOURCE_PROFILES, &entry, &mut request);
+        message::encode(RESOURCE_PROFILES, &entry, request);
     }
-    bytes::encode(DICTIONARY, &dictionary.into_bytes(), &mut request);
-    request
 }
 
 /// A sample, by the indices of the request's dictionary.

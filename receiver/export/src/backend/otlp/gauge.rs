@@ -37,6 +37,21 @@ fn profile_key(profile: &Profile, sample: &Sample) -> (u32, u32, bool) {
     (sample.event, sample.resource, stands_alone(profile, sample))
 }
 
+/// What a request's samples come to in Pyroscope.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    bytes: usize,
+    samples: usize,
+}
+
+impl Load {
+    /// `None` if one request cannot hold both.
+    pub fn with(self, other: Self) -> Option<Self> {
+        let both = Self { bytes: self.bytes + other.bytes, samples: self.samples + other.samples };
+        (both.bytes <= MAX_BYTES && both.samples <= MAX_SAMPLES).then_some(both)
+    }
+}
+
 pub struct Gauge<'a> {
     profile: &'a Profile,
     repeated: &'a [Vec<&'a Attribute>],
@@ -67,22 +82,22 @@ impl<'a> Gauge<'a> {
         }
     }
 
-    /// Returns how many of the first samples fit into one request, which is at least one. The samples of each
-    /// Profile must be neighbours.
-    pub fn count_that_fits(&mut self, samples: &[Sample]) -> usize {
-        let (profile, mut last_key, mut bytes, mut count) = (self.profile, None, 0, 0);
-        for equal in samples.chunk_by(|a, b| is_one_entry(profile, a, b)).take(MAX_SAMPLES) {
+    /// Returns how many of the first samples fit into one request, which is at least one, and their load. The
+    /// samples of each Profile must be neighbours.
+    pub fn measure(&mut self, samples: &[Sample]) -> (usize, Load) {
+        let (profile, mut last_key, mut load, mut count) = (self.profile, None, Load::default(), 0);
+        for equal in samples.chunk_by(|a, b| is_one_entry(profile, a, b)) {
             let key = profile_key(profile, &equal[0]);
-            if last_key.replace(key) != Some(key) {
-                bytes += self.begin_pprof(&equal[0]);
-            }
+            let mut bytes = if last_key.replace(key) == Some(key) { 0 } else { self.begin_pprof(&equal[0]) };
             bytes += self.label_bytes(&equal[0]) + self.stack_bytes(equal[0].stack);
-            if bytes > MAX_BYTES && count > 0 {
-                break;
+            let own = Load { bytes, samples: 1 };
+            match load.with(own) {
+                Some(both) => (load, count) = (both, count + equal.len()),
+                None if count == 0 => return (equal.len(), own),
+                None => break,
             }
-            count += equal.len();
         }
-        count
+        (count, load)
     }
 
     fn begin_pprof(&mut self, sample: &Sample) -> usize {

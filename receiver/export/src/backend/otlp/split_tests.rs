@@ -42,13 +42,14 @@ fn decode(body: &[u8], starts: &mut HashSet<u64>) -> Vec<Flat> {
         let process = text(resource.resource.as_ref().unwrap().attributes[0].value.as_ref());
         let [profile] = &resource.scope_profiles[0].profiles[..] else { panic!("one profile") };
         assert!(starts.insert(profile.time_unix_nano), "two profiles have one time");
-        assert!(profile.time_unix_nano <= 1000 && profile.time_unix_nano + profile.duration_nano == 2000);
+        let end = profile.time_unix_nano + profile.duration_nano;
+        assert!(end % 2000 == 0 && profile.duration_nano >= 1000);
         for sample in &profile.samples {
             let value = |&index: &i32| text(tables.attribute_table[index as usize].value.as_ref());
             assert_eq!(value(&sample.attribute_indices[0]), process);
             assert!(
                 identities.insert((
-                    process.clone(),
+                    (process.clone(), end),
                     sample.stack_index,
                     sample.attribute_indices.clone(),
                     sample.link_index
@@ -90,5 +91,30 @@ proptest! {
         }
         arrived.sort();
         prop_assert_eq!(arrived, testing::flatten(&profile));
+    }
+
+    #[test]
+    fn every_sample_arrives_however_batches_are_gathered(
+        mut profiles in prop::collection::vec(testing::cpu_profiles(), 1..5),
+        limit in 500..8000usize,
+    ) {
+        let now = tokio::time::Instant::now();
+        let (mut gathering, mut requests, mut expected) = (super::Gathering::new(now), Vec::new(), Vec::new());
+        for (profile, delay) in profiles.iter_mut().zip((0..).step_by(2000)) {
+            profile.start_unix_nanos += delay;
+            profile.samples.iter_mut().for_each(|sample| sample.unix_nanos += delay);
+            expected.extend(testing::flatten(profile));
+            requests.extend(gathering.add((profile, &profile.samples, 0), limit, now));
+        }
+        let (mut arrived, mut starts) = (Vec::new(), HashSet::new());
+        for request in requests.into_iter().chain(gathering.close()) {
+            let samples = decode(&request.body, &mut starts);
+            prop_assert_eq!(samples.len(), request.samples as usize);
+            prop_assert!(request.body.len() <= limit);
+            arrived.extend(samples);
+        }
+        arrived.sort();
+        expected.sort();
+        prop_assert_eq!(arrived, expected);
     }
 }
