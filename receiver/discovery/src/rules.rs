@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use wildmatch::WildMatch;
 
-const KEYS: [&str; 29] = [
+const KEYS: [&str; 30] = [
     "service.name",
     "service.namespace",
     "service.version",
     "service.instance.id",
+    "deployment.environment.name",
     "process.pid",
     "process.executable.name",
     "process.executable.path",

@@ -1,5 +1,6 @@
 //! Which labels, annotations and variables are kept. The rest are never stored.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use stacktap_model::clean_text;
@@ -53,22 +54,25 @@ impl Selection {
     }
 
     pub fn keep<K: AsRef<str>, V: AsRef<[u8]>>(&self, pairs: impl IntoIterator<Item = (K, V)>) -> Pairs {
-        let (mut consulted, mut exported) = (Vec::<(Box<str>, _)>::new(), Vec::new());
+        // Sorted, so that the order of the input cannot make two equal resources differ.
+        let (mut consulted, mut exported) = (BTreeMap::new(), BTreeMap::new());
         for (key, value) in pairs {
             let key = key.as_ref();
-            if self.consulted.iter().any(|known| known == key) {
-                // The first of a repeated variable is the one that counts.
-                if consulted.iter().all(|(seen, _)| **seen != *key) {
-                    consulted.push((bounded(key), bounded(value)));
-                }
-            } else if exported.len() < MAX_PAIRS && self.is_exported(key) {
-                exported.push((bounded(key), bounded(value)));
+            let kept = if self.consulted.iter().any(|known| known == key) {
+                &mut consulted
+            } else if self.is_exported(key) {
+                &mut exported
+            } else {
+                continue;
+            };
+            // The first of a repeated variable is the one that counts.
+            kept.entry(bounded(key)).or_insert_with(|| bounded(value));
+            if exported.len() > MAX_PAIRS {
+                exported.pop_last();
             }
         }
-        consulted.append(&mut exported);
-        // Sorted, so that the order of the input cannot make two equal resources differ.
-        consulted.sort();
-        Pairs { list: consulted.into(), consulted: Arc::clone(&self.consulted) }
+        exported.append(&mut consulted);
+        Pairs { list: exported.into_iter().collect(), consulted: Arc::clone(&self.consulted) }
     }
 
     /// Whether `pairs` were selected with every key that this selection consults. If not, a missing key may
@@ -97,5 +101,20 @@ impl Pairs {
 
     pub fn opts_out(&self) -> bool {
         self.get(crate::OPT_OUT_KEY).is_some_and(|value| value.eq_ignore_ascii_case("false"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_same_pairs_are_kept_in_any_order_and_the_first_of_two_counts() {
+        let selection = Selection::new("", &["*".into()], &[], &[]);
+        let pairs = || (0..2 * MAX_PAIRS).map(|number| (number.to_string(), "x"));
+        let kept = selection.keep(pairs());
+        assert_eq!(kept.list.len(), MAX_PAIRS);
+        assert_eq!(kept, selection.keep(pairs().rev()));
+        assert_eq!(selection.keep([("A", "2"), ("A", "1")]).get("A"), Some("2"));
     }
 }

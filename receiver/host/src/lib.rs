@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use file::OpenFile;
-pub use live::{drop_within_deadline, live, with_patience};
+pub use live::{drop_within_deadline, live, with_patience, within_deadline};
 pub use memory::ProcessMemory;
 pub use root::{Root, WeakRoot};
 pub use status::{Stamp, Status};
@@ -90,6 +90,12 @@ pub fn process_lane(pid: u32) -> u64 {
     u64::MAX - u64::from(pid)
 }
 
+/// The lane in which a process's probes are opened. That can wait for any other probe on the host, while the
+/// process itself can be read as ever.
+pub fn probe_lane(pid: u32) -> u64 {
+    process_lane(pid) - (1u64 << u32::BITS)
+}
+
 impl dyn Machine {
     pub fn unix_now(&self) -> u64 {
         self.now().wrapping_add(self.unix_offset())
@@ -101,6 +107,11 @@ impl dyn Machine {
         self.open_text(path)?.read_to_end(&mut text).map(|_| text)
     }
 
+    /// Whether [`Self::within_deadline`] would fail at once, since an earlier call has yet to return.
+    pub fn is_held_up_by(&self, pid: u32) -> bool {
+        self.can_block() && live::is_stuck(process_lane(pid))
+    }
+
     /// Runs a call that the process can hold up, and gives up on it after two seconds at most.
     pub fn within_deadline<T: Send + 'static>(
         &self,
@@ -108,7 +119,7 @@ impl dyn Machine {
         call: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
         match self.can_block() {
-            true => live::within_deadline(process_lane(pid), move || Ok(call())),
+            true => within_deadline(process_lane(pid), move || Ok(call())),
             false => Ok(call()),
         }
     }

@@ -140,6 +140,7 @@ impl TargetFilter {
             }
             holds
         });
+        self.excluded.shrink_to(2 * self.excluded.len());
         self.cgroups.sweep(now);
     }
 }

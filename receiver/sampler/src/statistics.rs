@@ -16,7 +16,7 @@ pub struct Statistics {
     pub excluded: u64,
     /// Ticks that never became samples, since the kernel knew.
     pub excluded_in_kernel: u64,
-    /// A target rule needed an attribute that was not learnt in time.
+    /// A target rule or an opt-out needed an attribute that was not learnt in time.
     pub dropped_undecided: u64,
     pub dropped_ring_full: u64,
     /// Naming had fallen several full intervals behind.

@@ -1,12 +1,12 @@
 //! Names the addresses of files while those are open, and remembers the names from batch to batch.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use hashbrown::HashMap;
 use stacktap_memory::Share;
-use stacktap_model::Frame;
+use stacktap_model::{Frame, Mapping};
 
 use super::cache::{Cache, Origin, RETRY_DELAY};
 use super::debuginfod::Debuginfod;
@@ -49,6 +49,8 @@ pub struct Symbolizer {
 }
 
 struct FileNames {
+    /// The executable's. Once that is gone, nobody can ask for these names again.
+    mapping: Weak<Mapping>,
     known: KnownNames,
     origin: Origin,
     downloaded: Option<Elf>,
@@ -60,9 +62,10 @@ struct FileNames {
 }
 
 impl FileNames {
-    fn new(origin: Origin, downloaded: Option<Elf>) -> Self {
+    fn new(executable: &Executable, origin: Origin, downloaded: Option<Elf>) -> Self {
         let (known, strings, go_functions, source_functions) = Default::default();
-        Self { known, origin, downloaded, strings, go_functions, source_functions, since: Instant::now() }
+        let (mapping, since) = (Arc::downgrade(executable.mapping()), Instant::now());
+        Self { mapping, known, origin, downloaded, strings, go_functions, source_functions, since }
     }
 
     fn size_bytes(&self) -> usize {
@@ -118,7 +121,7 @@ impl Symbolizer {
                 .filter(|_| executable.is_unchanged())
         {
             self.take(executable);
-            self.put(executable, FileNames::new(Origin::Downloaded, Some(downloaded)));
+            self.put(executable, FileNames::new(executable, Origin::Downloaded, Some(downloaded)));
         }
         self.learn(executable, addresses);
         let known = &mut self.files.get_mut(&executable.id()).expect("it has just been put back").known;
@@ -162,7 +165,7 @@ impl Symbolizer {
             (None, Some(_)) => Origin::Borrowed,
             (None, None) => Origin::OwnDebugFile,
         };
-        FileNames::new(origin, downloaded)
+        FileNames::new(executable, origin, downloaded)
     }
 
     fn look_up(&mut self, executable: &Executable, addresses: &[u64], file: &mut FileNames) -> Result<()> {
@@ -236,7 +239,8 @@ impl Symbolizer {
     /// been idle. Call it after each batch.
     pub fn evict(&mut self) {
         self.files.retain(|_, file| {
-            let is_in_use = file.known.sweep() && file.since.elapsed() < RETRY_DELAY;
+            let is_in_use =
+                file.mapping.strong_count() > 0 && file.known.sweep() && file.since.elapsed() < RETRY_DELAY;
             file.go_functions.retain(|_, function| Arc::strong_count(function) > 1);
             file.source_functions.retain(|_, function| Arc::strong_count(function) > 1);
             is_in_use
@@ -260,5 +264,26 @@ impl Symbolizer {
 
     pub fn tables_built(&self) -> u64 {
         self.cache.tables_built
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Faults;
+
+    #[test]
+    fn names_are_forgotten_with_their_executable() {
+        let (demangle, cache_bytes) = (Demangle::Off, 1 << 20);
+        let options = SymbolizerOptions { demangle, dwarf: false, cache_bytes, debuginfod: None };
+        let mut symbolizer = Symbolizer::new(options).unwrap();
+        let vdso = Executable::vdso(stacktap_host::live(), &Faults::default()).unwrap();
+        let [x86, arm64] = vdso.symbols(["__vdso_clock_gettime", "__kernel_clock_gettime"]);
+        symbolizer.frames(&vdso, &[x86.or(arm64).unwrap().address]);
+        symbolizer.evict();
+        assert_eq!(symbolizer.files.len(), 1);
+        drop(vdso);
+        symbolizer.evict();
+        assert_eq!(symbolizer.files.len(), 0);
     }
 }

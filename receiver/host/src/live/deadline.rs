@@ -103,6 +103,11 @@ pub fn is_abandoned() -> bool {
     ABANDONED_AT.get().is_some_and(|time| Instant::now() > time)
 }
 
+/// Whether a call in this lane would fail at once.
+pub fn is_stuck(lane: u64) -> bool {
+    stalls().admits(lane).is_err()
+}
+
 /// Gives up on `call` after two seconds, or sooner if it is blocked.
 pub fn within_deadline<T: Send + 'static>(
     lane: u64,
@@ -238,6 +243,7 @@ mod tests {
             assert!(matches!(within_deadline(lane, || Ok(1)), Err(Error::Stalled)));
             releases.push(release);
         }
+        assert!(is_stuck(crate::process_lane(1)) && !is_stuck(crate::probe_lane(1)));
         assert_eq!(stalls().longest_wait(0, false), LEAST_WAIT);
         assert_eq!(within_deadline(u64::MAX, || Ok(2)).unwrap(), 2);
         assert!(within_deadline(u64::MAX, move || change_lane(u64::MAX - 1)).is_err());

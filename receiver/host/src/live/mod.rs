@@ -16,8 +16,8 @@ use nix::unistd::Pid;
 use rustix::time::{ClockId, clock_gettime};
 
 use self::clock::Clock;
-pub(crate) use self::deadline::within_deadline;
-pub use self::deadline::{drop_within_deadline, with_patience};
+pub(crate) use self::deadline::is_stuck;
+pub use self::deadline::{drop_within_deadline, with_patience, within_deadline};
 use self::files::{LiveFile, LiveFolder};
 use crate::{File, Folder, Host, Machine, Result, Status};
 

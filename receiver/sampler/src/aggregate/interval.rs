@@ -372,7 +372,7 @@ mod tests {
 
     #[test]
     fn a_full_interval_keeps_the_totals_of_its_processes() {
-        let identities = [1, 2].map(|pid| Identity::new(pid, Box::default(), None));
+        let identities = [1, 2].map(|pid| Identity::new(pid, Box::default()));
         let (mut interval, kernel, mut count) = (Interval::default(), Code::new(Source::Kernel), 0);
         for _ in 0..2 {
             while !interval.is_full() {
@@ -400,7 +400,7 @@ mod tests {
     #[test]
     fn new_spans_fill_an_interval_and_share_their_stack() {
         let (identity, frames) = (
-            Identity::new(1, Box::default(), None),
+            Identity::new(1, Box::default()),
             Stack { frames: vec![(Code::new(Source::Kernel), 7)], ..Stack::default() },
         );
         let mut interval = Interval::default();

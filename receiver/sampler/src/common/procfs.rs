@@ -28,7 +28,13 @@ pub struct Snapshot {
     pub has_lost_leader: bool,
 }
 
-/// Reads through a thread, since the first one may have ended. `None` if the process has.
+impl Snapshot {
+    pub fn is_program(&self, mapping: &Mmap) -> bool {
+        self.executable.as_deref() == Some(without_deleted(&mapping.path))
+    }
+}
+
+/// Reads through a thread, since the first one may have ended. `None` if the process has, or holds the call up.
 pub fn snapshot(host: Host, pid: u32, tid: u32, sought: u64) -> Option<Snapshot> {
     let read = move || {
         let mut name = host.read_text(&format!("/proc/{pid}/comm")).ok()?;

@@ -106,7 +106,7 @@ impl Engine {
                 || process.generation.is_some_and(|known| known != header.generation)
         });
         let mut identity = if is_replaced {
-            Identity::new(header.pid, header.name().into(), None)
+            Identity::new(header.pid, header.name().into())
         } else {
             let process = self.processes.sampled(header, false, &mut self.timeline, &mut self.tables);
             let sample = RawSample::without_frames(header);

@@ -85,7 +85,9 @@ impl Engine {
 
     fn look_at_memory(&mut self, occasion: Occasion) -> bool {
         self.find_go_programs(occasion != Occasion::Sweep);
-        let Some(look) = self.memory.as_mut().map(|memory| memory.begin_look(occasion)) else { return false };
+        let Some(look) = self.memory.as_mut().and_then(|memory| memory.begin_look(occasion)) else {
+            return false;
+        };
         self.drain();
         self.memory.as_mut().is_some_and(|memory| memory.finish_look(look, occasion, &mut self.interval))
     }

@@ -1,5 +1,6 @@
 //! Builds the unwind rows of code that was hit, a chunk at a time, and puts them in the kernel's store.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::{Rc, Weak};
@@ -17,6 +18,8 @@ pub struct ChunkKeys {
     keys: Range<u32>,
     /// From an address in the file to one whose chunk number is the key, wrapping.
     pub bias: u64,
+    /// Until then they outlast their executables, for the same file in another root.
+    pub kept_until: Cell<u64>,
 }
 
 #[derive(Default)]
@@ -51,14 +54,16 @@ impl Chunks {
         let keys = Rc::new(ChunkKeys {
             keys: start..start + count,
             bias: u64::from(start).wrapping_sub(first_chunk).wrapping_mul(CHUNK_BYTES),
+            kept_until: Cell::new(0),
         });
         self.allocated.insert(start, Rc::clone(&keys));
         Some(keys)
     }
 
     /// Frees the chunks of files that have been forgotten.
-    pub fn sweep(&mut self, tables: &mut TableStore) {
-        for (_, unused) in self.allocated.extract_if(.., |_, keys| Rc::strong_count(keys) == 1) {
+    pub fn sweep(&mut self, now: u64, tables: &mut TableStore) {
+        let is_unused = |keys: &Rc<ChunkKeys>| Rc::strong_count(keys) == 1 && keys.kept_until.get() <= now;
+        for (_, unused) in self.allocated.extract_if(.., |_, keys| is_unused(keys)) {
             tables.remove_chunks(unused.keys.clone());
         }
         self.by_file.retain(|_, keys| keys.strong_count() > 0);

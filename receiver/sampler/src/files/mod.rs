@@ -2,6 +2,7 @@
 
 mod chunks;
 mod code;
+mod go_programs;
 mod held;
 mod mapped;
 mod open_files;
@@ -9,6 +10,7 @@ mod opening;
 
 pub use chunks::{end_rule, pack_rule};
 pub use code::{Code, KEEP_OPEN, NAMING_DELAY, RawFrame, ScriptAddress, Source};
+pub use go_programs::GoPrograms;
 pub use held::{Held, Loan};
 pub use mapped::{MappedFile, Opened, VDSO};
 pub use open_files::{Files, Mapper};

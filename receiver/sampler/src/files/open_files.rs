@@ -345,10 +345,22 @@ impl Files {
                 || ![0, LOOP_MAJOR].contains(&rustix::fs::major(version.stamp.device))
         };
         self.entries.retain(|version, entry| {
-            !is_unused(entry) || (is_lasting(version, entry) && entry.code.used_at.get() > cutoff)
+            if !is_unused(entry) {
+                return true;
+            }
+            let used_at = entry.code.used_at.get();
+            let is_wanted = is_lasting(version, entry) && used_at > cutoff;
+            // Nothing finds an entry under a root that has been closed, but the next container may share its rows.
+            let is_orphan =
+                version.place.root != 0 && !entry.code.is_open.get() && entry.root.upgrade().is_none();
+            if let Some(keys) = entry.code.keys.as_ref().filter(|_| is_wanted && is_orphan) {
+                keys.kept_until.update(|time| time.max(used_at + KEEP_UNUSED));
+            }
+            is_wanted && !is_orphan
         });
+        self.entries.shrink_to(2 * self.entries.len());
         self.by_mapping.retain(|_, code| code.upgrade().is_some_and(|code| code.is_open.get()));
-        self.chunks.sweep(tables);
+        self.chunks.sweep(now, tables);
         self.runtimes.sweep(now);
     }
 }

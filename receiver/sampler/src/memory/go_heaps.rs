@@ -11,6 +11,7 @@ use stacktap_runtimes::memory::{Bucket, GoHeapLayout};
 use super::holding::{Events, Holder, Holding};
 use super::notices::Notices;
 use crate::aggregate::{Interval, Site};
+use crate::files::GoPrograms;
 use crate::processes::SampleContext;
 use crate::unwind::{Markers, Stack, Truncation};
 
@@ -19,24 +20,15 @@ const MAX_BUCKETS: usize = 1 << 16;
 const MAX_ALL_BUCKETS: usize = 1 << 19;
 /// Of one reading.
 const MAX_FRAMES: usize = 1 << 20;
-const MAX_KNOWN_PROGRAMS: usize = 4096;
 
 pub struct GoHeaps {
     list: GoHeapList,
     events: Events,
     started_at: u64,
     processes: HashMap<u32, GoProcess>,
-    /// By the key of the executable.
-    programs: HashMap<u64, Program>,
+    programs: GoPrograms<Option<GoHeapLayout>>,
     /// Each event has a sample of its own for a process, and both may use one reading: its PID, rate and buckets.
     last_read: Option<(u32, u64, Vec<Bucket>)>,
-}
-
-#[derive(Clone, Copy)]
-enum Program {
-    Other,
-    Go(GoHeapLayout),
-    UnknownGo,
 }
 
 struct GoProcess {
@@ -60,34 +52,20 @@ impl GoHeaps {
             events,
             started_at: now,
             processes: HashMap::new(),
-            programs: HashMap::new(),
+            programs: GoPrograms::default(),
             last_read: None,
         }
     }
 
     /// Whether a process of this executable needs [`Self::consider`].
     pub fn may_want(&self, pid: u32, key: u64) -> bool {
-        !self.processes.contains_key(&pid) && !matches!(self.programs.get(&key), Some(Program::Other))
+        !self.processes.contains_key(&pid) && !self.programs.is_other(key)
     }
 
     pub fn consider(&mut self, key: u64, context: &mut SampleContext<'_>) -> Option<()> {
         let opened = context.program()?;
-        let executable = opened.code.executable()?;
-        if self.programs.len() >= MAX_KNOWN_PROGRAMS {
-            self.programs.clear();
-        }
-        let judge = || {
-            if executable.is_go() {
-                GoHeapLayout::of(executable).map_or(Program::UnknownGo, Program::Go)
-            } else {
-                Program::Other
-            }
-        };
-        let layout = match *self.programs.entry(key).or_insert_with(judge) {
-            Program::Other => return None,
-            Program::Go(layout) => Some(layout.in_process(opened.bias)),
-            Program::UnknownGo => None,
-        };
+        let layout = self.programs.layout(key, opened.code.executable()?, GoHeapLayout::of)?;
+        let layout = layout.map(|layout| layout.in_process(opened.bias));
         let pid = context.process.identity.pid;
         let (reported, holdings, copied) = Default::default();
         let process = GoProcess {

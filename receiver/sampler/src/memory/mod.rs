@@ -204,14 +204,15 @@ impl Memory {
     }
 
     /// The ring must be drained between this and [`Self::finish_look`].
-    pub fn begin_look(&mut self, occasion: Occasion) -> (u64, Vec<LiveRecord>) {
+    pub fn begin_look(&mut self, occasion: Occasion) -> Option<(u64, Vec<LiveRecord>)> {
         if let Some(go) = self.go.as_mut().filter(|_| occasion != Occasion::Sweep) {
             go.announce();
         }
         let records = self.table.as_mut().map(|table| {
             table.read().inspect_err(|error| tracing::warn!("cannot read which memory is in use: {error}"))
         });
-        (self.host.now(), records.and_then(Result::ok).unwrap_or_default())
+        // Taken for empty, a table that cannot be read would have the ledger drop every stack.
+        Some((self.host.now(), records.transpose().ok()?.unwrap_or_default()))
     }
 
     /// Returns whether the reading has a process that was killed.

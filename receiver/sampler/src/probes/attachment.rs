@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use stacktap_ebpf::abi::MAX_USER_PROBES;
-use stacktap_host::{live, process_lane, with_patience};
+use stacktap_host::{probe_lane, with_patience, within_deadline};
 
 use super::Problem;
 use super::census::Census;
@@ -47,10 +47,10 @@ impl Attachment {
             let add = move || attachment.add(index, thread).map(|()| attachment);
             // Closing any probe on the host holds a lock that this needs. Giving up would close further ones.
             let outcome = match is_held || census.is_closing() {
-                true => with_patience(process_lane(pid), QUEUEING_TIME, add),
-                false => live().within_deadline(pid, add),
+                true => with_patience(probe_lane(pid), QUEUEING_TIME, add),
+                false => within_deadline(probe_lane(pid), move || Ok(add())),
             };
-            attachment = outcome.map_err(|error| Problem::Passing(error.to_string()))??;
+            attachment = outcome.map_err(|error| Problem::Stalled(error.to_string()))??;
         }
         Ok(attachment)
     }

@@ -1,29 +1,27 @@
 //! The files that have probes. Each is held only for as long as one of its probes is.
 
 use std::io::ErrorKind;
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
-use std::time::SystemTime;
 
 use hashbrown::HashMap;
-use rustix::fs::{AtFlags, StatxFlags};
-use stacktap_binary::{Executable, Faults};
+use stacktap_binary::{Error, Executable, Faults};
 use stacktap_ebpf::{Handler, Mmap, Probe, UserProbes};
-use stacktap_host::{OpenFile, Root, live};
+use stacktap_host::{OpenFile, Root, Status, live};
 use stacktap_model::clean_text;
 
 use super::Problem;
 use super::lease::{Lease, Writers};
-use super::sites::{Wanted, open_in};
+use super::sites::{Site, Wanted, open_in};
+use crate::SECOND;
 use crate::common::procfs;
 
 const MAX_FILES: usize = 1024;
 const MAX_REMEMBERED_SITES: usize = 4096;
-/// Some file systems give two writes the same time unless they are this many seconds apart.
-const TIME_GRAIN: i64 = 2;
+/// Some file systems give two writes the same time unless they are this far apart.
+const TIME_GRAIN: u64 = 2 * SECOND;
 
 /// Tells a file among a process's mappings.
 #[derive(Clone, PartialEq)]
@@ -52,7 +50,7 @@ pub struct ProbedFile {
 }
 
 /// A content, with its size and its times of modification and change.
-type Version = ((u64, i128), u64, [(i64, u32); 2]);
+type Version = ((u64, i128), u64, [i128; 2]);
 type RootKey = (u64, u64, u64);
 /// Or why the file has none.
 type Probes = Result<Arc<[Probe]>, String>;
@@ -148,11 +146,8 @@ impl Files {
             return Err(Problem::being_written());
         }
         let lease = self.writers.lease(&file).map_err(|error| refusal(&found.path, &error))?;
-        let wanted = StatxFlags::BASIC_STATS | StatxFlags::MNT_ID;
-        let status =
-            rustix::fs::statx(lease.as_fd(), "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, wanted)
-                .map_err(|error| Problem::Passing(error.to_string()))?;
-        let key = (index, status.stx_mnt_id, found.likeness.content);
+        let Status { stamp, mount, .. } = file.status();
+        let key = (index, mount, found.likeness.content);
         if let Some(held) = self.held.get(&key).and_then(Weak::upgrade).filter(|held| held.lease.holds()) {
             return Ok(held);
         }
@@ -165,15 +160,15 @@ impl Files {
             return Err(Problem::being_written());
         }
 
-        let times = [status.stx_mtime, status.stx_ctime].map(|time| (time.tv_sec, time.tv_nsec));
-        let version = (index, (found.likeness.content, status.stx_size, times));
+        let times = [stamp.modified_unix_nanos, stamp.changed_unix_nanos];
+        let version = (index, (found.likeness.content, stamp.size, times));
         let probes = match self.remembered.get(&version) {
             Some(probes) => probes.clone(),
             None => {
                 let faults = Faults::default();
-                let probes = self.read(index, file, &found.path, &faults);
-                let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs() as i64);
-                if status.stx_ctime.tv_sec + TIME_GRAIN < now && faults.count() == 0 {
+                let probes = self.read(index, file, &found.path, &faults)?;
+                let age = i128::from(live().unix_now()) - stamp.changed_unix_nanos;
+                if age > i128::from(TIME_GRAIN) && faults.count() == 0 {
                     self.remember(version, probes.clone());
                 }
                 probes
@@ -193,12 +188,29 @@ impl Files {
         self.remembered.insert(version, probes);
     }
 
-    fn read(&mut self, index: usize, file: OpenFile, path: &Path, faults: &Faults) -> Probes {
+    /// A [`Problem`] says nothing of the file, and so is not to be remembered.
+    fn read(
+        &mut self,
+        index: usize,
+        file: OpenFile,
+        path: &Path,
+        faults: &Faults,
+    ) -> Result<Probes, Problem> {
         // A container's own debug file could put a trap anywhere in code that others share.
-        let root = &Root::open(live(), "/").map_err(|error| error.to_string())?;
-        let executable = Executable::open(file, path, &[root], faults)
-            .map_err(|error| format!("{}: {error}", path.display()))?;
-        let sites = self.wanted[index].sites(&executable)?;
+        let root = &Root::open(live(), "/").map_err(|error| Problem::Passing(error.to_string()))?;
+        let failure = |error: Error| format!("{}: {error}", path.display());
+        let (sites, has_stalled) = match Executable::open(file, path, &[root], faults) {
+            Ok(executable) => (self.wanted[index].sites(&executable), executable.has_stalled()),
+            Err(Error::Stalled) => (Ok(Vec::new()), true),
+            Err(error) => (Err(failure(error)), false),
+        };
+        if has_stalled {
+            return Err(Problem::Stalled(failure(Error::Stalled)));
+        }
+        Ok(sites.and_then(|sites| self.probes_at(&sites)))
+    }
+
+    fn probes_at(&mut self, sites: &[Site]) -> Probes {
         for site in
             sites.iter().filter(|site| matches!(site.handler, Handler::CallEntry | Handler::CallReturn))
         {

@@ -43,6 +43,8 @@ const SHORTEST_SCAN_PERIOD: Duration = Duration::from_secs(1);
 /// Why a process does not get a probe.
 enum Problem {
     Passing(String),
+    /// A call was given up, which passes too.
+    Stalled(String),
     Lasting(String),
     /// The file cannot be leased, which is no mistake in the event.
     Unguarded(String),
@@ -129,7 +131,7 @@ impl Follower {
             };
             match processes.files.hold(index, &found, pid).and_then(|file| processes.touch(&file)) {
                 Ok(()) => return Ok(()),
-                Err(Problem::Passing(reason)) => {
+                Err(Problem::Passing(reason) | Problem::Stalled(reason)) => {
                     tracing::warn!("{} must wait: {reason}", processes.files.wanted[index].name);
                     return Ok(());
                 }
@@ -247,7 +249,7 @@ impl Follower {
             let is_likely = |wanted: &Wanted| {
                 mappings.iter().any(|mapping| wanted.may_be_in(&mapping.path, replaced.contains(pid)))
             };
-            let has_paths = files.wanted.iter().any(|wanted| wanted.file.is_some());
+            let has_paths = !files.wanted.iter().all(Wanted::is_allocator);
             files.wanted.iter().any(is_likely)
                 || has_paths
                     && root_of(*pid).is_some_and(|root| {

@@ -9,16 +9,18 @@ use std::time::{Duration, Instant};
 use hashbrown::{HashMap, HashSet};
 use stacktap_discovery::{Decision, Discovery, Published};
 use stacktap_ebpf::{Mmap, ProcessWatch};
-use stacktap_host::live;
+use stacktap_host::{Error, live};
 
 use super::Problem;
 use super::attachment::{Attachment, QUEUEING_TIME};
 use super::census::Census;
 use super::files::{Files, ProbedFile};
+use super::sites::Wanted;
 use super::standing::Standing;
 use super::task::Task;
 use crate::SECOND;
-use crate::common::{Backoff, procfs};
+use crate::common::Backoff;
+use crate::common::procfs::{self, Snapshot};
 
 const MAX_PROCESSES: usize = 32_768;
 /// Of one process, for each thing that is wanted.
@@ -39,6 +41,15 @@ pub enum Occasion {
     Forked,
     /// It has yet to run its first instruction.
     Held,
+}
+
+/// How far a look has got. Unless the process is settled, the next comes soon.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Progress {
+    Settled,
+    Unsettled,
+    /// A call was given up, or was refused since an earlier one is still in the kernel.
+    Stalled,
 }
 
 /// One that has probes, or would have if the rules or its files allowed.
@@ -161,46 +172,42 @@ impl Processes {
         self.table.values().filter(has_changed).map(|process| process.standing.subject.pid)
     }
 
-    pub fn look(&mut self, pid: u32, occasion: Occasion) {
+    /// Returns false if the look has stalled.
+    pub fn look(&mut self, pid: u32, occasion: Occasion) -> bool {
         let mut process = self.table.remove(&pid).unwrap_or_else(|| Process::new(pid));
         process.standing.subject.is_target = self.watch.is_named(pid);
         let may_be_target =
             pid != std::process::id() && (self.has_rules || process.standing.subject.is_target);
         let task = if may_be_target { Task::of(pid, process.thread.unwrap_or(pid)) } else { Ok(None) };
-        let outcome = match task {
-            Ok(Some(task)) if !task.has_program => Some(true),
+        let progress = match task {
+            Ok(Some(task)) if !task.has_program => Some(Progress::Unsettled),
             Ok(Some(task)) if !task.shares_memory() => self.settle(&mut process, &task, occasion),
             Ok(_) => None,
-            Err(_) => Some(true),
+            Err(_) => Some(Progress::Stalled),
         };
-        if outcome.is_none() {
+        if progress.is_none() {
             process.attachments.clear();
         }
         self.update_watch(&mut process);
-        if let Some(is_unsettled) = outcome {
-            process.schedule_look(is_unsettled);
+        if let Some(progress) = progress {
+            if occasion == Occasion::Held {
+                process.unsettled_looks = 0;
+            }
+            process.schedule_look(progress != Progress::Settled);
             self.insert(process);
         }
+        progress != Some(Progress::Stalled)
     }
 
-    /// While a call that was given up is still in the kernel, nothing of the process can be read. Let go
-    /// then, it would run without its probes.
+    /// Let go after a look that has stalled, the process would run without its probes.
     pub fn look_at_held(&mut self, pid: u32) {
         let deadline = Instant::now() + QUEUEING_TIME;
-        let error = loop {
-            match Task::of(pid, pid) {
-                Ok(_) => {
-                    self.look(pid, Occasion::Held);
-                    if Task::of(pid, pid).is_ok() || Instant::now() > deadline {
-                        return;
-                    }
-                }
-                Err(error) if Instant::now() > deadline => break error,
-                Err(_) => std::thread::sleep(STALL_POLL_PERIOD),
+        while !self.look(pid, Occasion::Held) {
+            if Instant::now() > deadline {
+                return self.warn(0, pid, format!("its first calls are missed, since {}", Error::Stalled));
             }
-        };
-        self.look(pid, Occasion::Held);
-        self.warn(0, pid, format!("its first calls are missed, since {error}"));
+            std::thread::sleep(STALL_POLL_PERIOD);
+        }
     }
 
     fn insert(&mut self, process: Process) {
@@ -211,8 +218,8 @@ impl Processes {
         }
     }
 
-    /// Says whether to look again soon. `None` if the process has nothing to do with the files.
-    fn settle(&mut self, process: &mut Process, task: &Task, occasion: Occasion) -> Option<bool> {
+    /// `None` if the process has nothing to do with the files.
+    fn settle(&mut self, process: &mut Process, task: &Task, occasion: Occasion) -> Option<Progress> {
         if process.thread.is_some_and(|thread| thread != task.thread) {
             process.attachments.clear();
             self.update_watch(process);
@@ -224,7 +231,7 @@ impl Processes {
         let parent = self.table.get(&task.parent).filter(|_| task.is_forked());
         let inherited = parent.iter().flat_map(|parent| &parent.attachments);
         let inherited: Vec<_> = inherited.map(|attachment| Arc::clone(&attachment.file)).collect();
-        let seeks_allocators = self.files.wanted.iter().any(|wanted| wanted.file.is_none());
+        let seeks_allocators = self.files.wanted.iter().any(Wanted::is_allocator);
         if found.is_empty() && !seeks_allocators && inherited.is_empty() && process.attachments.is_empty() {
             return None;
         }
@@ -244,32 +251,25 @@ impl Processes {
                 let _ = self.touch(file);
             }
         }
-        let mut is_unsettled = decisions.contains(&Decision::Undecided);
-        let Some(snapshot) = procfs::snapshot(live(), task.pid, task.thread, 0) else { return Some(true) };
-        let mut allocators = Vec::new();
-        for (index, wanted) in self.files.wanted.iter().enumerate() {
-            let is_program = |mapping: &Mmap| {
-                snapshot.executable.as_deref() == Some(procfs::without_deleted(&mapping.path))
-            };
-            let likely = snapshot
-                .mappings
-                .iter()
-                .filter(|mapping| wanted.may_be_in(&mapping.path, is_program(mapping)));
-            allocators.extend(likely.take(MAX_ALLOCATOR_FILES).map(|mapping| (index, mapping)));
-        }
+        let by_rules =
+            if decisions.contains(&Decision::Undecided) { Progress::Unsettled } else { Progress::Settled };
+        let Some(snapshot) = procfs::snapshot(live(), task.pid, task.thread, 0) else {
+            return Some(Progress::Stalled);
+        };
+        let allocators = likely_allocators(&self.files.wanted, &snapshot);
         if !decisions.contains(&Decision::Included) {
             // A later mapping is noticed, so one that has none of the files needs no watching.
             let maps_one = !allocators.is_empty()
                 || found.iter().any(|(_, found)| found.likeness.is_in(&snapshot.mappings));
             return (maps_one || !inherited.is_empty() || process.standing.subject.is_target)
-                .then_some(is_unsettled);
+                .then_some(by_rules);
         }
         // A named process has its probes before it loads a library, so that no call is missed.
         let is_ahead: Vec<_> = self
             .files
             .wanted
             .iter()
-            .map(|wanted| process.standing.subject.is_target && wanted.file.is_some() && wanted.is_library())
+            .map(|wanted| process.standing.subject.is_target && !wanted.is_allocator() && wanted.is_library())
             .collect();
         let is_found = |file: &ProbedFile| {
             found.iter().any(|(index, found)| *index == file.index && found.likeness == file.likeness)
@@ -314,19 +314,29 @@ impl Processes {
         let is_concerned = !process.attachments.is_empty()
             || !problems.is_empty()
             || decisions.iter().any(|&decision| decision != Decision::Included);
+        let by_problems = self.report(problems, process, occasion);
+        is_concerned.then_some(by_rules.max(by_problems))
+    }
+
+    /// Each problem comes with the index of what is wanted.
+    fn report(&mut self, problems: Vec<(usize, Problem)>, process: &Process, occasion: Occasion) -> Progress {
+        let is_held = occasion == Occasion::Held;
+        let has_lasted = (DELAY_TO_WARN..LAST_DELAY).contains(&process.delay);
+        let mut worst = Progress::Settled;
         for (index, problem) in problems {
-            is_unsettled |= matches!(problem, Problem::Passing(_));
-            match problem {
+            let (progress, is_told, reason) = match problem {
                 // A held process runs on without its probes, and may end before the next look.
-                Problem::Passing(_)
-                    if occasion != Occasion::Held
-                        && !(DELAY_TO_WARN..LAST_DELAY).contains(&process.delay) => {}
-                Problem::Passing(reason) | Problem::Lasting(reason) | Problem::Unguarded(reason) => {
-                    self.warn(index, task.pid, reason)
-                }
+                Problem::Passing(reason) => (Progress::Unsettled, is_held || has_lasted, reason),
+                // A held process stays held, and is looked at again.
+                Problem::Stalled(reason) => (Progress::Stalled, !is_held && has_lasted, reason),
+                Problem::Lasting(reason) | Problem::Unguarded(reason) => (Progress::Settled, true, reason),
+            };
+            if is_told {
+                self.warn(index, process.standing.subject.pid, reason);
             }
+            worst = worst.max(progress);
         }
-        is_concerned.then_some(is_unsettled)
+        worst
     }
 
     fn attach(
@@ -340,7 +350,7 @@ impl Processes {
             return Ok(());
         }
         // Calls may have been missed, until all the call probes are there.
-        if self.files.wanted[file.index].events().is_empty() {
+        if self.files.wanted[file.index].is_of_calls() {
             process.calls_since = 0;
         }
         // First, so that no fork and no exit goes unheard.
@@ -365,8 +375,7 @@ impl Processes {
     }
 
     fn update_watch(&mut self, process: &mut Process) {
-        let is_of_calls =
-            |attachment: &Attachment| self.files.wanted[attachment.file.index].events().is_empty();
+        let is_of_calls = |attachment: &Attachment| self.files.wanted[attachment.file.index].is_of_calls();
         process.calls_since = match process.calls_since {
             _ if !process.attachments.iter().any(is_of_calls) => 0,
             0 => live().now(),
@@ -385,4 +394,15 @@ impl Processes {
             self.warnings.insert(reason);
         }
     }
+}
+
+/// The mappings that are worth a search for an allocator, each with the index of what is wanted.
+fn likely_allocators<'a>(wanted: &[Wanted], snapshot: &'a Snapshot) -> Vec<(usize, &'a Mmap)> {
+    let mut found = Vec::new();
+    for (index, wanted) in wanted.iter().enumerate() {
+        let mappings = snapshot.mappings.iter();
+        let likely = mappings.filter(|mapping| wanted.may_be_in(&mapping.path, snapshot.is_program(mapping)));
+        found.extend(likely.take(MAX_ALLOCATOR_FILES).map(|mapping| (index, mapping)));
+    }
+    found
 }

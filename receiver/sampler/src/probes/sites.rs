@@ -85,7 +85,7 @@ impl Wanted {
     }
 
     /// Those whose own rules can ask for it. Call probes have none.
-    pub fn events(&self) -> &[usize] {
+    fn events(&self) -> &[usize] {
         match &self.what {
             What::Function { event, .. } | What::Static { event, .. } | What::Refills { event } => {
                 std::slice::from_ref(event)
@@ -114,6 +114,14 @@ impl Wanted {
         let name = self.file.as_deref().and_then(Path::file_name);
         self.is_malloc()
             || name.is_some_and(|name| name.to_string_lossy().split('.').skip(1).any(|part| part == "so"))
+    }
+
+    pub fn is_of_calls(&self) -> bool {
+        matches!(self.what, What::Calls(_))
+    }
+
+    pub fn is_allocator(&self) -> bool {
+        matches!(self.what, What::Malloc { .. } | What::Refills { .. })
     }
 
     pub fn is_malloc(&self) -> bool {

@@ -41,5 +41,6 @@ impl Cgroups {
 
     pub fn sweep(&mut self, now: u64) {
         self.0.retain(|_, cgroup| Rc::strong_count(cgroup) > 1 || cgroup.last_seen.get() + KEEP_UNUSED > now);
+        self.0.shrink_to(2 * self.0.len());
     }
 }

@@ -70,19 +70,14 @@ pub struct Owner {
 }
 
 impl Identity {
-    pub fn new(pid: u32, name: Box<[u8]>, executable: Option<Rc<[u8]>>) -> Rc<Self> {
-        Rc::new(Self {
-            pid,
-            name,
-            executable: executable.map(OnceCell::from).unwrap_or_default(),
-            program: Rc::new(Program { founder: pid, ..Program::default() }),
-            ..Self::default()
-        })
+    pub fn new(pid: u32, name: Box<[u8]>) -> Rc<Self> {
+        let program = Rc::new(Program { founder: pid, ..Program::default() });
+        Rc::new(Self { pid, name, program, ..Self::default() })
     }
 
     /// Owns the losses whose process is not known.
     pub fn nobody() -> Rc<Self> {
-        Self::new(0, b"[unknown]".as_slice().into(), None)
+        Self::new(0, b"[unknown]".as_slice().into())
     }
 
     /// The same program, in a child or under another name.

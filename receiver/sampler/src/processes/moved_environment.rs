@@ -47,8 +47,7 @@ pub fn read(host: Host, pid: u32, first_address: Option<u64>) -> Option<Vec<u8>>
 /// The address of the C library's `environ`, of which a program may have its own copy.
 fn environ_variable(host: Host, pid: u32) -> Option<u64> {
     let (snapshot, root) = (procfs::snapshot(host, pid, pid, 0)?, Root::of_task(host, pid, None)?);
-    let is_program =
-        |mmap: &&Mmap| snapshot.executable.as_deref() == Some(procfs::without_deleted(&mmap.path));
+    let is_program = |mmap: &&Mmap| snapshot.is_program(mmap);
     let is_library = |mmap: &&Mmap| {
         let name = mmap.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
         C_LIBRARIES.iter().any(|start| name.starts_with(start))

@@ -83,7 +83,7 @@ impl Process {
     }
 
     fn unknown(pid: u32, name: &[u8], now: u64) -> Self {
-        Self::new(Identity::new(pid, name.into(), None), AddressSpace::default(), None, now)
+        Self::new(Identity::new(pid, name.into()), AddressSpace::default(), None, now)
     }
 
     fn read_from_proc(&mut self, tid: u32, timeline: &mut Timeline, tables: &mut TableStore) -> bool {
@@ -107,13 +107,14 @@ impl Process {
         timeline: &mut Timeline,
         tables: &mut TableStore,
     ) -> Option<Rc<Identity>> {
-        if now < self.next_rescan {
+        let pid = self.identity.pid;
+        // A look that is refused costs nothing, and must not put off the first one that could work.
+        if now < self.next_rescan || timeline.host.is_held_up_by(pid) {
             return None;
         }
         self.next_rescan = now + RESCANS.delay(self.rescans);
         self.rescans = self.rescans.saturating_add(1);
 
-        let pid = self.identity.pid;
         let mut snapshot = procfs::snapshot(timeline.host, pid, tid, sought)?;
         // /proc shows the present, which is ahead of the timeline.
         let mut mapped_later = Vec::new();
@@ -133,6 +134,8 @@ impl Process {
         // Files first, in case the list fills up.
         snapshot.mappings.sort_by_key(|mapping| mapping.path.is_empty());
         for mapping in snapshot.mappings {
+            self.runtimes.has_searched &=
+                self.space.find(mapping.start).is_some() || !may_hold_runtime(&mapping.path);
             if self.space.merge(Region::new(mapping, None, None), sought, now) {
                 tables.remove_mappings(pid);
             }
@@ -226,7 +229,7 @@ impl Processes {
             Change::Exec { name } => {
                 let root = self.remove(pid, tables).and_then(|process| process.root);
                 if self.table.len() < MAX_PROCESSES {
-                    let identity = Identity::new(pid, name, None);
+                    let identity = Identity::new(pid, name);
                     // Until the ring says that it has a service.
                     identity.program.service.replace(Some(Arc::clone(&self.no_service)));
                     let process = Process::new(identity, AddressSpace::default(), root, time);
@@ -331,7 +334,7 @@ fn update(process: &mut Process, change: Change, time: u64, tables: &mut TableSt
     match change {
         Change::Mmap(mmap) => {
             // After exec, the first file to be mapped is the program.
-            if mmap.file.inode != 0 && process.next_rescan == 0 {
+            if mmap.file.inode != 0 && process.executed_at != 0 {
                 identity.executable.get_or_init(|| procfs::without_deleted(&mmap.path).into());
             }
             if mmap.file.inode != 0 {

@@ -14,7 +14,7 @@ use super::pace::Pace;
 use super::slice_length;
 use crate::aggregate::{Interval, Site, Slicing, Waiter};
 use crate::attach::executable_key;
-use crate::files::{Code, ScriptAddress, Source};
+use crate::files::{Code, GoPrograms, ScriptAddress, Source};
 use crate::processes::{Identity, SampleContext};
 use crate::traces::Traces;
 use crate::unwind::{Markers, Stack, Truncation};
@@ -22,7 +22,6 @@ use crate::{Options, Purpose, SECOND};
 
 /// Of one process at one reading.
 const MOST_TASKS: usize = 1024;
-const MAX_KNOWN_PROGRAMS: usize = 4096;
 const MAX_NOTICES: usize = 64;
 /// What the engine spends to wake up for a reading.
 const WAKING_COST: u64 = SECOND / 25_000;
@@ -39,8 +38,7 @@ pub struct Tasks {
     runtimes: stacktap_runtimes::Options,
     /// Those that have tasks, by PID.
     processes: HashMap<u32, Followed>,
-    /// By the key of the executable. `None` for one that is not Go's.
-    programs: HashMap<u64, Option<Result<Goroutines, String>>>,
+    programs: GoPrograms<Option<Goroutines>>,
     /// What the frames of each kind of script point into.
     scripts: HashMap<FrameKind, Rc<Code>>,
     told: Vec<String>,
@@ -122,24 +120,13 @@ impl Tasks {
     }
 
     fn goroutines(&mut self, context: &mut SampleContext<'_>) -> Option<Result<Box<dyn TaskReader>, String>> {
-        let key = executable_key(self.host, context.process.identity.pid)
-            .filter(|key| !matches!(self.programs.get(key), Some(None)))?;
-        let opened = context.program()?;
-        let executable = opened.code.executable()?;
-        if self.programs.len() >= MAX_KNOWN_PROGRAMS {
-            self.programs.clear();
-        }
-        let judge = || {
-            executable
-                .is_go()
-                .then(|| Goroutines::of(executable).ok_or("its release of Go is not known".into()))
-        };
+        let key = executable_key(self.host, context.process.identity.pid);
+        let (key, opened) = (key.filter(|&key| !self.programs.is_other(key))?, context.program()?);
+        let layout = self.programs.layout(key, opened.code.executable()?, Goroutines::of)?.clone();
         Some(
-            self.programs
-                .entry(key)
-                .or_insert_with(judge)
-                .clone()?
-                .map(|layout| layout.in_process(opened.bias)),
+            layout
+                .map(|layout| layout.in_process(opened.bias))
+                .ok_or("its release of Go is not known".into()),
         )
     }
 
