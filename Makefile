@@ -101,11 +101,6 @@ $(RIG)/perf/.done: | test-tools
 		libperl5.36 libpython3.11 libslang2 libunwind8
 	touch $@
 
-$(RIG)/spies/.done: | test-tools
-	rm -rf $(@D)
-	$(CONDA) $(@D) py-spy rbspy
-	touch $@
-
 # make soak ARGS="--minutes 6"
 soak: override ARGS += --parts soak
 soak: bench
@@ -161,21 +156,14 @@ $(RIG)/redis-server: | test-tools
 	mkdir -p $(@D)
 	ln -sf /usr/bin/redis-check-rdb $@
 
-$(RIG)/kubernetes/.done: | test-tools
-	rm -rf $(@D)
-	$(CONDA) $(@D) kubernetes-server=1.34 kubernetes-client=1.34
-	touch $@
-
-$(RIG)/compose/.done: | test-tools
-	rm -rf $(@D)
-	$(CONDA) $(@D) docker-compose kubernetes-helm
-	touch $@
-
+$(RIG)/kubernetes/.done: SPECS := kubernetes-server=1.34 kubernetes-client=1.34
+$(RIG)/compose/.done: SPECS := docker-compose kubernetes-helm
+$(RIG)/spies/.done: SPECS := py-spy rbspy
 $(RIG)/ocaml/.done: SPECS := ocaml=5.3
 $(RIG)/zig/.done: SPECS := zig=0.15
 # Later releases of OpenBLAS crash on some CPUs when they are made to use their kernels for Haswell.
 $(RIG)/numerics/.done: SPECS := python=3.12 greenlet numba numpy uvloop 'libblas=*=*openblas' libopenblas=0.3.28
-$(addprefix $(RIG)/,ocaml/.done zig/.done numerics/.done): | test-tools
+$(patsubst %,$(RIG)/%/.done,kubernetes compose spies ocaml zig numerics): | test-tools
 	rm -rf $(@D)
 	$(CONDA) $(@D) $(SPECS)
 	touch $@

@@ -87,6 +87,20 @@ fn the_history_outlives_a_kill_and_answers_by_time() {
 }
 
 #[test]
+fn a_viewer_that_is_renamed_keeps_its_history_and_its_url() {
+    isolated(|| {
+        spin_with_leaf("after_reload", "spin", &[]);
+        let mut agent = start("");
+        let page = agent.0.viewer_url();
+        Agent::configure_with(RECEIVER, &[("viewer/renamed", "")], "");
+        agent.reload("reloaded the");
+        shell("./spin 200");
+        wait_until("the disk has that", || nanos_in("after_reload", &[]) > 0.0);
+        assert!(nanos_in("after_reload", &[&page]) > 0.0);
+    });
+}
+
+#[test]
 fn a_full_disk_loses_nothing_that_memory_can_hold() {
     isolated(|| {
         spin_with_leaf("with_room", "early", &[]);

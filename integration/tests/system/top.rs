@@ -70,8 +70,8 @@ fn it_follows_an_agent_pauses_and_tells_when_it_is_stale() {
         local.wait_for("mail", |screen| names(screen).contains(&"mail"));
 
         agent.0.signal(Signal::KILL);
-        assert!(names(&remote.wait_for_text(" stale ")).contains(&"cart"));
         for mut top in [local, remote] {
+            assert!(names(&top.wait_for_text(" stale ")).contains(&"cart"));
             top.0.write("q");
             top.finish();
         }

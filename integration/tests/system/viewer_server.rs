@@ -31,17 +31,12 @@ fn parts_of(url: &str) -> (&str, &str) {
 }
 
 fn configure(viewer: &str) {
-    let config = format!(
-        "receivers: {{ stacktap: {{ frequency: 199, collection_interval: 200ms }} }}\n\
-         exporters: {{ viewer: {{ {viewer} }} }}\n\
-         service: {{ pipelines: {{ profiles: {{ receivers: [stacktap], exporters: [viewer] }} }} }}\n"
-    );
-    fs::write("stacktap.yaml", config).unwrap();
+    Agent::configure_with("frequency: 199, collection_interval: 200ms", &[("viewer", viewer)], "");
 }
 
 fn start(viewer: &str) -> Agent {
     configure(viewer);
-    Agent::launch(&mut stacktap(&["run", "--config", "stacktap.yaml"]))
+    Agent::from_file()
 }
 
 #[test]
@@ -241,7 +236,7 @@ fn a_bad_viewer_block_is_refused_without_its_secret() {
             let mut validate = Running::start(&mut stacktap(&["validate", "--config", "stacktap.yaml"]));
             let (status, error) = (validate.wait().code(), validate.output());
             assert!(
-                status == Some(2) && error.contains("stacktap.yaml:2:") && error.contains(message),
+                status == Some(2) && error.contains("stacktap.yaml:3:") && error.contains(message),
                 "{error}"
             );
             assert!(!error.contains("hunter2"));

@@ -38,7 +38,13 @@ pub struct Pipelines {
 impl Pipelines {
     /// Does all that can fail, and leaves what is running alone.
     pub fn plan(&self, config: &Config) -> anyhow::Result<Plan> {
-        let change = |id: &str, exporter: &ExporterConfig| {
+        // A viewer under a new id succeeds one that is removed, which still holds its port and its history.
+        let is_removed = |id: &String| config.exporters.iter().all(|(kept, _)| kept != id);
+        let mut removed_viewers = self.outputs.iter().filter_map(|(id, output)| match output {
+            Output::Direct(Direct::Viewer(_), viewer, _) if is_removed(id) => Some(viewer),
+            _ => None,
+        });
+        let mut change = |id: &str, exporter: &ExporterConfig| {
             anyhow::Ok(match (exporter, self.outputs.get(id)) {
                 (ExporterConfig::Queued(options), Some(Output::Queued(running))) => {
                     let prepared = Prepared::new(id, options, Some(running))?;
@@ -52,6 +58,9 @@ impl Pipelines {
                 (ExporterConfig::Direct(new), Some(Output::Direct(old, ..))) if new == old => Change::Keep,
                 (ExporterConfig::Direct(new), Some(Output::Direct(_, running, _))) => {
                     Change::StartDirect(new.clone(), DirectExporter::start(new, Some(running))?)
+                }
+                (ExporterConfig::Direct(new @ Direct::Viewer(_)), _) => {
+                    Change::StartDirect(new.clone(), DirectExporter::start(new, removed_viewers.next())?)
                 }
                 (ExporterConfig::Direct(new), _) => {
                     Change::StartDirect(new.clone(), DirectExporter::start(new, None)?)

@@ -10,6 +10,9 @@ use stacktap_formats::chunk::Chunk;
 use crate::database::{self, FILE, signed};
 use crate::{Error, Result};
 
+/// The time that a batch may take from its end to the disk.
+const DELAY_NANOS: i64 = 5_000_000_000;
+
 pub struct Snapshot {
     /// Inside a transaction.
     disk: Option<Connection>,
@@ -70,6 +73,16 @@ impl Snapshot {
             span: a.span.start.min(b.span.start)..a.span.end.max(b.span.end),
             samples: a.samples.saturating_add(b.samples),
         }))
+    }
+
+    /// The end of what is on disk, if the next chunk should have followed by the time `now`.
+    pub fn silent_since(&self, now: u64) -> Result<Option<u64>> {
+        let Some(disk) = &self.disk else { return Ok(None) };
+        // The agent's interval is taken from several chunks, since a reload cuts one short.
+        let sql = "SELECT CASE WHEN max(end) + max(end - start) < ?1 THEN max(end) END
+            FROM (SELECT start, end FROM chunks ORDER BY start DESC LIMIT 3)";
+        let end: Option<i64> = disk.query_row(sql, [signed(now) - DELAY_NANOS], |row| row.get(0))?;
+        Ok(end.map(|end| end as u64))
     }
 
     /// Visits the span and the bytes of each chunk that reaches into the range, the oldest first.

@@ -125,6 +125,17 @@ fn the_files_stay_within_the_size_also_when_it_is_lowered_or_a_reader_stays() {
 }
 
 #[test]
+fn a_history_is_silent_once_its_next_chunk_is_overdue() {
+    let (folder, example) = (tempfile::tempdir().unwrap(), testing::example());
+    let mut store = Store::open(folder.path()).unwrap();
+    let silent_since =
+        |second: u64| Snapshot::open(folder.path()).unwrap().silent_since(START + second * SECOND).unwrap();
+    assert_eq!(silent_since(0), None);
+    store.add(&Chunk::of(&batch(&example, 0)), &Limits::default()).unwrap();
+    assert_eq!([121, 130].map(silent_since), [None, Some(START + 60 * SECOND)]);
+}
+
+#[test]
 fn a_snapshot_has_each_submitted_chunk_once() {
     let (folder, example) = (tempfile::tempdir().unwrap(), testing::example());
     let archive = Archive::open(folder.path()).unwrap();

@@ -175,7 +175,6 @@ pub enum Format {
     Text,
     Json,
     Folded,
-    #[value(alias = "pb.gz")]
     Pprof,
     Otlp,
     Html,

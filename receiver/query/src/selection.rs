@@ -149,7 +149,7 @@ impl<'a> Selection<'a> {
 
 impl Filter {
     /// A condition on the wait also asks for it.
-    pub(crate) fn wants_idle(&self) -> bool {
+    pub fn wants_idle(&self) -> bool {
         self.idle.unwrap_or_else(|| self.conditions.iter().any(|condition| condition.key == Wait::KEY))
     }
 

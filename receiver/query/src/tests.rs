@@ -57,6 +57,16 @@ fn wall_needs_cpu_time_and_not_just_ticks() {
 }
 
 #[test]
+fn wall_has_every_part_of_a_large_chunk() {
+    let text = "shop;[cpu];price 1\n".repeat(60_000) + "shop;[off_cpu];poll 7";
+    let mut profile = testing::read("p.folded", text.as_bytes());
+    profile.events[0].measure = Measure::Ticks { period_nanos: 10 };
+    let history = Source::History("here".into(), Snapshot::in_memory(vec![Chunk::of(&profile).into()]));
+    let folded = ask("--type wall --format folded", vec![history]).unwrap();
+    assert_eq!(folded, "shop;poll 7\nshop;price 600000\n");
+}
+
+#[test]
 fn the_text_has_the_hottest_functions() {
     let expected = "\
 cpu: 100, of which 50 (50.0%) match

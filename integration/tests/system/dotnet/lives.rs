@@ -1,5 +1,6 @@
 //! Code and processes that come and go, and real applications.
 
+use stacktap_integration::survey::RealProgram;
 use stacktap_integration::*;
 
 use super::{PRIVATE, USUAL, assert_scenes_agree, home, programs, record_shop, record_whole, shop};
@@ -111,10 +112,8 @@ fn ready_to_run_code_has_its_lines() {
 
 /// Runs a program of the survey.
 fn assert_application(name: &str, executable: &str, method: &str) {
-    let survey = repository().join("integration/survey").display().to_string();
-    let mut bash = command(&["bash", "-c", &format!(". {survey}/common.sh; . {survey}/programs/{name}.sh")]);
-    let Recording { samples, log } =
-        Agent::profile("frequency: 499", || drop(run(bash.env("RIG", built("rig")))));
+    let work = || drop(run(&mut RealProgram::named(name).once()));
+    let Recording { samples, log } = Agent::profile("frequency: 499", work);
     let samples = samples.of(executable);
     assert_whole_and_named(&samples, 500);
     assert!(samples.within(method).len() > 20 && !log.contains(" WARN "), "{log}");

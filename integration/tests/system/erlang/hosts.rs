@@ -1,5 +1,6 @@
 //! Debian's stripped builds: on this machine, in a container, on the oldest kernel, and under RabbitMQ.
 
+use stacktap_integration::survey::RealProgram;
 use stacktap_integration::*;
 
 use super::{QUIET, assert_runs, assert_scenes_agree, build_workloads, start_idle, tool};
@@ -64,13 +65,7 @@ fn linux_5_10() {
 fn rabbitmq_under_load() {
     isolated(|| {
         let _first = start_idle("otp-bookworm");
-        let survey = repository().join("integration/survey").display().to_string();
-        let script = format!(". {survey}/common.sh; . {survey}/programs/rabbitmq.sh");
-        let work = || {
-            run(command(&["bash", "-c", &script])
-                .env("RIG", built("rig"))
-                .env("APPS", format!("{survey}/apps")));
-        };
+        let work = || drop(run(&mut RealProgram::named("rabbitmq").once()));
         let samples = Agent::profile("frequency: 499", work).samples.of("beam.smp");
         assert_whole_and_named(&samples, 1000);
         samples.assert_share(0.99, "whole", Sample::is_whole);

@@ -5,6 +5,7 @@ mod guests;
 mod order;
 mod processes;
 
+use stacktap_integration::survey::RealProgram;
 use stacktap_integration::workloads::script;
 use stacktap_integration::*;
 
@@ -86,9 +87,7 @@ fn an_unknown_version_gives_native_frames_and_one_warning() {
 #[ignore = "make test-all"]
 fn exiftool() {
     alone(|| {
-        let survey = repository().join("integration/survey");
-        let line = format!(". {0}/common.sh; . {0}/programs/exiftool.sh", survey.display());
-        let work = || drop(run(command(&["bash", "-c", &line]).env("RIG", built("rig"))));
+        let work = || drop(run(&mut RealProgram::named("exiftool").once()));
         let samples = Agent::profile("frequency: 499", work).samples.of("perl");
         assert_whole_and_named(&samples, 500);
         let running = samples.within("Perl_runops_standard");

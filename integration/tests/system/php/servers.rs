@@ -6,6 +6,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use rustix::process::Signal;
+use stacktap_integration::survey::RealProgram;
 use stacktap_integration::workloads::script;
 use stacktap_integration::*;
 
@@ -168,12 +169,7 @@ fn apache_s_module() {
 }
 
 fn assert_mediawiki_is_whole_and_named(setting: &str) {
-    let survey = repository().join("integration/survey").display().to_string();
-    let serve = || {
-        let mut bash =
-            command(&["bash", "-c", &format!(". {survey}/common.sh; . {survey}/programs/mediawiki.sh")]);
-        drop(run(bash.env("RIG", built("rig")).env("PHP_SETTING", setting)));
-    };
+    let serve = || drop(run(RealProgram::named("mediawiki").once().env("PHP_SETTING", setting)));
     let samples = Agent::profile("frequency: 499", serve).samples.of("php-fpm8.2");
     let is_good = |sample: &Sample| sample.is_whole() && sample.frame("[unknown]").is_none();
     let in_code = samples.filter(|sample| sample.has_scripts() || !sample.is_whole());

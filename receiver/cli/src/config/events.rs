@@ -7,6 +7,7 @@ use stacktap_sampler::Options;
 
 use super::discovery::EventTargets;
 use super::mistake::Mistake;
+use super::quantity::{Every, RateLimit};
 use super::reader::Located;
 use super::value::{FromText, ShortForm, TextOr, Value, or};
 
@@ -49,28 +50,6 @@ impl FromText for EventSource {
 
     fn parse(text: &str) -> Result<Self, String> {
         text.parse()
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Every(pub u64);
-
-impl FromText for Every {
-    const EXPECTED: &str = "a whole number from 1 to 1000000000";
-
-    fn from_text(text: &str) -> Option<Self> {
-        text.parse().ok().filter(|count| (1..=1_000_000_000).contains(count)).map(Self)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct RateLimit(pub u32);
-
-impl FromText for RateLimit {
-    const EXPECTED: &str = "samples per second, from 1 to 1000000";
-
-    fn from_text(text: &str) -> Option<Self> {
-        text.parse().ok().filter(|rate| (1..=1_000_000).contains(rate)).map(Self)
     }
 }
 

@@ -33,14 +33,15 @@ mod yaml;
 use std::time::Duration;
 
 pub use environment::variable;
-pub use events::{Every, RateLimit, check_events};
+pub use events::check_events;
 pub use exporters::{Direct, ExporterConfig, Verbosity};
 pub use extensions::HealthCheckOptions;
+pub use quantity::{Every, Frequency, RateLimit};
 use stacktap_binary::{Demangle, SymbolizerOptions};
 use stacktap_export::Processor;
 use stacktap_sampler::GroupBy;
 pub use telemetry::{LogEncoding, Telemetry};
-pub use value::{Frequency, FromText, parse_duration};
+pub use value::{FromText, parse_duration};
 pub use viewer::ListenAddress;
 
 const MIB: u64 = 1 << 20;

@@ -1,4 +1,4 @@
-//! The numbers and addresses that exporters and telemetry take.
+//! Numbers that must lie in a range, limits of time, and addresses.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -11,6 +11,7 @@ macro_rules! ranged {
         ranged!($name($type), $range, $expected, parse_number);
     };
     ($name:ident($type:ty), $range:expr, $expected:literal, $parse:expr) => {
+        #[derive(Clone, Copy)]
         pub struct $name(pub $type);
 
         impl FromText for $name {
@@ -23,6 +24,9 @@ macro_rules! ranged {
     };
 }
 
+ranged!(Frequency(u32), 1..=10_000, "a whole number of samples per second, from 1 to 10000");
+ranged!(Every(u64), 1..=1_000_000_000, "a whole number from 1 to 1000000000");
+ranged!(RateLimit(u32), 1..=1_000_000, "samples per second, from 1 to 1000000");
 ranged!(Bytes(u64), 1024..=16 << 30, "a size from 1KiB to 16GiB, such as `16MiB`, or bytes", parse_size);
 ranged!(RequestBytes(usize), 1024..=64 << 20, "a size from 1KiB to 64MiB, such as `4MB`, or bytes", |text| {
     parse_size(text).map(|bytes| bytes as usize)

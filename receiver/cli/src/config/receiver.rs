@@ -12,9 +12,10 @@ use super::discovery::{Docker, Kubernetes, Process, Targets};
 use super::events::{self, EventEntry};
 use super::limits::CpuLimit;
 use super::mistake::{Location, Mistake};
+use super::quantity::Frequency;
 use super::reader::{Located, Reader};
 use super::runtimes::Runtimes;
-use super::value::{Frequency, HttpUrl, Interval, Mebibytes, Value, or};
+use super::value::{HttpUrl, Interval, Mebibytes, Value, or};
 use super::{DEBUGINFOD_CACHE, DEBUGINFOD_CACHE_BYTES, MIB, default_sampler};
 
 #[derive(Default, Deserialize)]

@@ -132,17 +132,6 @@ impl FromText for PathBuf {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Frequency(pub u32);
-
-impl FromText for Frequency {
-    const EXPECTED: &str = "a whole number of samples per second, from 1 to 10000";
-
-    fn from_text(text: &str) -> Option<Self> {
-        parse_number(text).filter(|hertz| (1..=10_000).contains(hertz)).map(Self)
-    }
-}
-
 /// In bytes.
 pub struct Mebibytes(pub u64);
 

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
 use stacktap_formats::chunk::Chunk;
 use stacktap_history::Snapshot;
 use stacktap_model::{Kept, Profile};
-use stacktap_query::{Error, Filter, Query, Result, Source};
+use stacktap_query::{Error, Filter, Query, Result, Source, words};
 use stacktap_sampler::{GroupBy, Sampler};
 use tokio::sync::mpsc;
 
@@ -63,12 +63,16 @@ impl Feed {
         // The place is taken before reading, so that little is read while the view is paused.
         let runtime = tokio::runtime::Handle::current();
         let follow = move || {
+            // A failure of the first reading would end the command.
+            let mut must_grow = false;
             while let Ok(place) = runtime.block_on(sender.reserve()) {
                 let start = Instant::now();
                 place.send(Query::new(&filter).and_then(|query| {
                     let kept = Kept { times: false, addresses: false };
-                    query.profile(kept, &mut openers.iter().map(|open| open(&query.range)))
+                    let check = |source| if must_grow { growing(source) } else { Ok(source) };
+                    query.profile(kept, &mut openers.iter().map(|open| open(&query.range).and_then(check)))
                 }));
+                must_grow = !has_times;
                 if !is_live {
                     return;
                 }
@@ -80,12 +84,23 @@ impl Feed {
         Ok(Self { is_live, profiles })
     }
 
-    pub async fn next(&mut self) -> std::result::Result<Profile, Error> {
+    pub async fn next(&mut self) -> Result<Profile> {
         match self.profiles.recv().await {
             Some(profile) => profile,
             None => std::future::pending().await,
         }
     }
+}
+
+/// A history can still be read when its agent has ended, so only its silence tells.
+fn growing(source: Source) -> Result<Source> {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+    if let Source::History(name, history) = &source
+        && let Ok(Some(end)) = history.silent_since(now)
+    {
+        return Err(Error::Question(format!("{name} has had no new profile since {}", words::moment(end))));
+    }
+    Ok(source)
 }
 
 fn has_chunks(origin: &Origin, range: &Range<u64>) -> bool {

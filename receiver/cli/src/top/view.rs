@@ -47,7 +47,8 @@ pub struct View {
 impl View {
     /// The profile has been narrowed by time and attributes already.
     pub fn new(filter: Filter, profile: Profile) -> Self {
-        let filter = Filter { from: None, to: None, conditions: Vec::new(), ..filter };
+        let idle = Some(filter.wants_idle());
+        let filter = Filter { from: None, to: None, conditions: Vec::new(), idle, ..filter };
         let (levels, table) = (vec![Level::of(Subject::Services)], Table::default());
         let mut view = Self {
             filter,
@@ -191,5 +192,21 @@ impl View {
             _ => Subject::Callers(label),
         };
         self.levels.push(Level::of(subject));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use stacktap_model::{Attribute, Wait};
+
+    use super::*;
+
+    #[test]
+    fn a_condition_on_the_wait_brings_idle_time_back() {
+        let mut profile = Recording::decode("p.folded", b"shop;[off_cpu];poll 7").unwrap().profile;
+        profile.resources[0].attributes.push(Attribute::label(Wait::KEY, "idle"));
+        let rows = |filter| View::new(filter, profile.clone()).table.rows.len();
+        let conditions = vec![Condition::exactly(Wait::KEY, Some("idle"))];
+        assert_eq!([Filter::default(), Filter { conditions, ..Filter::default() }].map(rows), [0, 1]);
     }
 }

@@ -71,7 +71,8 @@ impl ChunkReader {
     }
 
     /// The next part, with the samples that `keeps` accepts; their stacks are not yet set when it sees them.
-    /// There is at least one part. The caller may change its samples, stacks and span, and add frames.
+    /// There is at least one part. The caller may change its samples, stacks and span, and add frames and
+    /// events. The next part has none of that.
     pub fn next_part(
         &mut self,
         mut keeps: impl FnMut(&Event, &Resource, &mut Sample) -> bool,
@@ -94,6 +95,8 @@ impl ChunkReader {
             (nanos(columns.start_millis), nanos(columns.duration_millis));
         part.samples.clear();
         part.stacks.clear();
+        part.events.truncate(columns.event_name.len());
+        part.frames.truncate(columns.frame_kind.len());
         while let Some(count) = self.own_samples
             && part.stacks.size_bytes().max(size_of_val(&*part.samples)) < max_bytes
         {
