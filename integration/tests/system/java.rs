@@ -141,7 +141,8 @@ pub fn assert_virtual_threads_agree(recording: &Recording) {
 
 #[test]
 fn a_virtual_thread_has_the_frames_that_it_has_left_on_the_heap() {
-    isolated(|| assert_virtual_threads(USUAL, &[]));
+    // Half of all caches of this size span a multiple of 4 GiB, where a word with an empty low half lies in code.
+    isolated(|| assert_virtual_threads(USUAL, &["-XX:ReservedCodeCacheSize=2g"]));
 }
 
 #[test]

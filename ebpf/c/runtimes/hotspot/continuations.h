@@ -8,6 +8,7 @@
 
 // In the record that the carrier has pushed, at the bottom of the frame that enters the virtual thread.
 #define ENTRY_CONTINUATION 16
+#define MAX_PINS 255
 #define MAX_EMPTY_CHUNKS 4
 #define MAX_ARGUMENT_BYTES 2048
 #define MAX_STUBS_BYTES (64 << 10)
@@ -90,9 +91,10 @@ GLOBAL u64 find_entry(u64 stack, u64 whole)
 	struct script_scratch *script = this_script();
 
 	for (u64 skipped = 0; script && skipped < MAX_ARGUMENT_BYTES; skipped += STACK_ALIGNMENT) {
-		u64 entry = (stack + skipped + STACK_ALIGNMENT - 1) & -STACK_ALIGNMENT;
+		u64 entry = (stack + skipped + STACK_ALIGNMENT - 1) & -STACK_ALIGNMENT, word = stack_word(entry + whole);
 
-		if (in_code_cache(HOTSPOT(script), stack_word(entry + whole)))
+		// The record ends with a count of pins, and then half of an old word. Together they may look like code.
+		if (in_code_cache(HOTSPOT(script), word) && (u32)word > MAX_PINS)
 			return entry;
 	}
 	return 0;

@@ -92,9 +92,10 @@ impl Engine {
         self.attacher.timeout(now).min(linking).min(loading).min(reading).min(tasks)
     }
 
-    /// False while the root and the files of a process that has ended may still have to be closed.
+    /// False while the root and the files of a process that has ended may still have to be closed. Also after a
+    /// library was loaded, since nothing would wake the engine for another at the same address.
     pub fn is_settled(&self) -> bool {
-        self.replayed_until > self.processes.last_exit + CLOSING_TIME
+        self.replayed_until > self.processes.last_exit_or_load + CLOSING_TIME
     }
 
     /// Acts on what cannot wait for its turn in the timeline: a new process may need probes, or a walk

@@ -58,7 +58,8 @@ pub struct Processes {
     no_service: Arc<Environment>,
     /// Those that have an `exited_at`.
     ending: Vec<u32>,
-    pub last_exit: u64,
+    /// When a process last ended, or mapped the code of a file.
+    pub last_exit_or_load: u64,
     /// As of the last sweep.
     pub size_bytes: usize,
 }
@@ -243,7 +244,10 @@ impl Processes {
                 if let Some(process) = self.table.get_mut(&pid) {
                     if change == Change::Exit {
                         self.ending.push(pid);
-                        self.last_exit = time;
+                    }
+                    if change == Change::Exit || matches!(&change, Change::Mmap(mmap) if mmap.file.inode != 0)
+                    {
+                        self.last_exit_or_load = time;
                     }
                     update(process, change, time, tables);
                 }
