@@ -29,11 +29,12 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 # make looks up a plain command on the PATH that it started with; a shell uses the one above.
 SHELL := /usr/bin/env bash
 
-.PHONY: build quick-build run lint rust-lint other-lint test test-build test-go test-all bench bench-large-host soak fixture fuzz rig tools test-tools
+.PHONY: build quick-build run lint rust-lint other-lint test test-build test-go test-all bench bench-large-host soak code-order fixture fuzz rig tools test-tools
 .DELETE_ON_ERROR:
 
 build: tools
-	$(CARGO) rustc --release $(if $(CROSS),--target $(CROSS) --config 'target.$(CROSS).linker="$(MACHINE)-linux-gnu-gcc"') $(STATIC_BINARY)
+	$(CARGO) rustc --release $(if $(CROSS),--target $(CROSS) --config 'target.$(CROSS).linker="$(MACHINE)-linux-gnu-gcc"') $(STATIC_BINARY) \
+		-C link-arg=-Wl,-T,packaging/code-order.ld
 
 quick-build: tools
 	$(CARGO) rustc --profile quick $(STATIC_BINARY)
@@ -59,7 +60,7 @@ other-lint: test-tools
 	shellcheck --shell=bash integration/survey/{common.sh,programs/*}
 	tsc --project receiver/viewer/page
 	$(WITH_RATTLER) mypy --strict --cache-dir=target/mypy --scripts-are-modules \
-		scripts/{add-layout,add-perl-layout,conda-create,sbom} docker/demo/*.py docs/examples/*.py
+		scripts/{add-layout,add-perl-layout,conda-create,order-code,sbom} docker/demo/*.py docs/examples/*.py
 
 # Cargo's steps wait for each other in any case. Go's come after the Collector, to find its cache.
 test-build: test-dist
@@ -104,6 +105,11 @@ $(RIG)/perf/.done: | test-tools
 # make soak ARGS="--minutes 6"
 soak: override ARGS += --parts soak
 soak: bench
+
+# Cargo does not know that the binary depends on that order.
+code-order: override ARGS += --parts code-order
+code-order: bench
+	touch receiver/cli/src/main.rs
 
 # make fixture NAME=python-3.12
 RUNTIME_OF_FIXTURE := ocaml:ocaml openblas:numerics numba:numerics greenlet:numerics jit-of-python:python-3.14 \

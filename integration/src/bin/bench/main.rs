@@ -1,6 +1,7 @@
 //! Measures stacktap, and the reference profiler if one is given, under the same loads in one run.
 //! `docs/performance.md` has the method.
 
+mod code_order;
 mod contender;
 mod depth;
 mod events;
@@ -103,6 +104,8 @@ enum Part {
     History,
     /// How often `diff --fail-above` fails equal runs, and passes slower ones
     Gate,
+    /// Writes the order of the agent's functions anew
+    CodeOrder,
 }
 
 fn main() -> ExitCode {
@@ -136,6 +139,7 @@ fn main() -> ExitCode {
             Part::Waits => println!("\n{}", waits::costs(arguments.runs)),
             Part::Traffic => println!("\n{}", traffic::per_hour(&arguments.mixes, &arguments.rates)),
             Part::History => println!("\n{}", history::costs()),
+            Part::CodeOrder => println!("\n{}", code_order::write(&arguments.mixes)),
             Part::Gate => println!("\n{}", gate::verdicts()),
             Part::Viewer => println!("\n{}", viewer::drawing(arguments.runs)),
         }
