@@ -27,6 +27,7 @@ use crate::selection::{Selection, bounded};
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The shortest pause between two connection attempts that new containers have triggered.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const PAUSE_WHILE_ABSENT: Duration = Duration::from_secs(60);
 const MAX_QUESTIONS: usize = 256;
 const MAX_ROOTLESS_CONTAINERS: usize = 256;
 /// How far back a rootless daemon's events are read, and how long it is followed at least.
@@ -157,7 +158,7 @@ impl Daemon {
             }
             // A host without Docker costs next to nothing until one of its containers is sampled.
             let pause =
-                if trouble == Trouble::Absent && !is_needed { TIMEOUT } else { self.health.next_pause() };
+                if trouble == Trouble::Absent && !is_needed { PAUSE_WHILE_ABSENT } else { self.health.next_pause() };
             if let Ok(question) = timeout(pause, asked.recv()).await {
                 open.extend(question);
                 sleep(SHORTEST_PAUSE).await;
