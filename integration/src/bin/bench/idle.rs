@@ -4,7 +4,8 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use stacktap_integration::{Agent, Collector};
+use stacktap_integration::Agent;
+use stacktap_integration::mock::{Mock, Reply};
 
 use crate::usage;
 
@@ -20,7 +21,10 @@ fn sleeps(pid: u32) -> u64 {
 }
 
 pub fn wake_ups() -> String {
-    let (_collector, agent) = (Collector::start(), Agent::start(""));
+    // A Collector has timers of its own, and would be sampled now and then.
+    let server = Mock::start(true, |_, _| Reply::status(0, &[]));
+    Agent::configure_with("", &[("otlp_grpc", format!("endpoint: '{}'", server.endpoint))], "");
+    let agent = Agent::from_file();
     let read = || (sleeps(agent.0.pid()), usage::process_seconds(agent.0.pid()));
     sleep(INTERVAL * 3 / 2);
     let before = read();

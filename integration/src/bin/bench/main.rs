@@ -1,5 +1,5 @@
 //! Measures stacktap, and the reference profiler if one is given, under the same loads in one run.
-//! `docs/performance.md` has the method.
+//! `docs/performance.md` and `docs/measurements.md` have the methods.
 
 mod code_order;
 mod contender;

@@ -157,8 +157,11 @@ impl Daemon {
                 self.health.down(&cause, is_needed);
             }
             // A host without Docker costs next to nothing until one of its containers is sampled.
-            let pause =
-                if trouble == Trouble::Absent && !is_needed { PAUSE_WHILE_ABSENT } else { self.health.next_pause() };
+            let pause = if trouble == Trouble::Absent && !is_needed {
+                PAUSE_WHILE_ABSENT
+            } else {
+                self.health.next_pause()
+            };
             if let Ok(question) = timeout(pause, asked.recv()).await {
                 open.extend(question);
                 sleep(SHORTEST_PAUSE).await;
