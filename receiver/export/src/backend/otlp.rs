@@ -46,13 +46,22 @@ const IMPLIED_BY_POD: [&str; 11] = [
 pub fn encode(profile: &Profile, batch: Part<'_>, limit_bytes: usize) -> Vec<Request> {
     let repeated: Vec<_> = profile.resources.iter().map(identity).collect();
     let sorted = by_program(profile, batch.samples);
-    let (mut gauge, mut requests) = (Gauge::new(profile, &repeated), Vec::new());
-    let mut rest = Part { samples: &sorted, ..batch };
+    encode_sorted(profile, &repeated, Part { samples: &sorted, ..batch }, limit_bytes)
+}
+
+/// `repeated` has the [`identity`] of each resource, and the samples are sorted [`by_program`].
+fn encode_sorted(
+    profile: &Profile,
+    repeated: &[Vec<&Attribute>],
+    mut rest: Part<'_>,
+    limit_bytes: usize,
+) -> Vec<Request> {
+    let (mut gauge, mut requests) = (Gauge::new(profile, repeated), Vec::new());
     while !rest.samples.is_empty() {
         let part;
         (part, rest) = rest.split_at(gauge.measure(rest.samples).0);
         let bodies = split(part, limit_bytes, |Part { samples, place }| {
-            Some(otlp::encode_samples(profile, samples, Some(ForServer { repeated: &repeated, place })))
+            Some(otlp::encode_samples(profile, samples, Some(ForServer { repeated, place })))
         });
         requests.extend(bodies.into_iter().map(|(body, samples)| request(String::new(), body, samples)));
     }

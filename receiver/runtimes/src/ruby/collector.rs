@@ -19,14 +19,21 @@ struct Accessor {
     bit: Option<u32>,
 }
 
+impl Accessor {
+    /// The two offsets and the mask of `vm->heap->flags >> bit & 1`. On arm64 the address of the VM comes from
+    /// loads too, so only the last two count.
+    fn flag(&self, is_arm64: bool) -> Option<[u32; 3]> {
+        let &[heap, flags] = self.offsets.last_chunk().filter(|_| is_arm64 || self.offsets.len() == 2)?;
+        Some([heap, flags, 1u32.checked_shl(self.bit?)?])
+    }
+}
+
 /// `rb_during_gc` is `vm->heap->flags >> bit & 1`, and `rb_gc_count` is `vm->heap->count`.
 pub(super) fn add_offsets(layout: &mut RubyLayout, release: [u32; 3], file: &Executable, during_gc: u64) {
     let follow = if IS_ARM64 { follow_arm64 } else { follow_x86_64 };
     let code_at = |address| file.bytes_at(address, 15);
-    if let Some(Accessor { offsets, bit: Some(bit @ ..u32::BITS) }) = follow(&code_at, during_gc)
-        && let Some(&[heap, flags]) = offsets.last_chunk()
-    {
-        [layout.vm_heap, layout.heap_flags, layout.heap_is_collecting] = [heap, flags, 1 << bit];
+    if let Some(flag) = follow(&code_at, during_gc).and_then(|found| found.flag(IS_ARM64)) {
+        [layout.vm_heap, layout.heap_flags, layout.heap_is_collecting] = flag;
     }
     // The words from the count of minor collections to that of all.
     let (distance, old_flags) = match release {
@@ -111,6 +118,15 @@ mod tests {
         assert_eq!(follow_arm64(&reader(ARM64_CODE.as_bytes()), 0), found(&[3072, 0, 1128, 16], Some(5)));
         let returning = [ARM64_CODE[3], 0xd65f_03c0];
         assert_eq!(follow_arm64(&reader(returning.as_bytes()), 0), found(&[1128], None));
+    }
+
+    #[test]
+    fn the_collectors_flag_takes_two_loads() {
+        let on_x86_64 = |address| follow_x86_64(&reader(X86_64_CODE), address)?.flag(false);
+        let on_arm64 = |address| follow_arm64(&reader(ARM64_CODE.as_bytes()), address)?.flag(true);
+        assert_eq!([0, 19].map(on_x86_64), [Some([0x450, 0x14, 32]), None]);
+        assert_eq!([0, 16].map(on_arm64), [Some([1128, 16, 32]), None]);
+        assert_eq!(Accessor { offsets: vec![8, 0x450, 0x14], bit: Some(5) }.flag(false), None);
     }
 
     #[test]

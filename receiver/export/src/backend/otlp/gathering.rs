@@ -10,7 +10,7 @@ use stacktap_model::{Profile, Sample};
 use tokio::time::Instant;
 
 use super::gauge::{Gauge, Load};
-use super::{by_program, encode, identity};
+use super::{by_program, encode_sorted, identity};
 use crate::backend::{Part, request};
 use crate::queue::Request;
 
@@ -40,7 +40,7 @@ impl Gathering {
         self.open.as_ref().map_or(0, |open| open.request.size_bytes())
     }
 
-    /// Returns the requests that are finished. Like [`encode`], it leaves out a sample that alone is too large.
+    /// Returns the requests that are finished. A sample that alone is too large is left out.
     pub fn add(
         &mut self,
         (profile, samples, place): (&Profile, &[Sample], u64),
@@ -69,7 +69,12 @@ impl Gathering {
         // A batch is not worth holding unless another like it would fit.
         match (count == sorted.len() && load.with(load).is_some()).then(|| add_to(&mut open)).flatten() {
             Some(()) => self.open = Some(open),
-            None => finished.extend(encode(profile, Part { samples, place }, limit_bytes)),
+            None => finished.extend(encode_sorted(
+                profile,
+                &repeated,
+                Part { samples: &sorted, place },
+                limit_bytes,
+            )),
         }
         finished
     }

@@ -25,8 +25,8 @@ fn text(value: Option<&AnyValue>) -> String {
     }
 }
 
-/// `starts` has the times of the batch's other Profiles.
-fn decode(body: &[u8], starts: &mut HashSet<u64>) -> Vec<Flat> {
+/// `starts` has the times of the other Profiles, and `ends` those of the batches.
+fn decode(body: &[u8], starts: &mut HashSet<u64>, ends: &[u64]) -> Vec<Flat> {
     let request = ExportProfilesServiceRequest::decode(body).unwrap();
     let tables = request.dictionary.unwrap();
     assert_sound(&tables.mapping_table);
@@ -43,7 +43,7 @@ fn decode(body: &[u8], starts: &mut HashSet<u64>) -> Vec<Flat> {
         let [profile] = &resource.scope_profiles[0].profiles[..] else { panic!("one profile") };
         assert!(starts.insert(profile.time_unix_nano), "two profiles have one time");
         let end = profile.time_unix_nano + profile.duration_nano;
-        assert!(end % 2000 == 0 && profile.duration_nano >= 1000);
+        assert!(ends.contains(&end) && profile.duration_nano >= 1000);
         for sample in &profile.samples {
             let value = |&index: &i32| text(tables.attribute_table[index as usize].value.as_ref());
             assert_eq!(value(&sample.attribute_indices[0]), process);
@@ -84,7 +84,7 @@ proptest! {
         let (mut arrived, mut starts) = (Vec::new(), HashSet::new());
         let client = crate::ClientOptions::new(crate::Protocol::Grpc, "");
         for request in (crate::Backend::Otlp { client, is_whole_url: false }).encode(&profile, &profile.samples, 0, limit) {
-            let samples = decode(&request.body, &mut starts);
+            let samples = decode(&request.body, &mut starts, &[2000]);
             prop_assert_eq!(samples.len(), request.samples as usize);
             prop_assert!(request.body.len() <= limit);
             arrived.extend(samples);
@@ -107,8 +107,9 @@ proptest! {
             requests.extend(gathering.add((profile, &profile.samples, 0), limit, now));
         }
         let (mut arrived, mut starts) = (Vec::new(), HashSet::new());
+        let ends = Vec::from_iter(profiles.iter().map(|profile| profile.span().end));
         for request in requests.into_iter().chain(gathering.close()) {
-            let samples = decode(&request.body, &mut starts);
+            let samples = decode(&request.body, &mut starts, &ends);
             prop_assert_eq!(samples.len(), request.samples as usize);
             prop_assert!(request.body.len() <= limit);
             arrived.extend(samples);
