@@ -157,18 +157,21 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let end = arguments.duration.map(|duration| Instant::now() + duration);
     process::release_free_memory();
     tracing::debug!("recording");
-    loop {
+    let has_failed = loop {
         tokio::select! {
-            part = sampler.next() => profile.append(part.ok_or_else(|| anyhow::anyhow!("the sampler stopped by itself"))?),
+            part = sampler.next() => match part {
+                Some(part) => profile.append(part),
+                None => break true,
+            },
             _ = ticks.tick(), if !progress.is_hidden() => {
                 let Statistics { taken, unbooked, .. } = sampler.statistics();
                 progress.set_message(format!("recording: {} samples (Ctrl-C stops)", taken + unbooked));
             }
-            () = subjects.ended() => break,
-            () = sleep_until(end.unwrap_or_else(Instant::now)), if end.is_some() => break,
-            signal = signals.next() => if !subjects.forward(signal) { break },
+            () = subjects.ended() => break false,
+            () = sleep_until(end.unwrap_or_else(Instant::now)), if end.is_some() => break false,
+            signal = signals.next() => if !subjects.forward(signal) { break false },
         }
-    }
+    };
     sampler.stop();
     sampler.stopped().await;
     subjects.terminate();
@@ -231,6 +234,7 @@ pub async fn record(arguments: Arguments) -> anyhow::Result<ExitCode> {
         process::say("no busy process matched --container or --target");
     }
     output.write(&Answer::of_recording(profile, format)?)?;
+    anyhow::ensure!(!has_failed, "the sampler stopped by itself, so the profile ends early");
     Ok(subjects.exit_code().await)
 }
 
