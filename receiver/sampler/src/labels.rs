@@ -15,9 +15,10 @@ pub type Labels = Arc<[(Arc<str>, Arc<str>)]>;
 const MAX_LABELS: usize = 32;
 /// In one cgroup.
 const MAX_KEYS: usize = 64;
-const MAX_CGROUPS: usize = 1024;
 /// With its slot in a table.
 const ENTRY_BYTES: usize = 64;
+/// With its table of keys, and that of the first key's values.
+const CGROUP_BYTES: usize = 512;
 const KEPT_FOR: u64 = 600 * SECOND;
 const OTHER: &str = "[other]";
 
@@ -30,7 +31,8 @@ pub struct LabelTable {
     bytes: usize,
     cgroups: HashMap<u64, HashMap<Arc<str>, Values>>,
     other: Arc<str>,
-    has_warned: bool,
+    has_warned_of_keys: bool,
+    has_warned_of_values: bool,
 }
 
 /// Each with when it was last used.
@@ -49,7 +51,8 @@ impl LabelTable {
             bytes: 0,
             cgroups: HashMap::new(),
             other: OTHER.into(),
-            has_warned: false,
+            has_warned_of_keys: false,
+            has_warned_of_values: false,
         }
     }
 
@@ -78,19 +81,29 @@ impl LabelTable {
 
     fn intern(&mut self, key: &str, value: &str, cgroup: u64, time: u64) -> Option<(Arc<str>, Arc<str>)> {
         let has_room = self.bytes < self.max_bytes.min(Share::Metadata.bytes() / 4);
-        (self.cgroups.len() < MAX_CGROUPS || self.cgroups.contains_key(&cgroup)).then_some(())?;
-        let keys = self.cgroups.entry(cgroup).or_default();
-        if !keys.contains_key(key) && keys.len() < MAX_KEYS && has_room {
-            self.bytes += ENTRY_BYTES + key.len();
-            keys.insert(key.into(), Values::new());
+        if !self.cgroups.contains_key(&cgroup) && has_room {
+            self.bytes += CGROUP_BYTES;
+            self.cgroups.insert(cgroup, HashMap::new());
         }
-        let (key, values) = keys.get_key_value_mut(key)?;
+        let found = self.cgroups.get_mut(&cgroup).and_then(|keys| {
+            if !keys.contains_key(key) && keys.len() < MAX_KEYS && has_room {
+                self.bytes += ENTRY_BYTES + key.len();
+                keys.insert(key.into(), Values::new());
+            }
+            keys.get_key_value_mut(key)
+        });
+        let Some((key, values)) = found else {
+            if !std::mem::replace(&mut self.has_warned_of_keys, true) {
+                tracing::warn!("there are too many labels, so `{key}` and further ones are left out");
+            }
+            return None;
+        };
         if !values.contains_key(value) && values.len() < self.max_values && has_room {
             self.bytes += ENTRY_BYTES + value.len();
             values.insert(value.into(), time);
         }
         let Some((value, used_at)) = values.get_key_value_mut(value) else {
-            if !std::mem::replace(&mut self.has_warned, true) {
+            if !std::mem::replace(&mut self.has_warned_of_values, true) {
                 tracing::warn!("the label `{key}` has too many values, so further ones read {OTHER}");
             }
             return Some((Arc::clone(key), Arc::clone(&self.other)));
@@ -110,6 +123,7 @@ impl LabelTable {
             });
             !keys.is_empty()
         });
+        self.bytes += self.cgroups.len() * CGROUP_BYTES;
     }
 }
 
@@ -137,6 +151,15 @@ mod tests {
             [with("r*"), with("*"), with("s*")],
             ["route=/b\u{fffd}", "route=/b\u{fffd} user=ann", ""]
         );
+    }
+
+    #[test]
+    fn only_memory_bounds_the_number_of_cgroups() {
+        let mut table = LabelTable::new(&["*".into()], Purpose::Continuous);
+        let has_label = |&cgroup: &u64| choose(&mut table, &[["route", "/"]], cgroup) == "route=/";
+        let labelled = (0..10_000).take_while(has_label).count();
+        assert!((3_000..4_000).contains(&labelled), "{labelled}");
+        assert_eq!(table.cgroups.len(), labelled);
     }
 
     #[test]
