@@ -53,6 +53,9 @@ struct Columns {
     /// The integers and texts of all attributes.
     #[prost(sint64, repeated, tag = "11")]
     values: Vec<i64>,
+    /// The rows of the attributes that are labels, in order.
+    #[prost(uint32, repeated, tag = "36")]
+    labels: Vec<u32>,
 
     #[prost(uint32, repeated, tag = "12")]
     thread_id: Vec<u32>,

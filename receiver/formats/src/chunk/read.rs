@@ -194,11 +194,11 @@ impl<'a> Tables<'a> {
     fn resources(&mut self) -> Decoded<Vec<Resource>> {
         let columns = self.columns;
         let (mut attributes, mut values) =
-            (rows([&columns.attribute_key, &columns.attribute_form])?, columns.values.iter());
+            (rows([&columns.attribute_key, &columns.attribute_form])?.zip(0..), columns.values.iter());
         let mut resources = Vec::new();
         for [name, count] in rows([&columns.resource_name, &columns.resource_attributes])? {
             let mut resource = Resource { name: self.text(name)?.into(), attributes: Vec::new() };
-            for [key, form] in attributes.by_ref().take(count as usize) {
+            for ([key, form], row) in attributes.by_ref().take(count as usize) {
                 let mut next = || values.next().copied().ok_or("it lacks an attribute's value");
                 let value = match form {
                     TEXT => Value::Text(self.text(next()?)?.into()),
@@ -207,7 +207,8 @@ impl<'a> Tables<'a> {
                         (LIST..form).map(|_| Ok(self.text(next()?)?.into())).collect::<Decoded<_>>()?,
                     ),
                 };
-                resource.attributes.push(Attribute::new(self.text(key)?, value));
+                let is_label = columns.labels.binary_search(&row).is_ok();
+                resource.attributes.push(Attribute { key: self.text(key)?.into(), value, is_label });
             }
             resources.push(resource);
         }

@@ -12,6 +12,7 @@ fn profiles() -> impl Strategy<Value = Profile> {
         profile.duration_nanos *= 1000;
         let tags = Value::List(vec!["1".into(), "latest".into()]);
         profile.resources[0].attributes.insert(1, Attribute::new("container.image.tags", tags));
+        profile.resources[0].attributes.insert(1, Attribute::label("http.route", "/cart"));
         profile.samples[0].stack = profile.stacks.push([]);
         profile
     })

@@ -119,6 +119,7 @@ impl Columns {
             self.resource_name.push(texts.of(&resource.name));
             self.resource_attributes.push(resource.attributes.len() as u32);
             for attribute in &resource.attributes {
+                self.labels.extend(attribute.is_label.then_some(self.attribute_key.len() as u32));
                 self.attribute_key.push(texts.of(&attribute.key));
                 self.put_value(&attribute.value, &mut texts);
             }

@@ -42,7 +42,7 @@ fn is_off_cpu(event: &Event) -> bool {
     event.name == Event::OFF_CPU && event.measure == Measure::Blocked
 }
 
-/// Whether it goes with the samples, and not with their resource. The history and the page do not store that.
+/// Whether it goes with the samples, and not with their resource. A saved page does not store that.
 fn is_of_sample(attribute: &Attribute) -> bool {
     attribute.is_label || attribute.key == Wait::KEY
 }
