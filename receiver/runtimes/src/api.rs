@@ -117,6 +117,11 @@ pub trait Instance: Send + Sync {
         self.template().copied()
     }
 
+    /// The configuration for this process, from one that was found in any process of its executable.
+    fn adopt(&self, found: &WalkConfig) -> Option<WalkConfig> {
+        Some(WalkConfig { paths: found.paths, ..*self.template()? })
+    }
+
     /// Whether it runs for a good while before [`Self::attach`] can work, and so is worth trying often.
     fn starts_slowly(&self) -> bool {
         false

@@ -1,6 +1,6 @@
 //! The BEAM behind the interface of a runtime.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use stacktap_binary::{Executable, Symbol};
 use stacktap_ebpf::Description;
@@ -23,9 +23,8 @@ struct Beam {
     program: Arc<Program>,
     bias: u64,
     unwinder: Unwinder,
-    /// It has no layout. A process that is not attached to is served by the suggestion for its executable.
+    /// It has no layout, which only a live process shows.
     template: WalkConfig,
-    attached: OnceLock<WalkConfig>,
 }
 
 impl Runtime for BeamRuntime {
@@ -42,7 +41,6 @@ impl Image for Arc<Program> {
             bias,
             unwinder: Unwinder { walker: WALKER_ERLANG, addresses: None, config: None, operands },
             template: new_config(WALKER_ERLANG, WALK_OWN_STACK, &ErlangOffsets::default()),
-            attached: OnceLock::new(),
         })
     }
 }
@@ -53,17 +51,18 @@ impl Instance for Beam {
     }
 
     fn template(&self) -> Option<&WalkConfig> {
-        self.attached.get().or(Some(&self.template))
+        Some(&self.template)
     }
 
     /// The sampled thread need not be a scheduler, so it always goes by the first of those.
     fn attach(&self, memory: ProcessMemory, _: Option<u64>) -> Option<WalkConfig> {
         let layout = layout::read(&memory, &self.program.variables, self.bias)?;
         let paths = find_paths(&memory, layout.its_thread_pointer, |state| state == layout.first_scheduler)?;
-        Some(WalkConfig {
-            paths,
-            ..*self.attached.get_or_init(|| with_layout(self.template, &layout.offsets))
-        })
+        Some(WalkConfig { paths, ..with_layout(self.template, &layout.offsets) })
+    }
+
+    fn adopt(&self, found: &WalkConfig) -> Option<WalkConfig> {
+        Some(*found)
     }
 
     /// It compiles its first modules before it starts its schedulers.

@@ -1,6 +1,7 @@
 //! Feeds all that reads a BEAM's memory with made-up memory.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use stacktap_ebpf::abi::{
     BEAM_ATOM_LENGTH, BEAM_ATOM_TEXT, BEAM_FUNCTION_NAME, BEAM_LINES_HEAD_BYTES, BEAM_MODULE_LINES,
@@ -10,7 +11,9 @@ use stacktap_fuzz::Reads;
 
 use super::functions::{self, Function};
 use super::layout::{self, Variables};
-use crate::common::config::new_config;
+use super::program::Program;
+use crate::Image;
+use crate::common::config::{new_config, with_layout};
 use crate::common::fuzz::{self, object};
 use crate::common::memory::{Described, Memory};
 
@@ -143,4 +146,20 @@ fn the_code_ranges_are_found_from_the_first_load_on_and_not_while_the_first_is_b
     };
     assert_eq!([found(0, &[1, 2]), found(1, &[2]), found(1, &[])], [Some(VARIABLES.beside_ranges); 3]);
     assert_eq!(found(2, &[0]), None);
+}
+
+/// As happens when a second runtime is found in a process that its executable's suggestion has served.
+#[test]
+fn a_process_that_was_never_attached_to_keeps_the_suggested_layout() {
+    let program = Program {
+        release: "OTP 27".into(),
+        variables: VARIABLES,
+        process_main: 0,
+        scheduler_return: 0,
+        dirty_process_main: 0..0,
+        schedule: 0..0,
+    };
+    let instance = Arc::new(program).instantiate(0);
+    let suggested = with_layout(*instance.template().unwrap(), &[8u32, 16]);
+    assert!(instance.adopt(&suggested) == Some(suggested));
 }

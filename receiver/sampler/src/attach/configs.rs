@@ -25,7 +25,7 @@ fn configured<'a>(runtimes: &'a Runtimes, tables: &TableStore) -> Vec<(&'a Runti
         let is_its = |config: &&WalkConfig| config.layout_id == known.layout_id();
         let may_be_its = known.is_proven || !runtimes.has_copies_of(known.language);
         let suggested = || present.iter().find(is_its).filter(|_| may_be_its);
-        Some((known, known.config_with_paths(known.config.as_deref().or_else(suggested)?)?))
+        Some((known, known.adopt(known.config.as_deref().or_else(suggested)?)?))
     };
     runtimes.instances.iter().filter_map(of).collect()
 }

@@ -185,9 +185,9 @@ impl RuntimeInstance {
         if self.template_id != 0 { self.template_id } else { of_unwinder().unwrap_or(0) }
     }
 
-    /// The instance's template, with this copy's id and the paths that `found` has.
-    pub fn config_with_paths(&self, found: &WalkConfig) -> Option<WalkConfig> {
-        Some(WalkConfig { layout_id: self.template_id, paths: found.paths, ..*self.instance.template()? })
+    /// What the instance takes over from `found`, with this copy's id.
+    pub fn adopt(&self, found: &WalkConfig) -> Option<WalkConfig> {
+        Some(WalkConfig { layout_id: self.template_id, ..self.instance.adopt(found)? })
     }
 
     fn unwinder(&self) -> Option<&Unwinder> {
