@@ -185,7 +185,8 @@ fn a_reload_changes_the_token_and_keeps_the_port_and_the_profiles() {
             ask(USUAL_ADDRESS, &format!("GET {}", parts_of(&url).1), "localhost")
         };
         assert_eq!(status(&reload("window_mib: 1", 1)), "200");
-        assert_eq!(status(&reload(&format!("token: {TOKEN}"), 2)), "401");
+        assert_eq!(status(&reload("endpoint: localhost:7117", 2)), "200");
+        assert_eq!(status(&reload(&format!("token: {TOKEN}"), 3)), "401");
 
         let mut browser = Browser::start();
         browser.open(&format!("http://{USUAL_ADDRESS}/?token={TOKEN}"));

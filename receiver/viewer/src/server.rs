@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -92,9 +92,9 @@ impl Server {
     ) -> Result<Self, StartError> {
         let endpoint = options.endpoint.as_deref();
         let cannot_listen = |error| StartError::Listen(endpoint.unwrap_or("loopback").into(), error);
-        let listener = match previous.filter(|previous| previous.endpoint == options.endpoint) {
-            Some(previous) => previous.listener.clone(),
-            None => Arc::new(listen(endpoint).map_err(cannot_listen)?),
+        let listener = match previous {
+            Some(previous) if previous.endpoint == options.endpoint => previous.listener.clone(),
+            _ => listen(endpoint, previous.map(|previous| &previous.listener)).map_err(cannot_listen)?,
         };
         let mut address = listener.local_addr().map_err(cannot_listen)?;
         if address.ip().is_unspecified() {
@@ -121,16 +121,20 @@ impl Server {
     }
 }
 
-fn listen(endpoint: Option<&str>) -> io::Result<TcpListener> {
-    let listener = match endpoint {
-        Some(endpoint) => std::net::TcpListener::bind(endpoint),
-        None => {
-            let addresses = [USUAL_PORT, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
-            std::net::TcpListener::bind(&addresses[..])
-        }
-    }?;
+/// Keeps `running` if the endpoint is another name for its address.
+fn listen(endpoint: Option<&str>, running: Option<&Arc<TcpListener>>) -> io::Result<Arc<TcpListener>> {
+    let addresses: Vec<_> = match endpoint {
+        Some(endpoint) => endpoint.to_socket_addrs()?.collect(),
+        None => [USUAL_PORT, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port))).into(),
+    };
+    if let Some(running) = running
+        && addresses.contains(&running.local_addr()?)
+    {
+        return Ok(Arc::clone(running));
+    }
+    let listener = std::net::TcpListener::bind(&addresses[..])?;
     listener.set_nonblocking(true)?;
-    TcpListener::from_std(listener)
+    TcpListener::from_std(listener).map(Arc::new)
 }
 
 async fn accept(listener: Arc<TcpListener>, site: Arc<Site>) {
