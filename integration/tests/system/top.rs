@@ -69,8 +69,13 @@ fn it_follows_an_agent_pauses_and_tells_when_it_is_stale() {
         local.0.write("p");
         local.wait_for("mail", |screen| names(screen).contains(&"mail"));
 
+        let mut past = Terminal::start("top --from 10m --to now");
+        past.wait_for("cart", |screen| names(screen).contains(&"cart") && screen.contains(" saved "));
+        let mut recent = Terminal::start("top --from 10m");
+        recent.wait_for_text(" live ");
+
         agent.0.signal(Signal::KILL);
-        for mut top in [local, remote] {
+        for mut top in [local, remote, recent] {
             assert!(names(&top.wait_for_text(" stale ")).contains(&"cart"));
             top.0.write("q");
             top.finish();

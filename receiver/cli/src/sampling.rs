@@ -144,7 +144,7 @@ fn leave_out_overlap(profile: &mut Profile, overlap: &Range<u64>, end: u64) -> u
     (before - profile.samples.len()) as u64
 }
 
-fn unix_nanos() -> u64 {
+pub fn unix_nanos() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
 }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use stacktap_formats::chunk::Chunk;
@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 
 use crate::config::default_sampler;
 use crate::process;
+use crate::sampling::unix_nanos;
 use crate::sources::Origin;
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -34,8 +35,9 @@ pub struct Feed {
 impl Feed {
     pub fn start(mut origins: Vec<Origin>, filter: &Filter) -> anyhow::Result<Self> {
         let is_file = |origin: &Origin| matches!(origin, Origin::Path(path) if !path.is_dir());
-        let (has_times, is_live) =
-            (filter.from.is_some() || filter.to.is_some(), !origins.iter().any(is_file));
+        let has_times = filter.from.is_some() || filter.to.is_some();
+        let has_ended = filter.to.is_some() && Query::new(filter)?.range.end <= unix_nanos();
+        let is_live = !has_ended && !origins.iter().any(is_file);
         // The view applies the rest, since its keys can change them.
         let from = if is_live && !has_times { RECENT.parse().ok() } else { filter.from.clone() };
         let filter = Filter {
@@ -72,7 +74,7 @@ impl Feed {
                     let check = |source| if must_grow { growing(source) } else { Ok(source) };
                     query.profile(kept, &mut openers.iter().map(|open| open(&query.range).and_then(check)))
                 }));
-                must_grow = !has_times;
+                must_grow = true;
                 if !is_live {
                     return;
                 }
@@ -94,9 +96,8 @@ impl Feed {
 
 /// A history can still be read when its agent has ended, so only its silence tells.
 fn growing(source: Source) -> Result<Source> {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
     if let Source::History(name, history) = &source
-        && let Ok(Some(end)) = history.silent_since(now)
+        && let Ok(Some(end)) = history.silent_since(unix_nanos())
     {
         return Err(Error::Question(format!("{name} has had no new profile since {}", words::moment(end))));
     }
