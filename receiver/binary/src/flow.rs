@@ -14,6 +14,7 @@ use crate::machine::{INDIRECT, IS_ARM64};
 use crate::x86::decode::{self, Flow};
 
 const MAX_INSTRUCTIONS: usize = 1 << 16;
+const MAX_SLOTS: usize = 1 << 16;
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
 /// Of a function whose end is not known.
 const MAX_RUN_BYTES: u64 = 2048;
@@ -35,6 +36,7 @@ enum Target {
 
 struct Step {
     address: u64,
+    end: u64,
     kind: Kind,
 }
 
@@ -81,8 +83,16 @@ fn steps(code: &[u8], start: u64) -> impl Iterator<Item = Step> {
             (instruction.length as usize, kind)
         };
         at += length;
-        Some(Step { address, kind })
+        Some(Step { address, end: start + at as u64, kind })
     })
+}
+
+fn data_used_by_x86(code: &[u8], start: u64) -> Vec<u64> {
+    let address = |step: Step| {
+        let distance = decode::distance_of_data(&code[(step.address - start) as usize..])?;
+        Some(step.end.wrapping_add_signed(distance.into()))
+    };
+    steps(code, start).filter_map(address).collect()
 }
 
 impl Executable {
@@ -110,7 +120,7 @@ impl Executable {
             let range = whole.clone().unwrap_or(target..target + MAX_RUN_BYTES);
             let code = self.code_in(&range);
             let is_cut = whole.is_none() && code.len() as u64 == MAX_RUN_BYTES;
-            for Step { address, kind } in steps(&code, range.start) {
+            for Step { address, kind, .. } in steps(&code, range.start) {
                 if is_cut && address + MAX_INSTRUCTION_BYTES as u64 > range.end {
                     pending.push(address);
                     break;
@@ -167,9 +177,7 @@ impl Executable {
                     .map(Target::Code)
             };
             slots.extend(
-                target
-                    .filter(|_| slots.len() < MAX_INSTRUCTIONS)
-                    .map(|target| (entry.r_offset.get(LE), target)),
+                target.filter(|_| slots.len() < MAX_SLOTS).map(|target| (entry.r_offset.get(LE), target)),
             );
         }));
         slots
@@ -200,12 +208,18 @@ impl Executable {
             };
             return decoded.windows(2).zip((function.start..).step_by(4)).filter_map(address).collect();
         }
-        let starts: Vec<_> =
-            steps(&code, function.start).map(|step| step.address).chain([function.end]).collect();
-        let address = |pair: &[u64]| {
-            let distance = decode::distance_of_data(&code[(pair[0] - function.start) as usize..])?;
-            Some(pair[1].wrapping_add_signed(distance.into()))
-        };
-        starts.windows(2).filter_map(address).collect()
+        data_used_by_x86(&code, function.start)
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+    use crate::x86::{BREAKPOINT, JUMP_THROUGH_SLOT};
+
+    #[test]
+    fn a_jump_before_padding_names_its_own_slot() {
+        let code = [&JUMP_THROUGH_SLOT[..], &[0x10, 0, 0, 0], &[BREAKPOINT; 10]].concat();
+        assert_eq!(data_used_by_x86(&code, 0x1000), [0x1016]);
     }
 }

@@ -56,7 +56,8 @@ pub enum Effect {
         offset: i32,
     },
     Clear(u8),
-    /// A bit for each register that gets some other value.
+    /// A bit for each register that gets some other value. Of those that the instruction does not name, only
+    /// `rbx` is noted.
     Write(u16),
 }
 

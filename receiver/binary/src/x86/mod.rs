@@ -17,6 +17,7 @@ pub const JUMP: u8 = 0xe9;
 pub const TRAP: [u8; 2] = [0x0f, 0x0b];
 /// `pop %rbp`
 pub const POP_FRAME_POINTER: u8 = 0x5d;
+pub const LEAVE: u8 = 0xc9;
 /// `push %rbp; mov %rsp, %rbp`
 pub const FRAME_SETUP: [u8; 4] = [0x55, 0x48, 0x89, 0xe5];
 /// `mov $15, %rax; syscall`, that is `rt_sigreturn`.

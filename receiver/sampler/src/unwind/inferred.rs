@@ -15,9 +15,10 @@ use crate::processes::SampleContext;
 const PAGE_BYTES: u64 = 4096;
 /// A page is read with this much of the code on each side.
 const CONTEXT_BYTES: u64 = 32 << 10;
-/// Of all pages together, each of which counts for a few.
+/// All pages are forgotten once this many rows have been inserted, also if some have been replaced since.
 const MAX_ROWS: usize = 32 << 10;
-const ROWS_PER_PAGE: usize = 4;
+/// A page counts as this many rows beside its own.
+const PAGE_OVERHEAD_ROWS: usize = 4;
 
 #[derive(Default)]
 pub struct InferredCode {
@@ -86,7 +87,7 @@ impl InferredCode {
     }
 
     fn insert(&mut self, key: (u64, u64), page: Page) {
-        self.row_count += page.rows.len() + ROWS_PER_PAGE;
+        self.row_count += page.rows.len() + PAGE_OVERHEAD_ROWS;
         if self.row_count > MAX_ROWS {
             (self.pages, self.row_count) = (HashMap::new(), page.rows.len());
         }

@@ -1,7 +1,8 @@
 //! Rules for arm64 code that no table describes, worked out from its instructions.
 //!
 //! The PLT and the vDSO are such code. A stretch of it is trusted if all its paths agree on where
-//! things are, and one of them returns, makes a tail call or builds a frame record.
+//! things are, and one of them returns, jumps through `x16` or `x17`, builds a frame record or joins earlier
+//! code that is trusted. A direct jump out of the gap proves nothing, since it looks the same at any depth.
 
 use std::ops::Range;
 
@@ -73,7 +74,8 @@ impl Gap<'_> {
                 at
             } else {
                 let run = at..self.end_of_run(at, entry);
-                let may_guess = self.keeps_frame_pointer(run.clone(), keeps_frame_pointer);
+                let may_guess = self.keeps_frame_pointer(run.clone(), keeps_frame_pointer)
+                    && !self.may_be_thunk(run.clone());
                 self.add(run, if may_guess { Rule::GuessFramePointer } else { Rule::Unknown })
             };
             keeps_frame_pointer = self.keeps_frame_pointer(start..at, keeps_frame_pointer);
@@ -108,6 +110,14 @@ impl Gap<'_> {
             }
             _ => keeps,
         })
+    }
+
+    /// A thunk has no frame, so the frame pointer would skip its caller.
+    fn may_be_thunk(&self, run: Range<usize>) -> bool {
+        let last = run.end - 1;
+        let Instruction::Jump(distance) = self.instruction(last) else { return false };
+        last.checked_add_signed(distance as isize / 4).is_none_or(|target| target >= self.words.len())
+            && !run.into_iter().any(|at| matches!(self.instruction(at), Instruction::Call(_)))
     }
 
     /// Whether only the start of a function looks like this.
@@ -335,6 +345,13 @@ mod tests {
         };
         assert_eq!(case(&[PUSH_RECORD, SET_FRAME_POINTER]), Rule::GuessFramePointer);
         assert_eq!(case(&[PUSH_RECORD]), Rule::Unknown);
+    }
+
+    #[test]
+    fn a_thunk_that_leaves_the_gap_is_not_stepped_by_the_frame_pointer() {
+        // mov x1, #0; b .+0x400
+        assert_eq!(rules(&[0xd280_0001, 0x1400_0100], 0), [Rule::Unknown; 2]);
+        assert_eq!(rules(&[CALL, 0x1400_0100], 0), [Rule::GuessFramePointer; 2]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //!
 //! The targets of calls begin functions. Other code that nothing is seen to reach is tried as a function, and
 //! then as a case of a nearby `switch`. A guess is dropped when its paths contradict it, and kept only if
-//! one of them confirms it, for example by returning with a bare stack.
+//! something speaks for it: a return with a bare stack, a prologue, or the lack of any other explanation.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::RangeBounds;
@@ -17,6 +17,7 @@ const MAX_JUMPS_SEARCHED: usize = 32;
 const MAX_SWITCHES_TRIED: usize = 4;
 /// From the system call in `clone` to where the new thread clears its frame pointer.
 const MAX_INSTRUCTIONS_TO_NEW_THREAD: usize = 4;
+const MAX_ROOT_INSTRUCTIONS: usize = 40;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Finding {
@@ -399,7 +400,7 @@ impl<'a> Paths<'a> {
 
     fn mark_root(&mut self, start: usize) {
         let mut index = Some(start);
-        for _ in 0..MAX_VISITS {
+        for _ in 0..MAX_ROOT_INSTRUCTIONS {
             let Some(at) = index else { break };
             self.record(at, Finding::Root);
             let goes_on = matches!(self.instructions[at].flow, Flow::Next | Flow::SystemCall | Flow::Call(_));

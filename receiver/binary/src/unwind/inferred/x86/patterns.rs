@@ -7,7 +7,10 @@ use super::decode::{Effect, Flow, Instruction, RSP};
 use super::{FRAME_SETUPS, FUNCTION_ALIGNMENT, Gap};
 use crate::unwind::Spans;
 use crate::unwind::rule::{Cfa, Rule, Saved};
-use crate::x86::{BREAKPOINT, FRAME_SETUP, JUMP, POP_FRAME_POINTER, PUSH_SLOT, RETURN, SIGNAL_RETURN, TRAP};
+use crate::x86::{
+    BREAKPOINT, END_BRANCH, FRAME_SETUP, JUMP, LEAVE, POP_FRAME_POINTER, PUSH_SLOT, RETURN, SIGNAL_RETURN,
+    TRAP,
+};
 
 const MAX_ENTRY_BYTES: usize = 128;
 const PLT_ENTRY_BYTES: u64 = 16;
@@ -26,12 +29,15 @@ impl Gap<'_> {
         let (start, entries) = (self.address + at as u64, plt.start + PLT_ENTRY_BYTES);
         (plt.start == start && plt.end > entries && self.code[at..].starts_with(&PUSH_SLOT)).then_some(())?;
         let pushed = start + PUSH_SLOT.len() as u64 + 4;
+        // An entry's push of 5 bytes follows either `endbr64` or a jump of 6 bytes.
+        let first_entry = self.code.get(at + PLT_ENTRY_BYTES as usize..).unwrap_or_default();
+        let pushed_at = if first_entry.starts_with(&END_BRANCH) { 9 } else { 11 };
         spans.extend([
             (start..pushed, Rule::sized(16, Saved::Unchanged)),
             (pushed..entries, Rule::sized(24, Saved::Unchanged)),
             (
                 entries..plt.end,
-                Rule::plain(Cfa::Plt { register: RSP, offset: 8, pushed_at: 11 }, Saved::Unchanged),
+                Rule::plain(Cfa::Plt { register: RSP, offset: 8, pushed_at }, Saved::Unchanged),
             ),
         ]);
         Some(at + (plt.end - start) as usize)
@@ -66,7 +72,8 @@ impl Gap<'_> {
     /// Scans the bytes of a function with a frame pointer, up to where another may start.
     pub(super) fn framed_function(&self, start: usize, spans: &mut Spans) -> Option<usize> {
         let code = self.code;
-        let body = code[start..].starts_with(&FRAME_SETUP).then_some(start + FRAME_SETUP.len())?;
+        let push = if code[start..].starts_with(&END_BRANCH) { start + END_BRANCH.len() } else { start };
+        let body = code[push..].starts_with(&FRAME_SETUP).then_some(push + FRAME_SETUP.len())?;
         let may_start = |&at: &usize| {
             matches!(code[..at], [.., BREAKPOINT] | [.., JUMP, _, _, _, _])
                 || code[..at].ends_with(&TRAP)
@@ -75,17 +82,21 @@ impl Gap<'_> {
         };
         // Functions that are built for size are not aligned.
         let next = FRAME_SETUPS.find(&code[body..]).map_or(code.len(), |distance| body + distance);
+        let next = if code[body..next].ends_with(&END_BRANCH) { next - END_BRANCH.len() } else { next };
         let end = self.aligned_offsets(body).take_while(|&at| at < next).find(may_start).unwrap_or(next);
 
         let mut add = |offsets, rule| spans.push((self.addresses(offsets), rule));
         let bare = Rule::sized(8, Saved::Unchanged);
-        add(start..start + 1, bare);
-        add(start + 1..body, Rule::sized(16, Saved::AtCfa(-16)));
+        add(start..push + 1, bare);
+        add(push + 1..body, Rule::sized(16, Saved::AtCfa(-16)));
         let mut from = body;
         // This finds a return or a tail call. A false match inside an instruction does no harm, since no
-        // sample has that address.
-        let pops = memchr::memchr_iter(POP_FRAME_POINTER, &code[body..end]).map(|at| body + at + 1);
-        for exit in pops.filter(|&at| at < end && matches!(code[at], RETURN | JUMP)) {
+        // sample has that address. The byte of `leave` also ends `xor %ecx, %ecx`, so no jump counts after it.
+        let is_last_pop = |&at: &usize| {
+            matches!(code[at..end], [POP_FRAME_POINTER, RETURN | JUMP, ..] | [LEAVE, RETURN, ..])
+        };
+        let pops = memchr::memchr2_iter(POP_FRAME_POINTER, LEAVE, &code[body..end]).map(|at| body + at);
+        for exit in pops.filter(is_last_pop).map(|at| at + 1) {
             add(from..exit, Rule::GuessFramePointer);
             add(exit..exit + 1, bare);
             from = exit + 1;

@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::elf::Elf;
 use crate::unwind::{Cfa, FrameRule, Saved};
+use crate::x86::{END_BRANCH, PUSH_SLOT};
 
 const ADDRESS: u64 = 0x1000;
 const REGISTERS: [&str; 8] = ["rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp"];
@@ -100,6 +101,20 @@ fn a_long_gap_of_framed_functions_is_as_exact_without_decoding() {
 }
 
 #[test]
+fn a_framed_function_in_a_long_gap_may_begin_with_endbr64_and_end_with_leave() {
+    assert_rules(
+        "endbr64                # rsp+8 rbx?
+        push %rbp               # rsp+8 rbx?
+        mov %rsp, %rbp          # rsp+16 rbp@-16 rbx?
+        leave                   # GuessFramePointer
+        ret                     # rsp+8 rbx?
+        endbr64                 # rsp+8 rbx?
+        .rept 64; push %rbp; mov %rsp, %rbp; pop %rbp; ret; .balign 512, 0xcc; .endr",
+        0,
+    );
+}
+
+#[test]
 fn a_caller_needs_no_frame_pointer() {
     assert_rules(
         "push %rbx; push %rbp; sub $24, %rsp; mov %rdi, %rbp
@@ -188,6 +203,14 @@ fn vfork_and_clone_are_understood() {
         1: ret                  # rsp+8",
         0,
     );
+}
+
+#[test]
+fn a_plt_entry_that_begins_with_endbr64_pushes_sooner() {
+    let (code, mut spans) = ([&PUSH_SLOT[..], &[0; 14], &END_BRANCH, &[0; 12]].concat(), Spans::new());
+    Gap { code: &code, address: ADDRESS }.describe(0, Some(&(ADDRESS..ADDRESS + 32)), &mut spans);
+    let rule = Rule::plain(Cfa::Plt { register: RSP, offset: 8, pushed_at: 9 }, Saved::Unchanged);
+    assert_eq!(spans.last(), Some(&(ADDRESS + 16..ADDRESS + 32, rule)));
 }
 
 #[test]
