@@ -58,8 +58,13 @@ fn the_history_outlives_a_kill_and_answers_by_time() {
         assert_eq!(nanos_in("before_kill", &[&page]), before);
         let mut browser = Browser::start();
         browser.open(&format!("{page}#search=_kill"));
+        browser.evaluate("window.realFetch = fetch; window.fetch = () => Promise.reject(new Error()); 0");
         browser.select("#period", "1");
+        browser.wait_for("document.querySelector('#empty-title').textContent.endsWith('cannot be read')");
+        browser.evaluate("window.fetch = realFetch; app.choose({})");
         browser.wait_for("document.querySelector('td.name')?.textContent == 'before_kill'");
+        browser.press("p");
+        assert_ne!(browser.evaluate("document.querySelector('#live').textContent"), "Paused");
         let hour_ago =
             (SystemTime::now() - Duration::from_secs(3600)).duration_since(SystemTime::UNIX_EPOCH).unwrap();
         browser.open(&format!("{page}#period=1-{}", hour_ago.as_millis()));

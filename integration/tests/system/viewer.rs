@@ -88,6 +88,7 @@ fn a_recording_is_one_page_to_zoom_search_and_filter() {
         browser.open("profile.html#process=early&service=second");
         assert_eq!(browser.text("#empty-title"), "No samples match");
         browser.click("#empty-reset");
+        assert_eq!(browser.evaluate("document.querySelector('#filter-process').selectedIndex"), 0);
         assert!(browser.has_frame("late_leaf"));
 
         let foreign: Vec<_> = browser
@@ -229,6 +230,11 @@ fn figures_are_exact_under_recursion_and_the_keys_reach_every_frame() {
         assert!(browser.has_frame("compute") && !browser.has_frame("read"));
         browser.select("#type", "off_cpu");
         assert!(browser.has_frame("[sleeping]") && browser.text("#summary") == "2.5 s off CPU");
+        assert!(browser.tooltip_of("all").contains("2.5 s"));
+        browser.evaluate(
+            "app.choose({ type: 'cpu', zoom: app.flame.scene.graph.tree.idOf(app.flame.rows[1][0].node) })",
+        );
+        assert!(!browser.tooltip_of("all").contains("2.5 s"));
 
         run(&mut stacktap(&[
             "record",

@@ -33,6 +33,8 @@ class App {
   #liveSource = new LiveSource();
   #periods = this.#isLive ? new PeriodChooser((change) => this.choose(change)) : null;
   #reading = new AbortController();
+  /** Each makes the reader's next step ask for the period again. */
+  #failedReads = 0;
   flame = new Flame((change) => this.choose(change));
   #timeline = new Timeline((change) => this.choose(change));
   #table = new FunctionTable((change) => this.choose(change));
@@ -61,7 +63,7 @@ class App {
     },
   );
 
-  #openPeriod = remembered((/** @type {string} */ choice) => {
+  #openPeriod = remembered((/** @type {string} */ choice, /** @type {number} */ _failedReads) => {
     /** @type {Span | null} */
     const period = JSON.parse(choice);
     this.#periods?.show(period);
@@ -75,7 +77,11 @@ class App {
     showEmpty("Reading the history…", "");
     datasetOfHistory(period, signal, this.view.frames).then(
       (dataset) => signal.aborted || this.#show(dataset),
-      (error) => signal.aborted || showEmpty("The history cannot be read", error.message),
+      (error) => {
+        if (signal.aborted) return;
+        this.#failedReads++;
+        showEmpty("The history cannot be read", error.message);
+      },
     );
   });
 
@@ -138,7 +144,7 @@ class App {
 
   #render(isUpdate = false) {
     this.#isUpdate = isUpdate;
-    if (this.#isLive) this.#openPeriod(JSON.stringify(this.view.period));
+    if (this.#isLive) this.#openPeriod(JSON.stringify(this.view.period), this.#failedReads);
     if (!this.#data) return;
     if (this.#data.dataset.frames !== this.view.frames) {
       this.#data.dataset.showFrames(this.view.frames);
@@ -237,7 +243,7 @@ class App {
     } else if (target === this.#search || target instanceof HTMLSelectElement) return;
     else if (key === "/") (this.#search.focus(), this.#search.select());
     else if (key === "g") byId("scroller").focus();
-    else if (button) byId(button).click();
+    else if (button && !byId(button).closest("[hidden]")) byId(button).click();
     else return;
     event.preventDefault();
   }

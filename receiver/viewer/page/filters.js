@@ -108,7 +108,8 @@ function showFilters({ types, functions, frames, knowsWaits }, query, isUpdate) 
   // What has ended before the last reading has no share in it, and can still be chosen.
   if (LEVELS.has(query.type)) addOwners(unfiltered, 1e-30);
   showTraceFilter(query);
-  const chosen = FILTERS.map(({ key }) => query.filters[key]);
+  // The view lacks a label that came after it was read, and every filter after a reset.
+  const chosen = FILTERS.map(({ key }) => query.filters[key] ?? "");
   FILTERS.forEach(({ key }, index) => {
     const passing = owners.filter(({ value, lists }) => {
       return (

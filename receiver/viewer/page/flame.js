@@ -54,8 +54,9 @@ class Flame {
     const rowsInSight = Math.floor(scroller.clientHeight / ROW_HEIGHT);
     if (!isSameZoom) scroller.scrollTop = zoomRow > rowsInSight / 3 ? (zoomRow - 2) * ROW_HEIGHT : 0;
     this.#current = this.rows.flat().find((box) => box.node === current);
+    // Also if it is hidden, since a move within the frame shows it again as it is.
+    if (this.#current) tooltip.describe(scene.graph, this.#current.node, scene.whole);
     if (!this.#current || !isSameZoom) tooltip.hide();
-    else tooltip.describe(scene.graph, this.#current.node, scene.whole);
     this.#paint();
   }
 

@@ -32,6 +32,16 @@ function columnsOf(graph, totals) {
   });
 }
 
+/**
+ * One side's value in a comparison: a share of that side or, for a level, an amount.
+ * @param {Graph} graph
+ * @param {number} side
+ * @param {number} value
+ */
+function formatCompared({ showsGrowth, sides }, side, value) {
+  return showsGrowth ? formatValue(value, sides[side].unit) : formatShare(value / sides[side].sum);
+}
+
 class FunctionTable {
   #limit = ROWS_AT_A_TIME;
   /** The order and the search of the rows. When they change, the table starts at its top. */
@@ -103,11 +113,7 @@ class FunctionTable {
       if (graph.isComparison) {
         cells.forEach((cell, index) => {
           const measure = index ? "total" : "self";
-          const [after, before] = totals.map((weights, side) =>
-            graph.showsGrowth
-              ? formatValue(weights[measure][func], graph.sides[side].unit)
-              : formatShare(weights[measure][func] / graph.sides[side].sum),
-          );
+          const [after, before] = totals.map((weights, side) => formatCompared(graph, side, weights[measure][func]));
           cell.prepend(element("span", "faint", after));
           cell.title = `${before} before, ${after} after`;
         });
@@ -149,7 +155,7 @@ class FunctionTable {
             value = graph.weights[0].total[node];
           const figures = graph.isComparison
             ? [
-                element("span", "faint", formatShare(graph.share(0, node))),
+                element("span", "faint", formatCompared(graph, 0, value)),
                 element("span", "share", changeElement(graph.change(node), graph)),
               ]
             : [

@@ -80,5 +80,7 @@ fn the_page_shows_one_reading_and_the_growth_between_two() {
         assert_near(after, last, 0.01, &summary);
         assert_eq!(browser.texts("#functions td.name")[0], "leak");
         assert_near(mebibytes(&browser.texts("#functions .grew")[0]), after - before, 0.03, "the growth");
+        browser.click("tbody tr");
+        assert!(browser.texts("#callers .faint")[0].ends_with(" MiB"));
     });
 }

@@ -41,6 +41,7 @@ fn record_keeps_all_of_go_s_labels_for_report_and_the_page() {
         let total = Vec::from_iter(table.split_whitespace().skip(1).take(2)).join(" ");
         let mut page = Browser::start();
         page.open("page.html");
+        assert_eq!(page.evaluate("document.getElementById('filter-label:route').selectedIndex"), 0);
         page.select("[id='filter-label:route']", "/cart");
         assert!(page.text("#summary").starts_with(&total), "{}, not {total}", page.text("#summary"));
         page.open("page.html#label:route=/cart&search=burn");
