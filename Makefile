@@ -84,9 +84,10 @@ include integration/traces.mk
 include integration/memory.mk
 include integration/waits.mk
 
-test-all: override ARGS += --include-ignored
+# `test` is in the recipe, since it must come after the prerequisites that later files add.
 test-all: all-guests $(RIG)/gospin-1.19 $(patsubst %,$(RIG)/%/.done,sudo ocaml zig numerics perf spies) \
-	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done) test
+	$(OTHER_INTERPRETERS:%=$(RIG)/%/.done)
+	$(MAKE) --no-print-directory test ARGS='$(ARGS) --include-ignored'
 
 # make bench REFERENCE=/path/to/otelcol ARGS="--runs 1", or BASELINE=/path/to/stacktap
 bench: build rig $(patsubst %,$(RIG)/%/.done,openjdk-21 nodejs-24 python-3.12 ruby-3.3 perf spies memory-peers)
