@@ -266,10 +266,13 @@ fn shutdown_does_not_wait_for_a_server_beyond_its_deadline() {
         Agent::configure_with(BRISK, &[("otlp_http", keys)], "shutdown_timeout: 2s");
         let mut agent = Agent::from_file();
         wait_until("a request hangs", || !mock.received().is_empty());
+        let signalled = Instant::now();
         agent.0.signal(Signal::TERM);
         agent.0.wait_for_output("stopped sampling");
         assert_eq!(["/healthz", "/readyz"].map(|path| telemetry::get(path).0), [200, 503]);
         let recording = agent.figures();
+        // The default deadline is 20 s.
+        assert!(signalled.elapsed() < Duration::from_secs(15), "{}", recording.log);
         assert_eq!(recording.figure("dropped_shutdown"), recording.figure("taken"));
     });
 }

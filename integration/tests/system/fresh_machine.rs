@@ -1,6 +1,6 @@
 //! The README's first commands, as a newcomer runs them.
 //!
-//! Each builds from a copy of the sources, without optimisation, which takes minutes less.
+//! Each builds from a copy of the sources, with less optimisation, which takes minutes less.
 
 use std::path::Path;
 use std::time::Duration;

@@ -91,7 +91,8 @@ fn install_chart(node: &mut Node) {
     node.cluster.kubectl(&["label", "namespace", "agents", "pod-security.kubernetes.io/enforce=privileged"]);
     // An emulated kubelet can be slower to report a container than the default wait allows.
     let values = format!("--set=endpoint=http://{}:4317,receiver.targets.metadata_wait=2m", Node::GATEWAY);
-    run(&mut Kubernetes::helm("install", &[&values]));
+    // Batches this short are not gathered, so a request tells when its samples were taken.
+    run(&mut Kubernetes::helm("install", &[&values, "--set=receiver.collection_interval=9s"]));
     node.wait_until("the status of the agent has the remedy", |node| {
         agent(node)["status"].to_string().contains("perf_event_paranoid is 3, so grant CAP_SYS_ADMIN")
     });

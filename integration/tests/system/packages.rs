@@ -186,8 +186,10 @@ fn systemd_runs_the_unit_in_a_guest() {
             let console = guest.output();
             // Files of processes that have ended are opened in another way, which a sandbox can block.
             assert!(!console.contains("[truncated: unreadable file]"), "{console}");
-            let is_whole_brief = |line: &&str| line.starts_with("brief") && line.contains(";main;a;b;c ");
-            assert!(console.lines().filter(is_whole_brief).count() >= 30, "{console}");
+            let whole = |name: &str| {
+                console.lines().filter(|line| line.starts_with(name) && line.contains(";main;a;b;c ")).count()
+            };
+            assert!(whole("spin") >= 1 && whole("brief") >= 30, "{console}");
             for line in [
                 remedy,
                 "ExecMainStatus=2",
@@ -195,7 +197,6 @@ fn systemd_runs_the_unit_in_a_guest() {
                 "authorization: Bearer TOKEN",
                 "the id is that of the host",
                 "Result=success",
-                ";main;a;b;c ",
                 "the least set works",
             ] {
                 assert!(console.contains(line), "no `{line}` on {series}:\n{console}");

@@ -11,7 +11,8 @@ use crate::report::median;
 use crate::usage;
 
 const PODS: u32 = 250;
-const CONTAINERS: u32 = 1000;
+/// Enough to outlast the five minutes for which the table of unwind rows may grow.
+const CONTAINERS: u32 = 3000;
 
 /// The median over three export intervals, after three more for things to settle.
 fn steady_memory(agent: &Agent) -> f64 {
