@@ -4,16 +4,13 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::sync::mpsc::{Receiver, channel};
-use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
-use crate::process::{command, run, wait_until};
+use crate::process::{TIMEOUT, command, run, wait_until};
 
 const SHIFT: u32 = 8;
-/// Only a failure waits this long.
-const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Any error on the page, or breach of its content policy, fails the test.
 pub struct Browser {

@@ -23,10 +23,6 @@ impl Cgroups {
     }
 
     /// Its own folder has the quota.
-    pub fn with_a_fifth_of_a_cpu() -> Self {
-        Self::with_cpu_percent(20)
-    }
-
     pub fn with_cpu_percent(percent: u32) -> Self {
         let (own, file, quota) = match Self::with_controller("cgroup", "cpu") {
             Some(own) => (own, "cpu.cfs_quota_us", format!("{percent}000")),

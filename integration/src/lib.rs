@@ -1,4 +1,4 @@
-//! The rig that the system tests and the benchmark share. Everything in it is the real thing, and
+//! The rig that the system tests and the benchmark share. All but [`mock`] is the real thing, and
 //! anything that goes wrong panics with its cause.
 
 mod agent;

@@ -19,6 +19,10 @@ KEEP void LEAF(long milliseconds)
 #ifndef LIBRARY
 static KEEP void b(long milliseconds)
 {
+#ifdef UNDEFINED_REGISTER
+	// If that holds the return address, the unwind tables make this the outermost frame.
+	__asm__ volatile(".cfi_undefined " UNDEFINED_REGISTER);
+#endif
 	LEAF(milliseconds);
 	NO_TAIL_CALL();
 }

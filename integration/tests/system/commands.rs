@@ -185,7 +185,7 @@ fn a_profile_is_rescued_when_its_folder_disappears() {
 }
 
 #[test]
-fn validate_needs_no_privileges_and_accepts_every_example() {
+fn validate_needs_no_privileges_and_a_bad_file_gets_one_line() {
     isolated(|| {
         let examples = repository().join("otel-config");
         fs::copy(examples.join("stacktap.yaml"), "good.yaml").unwrap();

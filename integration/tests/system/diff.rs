@@ -29,9 +29,9 @@ fn a_new_function_fails_the_gate_and_an_equal_run_passes() {
             "{text}"
         );
         assert_eq!(gate(&["a.otlp", "c.folded", "--format=markdown", "-o", "diff.md"]).0, Some(3));
-        assert!(
-            text.starts_with(&fs::read_to_string("diff.md").unwrap()) && fs::exists("diff.html").unwrap()
-        );
+        let table = fs::read_to_string("diff.md").unwrap();
+        assert!(table.contains("| `audit` |") && text.starts_with(&table), "{table}");
+        assert!(fs::exists("diff.html").unwrap());
         assert!(
             refusal(&mut stacktap(&["diff", "a.otlp", "b.pprof", "--fail-above=5"])).contains("such as 5%")
         );

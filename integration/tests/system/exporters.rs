@@ -49,6 +49,31 @@ fn both_protocols_reach_the_collector_with_each_compression_and_over_a_socket() 
     });
 }
 
+/// The Collector takes any compression, so it cannot show which was used.
+#[test]
+fn both_protocols_use_the_compression_that_is_asked_for() {
+    isolated(|| {
+        let _spin = spinner();
+        let (mut exporters, mut servers) = (Vec::new(), Vec::new());
+        for (kind, header) in [("otlp_grpc", "grpc-encoding"), ("otlp_http", "content-encoding")] {
+            for how in ["gzip", "zstd", "none"] {
+                let mock = Mock::start(kind == "otlp_grpc", |_, _| Reply::default());
+                let keys = format!("endpoint: '{}', compression: {how}", mock.endpoint);
+                exporters.push((format!("{kind}/{how}"), keys));
+                servers.push((mock, header, how));
+            }
+        }
+        Agent::configure_with(BRISK, &exporters, "");
+        let _agent = Agent::from_file();
+        for (mock, header, how) in servers {
+            wait_until("a request arrives", || !mock.received().is_empty());
+            let headers = mock.received().remove(0).headers;
+            let used = headers.get(header).map_or("none", |value| value.to_str().unwrap());
+            assert_eq!(used, how, "{header}");
+        }
+    });
+}
+
 /// A proxy that takes `CONNECT` to a port on loopback, whatever the host. It reports each request's head.
 fn tunnelling_proxy() -> (String, mpsc::Receiver<String>) {
     let (listener, (heads, seen)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());

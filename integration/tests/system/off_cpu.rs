@@ -46,7 +46,7 @@ fn waiting_for_a_cpu_is_told_from_throttling() {
         assert!(samples.within("[waiting for cpu]").within("c").seconds() > 1.8);
         assert!(samples.within("[throttled]").is_empty());
 
-        let quota = Cgroups::with_a_fifth_of_a_cpu();
+        let quota = Cgroups::with_cpu_percent(20);
         let samples = record_blocks(&[
             "--",
             "sh",

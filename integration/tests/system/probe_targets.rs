@@ -166,6 +166,8 @@ fn a_traced_command_stops_goes_on_and_ends_as_it_would_alone() {
             shell(&format!("ps -o state= -p {pid}")).trim().eq_ignore_ascii_case("t")
         });
         process.0.say("call");
+        // Time for it to answer, if its tracer has let it go on.
+        std::thread::sleep(Duration::from_millis(200));
         assert!(!process.0.output().contains("did call"));
         shell(&format!("kill -CONT {pid}"));
         process.0.wait_for_output("did call");

@@ -10,7 +10,7 @@ const ENTER: &str = "\r";
 const LEFT: &str = "\x1b[D";
 const DOWN: &str = "\x1b[B";
 
-/// The last word before the file, of each row of the table.
+/// The first word after the shares, of each row of the table.
 fn names(screen: &str) -> Vec<&str> {
     let rows = screen.lines().skip(3).take_while(|row| row.contains('%'));
     rows.filter_map(|row| row.rsplit_once('%')?.1.split_whitespace().next()).collect()
@@ -86,7 +86,7 @@ fn it_follows_an_agent_pauses_and_tells_when_it_is_stale() {
 #[test]
 fn without_an_agent_it_samples_by_itself() {
     isolated(|| {
-        let _cart = service("cart");
+        let _services = ["cart", "mail"].map(service);
         let mut top = Terminal::start("top --where service.name=cart");
         top.wait_for("cart", |screen| names(screen) == ["cart"]);
         top.0.write(ENTER);

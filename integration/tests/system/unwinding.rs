@@ -50,6 +50,21 @@ fn debug_frame_or_frame_pointers_or_the_instructions_alone_are_enough() {
     });
 }
 
+/// The instructions alone would lead on to `main`.
+#[test]
+fn debug_frame_counts_before_the_instructions() {
+    isolated(|| {
+        let return_address = if cfg!(target_arch = "aarch64") { 30 } else { 16 };
+        let root = format!("-DUNDEFINED_REGISTER=\"{return_address}\"");
+        for compression in ["-gz=none", "-gz"] {
+            let samples = spin(&[&NO_TABLES[..], &["-g", compression, &root]].concat()).samples;
+            samples
+                .within("c")
+                .assert_share(1.0, "b is the root", |sample| sample.path().starts_with(";b;c"));
+        }
+    });
+}
+
 #[test]
 fn recursion_is_whole_up_to_the_limit_and_marked_beyond() {
     isolated(|| {

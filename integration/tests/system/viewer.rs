@@ -182,6 +182,7 @@ fn languages_have_colours_and_functions_have_callers_and_callees() {
         assert!(names.len() > 10 && names.is_sorted(), "{names:?}");
         browser.click("#sort-total");
         let totals = browser.texts("td:last-child .share");
+        assert!(totals.len() > 10, "{totals:?}");
         assert!(
             totals
                 .iter()
@@ -234,7 +235,8 @@ fn figures_are_exact_under_recursion_and_the_keys_reach_every_frame() {
         browser.evaluate(
             "app.choose({ type: 'cpu', zoom: app.flame.scene.graph.tree.idOf(app.flame.rows[1][0].node) })",
         );
-        assert!(!browser.tooltip_of("all").contains("2.5 s"));
+        let tooltip = browser.tooltip_of("all");
+        assert!(tooltip.contains("Total") && !tooltip.contains("2.5 s"), "{tooltip}");
 
         run(&mut stacktap(&[
             "record",

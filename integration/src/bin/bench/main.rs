@@ -84,7 +84,7 @@ enum Part {
     Record,
     /// The memory that 250 pods add
     Pods,
-    /// Memory while 1,000 containers come and go
+    /// Memory while 3,000 containers come and go
     Churn,
     /// CPU and memory with few and with many processes and binaries, and with Chromium
     Scale,

@@ -8,6 +8,7 @@ use stacktap_integration::*;
 
 use super::{MB, MIB, assert_near, total_in};
 
+/// 0 also if `report` fails, as it does until the history has that type or attribute.
 fn matched(event: &str, function: &str, more: &[&str]) -> f64 {
     let table = stacktap(&["report", "--format=json", "--type", event, "--match", function])
         .args(more)
@@ -60,10 +61,14 @@ fn levels_are_not_added_up_and_end_with_their_process() {
 
         let ended_at = shell("date -u +%FT%T.%NZ");
         drop((staying, older));
-        wait_until("their memory is gone", || {
-            matched("resident", "^stay$", &[]) + matched("heap", "main.leak", &[]) == 0.0
-        });
+        let is_gone = |event: &str, function: &str| {
+            report(&["--type", event, "--match", function])["matched"].as_f64() == Some(0.0)
+        };
+        wait_until("their memory is gone", || is_gone("resident", "^stay$") && is_gone("heap", "main.leak"));
         assert!(matched("resident", "^stay$", &["--to", ended_at.trim()]) > 0.0);
+        let _newer =
+            Running::start(command(&[&built("rig/goleaks"), "stay"]).env("OWN_PROFILE", "own.pb.gz"));
+        wait_until("what a later program allocates is seen", || matched("alloc", "main.churn", &[]) > 0.0);
         assert!(agent.finish(collector).log.contains("`heap` sees only Go programs"));
 
         let names: Vec<_> = pyroscope.series().into_keys().map(|labels| labels["__name__"].clone()).collect();
