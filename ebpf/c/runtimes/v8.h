@@ -32,7 +32,7 @@ struct v8_walk {
 	// The maps that were last found to be of these types.
 	u64 shared_map, script_map, bytecode_map;
 	// What the frame before found, which holds for this one if the addresses are the same.
-	u64 last_function, last_key, last_script, last_script_id;
+	u64 last_function, last_positions, last_key, last_script, last_script_id;
 	// What the description of that function is to have.
 	u64 shared, owner;
 };
@@ -78,14 +78,16 @@ GLOBAL int examine_function(u64 function, u64 positions)
 	struct v8_offsets *layout = V8(script);
 	u64 shared = user_word(function - 1 + layout->function_shared);
 
-	if (read_user(script->object, V8_HEAD_BYTES, shared - 1) ||
+	// The number is near the object's end, and nothing may be mapped beyond that.
+	if (copy_up_to(script->object, V8_HEAD_BYTES, layout->shared_number + sizeof(u32), shared - 1) ||
 	    !has_type(script, COPIED(u64, script->object, 0), layout->shared_type, &V8_WALK(script)->shared_map))
 		return 0;
 
 	u64 file = COPIED(u64, script->object, layout->shared_script);
 	u64 number = COPIED(u32, script->object, layout->shared_number);
 
-	V8_WALK(script)->last_function = function ^ positions;
+	V8_WALK(script)->last_function = function;
+	V8_WALK(script)->last_positions = positions;
 	V8_WALK(script)->last_key = 0;
 	if (file != V8_WALK(script)->last_script) {
 		if (read_user(script->object, V8_HEAD_BYTES, file - 1) ||
@@ -166,8 +168,10 @@ GLOBAL int visit_v8(void)
 		position = bytecode_position(script, regs);
 
 		u64 positions = position == NO_POSITION ? 0 : COPIED(u64, script->object, layout->bytecode_positions);
+		u64 change = (function ^ V8_WALK(script)->last_function) | (positions ^ V8_WALK(script)->last_positions);
 
-		if ((function ^ positions) == V8_WALK(script)->last_function || examine_function(function, positions))
+		OPAQUE(change);
+		if (!change || examine_function(function, positions))
 			key = V8_WALK(script)->last_key;
 		else
 			flags = V8_IS_MOVING;

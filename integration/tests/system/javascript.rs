@@ -86,12 +86,28 @@ fn assert_webassembly(name: &str, flags: &[&str]) {
     assert_webassembly_is_named(&record(&[&[&*node(name)], flags, &prices].concat()).samples);
 }
 
+/// New functions come faster here than they may be named, so many are `[unknown]`.
+fn assert_each_of_many_functions_has_its_own_frame(name: &str) {
+    let samples = record(&[&node(name), "--max-opt=0", &script("javascript/many.js")]).samples.within("spin");
+    let callers = |sample: &Sample| {
+        let names = sample.frames.iter().filter(|frame| frame.is_script()).map(|frame| frame.name.clone());
+        Vec::from_iter(names.take_while(|name| name != "spin"))
+    };
+    let deepest = samples.iter().map(|sample| callers(sample).len()).max().unwrap();
+    assert!(deepest > 483, "{deepest}");
+    samples.assert_share(1.0, "every frame", |sample| callers(sample).len() == deepest);
+    samples.assert_share(1.0, "no name of a callee", |sample| {
+        callers(sample).windows(2).all(|pair| pair[0] != pair[1] || !pair[0].starts_with('f'))
+    });
+}
+
 fn assert_works(name: &str) {
     assert_scenes(name, &[]);
     assert_webassembly(name, &[]);
     let samples = record(&[&node(name), "--expose-gc", &script("javascript/reuse.js")]).samples;
     assert_no_old_names(&samples);
     assert_whole_and_named(&samples, 200);
+    assert_each_of_many_functions_has_its_own_frame(name);
     assert_compiler(name);
 }
 

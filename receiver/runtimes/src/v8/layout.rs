@@ -103,9 +103,10 @@ impl Layout {
         let code_data = field("Code__deoptimization_data")
             .or(field("Code__wrapper").and_then(|next| next.checked_sub(2 * WORD)))?;
         let code_start = field("Code__instruction_start").unwrap_or(code_data + 3 * WORD);
-        let fits = [offsets.shared_script, offsets.shared_number, offsets.script_id]
-            .iter()
-            .all(|offset| offset + WORD <= HEAD_BYTES + 4);
+        let fits = offsets.shared_script + WORD <= offsets.shared_number
+            && [offsets.shared_number, offsets.script_id]
+                .iter()
+                .all(|offset| offset + WORD <= HEAD_BYTES + 4);
         fits.then_some(Self {
             offsets,
             shared_name: field("SharedFunctionInfo__name_or_scope_info")?,
