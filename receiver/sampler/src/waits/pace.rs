@@ -11,6 +11,12 @@ use crate::SECOND;
 const SHARE: u64 = 100;
 const BURST: u64 = SECOND / 100;
 
+/// On a busy host a reading waits for a CPU, which costs nothing. But it holds up the sampling thread, so the time
+/// that has passed counts for a tenth.
+pub fn cost_of(cpu_time: u64, passed: u64) -> u64 {
+    cpu_time.max(passed / 10)
+}
+
 #[derive(Default)]
 pub struct Pace {
     pub stratum: Range<u64>,
@@ -45,6 +51,14 @@ impl Pace {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_reading_that_has_waited_for_a_cpu_does_not_put_off_the_next() {
+        let (mut pace, period, passed) = (Pace::default(), SECOND / 250, SECOND / 20);
+        pace.note_reading(cost_of(SECOND / 5000, passed));
+        pace.begin_stratum(passed, period, 1);
+        assert_eq!(pace.stratum, passed..passed + period);
+    }
 
     /// An hour in which a reading costs 5 ms and finds something for 30 ms of each 100, and is else nearly free.
     #[test]

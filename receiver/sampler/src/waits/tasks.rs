@@ -5,12 +5,12 @@ use std::rc::Rc;
 use hashbrown::HashMap;
 use stacktap_ebpf::EventSource;
 use stacktap_ebpf::abi::SampleHeader;
-use stacktap_host::Host;
+use stacktap_host::{Host, ProcessMemory};
 use stacktap_model::{FrameKind, Wait, clean_text};
 use stacktap_runtimes::tasks::{Choice, Goroutines, Group, TaskFrame, TaskReader};
 use stacktap_runtimes::waits::Cause;
 
-use super::pace::Pace;
+use super::pace::{Pace, cost_of};
 use super::slice_length;
 use crate::aggregate::{Interval, Site, Slicing, Waiter};
 use crate::attach::executable_key;
@@ -189,6 +189,7 @@ impl Tasks {
         (interval, markers, traces): (&mut Interval, &mut Markers, &mut Traces),
     ) {
         let (pid, began, slicing) = (context.process.identity.pid, self.host.now(), self.slicing());
+        let used_before = self.host.thread_cpu_time();
         let free = if self.purpose == Purpose::Continuous {
             0
         } else {
@@ -199,14 +200,15 @@ impl Tasks {
         let most = if self.purpose == Purpose::Dump { usize::MAX } else { MOST_TASKS };
         let (mut readers, choice) =
             (std::mem::take(&mut followed.readers), Choice { most, chance: fastrand::usize(..) });
-        let read = move |memory| {
+        let read = move |memory: ProcessMemory| {
+            let used_before = memory.host.thread_cpu_time();
             let groups: Vec<_> = readers
                 .iter_mut()
                 .map(|(_, reader)| reader.read(memory, choice).or_else(|| reader.read(memory, choice)))
                 .collect();
-            (readers, groups)
+            (readers, groups, memory.host.thread_cpu_time() - used_before)
         };
-        let (readers, groups) = context.memory().within_deadline(read).unwrap_or_default();
+        let (readers, groups, helper_time) = context.memory().within_deadline(read).unwrap_or_default();
         let has_failed = groups.is_empty() || groups.iter().any(Option::is_none);
         followed.found.clear();
         for ((kind, reader), groups) in readers.iter().zip(groups) {
@@ -231,7 +233,8 @@ impl Tasks {
             }
         }
         followed.readers = readers;
-        followed.pace.note_reading((self.host.now() - began + WAKING_COST).saturating_sub(free));
+        let cost = cost_of(helper_time + self.host.thread_cpu_time() - used_before, self.host.now() - began);
+        followed.pace.note_reading((cost + WAKING_COST).saturating_sub(free));
         // A quick failure is that of a process that is ending.
         if has_failed && self.host.now() - began > SECOND / 2 {
             self.tell(&context.process.identity, "that takes too long".into());

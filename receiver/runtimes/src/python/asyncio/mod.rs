@@ -126,7 +126,12 @@ impl TaskReader for Asyncio {
             (self.kinds, self.codes, self.code_bytes, self.known_since) =
                 (Kinds::default(), HashMap::new(), 0, now);
         }
-        Timed::read(memory, |memory| self.read_from(memory, choice))
+        let found = Timed::read(memory, |memory| self.read_from(memory, choice));
+        // A search that has run out of time may have passed over the module.
+        if found.is_none() {
+            self.searched = (0, 0);
+        }
+        found
     }
 }
 
