@@ -90,8 +90,8 @@ fn assert_webassembly(name: &str, flags: &[&str]) {
 fn assert_each_of_many_functions_has_its_own_frame(name: &str) {
     let samples = record(&[&node(name), "--max-opt=0", &script("javascript/many.js")]).samples.within("spin");
     let callers = |sample: &Sample| {
-        let names = sample.frames.iter().filter(|frame| frame.is_script()).map(|frame| frame.name.clone());
-        Vec::from_iter(names.take_while(|name| name != "spin"))
+        let scripts = sample.frames.iter().filter(|frame| frame.is_script() || frame.name == "[unknown]");
+        Vec::from_iter(scripts.map(|frame| frame.name.clone()).take_while(|name| name != "spin"))
     };
     let deepest = samples.iter().map(|sample| callers(sample).len()).max().unwrap();
     assert!(deepest > 483, "{deepest}");

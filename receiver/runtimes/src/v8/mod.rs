@@ -148,6 +148,8 @@ mod tests {
             let constant = |name: &str| match name {
                 "TaggedSize" => Some(8),
                 "FirstNonstringType" => Some(128),
+                _ if name.contains("SharedFunctionInfo__script") => Some(32),
+                _ if name.contains("SharedFunctionInfo__flags") => Some(48),
                 _ => Some(if name.starts_with("type_") { 1 } else { fuzz::constant(name) }),
             };
             let layout = Layout::from_constants(constant, 11 + u32::from(release % 4)).unwrap();
