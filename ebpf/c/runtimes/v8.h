@@ -78,7 +78,7 @@ GLOBAL int examine_function(u64 function, u64 positions)
 	struct v8_offsets *layout = V8(script);
 	u64 shared = user_word(function - 1 + layout->function_shared);
 
-	// The number is near the object's end, and nothing may be mapped beyond that.
+	// The number is near the object's end, and what follows the object may be unmapped.
 	if (copy_up_to(script->object, V8_HEAD_BYTES, layout->shared_number + sizeof(u32), shared - 1) ||
 	    !has_type(script, COPIED(u64, script->object, 0), layout->shared_type, &V8_WALK(script)->shared_map))
 		return 0;

@@ -36,10 +36,9 @@ impl Feed {
     pub fn start(mut origins: Vec<Origin>, filter: &Filter) -> anyhow::Result<Self> {
         let is_file = |origin: &Origin| matches!(origin, Origin::Path(path) if !path.is_dir());
         let has_times = filter.from.is_some() || filter.to.is_some();
-        let has_ended = filter.to.is_some() && Query::new(filter)?.range.end <= unix_nanos();
-        let is_live = !has_ended && !origins.iter().any(is_file);
+        let has_files = origins.iter().any(is_file);
         // The view applies the rest, since its keys can change them.
-        let from = if is_live && !has_times { RECENT.parse().ok() } else { filter.from.clone() };
+        let from = if !has_files && !has_times { RECENT.parse().ok() } else { filter.from.clone() };
         let filter = Filter {
             from,
             to: filter.to.clone(),
@@ -47,6 +46,8 @@ impl Feed {
             ..Filter::default()
         };
         let range = Query::new(&filter)?.range;
+        let has_ended = filter.to.is_some() && range.end <= unix_nanos();
+        let is_live = !has_files && !has_ended;
         if origins.is_empty() && (has_times || has_chunks(&Origin::ThisHost, &range)) {
             origins.push(Origin::ThisHost);
         }
